@@ -1,0 +1,144 @@
+"""What mpjax needs of Flax beyond its public interface, named by purpose."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+from flax.linen import module as linen_module
+from flax.nnx import pytreelib, variablelib
+
+
+# Linen
+
+
+def route_method_calls(cls: Any, around: Callable[..., Any]) -> None:
+    """Runs `around(module, call, args, kwargs)` for each method, even one named through a base."""
+
+    def call_method(self: nn.Module, fun: Any, args: Any, kwargs: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return nn.Module._call_wrapped_method(self, fun, args, kwargs)
+
+        return around(self, call, args, kwargs)
+
+    cls._call_wrapped_method = call_method
+
+
+def running_module() -> nn.Module | None:
+    return linen_module._context.module_stack[-1]
+
+
+def is_in_setup(module: nn.Module) -> bool:
+    return module._state.in_setup
+
+
+def field_names(module: nn.Module) -> list[str]:
+    return [field.name for field in dataclasses.fields(module)]
+
+
+def child_named(module: nn.Module, name: str) -> nn.Module | None:
+    child = module._state.children.get(name)
+    return child if isinstance(child, nn.Module) else None
+
+
+def bound_children(module: nn.Module, *, run_setup: bool = False) -> list[Any]:
+    if run_setup:
+        module._try_setup()
+    children = module._state.children.values()
+    return [child for child in children if isinstance(child, nn.Module) and child.scope is not None]
+
+
+def escapes_interceptors(method: Any) -> bool:
+    """True for `nn.nowrap` methods, and for those that a lifted transform has wrapped."""
+    if hasattr(method, "nowrap"):
+        return not hasattr(method, "compact_name_scope")
+    return hasattr(method, "method_handler_wrapped") and (
+        method.__code__.co_name != "wrapped_module_method"
+    )
+
+
+def recast(module: nn.Module, cls: type) -> Any:
+    """A module of class `cls` with the same fields, name and variables, not yet set up."""
+    new: Any = object.__new__(cls)
+    attributes = vars(module)
+    if module.scope is not None and module._state.setup_called:
+        kept = {*field_names(module), "_parent_ref"}
+        attributes = {name: value for name, value in attributes.items() if name in kept}
+    vars(new).update(attributes)
+    state = linen_module._ModuleInternalState(is_initialized=module._state.is_initialized)
+    vars(new).update(_id=linen_module.uuid(), _state=state)
+    if module.scope is not None:
+        vars(new)["scope"] = module.scope.rewound()
+    return new
+
+
+def setup_undoer(module: Any) -> Callable[[], None]:
+    """Call as `setup` begins. The result makes the module run `setup` again when next needed."""
+    attributes, state = dict(vars(module)), module._state
+    called, children = state.setup_called, dict(state.children)
+    reservations = copy.deepcopy(module.scope.reservations)
+
+    def undo() -> None:
+        vars(module).clear()
+        vars(module).update(attributes)
+        state.setup_called, state.children = called, children
+        module.scope.reservations = reservations
+
+    return undo
+
+
+def top_scope(scope: Any) -> Any:
+    while scope.parent is not None:
+        scope = scope.parent
+    return scope
+
+
+def variables_of(scope: Any) -> dict[str, Any]:
+    """The live collections of a scope without a parent, which its rewound copies share."""
+    return scope._variables
+
+
+# NNX
+
+
+def is_nnx_object(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def is_hijax(variable: Any) -> bool:
+    return isinstance(variable, variablelib.HijaxVariable) or bool(variable.hijax)
+
+
+def attributes_of(node: nnx.Pytree) -> dict[str, Any]:
+    return {name: value for name, value in vars(node).items() if name != "_pytree__state"}
+
+
+def empty_node(like: Any, cls: type) -> Any:
+    """A node without attributes that may be changed at the current trace level."""
+    node: Any = object.__new__(cls)
+    state = like._pytree__state
+    vars(node)["_pytree__state"] = pytreelib.PytreeState(state.initializing, state.is_setup)
+    return node
+
+
+def copy_variable(variable: nnx.Variable[Any], value: Any) -> nnx.Variable[Any]:
+    """A Variable that may be changed at the current trace level. A Ref stays shared."""
+    return variable.from_metadata(value, variable.get_metadata())
+
+
+def may_change(item: Any) -> bool:
+    """False for an object that a transformation closed over."""
+    if isinstance(item, nnx.Variable):
+        return item._can_update
+    return item._pytree__state.trace_state.is_valid()
+
+
+def pytree_class_kwargs(cls: Any) -> dict[str, Any]:
+    return {"pytree": cls._pytree__is_pytree}
+
+
+def set_static(node: Any, name: str, value: Any) -> None:
+    vars(node)[name] = value
+    vars(node)["_pytree__nodes"] = node._pytree__nodes.update({name: False})

@@ -1,0 +1,44 @@
+"""Tracing a call to a jaxpr, leaving everything that is not an array as it is."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax._compat import jax_internals
+from mpjax._dtypes import map_leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    jaxpr: Any
+    _result: Any
+    _outputs: Sequence[Any]
+    _is_leaf: Callable[[Any], bool] | None
+
+    def result(self, values: Sequence[Any]) -> Any:
+        """What the call returned, with `values` for the outputs of the jaxpr."""
+        # A constant output evaluates to a NumPy value, which `+=` would change in place.
+        arrays = [value if isinstance(value, jax.Array) else jnp.asarray(value) for value in values]
+        by_id = {id(old): new for old, new in zip(self._outputs, arrays, strict=True)}
+        return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), self._result, self._is_leaf)
+
+
+def trace(call: Callable[[], Any], is_leaf: Callable[[Any], bool] | None = None) -> Traced:
+    """The arrays that `call` closes over, tracers included, become constants of the jaxpr."""
+    returned: list[Any] = []
+    outputs: dict[int, Any] = {}
+
+    def note_output(leaf: Any) -> Any:
+        if jax_internals.belongs_to(leaf, jax_internals.current_trace()):
+            outputs[id(leaf)] = leaf
+        return leaf
+
+    def mpjax_region() -> list[Any]:
+        returned.append(map_leaves(note_output, call(), is_leaf))
+        return list(outputs.values())
+
+    jaxpr = jax.make_jaxpr(mpjax_region)()
+    return Traced(jaxpr, returned[0], list(outputs.values()), is_leaf)

@@ -1,0 +1,120 @@
+"""Policies on functions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, overload
+
+import flax.linen as nn
+import jax.numpy as jnp
+import jmp
+
+from mpjax import _boundary
+from mpjax._compat.flax_internals import is_nnx_object
+from mpjax._engine import convert, regions
+from mpjax._linen.state import ScopeWatcher
+from mpjax._nnx.loan import Loan, call_on_loan
+from mpjax._policy import PolicyLike, get_policy, looks_like_policy
+
+Function = Callable[..., Any]
+_FLOAT32 = jmp.Policy(jnp.float32, jnp.float32, jnp.float32)
+
+
+@overload
+def autocast(fn: Function, policy: PolicyLike) -> Function: ...
+@overload
+def autocast(*, policy: PolicyLike) -> Callable[[Function], Function]: ...
+def autocast(fn: Any = None, policy: Any = None) -> Any:
+    """Returns `fn` with its matmuls and convolutions in the policy's compute dtype.
+
+    All other arithmetic stays in fp32, and floating outputs take the output dtype. `fn` is traced
+    as under `jax.jit`, but arguments that are not arrays stay static. Changes to NNX arguments
+    reach the caller. Policies nest, and the innermost wins.
+
+    >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "mixed_bfloat16")
+    >>> layer(jnp.ones((8, 4)), jnp.ones((2, 8))).dtype
+    dtype('float32')
+
+    Without `fn` it is a decorator: `@autocast(policy="mixed_bfloat16")`.
+    """
+    if looks_like_policy(fn) or policy is None:
+        problem = "takes the function first" if looks_like_policy(fn) else "needs a policy"
+        raise TypeError(
+            f"autocast {problem}: write autocast(fn, 'mixed_bfloat16'), or decorate with "
+            "@autocast(policy='mixed_bfloat16')."
+        )
+    chosen = get_policy(policy)
+    if fn is None:
+        return functools.partial(autocast, policy=chosen)
+    return _under_policy(fn, chosen, "autocast")
+
+
+def full_precision(fn: Function) -> Function:
+    """Returns `fn` as an fp32 island under any outer policy.
+
+    Half inputs are widened and floating outputs are fp32. Use it for a loss, or for one matmul
+    that half precision cannot hold.
+
+    >>> square = full_precision(lambda x: x @ x)
+    >>> float(square(jnp.full(2, 300.0, jnp.float16)))
+    180000.0
+    """
+    return _under_policy(fn, _FLOAT32, "full_precision")
+
+
+def _under_policy(fn: Function, policy: jmp.Policy, name: str) -> Function:
+    _require_function(fn, name)
+
+    def call(callee: Any, args: Any, kwargs: Any) -> Any:
+        return _boundary.call_in_region(
+            join_callee(callee), args, kwargs, policy, policy.output_dtype, from_function=True
+        )
+
+    def under_policy(*args: Any, **kwargs: Any) -> Any:
+        inputs = split_callee(fn), args, kwargs
+        if regions.mode().deferred or policy.compute_dtype in (jnp.float32, jnp.float64):
+            return call_on_loan(call, *inputs)
+        loan, watcher = Loan(), ScopeWatcher(None)
+        with watcher.watching(), _boundary.explaining_trace_errors():
+            changes, written = convert.run(
+                lambda: (loan.changes(call(*loan.lend(inputs))), watcher.written()),
+                is_leaf=is_nnx_object,
+            )
+        watcher.write(written)
+        return loan.take_back(changes)
+
+    is_object = isinstance(fn, nn.Module) or is_nnx_object(fn)
+    return under_policy if is_object else functools.update_wrapper(under_policy, fn, updated=())
+
+
+def _require_function(fn: Any, name: str) -> None:
+    if isinstance(fn, nn.Module) and fn.scope is None:
+        raise TypeError(
+            f"{name} takes a function, and an unbound Linen module cannot be called. Use "
+            f"mpjax.with_policy(model, policy), or pass `model.apply` to {name}."
+        )
+    if isinstance(fn, type):
+        raise TypeError(
+            f"{name} takes a function, not the class {fn.__name__}. For a module class, use "
+            "mpjax.with_policy(cls, policy)."
+        )
+    if not callable(fn):
+        raise TypeError(
+            f"{name} takes a function, not {type(fn).__name__}. Wrap the function and then call "
+            f"it: {name}(fn{', policy' * (name == 'autocast')})(x)."
+        )
+
+
+def split_callee(fn: Any) -> tuple[Any, Any, Any]:
+    """(function, args, kwargs), which brings to light the NNX objects that `fn` is bound to."""
+    if type(fn) is functools.partial:
+        inner, args, kwargs = split_callee(fn.func)
+        return inner, (*args, *fn.args), {**kwargs, **fn.keywords}
+    if inspect.ismethod(fn) and is_nnx_object(fn.__self__):
+        return fn.__func__, (fn.__self__,), {}
+    return fn, (), {}
+
+
+def join_callee(callee: tuple[Any, Any, Any]) -> Function:
+    fn, args, kwargs = callee
+    return functools.partial(fn, *args, **kwargs)

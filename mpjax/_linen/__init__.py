@@ -1,0 +1,1 @@
+"""Policies on Flax Linen modules."""

@@ -1,0 +1,1 @@
+"""Loss scaling as an optax transformation. Knows nothing of the engine."""

@@ -1,0 +1,94 @@
+"""The state of `with_loss_scaling`, and finding it in whatever holds it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+
+class LossScalingState(NamedTuple):
+    """Checkpoints hold these fields by name, so they are a stored format."""
+
+    loss_scale: jax.Array  # not `scale`, which `optax.tree.get` would confuse with a norm's
+    steps_since_change: jax.Array
+    grads_finite: jax.Array
+    applied_steps: jax.Array
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    skips_at_floor: jax.Array
+    inner_state: optax.OptState
+
+
+class ScalingMetrics(NamedTuple):
+    scale: jax.Array
+    grads_finite: jax.Array
+    applied_steps: jax.Array
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    skips_at_floor: jax.Array
+
+
+def scaling_metrics(state: Any) -> ScalingMetrics:
+    """Returns the loss scaler's figures as arrays, so it works under `jax.jit`.
+
+    Args:
+      state: anything that holds the state of `with_loss_scaling`: the optax state, a `TrainState`
+        or an `nnx.Optimizer`.
+
+    Returns:
+      A named tuple, to be read by name. `scale` is the scale for the next step, and `grads_finite`
+      says whether the last one was applied. `applied_steps`, `skipped_steps` and
+      `consecutive_skips` count steps. `skips_at_floor` counts the skips since the last good step
+      for which the scale could go no lower: if it keeps rising, the run is stuck.
+
+    >>> tx = mpjax.with_loss_scaling(optax.sgd(0.1))
+    >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
+    32768.0
+    """
+    found = find_state(state)
+    fields = (found.loss_scale, *(getattr(found, name) for name in ScalingMetrics._fields[1:]))
+    # `nnx.Optimizer` keeps each array in a Variable.
+    return ScalingMetrics(*(_array(field) for field in fields))
+
+
+def _array(field: Any) -> Any:
+    (leaf,) = jax.tree.leaves(field)
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
+
+
+def find_state(holder: Any) -> LossScalingState:
+    found = list(_search(getattr(holder, "opt_state", holder)))
+    if not found and hasattr(holder, "opt_state"):
+        found = list(_search(holder))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(
+            f"`state` holds {len(found)} states of with_loss_scaling, so several scales. Wrap each "
+            "optimizer once, outermost; with several optimizers, pass the state of one."
+        )
+    if isinstance(holder, optax.GradientTransformation):
+        raise ValueError(
+            "`state` is the with_loss_scaling transformation or another optimizer, not its state. "
+            "Pass the result of tx.init(params), a TrainState or an nnx.Optimizer."
+        )
+    raise ValueError(
+        f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling. Wrap the "
+        "optimizer, tx = mpjax.with_loss_scaling(tx), and pass its state, a TrainState or an "
+        "nnx.Optimizer."
+    )
+
+
+def _search(tree: Any) -> Iterator[LossScalingState]:
+    wanted = LossScalingState | optax.MultiStepsState
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, wanted)):
+        if isinstance(node, LossScalingState):
+            yield node
+            yield from _search(node.inner_state)
+        elif isinstance(node, optax.MultiStepsState) and any(_search(node.inner_opt_state)):
+            raise ValueError(
+                "optax.MultiSteps encloses with_loss_scaling, so one overflow would spoil its "
+                "accumulator for good. Put the wrapper outermost: "
+                "mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
+            )

@@ -1,0 +1,101 @@
+"""The subclasses through which Linen and NNX modules carry a policy.
+
+One subclass serves each (class, tag), so equal modules are equal and share jit's cache. It keeps
+the name of its base, and with it Linen's automatic names and random streams.
+"""
+
+import copyreg
+import functools
+import importlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+Populate = Callable[[type, type], None]
+
+_lock = threading.RLock()
+# Held on the base, so that classes made inside a function are freed with it.
+_CACHE = "_mpjax_subclasses"
+_made: weakref.WeakKeyDictionary[type, Populate] = weakref.WeakKeyDictionary()
+
+
+def tag_of(module_or_class: Any) -> Any:
+    cls = module_or_class if isinstance(module_or_class, type) else type(module_or_class)
+    return getattr(cls, "_mpjax_tag", None)
+
+
+def original(cls: type) -> type:
+    return cls.__bases__[0] if cls in _made else cls
+
+
+def subclass(cls: type, tag: Hashable, populate: Populate, **class_kwargs: Any) -> type:
+    """The subclass of `cls`'s original with this tag. `populate(new, base)` gives it its methods."""
+    base = original(cls)
+    with _lock:
+        if _CACHE not in vars(base):
+            setattr(base, _CACHE, {})
+        cache = vars(base)[_CACHE]
+        if tag not in cache:
+            namespace = {
+                "__module__": base.__module__,
+                "__qualname__": base.__qualname__,
+                "__doc__": base.__doc__,
+            }
+            new = _metaclass(type(base))(base.__name__, (base,), namespace, **class_kwargs)
+            new._mpjax_tag = tag
+            new._mpjax_class_kwargs = class_kwargs
+            new.__reduce_ex__ = _reduce_instance
+            populate(new, base)
+            _made[new], cache[tag] = populate, new
+        return cache[tag]
+
+
+@functools.cache
+def _metaclass(base: type) -> Any:
+    """Only a metaclass can tell `pickle` how to find a class that has no name of its own."""
+    if base in copyreg.dispatch_table and copyreg.dispatch_table[base] is _reduce_class:
+        return base
+    metaclass = type(base.__name__, (base,), {})
+    copyreg.pickle(metaclass, _reduce_class)
+    return metaclass
+
+
+def _reduce_class(cls: Any) -> Any:
+    if cls not in _made:
+        return cls.__qualname__
+    base: Any = original(cls)
+    name = base.__module__, base.__qualname__
+    try:
+        is_shadowed = _find(*name) is not base and original(_find(*name)) is base
+    except (AttributeError, ImportError, TypeError):
+        is_shadowed = False
+    return _restore_class, (
+        name if is_shadowed else base,
+        tag_of(cls),
+        _made[cls],
+        cls._mpjax_class_kwargs,
+    )
+
+
+def _find(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def _restore_class(base: Any, tag: Hashable, populate: Populate, class_kwargs: Any) -> type:
+    # A decorator puts the subclass where its base would be found.
+    return subclass(
+        _find(*base) if isinstance(base, tuple) else base, tag, populate, **class_kwargs
+    )
+
+
+def _reduce_instance(self: Any, protocol: int) -> Any:
+    # cloudpickle ignores the metaclass, so an instance names its class by recipe too.
+    reduced = object.__reduce_ex__(self, max(protocol, 2))
+    if type(self) not in _made:
+        return reduced
+    return _new_instance, _reduce_class(type(self))[1], *reduced[2:]
+
+
+def _new_instance(*recipe: Any) -> Any:
+    return object.__new__(_restore_class(*recipe))
