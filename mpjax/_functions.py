@@ -1,7 +1,6 @@
 """Policies on functions."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -9,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import jmp
 
-from mpjax import _boundary
+from mpjax import _boundary, _callables
 from mpjax._compat.flax_internals import is_nnx_object
 from mpjax._engine import convert, regions
 from mpjax._linen.state import ScopeWatcher
@@ -63,15 +62,15 @@ def full_precision(fn: Function) -> Function:
 
 
 def _under_policy(fn: Function, policy: jmp.Policy, name: str) -> Function:
-    _require_function(fn, name)
+    _callables.require_function(fn, name)
 
     def call(callee: Any, args: Any, kwargs: Any) -> Any:
         return _boundary.call_in_region(
-            join_callee(callee), args, kwargs, policy, policy.output_dtype, from_function=True
+            _callables.join(callee), args, kwargs, policy, policy.output_dtype, from_function=True
         )
 
     def under_policy(*args: Any, **kwargs: Any) -> Any:
-        inputs = split_callee(fn), args, kwargs
+        inputs = _callables.split(fn), args, kwargs
         if regions.mode().deferred or policy.compute_dtype in (jnp.float32, jnp.float64):
             return call_on_loan(call, *inputs)
         loan, watcher = Loan(), ScopeWatcher(None)
@@ -85,36 +84,3 @@ def _under_policy(fn: Function, policy: jmp.Policy, name: str) -> Function:
 
     is_object = isinstance(fn, nn.Module) or is_nnx_object(fn)
     return under_policy if is_object else functools.update_wrapper(under_policy, fn, updated=())
-
-
-def _require_function(fn: Any, name: str) -> None:
-    if isinstance(fn, nn.Module) and fn.scope is None:
-        raise TypeError(
-            f"{name} takes a function, and an unbound Linen module cannot be called. Use "
-            f"mpjax.with_policy(model, policy), or pass `model.apply` to {name}."
-        )
-    if isinstance(fn, type):
-        raise TypeError(
-            f"{name} takes a function, not the class {fn.__name__}. For a module class, use "
-            "mpjax.with_policy(cls, policy)."
-        )
-    if not callable(fn):
-        raise TypeError(
-            f"{name} takes a function, not {type(fn).__name__}. Wrap the function and then call "
-            f"it: {name}(fn{', policy' * (name == 'autocast')})(x)."
-        )
-
-
-def split_callee(fn: Any) -> tuple[Any, Any, Any]:
-    """(function, args, kwargs), which brings to light the NNX objects that `fn` is bound to."""
-    if type(fn) is functools.partial:
-        inner, args, kwargs = split_callee(fn.func)
-        return inner, (*args, *fn.args), {**kwargs, **fn.keywords}
-    if inspect.ismethod(fn) and is_nnx_object(fn.__self__):
-        return fn.__func__, (fn.__self__,), {}
-    return fn, (), {}
-
-
-def join_callee(callee: tuple[Any, Any, Any]) -> Function:
-    fn, args, kwargs = callee
-    return functools.partial(fn, *args, **kwargs)

@@ -105,7 +105,7 @@ def _nnx_value_and_grad(fn: Callable[..., Any], argnums: Any, args: Any, kwargs:
         if isinstance(variable, nnx.Param) and isinstance(variable.get_raw_value(), jax.Ref):
             raise TypeError(
                 "mpjax cannot differentiate NNX parameters with ref=True. Convert the model first: "
-                "nnx.vars_as(model, ref=False)."
+                "nnx.with_vars(model, ref=False)."
             )
     if any(isinstance(v, nnx.Param) and is_half(v.get_raw_value()) for v in variables):
         return call_on_loan(differentiate, args, kwargs)

@@ -225,7 +225,7 @@ def test_diff_state_and_refused_modes():
     assert_identical(nnx.to_pure_dict(grads), {"bias": jnp.ones(4)})
     for mode in ("ref", "hijax"):
         with pytest.raises(TypeError, match=f"{mode}=False"):
-            mpjax.grad(lambda m: m(jnp.ones(4)).sum(), STATE)(nnx.vars_as(model, **{mode: True}))
+            mpjax.grad(lambda m: m(jnp.ones(4)).sum(), STATE)(nnx.with_vars(model, **{mode: True}))
 
 
 def test_fp8_variables_are_not_unscaled_and_take_no_overflow():

@@ -201,11 +201,11 @@ def test_like_submodules_still_stack():
 
 def test_ref_variables():
     plain = nnx.Sequential(nnx.Linear(8, 8, rngs=nnx.Rngs(0)), nnx.BatchNorm(8, rngs=nnx.Rngs(0)))
-    model = half(nnx.vars_as(plain, ref=True))
+    model = half(nnx.with_vars(plain, ref=True))
     assert relative_error(model(X), plain(X)) < 1e-2
     assert relative_error(model.layers[1].var[...], plain.layers[1].var[...]) < 1e-4
 
 
 def test_hijax_variables_are_refused():
     with pytest.raises(TypeError, match="hijax=False"):
-        half(nnx.vars_as(NNXBlock(nnx.Rngs(0)), hijax=True))
+        half(nnx.with_vars(NNXBlock(nnx.Rngs(0)), hijax=True))

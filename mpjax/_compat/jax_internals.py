@@ -38,8 +38,9 @@ def with_body(jaxpr: Any, body: Jaxpr) -> Any:
     return body if body_of(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
-def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
-    return core.eval_jaxpr(body_of(jaxpr), consts_of(jaxpr), *args)
+def evaluate(jaxpr: Any, *, consts: Sequence[Any] | None = None) -> list[Any]:
+    """Runs a jaxpr that has no arguments, on its own constants or on others."""
+    return core.eval_jaxpr(body_of(jaxpr), consts_of(jaxpr) if consts is None else consts)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from mpjax._dtypes import FLOAT32, HALF
 from mpjax._engine import equations
@@ -70,8 +70,9 @@ def flops(eqn: JaxprEqn) -> int:
     return 2 * equations.size(eqn.outvars[0]) * contraction_length(eqn)
 
 
-def weight_operands(eqn: JaxprEqn, activations: tuple[bool, ...]) -> tuple[bool, bool]:
-    """Which operands may be weights, given which descend from a matmul or a table look-up."""
+def weight_operands(eqn: JaxprEqn, known: set[Var]) -> tuple[bool, bool]:
+    """Which operands may be weights, given what descends from a matmul or a table look-up."""
+    activations = [isinstance(atom, Var) and atom in known for atom in eqn.invars[:2]]
     if not all(activations):
         return not activations[0], not activations[1]
     if not is_convolution(eqn) and dot_dimensions(eqn)[1][0]:

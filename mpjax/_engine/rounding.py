@@ -28,8 +28,7 @@ def round_at_matmuls(jaxpr: Jaxpr, place: Place, activations: set[Var]) -> Jaxpr
         softmaxes = softmax.read_only_by_matmuls(jaxpr, halves, readers)
     for eqn in jaxpr.eqns:
         if eqn in halves:
-            flags = tuple(isinstance(v, Var) and v in activations for v in eqn.invars[:2])
-            program.add_matmul(eqn, halves[eqn], matmuls.weight_operands(eqn, flags))
+            program.add_matmul(eqn, halves[eqn], matmuls.weight_operands(eqn, activations))
         elif eqn in shared:
             program.add_selection(eqn, shared[eqn])
         elif eqn in softmaxes:

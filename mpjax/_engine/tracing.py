@@ -14,16 +14,18 @@ from mpjax._dtypes import map_leaves
 @dataclasses.dataclass(frozen=True)
 class Traced:
     jaxpr: Any
-    _result: Any
-    _outputs: Sequence[Any]
+    abstract_result: Any
+    outputs: Sequence[Any]
     _is_leaf: Callable[[Any], bool] | None
 
     def result(self, values: Sequence[Any]) -> Any:
         """What the call returned, with `values` for the outputs of the jaxpr."""
         # A constant output evaluates to a NumPy value, which `+=` would change in place.
         arrays = [value if isinstance(value, jax.Array) else jnp.asarray(value) for value in values]
-        by_id = {id(old): new for old, new in zip(self._outputs, arrays, strict=True)}
-        return map_leaves(lambda leaf: by_id.get(id(leaf), leaf), self._result, self._is_leaf)
+        by_id = {id(old): new for old, new in zip(self.outputs, arrays, strict=True)}
+        return map_leaves(
+            lambda leaf: by_id.get(id(leaf), leaf), self.abstract_result, self._is_leaf
+        )
 
 
 def trace(call: Callable[[], Any], is_leaf: Callable[[Any], bool] | None = None) -> Traced:

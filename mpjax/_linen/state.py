@@ -32,17 +32,20 @@ class ScopeWatcher:
             with nn.intercept_methods(self._intercept):
                 yield
         except BaseException:
-            for scope, before in self._scopes.values():
-                for path, parent, name in list(_entries(scope)):
-                    if path in before:
-                        parent[name] = before[path]
-                    else:
-                        del parent[name]
+            self.roll_back()
             raise
         finally:
             # What `setup` left on a module holds tracers, perhaps inside closures.
             for undo in reversed(self._undo_setups):
                 undo()
+
+    def roll_back(self) -> None:
+        for scope, before in self._scopes.values():
+            for path, parent, name in list(_entries(scope)):
+                if path in before:
+                    parent[name] = before[path]
+                else:
+                    del parent[name]
 
     def written(self) -> list[Any]:
         """The new values. Call it inside the trace, last."""

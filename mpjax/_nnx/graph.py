@@ -31,7 +31,7 @@ def require_supported(variable: Any) -> None:
     if flax_internals.is_hijax(variable):
         raise TypeError(
             "mpjax does not support NNX Variables with hijax=True. Convert the model first: "
-            "nnx.vars_as(model, hijax=False)."
+            "nnx.with_vars(model, hijax=False)."
         )
 
 

@@ -22,7 +22,7 @@ LABEL = "_mpjax_label"
 class Resolved:
     """The tag of every module in a graph that was given a policy."""
 
-    policy: jmp.Policy  # for the compute and param dtypes
+    policy: jmp.Policy | None  # for the compute and param dtypes; `None` only under audit
     is_inherited: bool
     carried: Carried | None
 
@@ -50,7 +50,7 @@ class Label:
 
 @dataclasses.dataclass(frozen=True)
 class _Running:
-    policies: frozenset[jmp.Policy] = frozenset()  # that have begun and not ended
+    policies: frozenset[jmp.Policy | None] = frozenset()  # that have begun and not ended
     innermost: tuple[type, str] | None = dataclasses.field(default=None, compare=False)
 
 
@@ -90,9 +90,9 @@ def _call(method: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> An
     if outer.innermost == identity:
         return method(module, *args, **kwargs)
     # An inherited policy is begun only for a direct call, or `full_precision(self.head)` would fail.
-    begins = not tag.is_inherited or tag.policy not in outer.policies
+    begins = tag.policy and (not tag.is_inherited or tag.policy not in outer.policies)
     bound = functools.partial(method, module)
-    if isinstance(module, nnx.BatchNorm):
+    if isinstance(module, nnx.BatchNorm) and tag.policy:
         bound = functools.partial(_run_batchnorm, method, module)
     with (
         _running(_Running(outer.policies | {tag.policy}, identity)),

@@ -33,6 +33,12 @@ def with_policy(module: Any, carried: Carried) -> Any:
     return _Plan(module, carried).copy(module)
 
 
+def with_paths(value: Any) -> Any:
+    """For audit: an NNX module without a policy, made to report its paths."""
+    is_plain = isinstance(value, nnx.Module) and _subclasses.tag_of(value) is None
+    return _Plan(value, None).copy(value) if is_plain else value
+
+
 @dataclasses.dataclass(frozen=True)
 class _Visit:
     node: Any
@@ -43,10 +49,10 @@ class _Visit:
 class _Plan:
     """The policy of each module in a graph, and the dtype of each parameter."""
 
-    def __init__(self, root: Any, carried: Carried) -> None:
+    def __init__(self, root: Any, carried: Carried | None) -> None:
         self._chosen: dict[int, _Visit] = {}
         self._dtypes: dict[int, Any] = {}
-        self._visit(root, (), (), carried.policy, carried, frozenset())
+        self._visit(root, (), (), None, carried, frozenset())
 
     def copy(self, root: Any, into: Any = None) -> Any:
         known = None if into is None else {id(root): into}
@@ -65,14 +71,13 @@ class _Plan:
         node: Any,
         path: Path,
         rule_sets: tuple[RuleSet, ...],
-        inherited: jmp.Policy,
+        inherited: jmp.Policy | None,
         carried: Carried | None,
         ancestors: frozenset[int],
     ) -> list[tuple[Path, type]]:
         rule_sets = _rules.enter(rule_sets, carried)
         own = _rules.choose(rule_sets, type(node), carried)
         policy = own or inherited
-        _boundary.require_available(policy)
         # A module at several paths is one object: the first path that gives it a policy decides.
         earlier = self._chosen.get(id(node))
         decides = earlier is None or (earlier.tag.is_inherited and own is not None)
@@ -81,7 +86,8 @@ class _Plan:
         modules: list[tuple[Path, type]] = [((), type(node))]
         for names, child in graph.children(node):
             if isinstance(child, nnx.Variable):
-                self._choose_dtype(child, node, policy, overrule=decides and earlier is not None)
+                if policy is not None:
+                    self._choose_dtype(child, node, policy, decides and earlier is not None)
             elif id(child) not in ancestors | {id(node)}:
                 below = tuple(rule_set.below(names) for rule_set in rule_sets)
                 found = self._visit(
@@ -93,6 +99,7 @@ class _Plan:
         return modules
 
     def _choose_dtype(self, variable: Any, owner: Any, policy: jmp.Policy, overrule: bool) -> None:
+        _boundary.require_available(policy)
         if isinstance(owner, nnx.BatchNorm) and isinstance(variable, nnx.Param | nnx.BatchStat):
             is_double = getattr(variable.get_raw_value(), "dtype", None) == jnp.float64
             self._dtypes[id(variable)] = jnp.float64 if is_double else jnp.float32
@@ -151,7 +158,7 @@ def _cover_methods(cls: Any) -> None:
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         tag = _subclasses.tag_of(self)
-        if type(self) is cls:  # the outermost `__init__` has ended
+        if type(self) is cls and tag.policy:  # the outermost `__init__` has ended
             _Plan(self, tag.carried or Carried(tag.policy)).copy(self, into=self)
 
     cls.__init__ = init

@@ -1,0 +1,86 @@
+"""The ways of training a model in half precision that the benchmarks compare.
+
+fp32             the model as written
+hand-bf16/fp16   Flax's `dtype=` on every layer; in fp16, with Flax's DynamicScale
+jmp-bf16         the usual jmp recipe: cast the parameters and inputs
+mpjax-bf16/fp16  `with_policy`; in fp16, with `with_loss_scaling`
+mpjax-fp16-bare  without loss scaling, to show what that costs
+"""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import jmp
+import optax
+from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
+
+import mpjax
+
+NAMES = ("fp32", "hand-bf16", "jmp-bf16", "mpjax-bf16", "hand-fp16", "mpjax-fp16")
+_HALF = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+class Contender:
+    """`build(dtype)` makes the model. A state is (params, other variables, optimizer, scale)."""
+
+    def __init__(self, name, build, tx=None):
+        self.name, self._build = name, build
+        self._way, self._half = [*name.split("-"), None][:2]
+        tx = tx or optax.adamw(1e-4)
+        self.tx = mpjax.with_loss_scaling(tx) if name == "mpjax-fp16" else tx
+        self.step = jax.jit(self._step, donate_argnums=0)
+
+    def _model(self):
+        model = self._build(jnp.dtype(_HALF[self._half]) if self._way == "hand" else None)
+        return (
+            mpjax.with_policy(model, f"mixed_{_HALF[self._half]}")
+            if self._way == "mpjax"
+            else model
+        )
+
+    def init(self, x, seed=0):
+        model = self._model()
+        if isinstance(model, nn.Module):
+            self._apply, rest = model.apply, dict(model.init(jax.random.key(seed), x))
+            params = rest.pop("params")
+        else:
+            graphdef, params = nnx.split(model)
+            self._apply, rest = lambda v, x, **_: (nnx.merge(graphdef, v["params"])(x), {}), {}
+        return (
+            params,
+            rest,
+            self.tx.init(params),
+            DynamicScale() if self.name == "hand-fp16" else None,
+        )
+
+    def loss(self, params, rest, x, y, **kwargs):
+        if self._way == "jmp":
+            params, x = jmp.get_policy(f"c={_HALF[self._half]}").cast_to_compute((params, x))
+        logits, new = self._apply({"params": params, **rest}, x, mutable=["batch_stats"], **kwargs)
+        return optax.softmax_cross_entropy_with_integer_labels(
+            logits.astype(jnp.float32), y
+        ).mean(), new
+
+    def gradients(self, state, x, y, **kwargs):
+        """Returns (loss, new variables), gradients, and DynamicScale's results if it is used."""
+        params, rest, opt_state, scale = state
+        loss = functools.partial(self.loss, rest=rest, x=x, y=y, **kwargs)
+        if self.name == "hand-fp16":
+            scale, finite, value, grads = scale.value_and_grad(loss, has_aux=True)(params)
+            return value, grads, (scale, finite)
+        if self.name == "mpjax-fp16":
+            return *mpjax.value_and_grad(loss, opt_state, has_aux=True)(params), None
+        return *jax.value_and_grad(loss, has_aux=True)(params), None
+
+    def _step(self, state, x, y):
+        params, rest, opt_state, scale = state
+        (loss, new), grads, scaling = self.gradients(state, x, y)
+        updates, new_opt_state = self.tx.update(grads, opt_state, params)
+        after = optax.apply_updates(params, updates), new_opt_state
+        if scaling:
+            scale, finite = scaling
+            after = jax.tree.map(functools.partial(jnp.where, finite), after, (params, opt_state))
+        return (after[0], {name: new[name] for name in rest}, after[1], scale), loss

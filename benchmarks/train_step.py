@@ -1,0 +1,95 @@
+"""A whole AdamW train step: mpjax beside fp32, converting by hand, and the jmp recipe.
+
+With the target `local` it is timed on this machine's default device, at full size on a GPU or TPU.
+For `h100` and `v5e`, which only compile, start it with ./compile_for.
+"""
+
+import argparse
+import functools
+import json
+
+import clock
+import compilers
+import jax
+import jax.numpy as jnp
+from contenders import NAMES, Contender
+from jax.flatten_util import ravel_pytree
+from models import workload
+
+MODELS = ("gpt", "resnet", "llama")
+
+
+def compiled(target, model, names):
+    build, x, y = workload(model, small=False)
+    for name in names:
+        contender = Contender(name, build)
+        yield (
+            name,
+            compilers.figures(target, contender.step, jax.eval_shape(contender.init, x), x, y),
+        )
+
+
+def gradient(contender, x, y):
+    """With XLA made to round wherever the program says so, as it may not on a CPU."""
+    options = {"xla_allow_excess_precision": False}
+    state = jax.jit(contender.init)(x)
+    grads = jax.jit(contender.gradients, compiler_options=options)(state, x, y)[1]
+    return ravel_pytree(grads)[0]
+
+
+def timed(model, names, rounds):
+    build, x, y = workload(model, small=jax.default_backend() == "cpu")
+    key = jax.random.key(1)
+    x = (
+        jax.random.randint(key, x.shape, 0, 1000)
+        if x.dtype == jnp.int32
+        else jax.random.normal(key, x.shape)
+    )
+    y = jax.random.randint(jax.random.key(2), y.shape, 0, 1000)
+    contenders = {name: Contender(name, build) for name in names}
+    states = {name: jax.jit(contender.init)(x) for name, contender in contenders.items()}
+
+    def step(name):
+        states[name], loss = contenders[name].step(states[name], x, y)
+        return states[name], loss
+
+    times = clock.interleaved({name: functools.partial(step, name) for name in names}, rounds)
+    states.clear()
+    with jax.default_matmul_precision("highest"):
+        exact = gradient(Contender("fp32", build), x, y)
+    for name, (first, median) in times.items():
+        error = jnp.linalg.norm(gradient(contenders[name], x, y) - exact) / jnp.linalg.norm(exact)
+        yield (
+            name,
+            {
+                "device": jax.devices()[0].device_kind,
+                "step_ms": round(1e3 * median, 1),
+                "first_call_s": round(first, 1),
+                "gradient_error": float(f"{error:.2g}"),
+            },
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", nargs="?", default="local", choices=["local", "h100", "v5e"])
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument(
+        "--contenders", nargs="+", default=NAMES, choices=[*NAMES, "mpjax-fp16-bare"]
+    )
+    parser.add_argument("--rounds", type=int, default=30)
+    args = parser.parse_args()
+    for model in args.models:
+        if args.target == "local":
+            rows = timed(model, args.contenders, args.rounds)
+        else:
+            rows = compiled(args.target, model, args.contenders)
+        for name, figures in rows:
+            print(
+                json.dumps({"target": args.target, "model": model, "contender": name, **figures}),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

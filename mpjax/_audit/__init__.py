@@ -1,0 +1,1 @@
+"""Measuring what ran in half precision, and what does not fit it."""

@@ -1,0 +1,102 @@
+"""Turning what the probes saw into findings: one row for each module, advice, and loss scales."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from mpjax._audit import suggest
+from mpjax._audit.probes import Site
+from mpjax._dtypes import HALF
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One module's own matmuls, or those on one source line."""
+
+    name: str
+    dtype: str
+    flops: int
+    half_share: float
+    reasons: tuple[str, ...]  # why matmuls stayed out of half
+    smallest: float  # of the magnitudes that are not zero
+    typical: float  # root mean square
+    largest: float
+    headroom: float  # the dtype's limit over `largest`: below 1, it overflows
+    underflow_share: float  # of the values that are not zero, but would round to it
+    rounding_error: float  # relative L2, of the worst matmul
+    largest_gradient: float | None  # with a loss scale of 1
+
+
+def rows(sites: Sequence[Site]) -> list[Row]:
+    by_name: dict[str, list[Site]] = {}
+    for site in sites:
+        by_name.setdefault(site.name, []).append(site)
+    return [_row(name, group) for name, group in by_name.items()]
+
+
+def half_share(sites: Sequence[Site]) -> float:
+    total = _flops(sites)
+    return _flops([site for site in sites if site.dtype in HALF]) / total if total else 0.0
+
+
+def _flops(sites: Sequence[Site]) -> int:
+    return sum(site.flops_per_run * site.runs for site in sites)
+
+
+def _row(name: str, sites: list[Site]) -> Row:
+    values = [each for site in sites for each in site.values]
+    nonzero = sum(each.nonzero for each in values) or 1
+    gradients = [each.largest for site in sites for each in site.gradients if each.nonzero]
+    return Row(
+        name=name,
+        dtype="+".join(dict.fromkeys(site.dtype.name for site in sites)),
+        flops=_flops(sites),
+        half_share=half_share(sites),
+        reasons=tuple(dict.fromkeys(s.reason for s in sites if s.reason and s.dtype not in HALF)),
+        smallest=min((each.smallest for each in values if each.nonzero), default=0.0),
+        typical=math.sqrt(sum(each.sum_of_squares for each in values) / nonzero),
+        largest=max(site.largest for site in sites),
+        headroom=min(site.headroom for site in sites),
+        underflow_share=sum(each.underflowing for each in values) / nonzero,
+        rounding_error=max(site.rounding_error for site in sites),
+        largest_gradient=max(gradients, default=None),
+    )
+
+
+def advice(sites: Sequence[Site]) -> list[str]:
+    """What to do where a rule cannot help."""
+    lines = []
+    for site in suggest.at_risk(sites):
+        if site.takes_a_rule:
+            continue
+        if site.reason is None:
+            lines.append(f"Wrap the matmul at {site.line} in mpjax.full_precision.")
+        else:
+            lines.append(
+                f"The cast to {site.dtype.name} at {site.line} comes from the model's `dtype` or "
+                "the policy's output dtype: make that float32."
+            )
+    for site in sites:
+        if any(each.not_finite for each in site.values):
+            if all(other.reason is None or other.headroom >= 1 for other in sites):
+                lines.append(f"Values are not finite in fp32 either, first at {site.name}.")
+            break
+    return list(dict.fromkeys(lines))
+
+
+def loss_scales(sites: Sequence[Site]) -> tuple[float, float] | None:
+    """The powers of two from which typical gradients are normal numbers, to which none overflows."""
+    bounds = [
+        (float(limits.smallest_normal) / each.typical, float(limits.max) / each.largest)
+        for site in sites
+        for each in site.gradients
+        if each.nonzero and (limits := jnp.finfo(site.dtype))
+    ]
+    if not bounds:
+        return None
+    lowest, highest = max(low for low, _ in bounds), min(high for _, high in bounds)
+    return 2.0 ** max(math.ceil(math.log2(lowest)), -126), 2.0 ** min(
+        math.floor(math.log2(highest)), 126
+    )

@@ -1,0 +1,52 @@
+"""Summaries of the magnitudes in a tensor: a few numbers, however large it is."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def summarise(values: Any, dtype: Any) -> jax.Array:
+    """The input of `Magnitudes.add`, for values that are to be stored as `dtype`."""
+    sizes = jnp.abs(values).astype(jnp.float32)
+    is_finite = jnp.isfinite(sizes)
+    sizes = jnp.where(is_finite, sizes, 0)
+    largest = sizes.max(initial=0)
+    vanishing = float(jnp.finfo(dtype).smallest_subnormal) / 2
+    counts = (sizes > 0, (sizes > 0) & (sizes <= vanishing), ~is_finite)
+    return jnp.stack([
+        largest,
+        sizes.min(initial=jnp.inf, where=sizes > 0),
+        jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum(),  # scaled, or it could overflow
+        *(count.sum(dtype=jnp.float32) for count in counts),
+    ])  # fmt: skip
+
+
+@dataclasses.dataclass
+class Magnitudes:
+    """Accumulates over the runs of one operation. Zeros and non-finite values are set aside."""
+
+    largest: float = 0.0
+    smallest: float = math.inf
+    sum_of_squares: float = 0.0
+    nonzero: float = 0.0
+    underflowing: float = 0.0
+    not_finite: float = 0.0
+
+    def add(self, summary: Any) -> None:
+        largest, smallest, squares, nonzero, underflowing, not_finite = map(float, summary)
+        self.largest = max(self.largest, largest)
+        self.smallest = min(self.smallest, smallest)
+        self.sum_of_squares += squares * largest**2
+        self.nonzero += nonzero
+        self.underflowing += underflowing
+        self.not_finite += not_finite
+
+    @property
+    def typical(self) -> float:
+        """The root mean square."""
+        return math.sqrt(self.sum_of_squares / self.nonzero) if self.nonzero else 0.0

@@ -1,0 +1,1 @@
+"""Computing once all that depends on the weights alone."""

@@ -1,0 +1,182 @@
+"""Deciding what to fold and what to store, and computing it."""
+
+import functools
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mpjax import _callables
+from mpjax._inference import folding, known
+from mpjax._inference.frozen import BatchNormOutcome, Frozen, Recipe, interpret
+from mpjax._inference.interpreter import Interpreter, Plan, Survey
+from mpjax._inference.known import Evaluator, Known
+from mpjax._inference.model import Model, Skeleton, Weight
+from mpjax._policy import PolicyLike, get_policy
+
+Trace = tuple[Any, list[jax.ShapeDtypeStruct]]
+
+
+def for_inference(
+    fn: Callable[..., Any], weights: Any, /, *example_args: Any, policy: PolicyLike
+) -> Frozen:
+    """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
+
+    All that depends on the weights alone is computed once, in fp32. BatchNorm is folded into the
+    kernel before it where that is right; only then are kernels and embedding tables rounded, and
+    no fp32 copy is kept. The result is a pytree that takes any input shape that `fn` takes. Print
+    it, or read its `batch_norms`, to see what was folded.
+
+    Args:
+      fn: runs the model in evaluation mode: `model.apply`, or `lambda model, x: model(x)` for NNX.
+      weights: Linen variables, an NNX module, or any pytree of arrays. They are not changed.
+      *example_args: the other arguments of one call. Only the shapes and dtypes of arrays matter.
+      policy: anything that `get_policy` takes. Policies and rules that modules carry win over it.
+
+    >>> model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True)])
+    >>> x = jnp.ones((2, 3))
+    >>> frozen = for_inference(model.apply, model.init(jax.random.key(0), x), x, policy="c=f16")
+    >>> frozen
+    Frozen model: 2 arrays, 0.00 MiB, 1 of 1 BatchNorms folded
+    >>> frozen(jnp.ones((5, 3))).shape
+    (5, 4)
+    """
+    _callables.require_function(fn, "for_inference")
+    model, leaves = Model.of(fn, weights, get_policy(policy))
+    if any(isinstance(leaf.value, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError(
+            "for_inference reads the values of the weights, so they cannot be traced or abstract. "
+            "Call it outside jax.jit, and jit its result."
+        )
+    call, arrays = Skeleton.of((example_args, {}))
+    shapes = [jax.eval_shape(lambda x: x, array) for array in arrays]
+    traces = [(model.trace(call, shapes)[0], shapes), *_other_shapes(model, call, shapes)]
+    table = {known.weight(n, model.shapes[n]).key: leaf.value for n, leaf in enumerate(leaves)}
+
+    def compute(value: Known) -> Any:
+        return Evaluator(table).for_all_steps(value)
+
+    plan, outcomes = _plan([_survey(model, Plan(), trace) for trace in traces], leaves, compute)
+    stored = _worth_storing([_survey(model, plan, trace).needed for trace in traces])
+    # Copies, so that the caller may donate or delete the weights.
+    arrays = [jnp.array(compute(value)) for value in stored.values()]
+    return Frozen(Recipe(uuid.uuid4().hex, model, plan, tuple(stored), outcomes), arrays)
+
+
+def _other_shapes(model: Model, call: Skeleton, shapes: list[Any]) -> Iterator[Trace]:
+    """Traces with each size changed in turn, which show what depends on the input's shape."""
+    places = [(n, axis) for n, each in enumerate(shapes) for axis in range(len(each.shape))]
+    groups = dict.fromkeys(
+        frozenset(
+            (m, a)
+            for m, a in places
+            if shapes[m].shape[a] == shapes[n].shape[axis] and (a == axis or any_axis)
+        )
+        for n, axis in places
+        for any_axis in (False, True)
+    )
+    for group in groups:
+        for resize in (lambda n: 2 * n, lambda n: n // 2):
+            other = [
+                each.update(
+                    shape=tuple(
+                        resize(size) if (n, axis) in group else size
+                        for axis, size in enumerate(each.shape)
+                    )
+                )
+                for n, each in enumerate(shapes)
+            ]
+            if any(0 in each.shape for each in other):
+                continue
+            try:
+                jaxpr, _ = model.trace(call, other)
+            except Exception:  # the model does not take this shape, and may say so in any way
+                continue
+            yield jaxpr, other
+
+
+def _survey(model: Model, plan: Plan, trace: Trace) -> Survey:
+    interpreter = Interpreter(plan, None)
+    jax.eval_shape(functools.partial(interpret, interpreter, model, trace[0]), trace[1])
+    return interpreter.survey
+
+
+def _plan(
+    surveys: Sequence[Survey], leaves: Sequence[Weight], compute: Callable[[Known], Any]
+) -> tuple[Plan, tuple[BatchNormOutcome, ...]]:
+    folded, rebalanced, outcomes = set(), set(), {}
+    for survey in surveys:
+        for norm, kernel, half in survey.norms:
+            identity = norm.scale.key, kernel and kernel.key, norm.obstacle
+            if identity in outcomes:
+                continue
+            reason = norm.obstacle
+            if kernel is not None:
+                scaled = folding.scaled(kernel, norm.kernel_axis, norm.scale)
+                if (
+                    len(survey.uses[kernel.without_layout().key]) > 1
+                    or norm.scale.loops - kernel.loops
+                ):
+                    reason = "its kernel is shared"
+                elif half is None or folding.fits(
+                    compute(scaled), compute(kernel), _summed_axes(kernel, norm.kernel_axis), half
+                ):
+                    folded.add(scaled.key)
+                else:
+                    reason = f"the folded kernel would not fit {half.name}"
+                    rebalanced.add(scaled.key)
+            path = leaves[min(norm.scale.weights)].module
+            outcomes[identity] = BatchNormOutcome(path, reason is None, reason)
+    tables = {(table.key, half): table for survey in surveys for table, half in survey.tables}
+    half_tables = frozenset(
+        key
+        for (key, half), table in tables.items()
+        if all(leaves[n].is_parameter for n in table.weights)
+        and jnp.isfinite(compute(table).astype(half)).all()
+    )
+    plan = Plan(frozenset(folded), frozenset(rebalanced), half_tables)
+    return plan, tuple(dict.fromkeys(outcomes.values()))
+
+
+def _summed_axes(kernel: Known, channel_axis: int) -> tuple[int, ...]:
+    """Counted from the end, since a scanned kernel is computed with leading axes."""
+    rank = len(kernel.shape)
+    return tuple(axis - rank for axis in range(rank) if axis != channel_axis)
+
+
+def _worth_storing(needs: Sequence[list[Known]]) -> dict[str, Known]:
+    """The last values, on the way to those needed, that are the same for every input shape."""
+    common = set.intersection(*({value.key for value in _ancestry(needed)} for needed in needs))
+    stored: dict[str, Known] = {}
+
+    def is_stored(value: Known) -> bool:
+        is_plain = not value.is_view and value.op not in ("step", "widen")
+        is_weight_or_its_cast = value.compute is None or (
+            value.op == "cast" and value.inputs[0].compute is None
+        )
+        return is_weight_or_its_cast or (is_plain and value.key in common)
+
+    for needed in needs:
+        for value in _ancestry(needed, stop=is_stored):
+            if is_stored(value):
+                stored.setdefault(value.key, value)
+    # If an fp32 reader needs a kernel too, one copy serves both.
+    return {
+        key: value
+        for key, value in stored.items()
+        if not (value.op == "cast" and value.inputs[0].key in stored)
+    }
+
+
+def _ancestry(
+    values: list[Known], stop: Callable[[Known], bool] = lambda _: False
+) -> Iterator[Known]:
+    seen, todo = set(), values[::-1]
+    while todo:
+        if (value := todo.pop()) not in seen and value.weights:
+            seen.add(value)
+            yield value
+            if not stop(value):
+                todo.extend(value.inputs)

@@ -1,0 +1,219 @@
+"""Running a traced model on stored values, in place of its weights."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from mpjax._compat import jax_internals
+from mpjax._dtypes import FLOAT32
+from mpjax._engine import matmuls
+from mpjax._engine.regions import Region
+from mpjax._inference import folding, known
+from mpjax._inference.flatten import flatten
+from mpjax._inference.folding import Norm
+from mpjax._inference.known import Evaluator, Known, Loop
+
+
+class Plan(NamedTuple):
+    """The choices that depend on the values of the weights."""
+
+    folded: frozenset[str] = frozenset()  # keys of scaled kernels
+    rebalanced: frozenset[str] = frozenset()  # those that do not fit their half dtype
+    half_tables: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass
+class Survey:
+    """What a run met and needed."""
+
+    norms: list[tuple[Norm, Known | None, Any]] = dataclasses.field(default_factory=list)
+    tables: list[tuple[Known, Any]] = dataclasses.field(default_factory=list)
+    # For each kernel, the scales that it is used with; `None` for a use without one.
+    uses: dict[str, set[str | None]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(set)
+    )
+    needed: list[Known] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """Without an evaluator it only surveys, and runs on zeros."""
+
+    plan: Plan
+    evaluator: Evaluator | None
+    survey: Survey = dataclasses.field(default_factory=Survey)
+    region: Region = dataclasses.field(default_factory=Region)
+    depth: int = 0
+
+    def run(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+        flat = flatten(jaxpr)
+        values: dict[Var, Any] = dict(zip(jax_internals.body_of(jaxpr).invars, inputs, strict=True))
+        for var, const in flat.consts.items():
+            is_live = isinstance(const, jax.core.Tracer | jax.Ref)
+            values[var] = const if is_live else known.constant(const, var.aval)
+
+        def read(atom: Any) -> Any:
+            return (
+                known.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+            )
+
+        varying = []
+        for eqn in flat.eqns:
+            operands = [read(a) if isinstance(a, Literal) else values.get(a) for a in eqn.invars]
+            if _is_pure(eqn) and all(isinstance(operand, Known) for operand in operands):
+                values.update(zip(eqn.outvars, self._known_results(eqn, operands), strict=True))
+            else:
+                varying.append(eqn)
+        norms = {norm.eqns[-1]: norm for norm in folding.find_norms(varying, flat.outvars, values)}
+        absorbed = {eqn for norm in norms.values() for eqn in (*norm.eqns, norm.matmul)}
+        for eqn in varying:
+            if eqn in norms:
+                values[eqn.outvars[0]] = self._normalise(norms[eqn], read)
+            elif eqn not in absorbed:
+                results = self._apply(eqn, [read(atom) for atom in eqn.invars])
+                values.update(zip(eqn.outvars, results, strict=True))
+        return [self._array(read(atom)) for atom in flat.outvars]
+
+    def _array(self, value: Any) -> Any:
+        if not isinstance(value, Known):
+            return value
+        if self.evaluator is not None:
+            return self.evaluator(value)
+        if not value.weights:
+            return Evaluator({})(value)
+        self.survey.needed.append(value)
+        return jnp.zeros(value.shape, value.dtype)
+
+    def _known_results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Known]:
+        if (table := self._half_table(eqn, operands[0] if operands else None)) is None:
+            return known.results_of(eqn, operands)
+        (rows,) = known.results_of(eqn, [table, *operands[1:]])
+        rows = dataclasses.replace(rows, dtype=table.dtype)
+        return [
+            known.derived("widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape, FLOAT32)
+        ]
+
+    def _half_table(self, eqn: JaxprEqn, table: Any) -> Known | None:
+        """The half copy of an embedding table, if the equation looks up rows in one."""
+        if eqn.primitive.name != "gather" or not isinstance(table, Known) or not table.weights:
+            return None
+        region = self.region.of(eqn)
+        takes_rows = len(table.shape) == 2 and tuple(eqn.params["slice_sizes"]) == (
+            1,
+            table.shape[1],
+        )
+        if not (takes_rows and region.is_half and table.dtype == FLOAT32):
+            return None
+        self.survey.tables.append((table, region.compute))
+        return known.in_dtype(table, region.compute) if table.key in self.plan.half_tables else None
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name in ("scan", "while", "cond") and any(_has_weights(each) for each in operands):
+            with jax_internals.context_of(eqn):
+                inner = dataclasses.replace(self, region=self.region.of(eqn))
+                return list(getattr(inner, f"_{name}")(eqn, operands))
+        for operand in filter(_has_weights, operands):
+            self.survey.uses[operand.without_layout().key].add(None)
+        if (table := self._half_table(eqn, operands[0] if operands else None)) is not None:
+            arrays = [self._array(each) for each in (table, *operands[1:])]
+            return [jax_internals.apply_equation(eqn, arrays)[0].astype(FLOAT32)]
+        return self._call(eqn, operands)
+
+    def _call(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        arrays = []
+        for index, operand in enumerate(operands):
+            if index < 2 and _has_weights(operand) and (half := self._half_of(eqn)) is not None:
+                # The engine takes the half array back out of this cast.
+                arrays.append(self._array(known.in_dtype(operand, half)).astype(operand.dtype))
+            else:
+                arrays.append(self._array(operand))
+        return jax_internals.apply_equation(eqn, arrays)
+
+    def _half_of(self, eqn: JaxprEqn) -> Any:
+        region = self.region.of(eqn)
+        return region.compute if matmuls.converts(eqn, region) else None
+
+    def _normalise(self, norm: Norm, read: Any) -> Any:
+        scale: Known | None = norm.scale
+        if norm.matmul is None:
+            self.survey.norms.append((norm, None, None))
+            result = read(norm.source)
+        else:
+            operands = [read(atom) for atom in norm.matmul.invars]
+            kernel = operands[norm.side]
+            self.survey.norms.append((norm, kernel, self._half_of(norm.matmul)))
+            self.survey.uses[kernel.without_layout().key].add(norm.scale.key)
+            folded = folding.scaled(kernel, norm.kernel_axis, norm.scale)
+            if folded.key in self.plan.folded:
+                operands[norm.side], scale = folded, None
+            elif folded.key in self.plan.rebalanced:
+                power, scale = folding.split_scale(kernel, norm.kernel_axis, norm.scale)
+                operands[norm.side] = folding.scaled(kernel, norm.kernel_axis, power)
+            (result,) = self._call(norm.matmul, operands)
+        shape = [-1 if axis == norm.axis else 1 for axis in range(-result.ndim, 0)]
+        if scale is not None:
+            result = result * self._array(scale).reshape(shape)
+        result = result + self._array(norm.shift).reshape(shape)
+        return result.reshape(getattr(norm.eqns[-1].outvars[0].aval, "shape", ()))
+
+    def _inside(self, loop: Loop | None = None, step: Any = None) -> "Interpreter":
+        evaluator = self.evaluator and self.evaluator.inside(loop, step)
+        return dataclasses.replace(self, evaluator=evaluator, depth=self.depth + 1)
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+        fixed, carried = jax_internals.scan_operand_counts(eqn)
+        params, xs = eqn.params, operands[fixed + carried :]
+        loop = Loop(self.depth, params["length"])
+
+        def body(carry: Any, sliced: Any) -> Any:
+            step, items = sliced
+            items = [
+                known.step_of(x, loop) if item is None else item
+                for x, item in zip(xs, items, strict=True)
+            ]
+            results = self._inside(loop, step).run(
+                params["jaxpr"], [*operands[:fixed], *carry, *items]
+            )
+            return results[:carried], results[carried:]
+
+        start = [self._array(each) for each in operands[fixed : fixed + carried]]
+        arrays = [None if _has_weights(x) else self._array(x) for x in xs]
+        carry, ys = lax.scan(
+            body,
+            start,
+            (jnp.arange(loop.length), arrays),
+            reverse=params["reverse"],
+            unroll=params["unroll"],
+        )
+        return *carry, *ys
+
+    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+        params, first = eqn.params, eqn.params["cond_nconsts"]
+        second = first + params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: self._inside().run(params["cond_jaxpr"], operands[:first] + carry)[0],
+            lambda carry: self._inside().run(params["body_jaxpr"], operands[first:second] + carry),
+            [self._array(each) for each in operands[second:]],
+        )
+
+    def _cond(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+        branches = [
+            lambda branch=branch: self._inside().run(branch, operands[1:])
+            for branch in eqn.params["branches"]
+        ]
+        return lax.switch(self._array(operands[0]), branches)
+
+
+def _has_weights(value: Any) -> bool:
+    return isinstance(value, Known) and bool(value.weights)
+
+
+def _is_pure(eqn: JaxprEqn) -> bool:
+    return not eqn.effects and all(isinstance(v.aval, jax.core.ShapedArray) for v in eqn.outvars)

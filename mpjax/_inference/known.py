@@ -1,0 +1,186 @@
+"""Values that do not depend on the input, as expressions over the weights.
+
+Each has a key that says how it is computed. The model is traced again for every input shape, when
+the weights are gone, and the keys tell which stored array is which.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from mpjax._compat import jax_internals
+
+_LAYOUTS = frozenset({"reshape", "rev", "squeeze", "transpose"})
+_VIEWS = _LAYOUTS | {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "split"}
+_ROOTS = frozenset({"pow", "rsqrt", "sqrt"})
+_ELEMENTWISE = _ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg", "sub"}
+
+
+class Loop(NamedTuple):
+    depth: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Known:
+    key: str  # blind to axes of size 1, which come and go with the rank of the input
+    shape: tuple[int, ...]
+    dtype: Any
+    compute: Callable[..., Any] | None = None  # from the values of `inputs`
+    inputs: tuple["Known", ...] = ()
+    weights: frozenset[int] = frozenset()  # the leaves that it depends on
+    loops: frozenset[Loop] = frozenset()  # the scans whose step it depends on
+    op: str = ""
+    takes_a_root: bool = False  # of some weights, as BatchNorm does of its variance
+
+    @property
+    def is_view(self) -> bool:
+        """It only picks or moves the elements of its first input, so it is not worth storing."""
+        return self.op in _VIEWS
+
+    def without_layout(self) -> "Known":
+        return self.inputs[0].without_layout() if self.op in _LAYOUTS else self
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
+
+
+def weight(index: int, aval: Any) -> Known:
+    return Known(_digest("weight", index), aval.shape, aval.dtype, weights=frozenset({index}))
+
+
+def constant(value: Any, aval: Any) -> Known:
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    data = np.asarray(jax.random.key_data(value) if is_key else value)
+    key = _digest(aval.dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
+    return Known(key, aval.shape, aval.dtype, lambda: value)
+
+
+def derived(
+    op: str,
+    detail: Any,
+    compute: Callable[..., Any],
+    inputs: Sequence[Known],
+    shape: Any,
+    dtype: Any,
+) -> Known:
+    """`op` and `detail` must say all that `compute` does."""
+    weights = frozenset().union(*(each.weights for each in inputs))
+    return Known(
+        _digest(op, detail, [each.key for each in inputs]),
+        tuple(shape),
+        dtype,
+        compute,
+        tuple(inputs),
+        weights,
+        frozenset().union(*(each.loops for each in inputs)),
+        op,
+        bool(weights) and (op in _ROOTS or any(each.takes_a_root for each in inputs)),
+    )
+
+
+def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
+    name, results = eqn.primitive.name, []
+    for index, var in enumerate(eqn.outvars):
+        aval: Any = var.aval
+        detail: Any = index, _described(eqn), [each.shape for each in inputs]
+        if name in _ELEMENTWISE:
+            axes = [axis for axis, n in enumerate(aval.shape) if n != 1]
+            spans = [[each.shape[axis] for axis in axes if each.shape] for each in inputs]
+            detail = aval.dtype, spans
+        compute = functools.partial(_apply, eqn, index)
+        result = derived(name, detail, compute, inputs, aval.shape, aval.dtype)
+        if _only_changes_unit_axes(eqn):
+            result = dataclasses.replace(result, key=inputs[0].key, op="reshape")
+        results.append(result)
+    return results
+
+
+def step_of(stacked: Known, loop: Loop) -> Known:
+    """What a scan's body sees of an array that it scans over."""
+    item = derived(
+        "step", loop, lambda value, index: value[index], [stacked], stacked.shape[1:], stacked.dtype
+    )
+    return dataclasses.replace(item, loops=item.loops | {loop})
+
+
+def in_dtype(value: Known, dtype: Any) -> Known:
+    """Casts beneath any views, so that a tied table and its transpose are stored once."""
+    if value.dtype == dtype:
+        return value
+    if value.op == "widen":
+        return in_dtype(value.inputs[0], dtype)
+    if not value.is_view and value.op != "step":
+        return derived("cast", dtype, lambda x: x.astype(dtype), [value], value.shape, dtype)
+    source = in_dtype(value.inputs[0], dtype)
+    key = source.key if value.key == value.inputs[0].key else _digest(value.key, dtype)
+    return dataclasses.replace(value, key=key, dtype=dtype, inputs=(source, *value.inputs[1:]))
+
+
+class Evaluator:
+    """Computes known values, taking those that it can from a table."""
+
+    def __init__(self, table: Mapping[str, Any], steps: Mapping[Loop, Any] | None = None) -> None:
+        self._table, self._steps = table, dict(steps or {})
+        self._done: dict[Known, Any] = {}
+
+    def inside(self, loop: Loop | None = None, step: Any = None) -> "Evaluator":
+        """For the body of a loop or branch, whose values must not be used outside it."""
+        inner = Evaluator(self._table, self._steps if loop is None else {**self._steps, loop: step})
+        inner._done = dict(self._done)
+        return inner
+
+    def __call__(self, value: Known) -> Any:
+        if value not in self._done:
+            self._done[value] = self._evaluate(value)
+        return self._done[value]
+
+    def for_all_steps(self, value: Known) -> Any:
+        """The value with a leading axis for each of its loops."""
+        loop = min(value.loops - self._steps.keys(), default=None)
+        if loop is None:
+            return self(value)
+        return jax.lax.map(
+            lambda step: self.inside(loop, step).for_all_steps(value), np.arange(loop.length)
+        )
+
+    def _evaluate(self, value: Known) -> Any:
+        if value.key in self._table:
+            stored = jax.numpy.asarray(self._table[value.key])
+            for loop in sorted(value.loops):
+                stored = stored[self._steps[loop]]
+            return stored.reshape(value.shape)
+        if value.compute is None:
+            raise ValueError(
+                "This call needs weights that for_inference did not keep, because the example "
+                "arguments took another path through the model. Freeze it again, with example "
+                "arguments like these."
+            )
+        inputs = [self(each) for each in value.inputs]
+        if value.op == "step":
+            inputs.append(self._steps[max(value.loops - value.inputs[0].loops)])
+        return value.compute(*inputs)
+
+
+def _apply(eqn: JaxprEqn, index: int, *operands: Any) -> Any:
+    return jax_internals.apply_equation(eqn, operands)[index]
+
+
+def _described(eqn: JaxprEqn) -> list[tuple[str, str]]:
+    ignored = ("sharding", "out_sharding", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+    return sorted((name, str(value)) for name, value in eqn.params.items() if name not in ignored)
+
+
+def _only_changes_unit_axes(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("broadcast_in_dim", "reshape", "squeeze"):
+        return False
+    before, after = (getattr(atom.aval, "shape", ()) for atom in (eqn.invars[0], eqn.outvars[0]))
+    is_permuted = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    return not is_permuted and [n for n in before if n != 1] == [n for n in after if n != 1]

@@ -1,0 +1,146 @@
+"""A function and the structure of its weights, which can be traced without their values."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import flax
+import flax.linen as nn
+import jax
+import jmp
+from flax import nnx
+
+from mpjax import _boundary
+from mpjax._dtypes import is_array
+from mpjax._engine import regions
+from mpjax._nnx import graph
+from mpjax._nnx.loan import call_on_loan
+
+_COLLECTIONS = ("params", "batch_stats")
+_TRAINING = (
+    "for_inference needs a model in evaluation mode, but {}. For NNX, call model.eval() first; for "
+    "Linen, have the function pass train=False (use_running_average=True, deterministic=True)."
+)
+
+
+class Skeleton(NamedTuple):
+    """A tree without its arrays."""
+
+    treedef: Any
+    statics: tuple[tuple[int, Any], ...]
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple["Skeleton", list[Any]]:
+        leaves, treedef = jax.tree.flatten(tree)
+        statics = tuple((n, leaf) for n, leaf in enumerate(leaves) if not _is_array_like(leaf))
+        return cls(treedef, statics), list(filter(_is_array_like, leaves))
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(arrays)
+        for index, leaf in self.statics:
+            leaves.insert(index, leaf)
+        return self.treedef.unflatten(leaves)
+
+
+def _is_array_like(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+class Weight(NamedTuple):
+    value: Any
+    module: str
+    is_parameter: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    fn: Callable[..., Any]
+    policy: jmp.Policy
+    graphdef: Any
+    skeleton: Skeleton
+    shapes: list[jax.ShapeDtypeStruct]
+
+    @classmethod
+    def of(
+        cls, fn: Callable[..., Any], weights: Any, policy: jmp.Policy
+    ) -> tuple["Model", list[Weight]]:
+        graphdef = None
+        if any(isinstance(item, nnx.Pytree) for item in graph.objects_in(weights)):
+            graphdef, weights = nnx.split(weights, graph=True)
+        skeleton, arrays = Skeleton.of(weights)
+        shapes = [
+            jax.ShapeDtypeStruct(
+                a.shape, jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True)
+            )
+            for a in arrays
+        ]
+        return cls(fn, policy, graphdef, skeleton, shapes), list(_described(weights))
+
+    def trace(self, call: Skeleton, arrays: Sequence[Any]) -> tuple[Any, Any]:
+        """The fp32 jaxpr of (*weights, *arrays), with its regions marked, and its output tree."""
+
+        def run(leaves: list[Any], arrays: list[Any]) -> Any:
+            weights = self.skeleton.fill(leaves)
+            if self.graphdef is not None:
+                weights = nnx.merge(self.graphdef, weights)
+            args, kwargs = call.fill(arrays)
+            before = _variable_values(weights)
+            result = call_on_loan(self._call, (weights, *args), kwargs)
+            after = _variable_values(weights)
+            for path in (path for path, value in before.items() if after.get(path) is not value):
+                raise ValueError(_TRAINING.format(f"the call changes {path!r}"))
+            return result
+
+        try:
+            with regions.deferring(), nn.intercept_methods(_refuse_training):
+                jaxpr, outputs = jax.make_jaxpr(run, return_shape=True)(self.shapes, list(arrays))
+        except flax.errors.InvalidRngError as error:
+            raise ValueError(
+                _TRAINING.format("it draws random numbers, as dropout does")
+            ) from error
+        except (flax.errors.ModifyScopeVariableError, flax.errors.TraceContextError) as error:
+            raise ValueError(_TRAINING.format("the call changes its state")) from error
+        return jaxpr, jax.tree.structure(outputs)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        return _boundary.call_in_region(
+            self.fn, args, kwargs, self.policy, self.policy.output_dtype
+        )
+
+
+def _variable_values(weights: Any) -> dict[str, Any]:
+    if not graph.objects_in(weights):
+        return {}
+    return {
+        "/".join(map(str, path)): node.get_raw_value()
+        for path, node in nnx.iter_graph(weights, graph=True)
+        if isinstance(node, nnx.Variable)
+    }
+
+
+def _refuse_training(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    module = context.module
+    if isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean"):
+        before = module.get_variable("batch_stats", "mean")
+        result = method(*args, **kwargs)
+        if module.get_variable("batch_stats", "mean") is not before:
+            raise ValueError(_TRAINING.format(f"{'/'.join(module.path)!r} updates its statistics"))
+        return result
+    return method(*args, **kwargs)
+
+
+def _described(weights: Any) -> Iterator[Weight]:
+    """In the order of `Skeleton.of`."""
+    held = jax.tree.leaves_with_path(
+        weights, is_leaf=lambda x: isinstance(x, nnx.Variable | nn.meta.AxisMetadata)
+    )
+    paths = [[jax.tree_util.keystr((key,), simple=True) for key in keys] for keys, _ in held]
+    has_collections = any(path[:1] == ["params"] for path in paths)
+    for path, (_, holder) in zip(paths, held, strict=True):
+        if isinstance(holder, nnx.Variable):
+            is_parameter = isinstance(holder, nnx.Param)
+        else:
+            is_parameter = path[:1] == ["params"] or not has_collections
+        module = "/".join(path[path[0] in _COLLECTIONS : -1] or path) if path else ""
+        for leaf in filter(_is_array_like, jax.tree.leaves(holder)):
+            yield Weight(leaf, module, is_parameter)
