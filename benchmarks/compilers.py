@@ -21,21 +21,25 @@ dnn_version_info { major: 9 minor: 10 } runtime_version { major: 13 }
 FREE_OPS = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier"}
 
 
-def kernel_traffic(hlo):
-    """Bytes read and written, summed over the top-level kernels. Loop and branch bodies count as one kernel."""
+def kernel_traffic(hlo, start="\nENTRY"):
+    """Bytes read and written, summed over the kernels. A loop's body counts once for each turn."""
     sizes, total = {}, 0
-    for line in hlo[hlo.index("\nENTRY") :].splitlines():
-        if found := re.match(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)", line):
-            name, types, op, operands = found.groups()
-            sizes[name] = sum(
-                math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
-                for kind, bits, dims in re.findall(r"([a-z]+)(\d*)\w*\[([\d,]*)\]", types)
-                if (kind, bits) != ("s", "8")  # library scratch space
-            )
-            if op not in FREE_OPS:
-                total += sizes[name] + sum(
-                    sizes.get(o, 0) for o in re.findall(r"%[\w.-]+", operands)
-                )
+    for line in hlo[hlo.index(start) :].partition("\n}")[0].splitlines():
+        found = re.match(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)", line)
+        if not found:
+            continue
+        name, types, op, operands = found.groups()
+        sizes[name] = sum(
+            math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
+            for kind, bits, dims in re.findall(r"([a-z]+)(\d*)\w*\[([\d,]*)\]", types)
+            if (kind, bits) != ("s", "8")  # library scratch space
+        )
+        if op == "while":
+            body = re.search(r"body=(%[\w.-]+)", line)[1]
+            turns = int(re.search(r'"known_trip_count":{"n":"(\d+)"', line)[1])
+            total += turns * kernel_traffic(hlo, f"\n{body} ")
+        elif op not in FREE_OPS:
+            total += sizes[name] + sum(sizes.get(o, 0) for o in re.findall(r"%[\w.-]+", operands))
     return total
 
 

@@ -29,23 +29,26 @@ def compiled(target, model, names):
         )
 
 
-def gradient(contender, x, y):
+def gradients(contender, batches):
     """With XLA made to round wherever the program says so, as it may not on a CPU."""
     options = {"xla_allow_excess_precision": False}
-    state = jax.jit(contender.init)(x)
-    grads = jax.jit(contender.gradients, compiler_options=options)(state, x, y)[1]
-    return ravel_pytree(grads)[0]
+    state = jax.jit(contender.init)(batches[0][0])
+    differentiate = jax.jit(contender.gradients, compiler_options=options)
+    return jnp.stack([ravel_pytree(differentiate(state, *batch)[1])[0] for batch in batches])
+
+
+def random_batch(seed, x, y):
+    x_key, y_key = jax.random.split(jax.random.key(seed))
+    labels = jax.random.randint(y_key, y.shape, 0, 1000)
+    if x.dtype == jnp.int32:
+        return jax.random.randint(x_key, x.shape, 0, 1000), labels
+    return jax.random.normal(x_key, x.shape), labels
 
 
 def timed(model, names, rounds):
     build, x, y = workload(model, small=jax.default_backend() == "cpu")
-    key = jax.random.key(1)
-    x = (
-        jax.random.randint(key, x.shape, 0, 1000)
-        if x.dtype == jnp.int32
-        else jax.random.normal(key, x.shape)
-    )
-    y = jax.random.randint(jax.random.key(2), y.shape, 0, 1000)
+    batches = [random_batch(seed, x, y) for seed in range(8)]
+    x, y = batches[0]
     contenders = {name: Contender(name, build) for name in names}
     states = {name: jax.jit(contender.init)(x) for name, contender in contenders.items()}
 
@@ -56,16 +59,18 @@ def timed(model, names, rounds):
     times = clock.interleaved({name: functools.partial(step, name) for name in names}, rounds)
     states.clear()
     with jax.default_matmul_precision("highest"):
-        exact = gradient(Contender("fp32", build), x, y)
+        exact = gradients(Contender("fp32", build), batches)
     for name, (first, median) in times.items():
-        error = jnp.linalg.norm(gradient(contenders[name], x, y) - exact) / jnp.linalg.norm(exact)
+        error = jnp.linalg.norm(gradients(contenders[name], batches) - exact) / jnp.linalg.norm(
+            exact
+        )
         yield (
             name,
             {
                 "device": jax.devices()[0].device_kind,
                 "step_ms": round(1e3 * median, 1),
                 "first_call_s": round(first, 1),
-                "gradient_error": float(f"{error:.2g}"),
+                "gradient_error": float(f"{error:.3g}"),
             },
         )
 

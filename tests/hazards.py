@@ -476,6 +476,19 @@ def attention_entropy():
     return fn, (qkv(), normal(9, 12, 16, std=1.2))
 
 
+@case
+def conv_stream_with_offset():
+    """A stream of convolution results and a large offset, whose spread is what matters."""
+
+    def fn(w, x, offset):
+        h = lax.conv(x, w["a"], (1, 1), "SAME") + offset[:, None, None]
+        h = h + lax.conv(jnp.tanh(h - offset[:, None, None]), w["b"], (1, 1), "SAME")
+        return h - h.mean((2, 3), keepdims=True)
+
+    w = {"a": normal(0, 4, 4, 3, 3, std=0.2), "b": normal(1, 4, 4, 3, 3, std=0.2)}
+    return fn, (w, normal(2, 2, 4, 6, 6), uniform(3, 4, lo=200, hi=900))
+
+
 @unsafe
 def qk_overflow_before_scale():
     """The raw query-key product passes 65504 before it is scaled down."""

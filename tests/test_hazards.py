@@ -22,9 +22,7 @@ def output_and_gradient(fn, args, state=None):
 def test_output_and_gradients_follow_float32(name):
     fn, args = CASES[name]()
     expected = jax.tree.leaves(output_and_gradient(fn, args))
-    # This gradient is near 1e-6, so it needs a large scale; 2**8 suits the others.
-    scale = 2.0**16 if name == "residual_stream_overflow" else 2.0**8
-    state = mpjax.with_loss_scaling(optax.identity(), initial_scale=scale).init(args[0])
+    state = mpjax.with_loss_scaling(optax.identity(), initial_scale=2.0**8).init(args[0])
     for policy in HALF_POLICIES:
         converted = mpjax.autocast(fn, policy)
         actual = jax.tree.leaves(output_and_gradient(converted, args, state))

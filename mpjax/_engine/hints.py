@@ -11,37 +11,40 @@ from mpjax._engine import equations, primitive
 
 
 def keep_in_half(
-    inputs: list[Var], stretch: list[JaxprEqn], size: int
+    inputs: list[Var], stretch: list[JaxprEqn], size: int, is_activation: bool
 ) -> tuple[list[Var], list[JaxprEqn]]:
-    """New inputs and equations for a stretch, to be checkpointed, whose large values have `size`."""
+    """New inputs and equations for a stretch that is to be checkpointed.
+
+    Args:
+      size: of its large values.
+      is_activation: whether it only feeds matmuls, through functions with bounded derivatives.
+    """
     binders, eqns = list(inputs), []
     for index, var in enumerate(inputs):
         if equations.size(var) == size and equations.dtype(var) in (*HALF, FLOAT32):
             binders[index] = Var(var.aval)
             eqns.append(equations.beside(stretch[0], _fence_p, [binders[index]], var, up=False))
-    widened = {
-        eqn.outvars[0]: equations.dtype(eqn.invars[0])
-        for eqn in stretch
-        if equations.is_conversion(eqn) and equations.dtype(eqn.invars[0]) in HALF
-    }
+    # A cotangent may be rounded if it is about to be, or if it just was and has not grown.
+    casts = [eqn for eqn in stretch if equations.is_conversion(eqn)]
+    widened = {eqn.outvars[0]: equations.dtype(eqn.invars[0]) for eqn in casts}
+    last_cast = equations.dtype(casts[-1].outvars[0]) if casts and is_activation else None
     for eqn in stretch:
-        if (half := _dtype_before_bias(eqn, widened)) is None:
+        half = widened.get(eqn.invars[0], last_cast) if _adds_bias(eqn, size) else None
+        if half is None or half not in HALF:
             eqns.append(eqn)
-        else:
-            biased = Var(eqn.outvars[0].aval)
-            eqns.append(eqn.replace(outvars=[biased]))
-            eqns.append(
-                equations.beside(eqn, _half_cotangent_p, [biased], eqn.outvars[0], half=half)
-            )
+            continue
+        out, biased = eqn.outvars[0], Var(eqn.outvars[0].aval)
+        eqns.append(eqn.replace(outvars=[biased]))
+        eqns.append(equations.beside(eqn, _half_cotangent_p, [biased], out, half=half))
     return binders, eqns
 
 
-def _dtype_before_bias(eqn: JaxprEqn, widened: dict[Var, Any]) -> Any:
-    if eqn.primitive.name != "add" or equations.dtype(eqn.outvars[0]) != FLOAT32:
-        return None
-    value, bias = eqn.invars
-    is_bias = isinstance(bias, Var) and equations.size(bias) < equations.size(value)
-    return widened.get(value) if is_bias and isinstance(value, Var) else None
+def _adds_bias(eqn: JaxprEqn, size: int) -> bool:
+    return (
+        eqn.primitive.name == "add"
+        and equations.dtype(eqn.outvars[0]) == FLOAT32
+        and equations.size(eqn.invars[0]) == size > equations.size(eqn.invars[1]) > 1
+    )
 
 
 def _raise_in_recomputation(_policy: Any, unknown: Any, present: Any, eqn: JaxprEqn) -> Any:
@@ -60,7 +63,7 @@ ad.primitive_transposes[_fence_p] = lambda cotangent, _, up: [cotangent]
 batching.defvectorized(_fence_p)
 partial_eval.partial_eval_jaxpr_custom_rules[_fence_p] = _raise_in_recomputation
 
-# Makes a bias gradient sum, in fp32, the half cotangent that its matmul needs anyway.
+# Stores a cotangent in half. The sums that read it, a bias's or a norm's, are still fp32.
 _half_cotangent_p = primitive.define("half_cotangent", lambda _, x, half: x, lambda x, half: x)
 ad.deflinear2(_half_cotangent_p, lambda ct, _, half: [primitive.as_stored(primitive.to(ct, half))])
 batching.defvectorized(_half_cotangent_p)

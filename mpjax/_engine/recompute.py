@@ -11,6 +11,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, primitives
 
+from mpjax._dtypes import FLOAT32
 from mpjax._engine import equations, hints
 from mpjax._engine.half_matmul import half_matmul_p
 
@@ -19,7 +20,7 @@ _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
 # Their derivatives need no saved values.
 _LINEAR = frozenset({
     "add", "add_any", "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "iota",
-    "neg", "pad", "pvary", "reduce_sum", "reshape", "rev", "slice", "split", "squeeze", "stack",
+    "neg", "pad", "pvary", "reduce_precision", "reduce_sum", "reshape", "rev", "slice", "split", "squeeze", "stack",
     "stop_gradient", "sub", "transpose", "unstack",
 })  # fmt: skip
 # XLA stores their results rather than compute them twice.
@@ -27,6 +28,7 @@ _COSTLY = frozenset({
     "cos", "erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rsqrt",
     "sin", "sqrt", "tanh",
 })  # fmt: skip
+_BOUNDED = frozenset({"erf", "erfc", "logistic", "tanh"})  # and so are their derivatives
 _CHEAP = _LINEAR | _REDUCTIONS | _COSTLY | {
     "abs", "and", "clamp", "div", "eq", "ge", "gt", "integer_pow", "is_finite", "le", "lt", "max",
     "min", "mul", "ne", "not", "or", "select_n", "sign", "square",
@@ -118,7 +120,16 @@ def _checkpointed(
     outputs = [var for var in made if any(reader not in inside for reader in readers[var])]
     binders, eqns = inputs, stretch
     if names & _COSTLY:
-        binders, eqns = hints.keep_in_half(inputs, stretch, largest)
+        large = [var for var in outputs if equations.size(var) == largest]
+        consumers = (
+            r
+            for var in large
+            if equations.dtype(var) == FLOAT32
+            for r in readers[var]
+            if r not in inside
+        )
+        is_activation = set() < names & _COSTLY <= _BOUNDED and all(map(_is_matmul, consumers))
+        binders, eqns = hints.keep_in_half(inputs, stretch, largest, is_activation)
     body = Jaxpr((), binders, outputs, eqns, debug_info=parent.debug_info.with_unknown_names())
     last = stretch[-1]
     call = last.replace(

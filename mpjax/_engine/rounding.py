@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from mpjax._engine import equations, matmuls, sharing, softmax
+from mpjax._engine import equations, matmuls, sharing, softmax, streams
 from mpjax._engine.half_matmul import Matmul, half_matmul_p
 from mpjax._engine.walk import Place
 
@@ -22,9 +23,11 @@ def round_at_matmuls(jaxpr: Jaxpr, place: Place, activations: set[Var]) -> Jaxpr
     program = _Program()
     shared: dict[JaxprEqn, Any] = {}
     softmaxes: dict[JaxprEqn, softmax.Softmax] = {}
+    carried: dict[Var, JaxprEqn] = {}
     if not place.in_derivative_rule:
         readers = equations.readers(jaxpr.eqns, jaxpr.outvars)
         shared = sharing.stored_in_half(jaxpr, place.region, halves, readers)
+        carried = streams.find(jaxpr, place.region, halves, readers)
         softmaxes = softmax.read_only_by_matmuls(jaxpr, halves, readers)
     for eqn in jaxpr.eqns:
         if eqn in halves:
@@ -33,6 +36,8 @@ def round_at_matmuls(jaxpr: Jaxpr, place: Place, activations: set[Var]) -> Jaxpr
             program.add_selection(eqn, shared[eqn])
         elif eqn in softmaxes:
             program.add_softmax(eqn, softmaxes[eqn])
+        elif carried and len(eqn.outvars) == 1:
+            program.add_near_streams(eqn, carried)
         else:
             program.add(eqn)
     return jaxpr.replace(eqns=program.eqns)
@@ -61,6 +66,27 @@ class _Program:
         result = equations.retyped(eqn.outvars[0], half)
         self.add(sharing.in_half(eqn, operands, result))
         self.add(equations.conversion(eqn, result, eqn.outvars[0]))
+
+    def add_near_streams(self, eqn: JaxprEqn, carried: dict[Var, JaxprEqn]) -> None:
+        terms, out = list(eqn.invars), eqn.outvars[0]
+        for index, term in enumerate(terms):
+            is_skip = isinstance(term, Var) and carried.get(term) is eqn
+            if is_skip and (stored := self._copies.get((term, streams.BFLOAT16))) is not None:
+                # Its own cast, so that what passes from block to block is the half value.
+                terms[index] = widened = Var(term.aval)
+                self.add(equations.conversion(eqn, stored, widened))
+        if out not in carried:
+            self.add(eqn.replace(invars=terms))
+            return
+        exact, stored = Var(out.aval), equations.retyped(out, streams.BFLOAT16)
+        self.add(eqn.replace(invars=terms, outvars=[exact]))
+        # XLA would undo a plain cast to half and back.
+        rounded, bits = (
+            self._half(eqn, exact, streams.BFLOAT16),
+            {"exponent_bits": 8, "mantissa_bits": 7},
+        )
+        self.add(equations.beside(eqn, lax.reduce_precision_p, [rounded], stored, **bits))
+        self.add(equations.conversion(eqn, stored, out))
 
     def add_softmax(self, eqn: JaxprEqn, found: softmax.Softmax) -> None:
         out = eqn.outvars[0]

@@ -15,12 +15,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import ad, batching
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import FLOAT32
-from mpjax._engine import equations, primitive
+from mpjax._engine import equations, primitive, provenance
 from mpjax._engine.regions import Region
 
-_ADDITIONS = ("add", "add_any")
-_SCALINGS = ("mul", "div")
 _HARMLESS = frozenset({
     "concatenate", "pad", "reduce_sum", "reduce_window_sum", "reshape", "slice", "squeeze",
     "transpose",
@@ -31,7 +28,7 @@ def stored_in_half(
     jaxpr: Jaxpr, outer: Region, halves: dict[JaxprEqn, Any], readers: dict[Var, list[Any]]
 ) -> dict[JaxprEqn, Any]:
     """The ReLUs and max pools to run on half values. Rounding commutes with both."""
-    computed = _computed_from_matmuls(jaxpr, halves)
+    computed = provenance.computed_from(jaxpr, halves)
     chosen: dict[JaxprEqn, Any] = {}
     tolerant: dict[JaxprEqn, Any] = dict(halves)
     for eqn in reversed(jaxpr.eqns):
@@ -58,35 +55,13 @@ def _selects(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "reduce_window_max" or jax_internals.is_jax_function(eqn, "relu")
 
 
-def _scales(eqn: JaxprEqn) -> bool:
-    scalars = eqn.invars[1:] if eqn.primitive.name == "div" else eqn.invars
-    return eqn.primitive.name in _SCALINGS and any(equations.size(a) == 1 for a in scalars)
-
-
 def _keeps_error_small(eqn: JaxprEqn, computed: set[Var]) -> bool:
-    if eqn.primitive.name in _ADDITIONS:
-        # The other term has a rounding error of its own, so cancellation exposes nothing new.
-        return all(isinstance(atom, Var) and atom in computed for atom in eqn.invars)
-    return eqn.primitive.name in _HARMLESS or _selects(eqn) or _scales(eqn)
-
-
-def _computed_from_matmuls(jaxpr: Jaxpr, halves: dict[JaxprEqn, Any]) -> set[Var]:
-    computed: set[Var] = set()
-    for eqn in jaxpr.eqns:
-        if eqn not in halves:
-            largest = max(map(equations.size, eqn.outvars), default=0)
-            large = [v for v in equations.variables(eqn.invars) if equations.size(v) >= largest]
-            others = [v for v in equations.variables(eqn.invars) if v not in computed]
-            if not large or not computed.issuperset(large) or not all(map(_is_vector, others)):
-                continue
-            if _scales(eqn):
-                continue  # `state + dt * f(state)`: steps that half precision could drop
-        computed.update(v for v in eqn.outvars if equations.dtype(v) == FLOAT32)
-    return computed
-
-
-def _is_vector(var: Var) -> bool:
-    return sum(n != 1 for n in getattr(var.aval, "shape", ())) <= 1
+    return (
+        eqn.primitive.name in _HARMLESS
+        or _selects(eqn)
+        or provenance.scales(eqn)
+        or provenance.is_sum_of(eqn, computed)
+    )
 
 
 # `jax.nn.relu` for any dtype, differentiated through its output, which is stored anyway.
