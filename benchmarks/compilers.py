@@ -21,8 +21,11 @@ dnn_version_info { major: 9 minor: 10 } runtime_version { major: 13 }
 FREE_OPS = {"parameter", "get-tuple-element", "tuple", "bitcast", "constant", "opt-barrier"}
 
 
-def kernel_traffic(hlo, start="\nENTRY"):
-    """Bytes read and written, summed over the kernels. A loop's body counts once for each turn."""
+def kernel_traffic(hlo, start="\nENTRY", layers=None):
+    """Bytes read and written, summed over the kernels.
+
+    A loop's body counts once for each turn, and touches one layer of each stacked array.
+    """
     sizes, total = {}, 0
     for line in hlo[hlo.index(start) :].partition("\n}")[0].splitlines():
         found = re.match(r"\s*(?:ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)", line)
@@ -30,14 +33,16 @@ def kernel_traffic(hlo, start="\nENTRY"):
             continue
         name, types, op, operands = found.groups()
         sizes[name] = sum(
-            math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) // 8
+            math.prod(int(n) for n in dims.removeprefix(f"{layers},").split(",") if n)
+            * int(bits or 8)
+            // 8
             for kind, bits, dims in re.findall(r"([a-z]+)(\d*)\w*\[([\d,]*)\]", types)
             if (kind, bits) != ("s", "8")  # library scratch space
         )
         if op == "while":
             body = re.search(r"body=(%[\w.-]+)", line)[1]
             turns = int(re.search(r'"known_trip_count":{"n":"(\d+)"', line)[1])
-            total += turns * kernel_traffic(hlo, f"\n{body} ")
+            total += turns * kernel_traffic(hlo, f"\n{body} ", turns)
         elif op not in FREE_OPS:
             total += sizes[name] + sum(sizes.get(o, 0) for o in re.findall(r"%[\w.-]+", operands))
     return total

@@ -26,8 +26,8 @@ _HALF = {"bf16": "bfloat16", "fp16": "float16"}
 class Contender:
     """`build(dtype)` makes the model. A state is (params, other variables, optimizer, scale)."""
 
-    def __init__(self, name, build, tx=None):
-        self.name, self._build = name, build
+    def __init__(self, name, build, tx=None, training=None):
+        self.name, self._build, self._training = name, build, training or {}
         self._way, self._half = [*name.split("-"), None][:2]
         tx = tx or optax.adamw(1e-4)
         self.tx = mpjax.with_loss_scaling(tx) if name == "mpjax-fp16" else tx
@@ -64,10 +64,10 @@ class Contender:
             logits.astype(jnp.float32), y
         ).mean(), new
 
-    def gradients(self, state, x, y, **kwargs):
+    def gradients(self, state, x, y):
         """Returns (loss, new variables), gradients, and DynamicScale's results if it is used."""
         params, rest, opt_state, scale = state
-        loss = functools.partial(self.loss, rest=rest, x=x, y=y, **kwargs)
+        loss = functools.partial(self.loss, rest=rest, x=x, y=y, **self._training)
         if self.name == "hand-fp16":
             scale, finite, value, grads = scale.value_and_grad(loss, has_aux=True)(params)
             return value, grads, (scale, finite)

@@ -10,13 +10,13 @@ def tensors(name):
     return load_file(hf_hub_download(name, "model.safetensors"))
 
 
-def params_like(shapes, tensors, *, transpose_kernels=True):
+def params_like(shapes, tensors):
     """The parameters of a `transformers` Flax model, from the tensors of its PyTorch twin."""
     params = {}
     for path, expected in flatten_dict(shapes).items():
         *module, leaf = path
         tensor = tensors[".".join([*module, "bias" if leaf == "bias" else "weight"])]
-        params[path] = jnp.asarray(tensor.T if leaf == "kernel" and transpose_kernels else tensor)
+        params[path] = jnp.asarray(tensor.T if leaf == "kernel" else tensor)
         assert params[path].shape == expected.shape, path
     return unflatten_dict(params)
 

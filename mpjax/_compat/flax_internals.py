@@ -10,7 +10,6 @@ from flax import nnx
 from flax.linen import module as linen_module
 from flax.nnx import pytreelib, variablelib
 
-
 # Linen
 
 

@@ -216,4 +216,6 @@ def _select(is_good: jax.Array, new: Any, old: Any) -> Any:
         return new
     if hasattr(new, "dtype") and getattr(old, "dtype", new.dtype) != new.dtype:
         old = old.astype(new.dtype)
+    if (spec := jax.typeof(new).sharding.spec) != jax.typeof(old).sharding.spec and any(spec):
+        old = jax.reshard(old, jax.typeof(new).sharding)  # state may start out replicated
     return jnp.where(is_good, new, old)

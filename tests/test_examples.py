@@ -1,0 +1,101 @@
+"""The examples, run as a user runs them. Those marked `pretrained` download a model."""
+
+import os
+import pathlib
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import orbax.checkpoint as ocp
+import pytest
+from helpers import assert_identical
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def start(name, *args):
+    environment = {**os.environ, "XLA_FLAGS": "", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, ROOT / "examples" / name, *map(str, args)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def run(name, *args):
+    with start(name, *args) as process:
+        output = process.stdout.read()
+    assert process.returncode == 0
+    return output
+
+
+def figure(before, output):
+    return float(re.search(re.escape(before) + r"\s*([\d.e+-]+)", output)[1])
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_resnet(api):
+    output = run("train_resnet.py", "--api", api)
+    exact, *halves = (figure(p, output) for p in ("float32", "mixed_bfloat16", "mixed_float16"))
+    assert min(exact, *halves) >= 97
+    assert all(abs(half - exact) <= 1 for half in halves)
+
+
+def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+    def arguments(name):
+        return "--policy", "mixed_float16", "--epochs", 4, "--checkpoint-dir", tmp_path / name
+
+    whole, killed = (tmp_path / name / "linen-mixed_float16" for name in ("whole", "killed"))
+    run("train_resnet.py", *arguments("whole"))
+    with start("train_resnet.py", *arguments("killed")) as process:
+        while process.poll() is None and not (killed / "1").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert not (killed / "4").exists()
+    run("train_resnet.py", *arguments("killed"))
+    restore = ocp.StandardCheckpointer().restore
+    assert_identical(restore(killed / "4" / "default"), restore(whole / "4" / "default"))
+
+
+def test_detector():
+    output = run("train_detector.py")
+    (mixed_iou, mixed_unlike), (_, cast_unlike) = re.findall(r"IoU (\S+), (\d+) anchors", output)
+    assert float(mixed_iou) > 0.75
+    assert int(mixed_unlike) == 0 < int(cast_unlike)
+
+
+def test_multilabel():
+    assert figure("labels right:", run("train_multilabel.py")) > 93
+
+
+def test_language_model():
+    assert figure("held-out loss:", run("train_language_model.py")) < 2.6
+
+
+def test_sharded():
+    output = run("train_sharded.py")
+    assert "4 devices, 1 skipped" in output
+    assert figure("accuracy:", output) > 97
+
+
+@pytest.mark.pretrained
+def test_audit_t5():
+    output = run("audit_t5.py")
+    assert "100% of the logits are NaN" in output
+    assert "DenseReluDense/wo': 'float32'" in output
+    assert figure("with these rules:", output) >= 84
+    assert figure("error of the logits:", output) <= 1e-3
+    assert figure("agree with fp32:", output) == 100
+
+
+@pytest.mark.pretrained
+def test_serve_resnet18():
+    output = run("serve_resnet18.py")
+    assert figure("That is", output) <= 0.52
+    assert figure("for_inference", output) <= 5e-3
+    assert re.search(r"for_inference .* 10 of 10", output)
+
+
+@pytest.mark.pretrained
+def test_finetune_gpt2():
+    assert figure("between the curves:", run("finetune_gpt2.py", "--steps", 3)) <= 1
