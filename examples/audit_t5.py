@@ -1,4 +1,4 @@
-"""Finds why pretrained Flan-T5 gives NaN in fp16, and cures it with the rules that audit suggests."""
+"""Finds why pretrained Flan-T5 gives NaN in fp16, and cures it with the rules from audit."""
 
 import argparse
 import functools
@@ -52,13 +52,11 @@ def main():
 
     cured = mpjax.with_policy(t5.module, "mixed_float16", rules=report.suggested_rules)
     actual, expected = run(cured), run(t5.module)
+    error = jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected)
+    agreement = (actual.argmax(-1) == expected.argmax(-1)).mean()
     print(f"\nFLOPs in half with these rules: {mpjax.audit(logits, cured, params).half_share:.1%}")
-    print(
-        f"Relative L2 error of the logits: {jnp.linalg.norm(actual - expected) / jnp.linalg.norm(expected):.1e}"
-    )
-    print(
-        f"Top-1 tokens that agree with fp32: {(actual.argmax(-1) == expected.argmax(-1)).mean():.0%}"
-    )
+    print(f"Relative L2 error of the logits: {error:.1e}")
+    print(f"Top-1 tokens that agree with fp32: {agreement:.0%}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fine-tunes pretrained DistilGPT-2 in float32 and in mixed_float16, and compares the loss curves."""
+"""Fine-tunes pretrained DistilGPT-2 in float32 and in mixed_float16, and compares the losses."""
 
 import argparse
 

@@ -43,8 +43,8 @@ class Detector(nn.Module):
     @nn.compact
     def __call__(self, images, boxes, labels):
         x, target = nn.avg_pool(images, (20, 20), (20, 20)), boxes[:, None]
-        for stride in (2, 2, 1):
-            x = nn.relu(nn.Conv(24, (3, 3), stride)(x))
+        for stride, dilation in ((2, 1), (2, 1), (1, 2)):
+            x = nn.relu(nn.Conv(24, (3, 3), stride, kernel_dilation=dilation)(x))
         x = x.reshape(len(x), len(ANCHORS), -1)
 
         first = nn.Dense(5, kernel_init=nn.initializers.zeros)(x)

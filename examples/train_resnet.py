@@ -1,4 +1,4 @@
-"""Trains a small ResNet with BatchNorm on handwritten digits. Only the policy differs between runs."""
+"""Trains a small ResNet with BatchNorm on handwritten digits. Only the policy varies."""
 
 import argparse
 import pathlib

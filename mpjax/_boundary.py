@@ -46,7 +46,7 @@ def map_arrays(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 def require_available(policy: jmp.Policy) -> None:
     dtypes = policy.param_dtype, policy.compute_dtype, policy.output_dtype
-    if jnp.float64 in dtypes and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+    if jnp.float64 in dtypes and not jax.config.jax_enable_x64:
         raise ValueError(
             f"The policy '{policy}' uses float64, which JAX has turned off. Call "
             "jax.config.update('jax_enable_x64', True), or use float32."

@@ -47,6 +47,7 @@ def map_leaves(
 
     With `keep_unchanged=False`, lists and dicts are copied all the same.
     """
+    node: Any
     if type(tree) is dict:
         children, rebuild = list(tree.values()), lambda new: dict(zip(tree, new, strict=True))
     else:

@@ -63,7 +63,9 @@ def value_and_grad(
         if graph.objects_in((args, kwargs)):
             (_, (loss, aux)), grads = _nnx_value_and_grad(scaled, argnums, args, kwargs)
         else:
-            transform = jax.value_and_grad(scaled, argnums, has_aux=True)  # type: ignore[arg-type]
+            # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
+            is_mixed = all(any(map(is_float, jax.tree.leaves(args[n]))) for n in wanted)
+            transform = jax.value_and_grad(scaled, argnums, has_aux=True, allow_int=is_mixed)  # type: ignore[arg-type]
             (_, (loss, aux)), grads = transform(*args, **kwargs)
         primals = [args[n] for n in positions]
         grads = _unscaled(grads, scale, primals if isinstance(argnums, Sequence) else primals[0])

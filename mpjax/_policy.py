@@ -1,11 +1,11 @@
 """Reading a policy from the ways people spell one."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import jmp
 
-PolicyLike = jmp.Policy | str
+PolicyLike: TypeAlias = jmp.Policy | str
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), jnp.bfloat16),

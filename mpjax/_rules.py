@@ -32,7 +32,9 @@ class RuleSet:
     path: Path | None = ()
 
     def below(self, names: Path | None) -> "RuleSet":
-        return RuleSet(self.rules, None if None in (self.path, names) else self.path + names)  # type: ignore[operator]
+        return RuleSet(
+            self.rules, None if self.path is None or names is None else self.path + names
+        )
 
     def matches(self, cls: type) -> Iterable[tuple[Selector, jmp.Policy]]:
         return (rule for rule in self.rules if selects(rule[0], self.path, cls))

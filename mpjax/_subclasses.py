@@ -15,8 +15,7 @@ from typing import Any
 Populate = Callable[[type, type], None]
 
 _lock = threading.RLock()
-# Held on the base, so that classes made inside a function are freed with it.
-_CACHE = "_mpjax_subclasses"
+_subclasses: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
 _made: weakref.WeakKeyDictionary[type, Populate] = weakref.WeakKeyDictionary()
 
 
@@ -30,25 +29,21 @@ def original(cls: type) -> type:
 
 
 def subclass(cls: type, tag: Hashable, populate: Populate, **class_kwargs: Any) -> type:
-    """The subclass of `cls`'s original with this tag. `populate(new, base)` gives it its methods."""
+    """The subclass of `cls`'s original with this tag. `populate(new, base)` adds its methods."""
     base = original(cls)
     with _lock:
-        if _CACHE not in vars(base):
-            setattr(base, _CACHE, {})
-        cache = vars(base)[_CACHE]
-        if tag not in cache:
-            namespace = {
-                "__module__": base.__module__,
-                "__qualname__": base.__qualname__,
-                "__doc__": base.__doc__,
-            }
-            new = _metaclass(type(base))(base.__name__, (base,), namespace, **class_kwargs)
-            new._mpjax_tag = tag
-            new._mpjax_class_kwargs = class_kwargs
-            new.__reduce_ex__ = _reduce_instance
-            populate(new, base)
-            _made[new], cache[tag] = populate, new
-        return cache[tag]
+        if (existing := _subclasses.get((base, tag))) is not None:
+            return existing
+        namespace = {
+            name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")
+        }
+        new = _metaclass(type(base))(base.__name__, (base,), namespace, **class_kwargs)
+        new._mpjax_tag = tag
+        new._mpjax_class_kwargs = class_kwargs
+        new.__reduce_ex__ = _reduce_instance
+        populate(new, base)
+        _made[new], _subclasses[base, tag] = populate, new
+        return new
 
 
 @functools.cache

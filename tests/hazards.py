@@ -130,8 +130,8 @@ def box_iou():
         lo = jnp.maximum(boxes[:, :2], targets[:, :2])
         hi = jnp.minimum(boxes[:, 2:], targets[:, 2:])
         inter = jnp.prod(jnp.maximum(hi - lo, 0), axis=1)
-        area = lambda b: (b[:, 2] - b[:, 0]) * (b[:, 3] - b[:, 1])
-        return inter / (area(boxes) + area(targets) - inter)
+        areas = sum((b[:, 2] - b[:, 0]) * (b[:, 3] - b[:, 1]) for b in (boxes, targets))
+        return inter / (areas - inter)
 
     corner = np.asarray(uniform(2, 32, 2, lo=600, hi=1500))
     size = np.geomspace(24, 500, 32)[:, None]

@@ -19,11 +19,11 @@ def freeze(fn, weights, *args):
 
 def trained(tree):
     """Weights that are neither zeros nor ones, with positive variances."""
-    leaves, treedef = jax.tree.flatten(tree)
-    return treedef.unflatten([
-        0.5 + jnp.abs(normal(n, *leaf.shape)) if leaf.ndim < 2 or leaf.shape[0] == 3 == leaf.ndim + 1 else normal(n, *leaf.shape, std=0.3)
-        for n, leaf in enumerate(leaves)
-    ])  # fmt: skip
+    leaves, treedef = jax.tree.flatten_with_path(tree)
+    drawn = [(path[-1].key, normal(n, *leaf.shape)) for n, (path, leaf) in enumerate(leaves)]
+    return treedef.unflatten(
+        0.5 + abs(x) if name in ("var", "scale") else 0.3 * x for name, x in drawn
+    )
 
 
 def variables_for(model, *args):

@@ -144,7 +144,7 @@ def test_unusual_leaves():
         updates, state = tx.update(grads, tx.init(params))
         assert state.grads_finite
         assert (updates["complex"] == -0.5).all()
-        assert updates["int"].dtype == integer.dtype
+        assert updates["int"].dtype == jnp.int32
         updates, state = tx.update({**grads, "complex": jnp.full(2, complex(0, np.nan))}, state)
         assert not state.grads_finite
         assert (updates["complex"] == 0).all()
@@ -152,14 +152,23 @@ def test_unusual_leaves():
 
 @pytest.mark.parametrize(
     "setting",
-    [{"initial_scale": 0}, {"initial_scale": float("nan")}, {"initial_scale": 2.0**30}, {"initial_scale": "big"},
-     {"growth_interval": 0}, {"growth_interval": 2.5}, {"growth_factor": 1.0}, {"backoff_factor": 1.0},
-     {"backoff_factor": 0}, {"min_scale": -1}, {"min_scale": 2.0**25}, {"max_scale": 2.0**127},
-     {"dynamic": "no"}, {"axis_name": {"a"}}],
+    [{"initial_scale": 0}, {"initial_scale": np.nan}, {"initial_scale": 2.0**30},
+     {"initial_scale": "big"}, {"growth_interval": 0}, {"growth_interval": 2.5},
+     {"growth_factor": 1.0}, {"backoff_factor": 1.0}, {"backoff_factor": 0}, {"min_scale": -1},
+     {"min_scale": 2.0**25}, {"max_scale": 2.0**127}, {"dynamic": "no"}, {"axis_name": {"a"}}],
 )  # fmt: skip
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         mpjax.with_loss_scaling(SGD, **setting)
+
+
+def test_integer_parameters_stay_put():
+    params, tx = {"w": jnp.ones(2), "count": jnp.array(5)}, mpjax.with_loss_scaling(ADAMW)
+    grads = mpjax.grad(lambda p: p["w"].sum() * p["count"], tx.init(params))(params)
+    after, _ = stepper(tx)(params, tx.init(params), grads)
+    assert grads["w"].tolist() == [5, 5]
+    assert after["count"] == 5
+    assert (after["w"] < 1).all()
 
 
 STATE = mpjax.with_loss_scaling(SGD).init(PARAMS)

@@ -39,9 +39,8 @@ def main(port, process):
     metrics = mpjax.scaling_metrics(state)
     total = sum(np.asarray(leaf).sum() for leaf in jax.tree.leaves(state.params))
     assert np.isfinite(total)
-    print(
-        f"applied {metrics.applied_steps}, skipped {metrics.skipped_steps}, scale {metrics.scale:.0f}, parameters {total!r}"
-    )
+    counts = f"applied {metrics.applied_steps}, skipped {metrics.skipped_steps}"
+    print(f"{counts}, scale {metrics.scale:.0f}, parameters {total!r}")
     jax.distributed.shutdown()
 
 

@@ -87,7 +87,7 @@ def advice(sites: Sequence[Site]) -> list[str]:
 
 
 def loss_scales(sites: Sequence[Site]) -> tuple[float, float] | None:
-    """The powers of two from which typical gradients are normal numbers, to which none overflows."""
+    """Powers of two: from where typical gradients are normal numbers, to where none overflows."""
     bounds = [
         (float(limits.smallest_normal) / each.typical, float(limits.max) / each.largest)
         for site in sites

@@ -21,7 +21,7 @@ def summarise(values: Any, dtype: Any) -> jax.Array:
     return jnp.stack([
         largest,
         sizes.min(initial=jnp.inf, where=sizes > 0),
-        jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum(),  # scaled, or it could overflow
+        jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum(),  # scaled, not to overflow
         *(count.sum(dtype=jnp.float32) for count in counts),
     ])  # fmt: skip
 

@@ -57,7 +57,8 @@ def draw(rows: Sequence[Row], ax: Any) -> Any:
 
 def _labelled(rows: Sequence[Row]) -> list[int]:
     """The rows to name: worst first, as far as the names do not collide."""
-    spacing, chosen = len(rows) / _MOST_LABELS * 0.6, []  # type: ignore[var-annotated]
+    spacing = 0.6 * len(rows) / _MOST_LABELS
+    chosen: list[int] = []
     for place in sorted(range(len(rows)), key=lambda n: rows[n].headroom):
         if all(abs(place - other) > spacing for other in chosen):
             chosen.append(place)

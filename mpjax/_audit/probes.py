@@ -86,7 +86,7 @@ class Probes:
             if site.region.backward:  # its result is a gradient already
                 eqns += _then(eqn, _record_gradient_p, [], site=site, index=0)
                 continue
-            operands = list(eqn.invars)
+            operands: list[Any] = list(eqn.invars)
             for side, is_weight in enumerate(matmuls.weight_operands(eqn, activations)):
                 is_wide = is_weight and site.reason is None and not matmuls.is_convolution(eqn)
                 if isinstance(operands[side], Var) and not is_wide:

@@ -54,7 +54,8 @@ def _key(value: Any) -> Hashable:
         return tuple(map(_key, value))
     if not jax_internals.is_jaxpr(value):
         return value
-    body, numbers = jax_internals.body_of(value), {}  # type: ignore[var-annotated]
+    body = jax_internals.body_of(value)
+    numbers: dict[Any, int] = {}
 
     def atoms(*items: Any) -> Hashable:
         return tuple(

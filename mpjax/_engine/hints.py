@@ -26,7 +26,7 @@ def keep_in_half(
             eqns.append(equations.beside(stretch[0], _fence_p, [binders[index]], var, up=False))
     # A cotangent may be rounded if it is about to be, or if it just was and has not grown.
     casts = [eqn for eqn in stretch if equations.is_conversion(eqn)]
-    widened = {eqn.outvars[0]: equations.dtype(eqn.invars[0]) for eqn in casts}
+    widened: dict[Any, Any] = {eqn.outvars[0]: equations.dtype(eqn.invars[0]) for eqn in casts}
     last_cast = equations.dtype(casts[-1].outvars[0]) if casts and is_activation else None
     for eqn in stretch:
         half = widened.get(eqn.invars[0], last_cast) if _adds_bias(eqn, size) else None

@@ -18,7 +18,7 @@ def define(
     *,
     multiple_results: bool = False,
 ) -> Primitive:
-    """`run(platform, *operands, **params)` learns its back end at lowering: "cpu", "tpu" or "gpu"."""
+    """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu"."""
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(lambda *args, **params: run(jax.default_backend(), *args, **params))

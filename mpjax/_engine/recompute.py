@@ -28,7 +28,8 @@ _COSTLY = frozenset({
     "cos", "erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "rsqrt",
     "sin", "sqrt", "tanh",
 })  # fmt: skip
-_BOUNDED = frozenset({"erf", "erfc", "logistic", "tanh"})  # and so are their derivatives
+# They and their derivatives are bounded.
+_BOUNDED = frozenset({"erf", "erfc", "logistic", "tanh"})
 _CHEAP = _LINEAR | _REDUCTIONS | _COSTLY | {
     "abs", "and", "clamp", "div", "eq", "ge", "gt", "integer_pow", "is_finite", "le", "lt", "max",
     "min", "mul", "ne", "not", "or", "select_n", "sign", "square",
@@ -134,7 +135,7 @@ def _checkpointed(
     last = stretch[-1]
     call = last.replace(
         primitive=primitives.remat_p,
-        invars=inputs,
+        invars=list[Any](inputs),
         outvars=outputs,
         params={"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": _is_small},
         source_info=last.source_info.replace(name_stack=source_info_util.new_name_stack()),

@@ -46,7 +46,7 @@ def round_at_matmuls(jaxpr: Jaxpr, place: Place, activations: set[Var]) -> Jaxpr
 class _Program:
     def __init__(self) -> None:
         self.eqns: list[JaxprEqn] = []
-        self._copies: dict[tuple[Var, Any], Var] = {}
+        self._copies: dict[tuple[Any, Any], Var] = {}
 
     def add(self, eqn: JaxprEqn) -> None:
         self.eqns.append(eqn)

@@ -51,7 +51,8 @@ def find(
 def _feeding_only_half_matmuls(
     jaxpr: Jaxpr, outer: Region, halves: dict[JaxprEqn, Any], readers: dict[Var, list[Any]]
 ) -> set[JaxprEqn]:
-    feeding, bookkeeping = set(halves), set()
+    feeding = set(halves)
+    bookkeeping: set[JaxprEqn] = set()
     for eqn in reversed(jaxpr.eqns):
         region = outer.of(eqn)
         if matmuls.is_matmul(eqn) or (region.from_function and not region.is_half):

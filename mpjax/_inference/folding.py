@@ -18,7 +18,12 @@ from mpjax._engine import equations, matmuls
 from mpjax._inference import known
 from mpjax._inference.known import Known
 
-_STEPS = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+_STEPS: dict[str, Any] = {
+    "add": jnp.add,
+    "sub": jnp.subtract,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +57,8 @@ def _norm_from(eqn: Any, readers: dict[Var, list[Any]], values: Mapping[Var, Any
     inputs = [v for v in equations.variables(eqn.invars) if not isinstance(values.get(v), Known)]
     if len(inputs) != 1 or equations.dtype(inputs[0]) != FLOAT32:
         return None
-    var, eqns, steps, axes = inputs[0], [], [], set()
+    var, eqns, steps = inputs[0], [], []
+    axes: set[int] = set()
     while eqn is not None:
         if _keeps_last_axis(eqn):
             step_axes = {-1}

@@ -121,7 +121,7 @@ def _variable_values(weights: Any) -> dict[str, Any]:
 def _refuse_training(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     module = context.module
     if isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean"):
-        before = module.get_variable("batch_stats", "mean")
+        before: Any = module.get_variable("batch_stats", "mean")
         result = method(*args, **kwargs)
         if module.get_variable("batch_stats", "mean") is not before:
             raise ValueError(_TRAINING.format(f"{'/'.join(module.path)!r} updates its statistics"))

@@ -32,7 +32,7 @@ class _Flag:
         return hash(self.steps[-1].path)
 
 
-def ancestors(module: nn.Module) -> list[nn.Module]:
+def ancestors(module: nn.Module) -> list[Any]:
     """Outermost first, ending with the module itself."""
     chain = [module]
     while isinstance(chain[0].parent, nn.Module):

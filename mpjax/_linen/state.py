@@ -85,7 +85,9 @@ class ScopeWatcher:
 def _entries(scope: Any) -> Iterator[tuple[tuple[str, ...], dict[str, Any], str]]:
     """(path, dict, key) of each mutable variable."""
     collections = flax_internals.variables_of(scope).items()
-    todo = [((name,), tree) for name, tree in collections if scope.is_mutable_collection(name)]
+    todo: list[Any] = [
+        ((name,), tree) for name, tree in collections if scope.is_mutable_collection(name)
+    ]
     while todo:
         path, tree = todo.pop()
         for name, value in tree.items():
@@ -96,7 +98,7 @@ def _entries(scope: Any) -> Iterator[tuple[tuple[str, ...], dict[str, Any], str]
 
 
 def _in_dtypes_of(old: Any, new: Any) -> Any:
-    if old is None or jax.tree.structure(old) != jax.tree.structure(new):
+    if old is None or len({jax.tree.structure(old), jax.tree.structure(new)}) > 1:
         return new
     return jax.tree.map(lambda a, b: cast(b, a.dtype) if is_float(a) else b, old, new)
 

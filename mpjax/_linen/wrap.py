@@ -15,11 +15,15 @@ from mpjax._linen import methods
 from mpjax._linen.position import Inherited, Position, descend, is_within
 from mpjax._rules import Carried
 
+_HANDED_OUT = "_mpjax_handed_out"
+
 
 def with_policy(module: Any, carried: Carried) -> Any:
     if isinstance(module, type):
         return _subclass(module, carried)
-    return flax_internals.recast(module, _subclass(type(module), carried))
+    wrapped = flax_internals.recast(module, _subclass(type(module), carried))
+    vars(wrapped).pop(_HANDED_OUT, None)
+    return wrapped
 
 
 def _subclass(cls: type, tag: Hashable) -> type:
@@ -91,13 +95,13 @@ def _handed_out(owner: nn.Module, name: str, value: Any) -> Any:
             return child
         if not is_within(child.path, owner.path):
             return child
-        position, _ = descend(Position(), child)
+        position, _ = descend(descend(Position(), owner)[0], child)
         if position.policy is None:
             return child
         tag = Inherited(position.policy, position.rule_sets(child.path))
         return flax_internals.recast(child, _subclass(type(child), tag))
 
-    made = own.setdefault("_mpjax_handed_out", {})
+    made = own.setdefault(_HANDED_OUT, {})
     if name not in made or made[name][0] is not value:
         made[name] = value, map_leaves(inheriting, value, lambda x: isinstance(x, nn.Module))
     return made[name][1]

@@ -36,7 +36,7 @@ def require_supported(variable: Any) -> None:
 
 
 class Copier:
-    """Copies nodes, keeping what is shared or cyclic so. Callers decide on classes and Variables."""
+    """Copies nodes, keeping what is shared or cyclic so. The caller picks classes and Variables."""
 
     def __init__(
         self,

@@ -67,9 +67,10 @@ class Loan:
     def take_back(self, changes: Changes) -> Any:
         known = {id(copy): original for original, copy in self._copier.pairs}
         for item in self._created:
-            is_variable = isinstance(item, nnx.Variable)
-            make = copy_variable if is_variable else flax_internals.empty_node
-            known[id(item)] = make(item, None if is_variable else type(item))
+            if isinstance(item, nnx.Variable):
+                known[id(item)] = copy_variable(item, None)
+            else:
+                known[id(item)] = flax_internals.empty_node(item, type(item))
 
         def restore(tree: Any) -> Any:
             return map_leaves(lambda leaf: known.get(id(leaf), leaf), tree, is_nnx_object)

@@ -89,7 +89,7 @@ def _call(method: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> An
     identity = type(module), vars(module)[LABEL].path
     if outer.innermost == identity:
         return method(module, *args, **kwargs)
-    # An inherited policy is begun only for a direct call, or `full_precision(self.head)` would fail.
+    # An inherited policy begins only in a direct call, or `full_precision(self.head)` would fail.
     begins = tag.policy and (not tag.is_inherited or tag.policy not in outer.policies)
     bound = functools.partial(method, module)
     if isinstance(module, nnx.BatchNorm) and tag.policy:

@@ -95,7 +95,7 @@ def with_loss_scaling(
                 "tx.init(params)._replace(inner_state=state)."
             )
         is_good = _agreed(_is_good(updates), axes, state.loss_scale)
-        updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
+        updates, inner_state = _update_floats(inner, updates, state.inner_state, params, extra_args)
         # Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
         updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
         inner_state = jax.tree.map(
@@ -181,8 +181,20 @@ def _axis_names(axis_name: Any) -> tuple[Hashable, ...]:
     return () if axis_name is None else names
 
 
+def _update_floats(inner: Any, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+    """Integer parameters have float0 gradients, which optax cannot compute with. They stay put."""
+
+    def zeroed(grad: Any, other: Any) -> Any:
+        return jnp.zeros(grad.shape, jnp.int32) if _is_float0(grad) else other
+
+    if not any(map(_is_float0, jax.tree.leaves(grads))):
+        return inner.update(grads, state, params, **extra_args)
+    updates, state = inner.update(jax.tree.map(zeroed, grads, grads), state, params, **extra_args)
+    return jax.tree.map(zeroed, grads, updates), state
+
+
 def _is_inexact(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) if not _is_float0(leaf) else False
+    return not _is_float0(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def _is_float0(leaf: Any) -> bool:
@@ -205,14 +217,12 @@ def _agreed(is_good: jax.Array, axes: tuple[Hashable, ...], scale: Any) -> jax.A
 
 
 def _or_no_change(is_good: jax.Array, update: Any) -> Any:
-    if _is_float0(update):
-        return update
     # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
     return jnp.where(is_good, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))
 
 
 def _select(is_good: jax.Array, new: Any, old: Any) -> Any:
-    if new is old or _is_float0(new):
+    if new is old:
         return new
     if hasattr(new, "dtype") and getattr(old, "dtype", new.dtype) != new.dtype:
         old = old.astype(new.dtype)
