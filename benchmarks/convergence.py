@@ -58,7 +58,8 @@ def main():
         for name in NAMES:
             tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
             contender = Contender(name, build, tx, training)
-            init, evaluate = jax.jit(contender.init), jax.jit(contender.loss)
+            # Jitted for a CPU, the by-hand bf16 ResNet evaluates to NaN; op by op it does not.
+            init, evaluate = jax.jit(contender.init), contender.loss
             for seed in range(args.seeds):
                 state, curve = init(held_out[0][:1], seed), {}
                 for step, batch in enumerate(batches(seed), 1):

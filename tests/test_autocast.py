@@ -79,8 +79,19 @@ def test_left_alone(fn):
 
 
 def test_warns_when_nothing_can_be_converted():
-    with jax.default_matmul_precision("highest"), pytest.warns(UserWarning, match="HIGHEST"):
+    with jax.default_matmul_precision("highest"), pytest.warns(match="HIGHEST") as caught:
         half(jnp.matmul)(X, W)
+    assert caught[0].filename == __file__
+
+
+def test_jaxs_leak_checker_finds_the_users_leaks_only():
+    layer, leaked = mpjax.with_policy(nn.BatchNorm(False), "mixed_float16"), []
+    variables = layer.init(jax.random.key(0), X)
+    with jax.checking_leaks():
+        jax.jit(functools.partial(layer.apply, mutable=True))(variables, X)
+        jax.jit(gradient(half(lambda w, x: jax.nn.relu(x @ w))))(W, X)
+        with pytest.raises(Exception, match="Leaked trace"):
+            half(jax.jit(lambda x: leaked.append(x)))(X)
 
 
 def test_casts_that_the_author_wrote_are_kept():

@@ -1,5 +1,6 @@
 import pickle
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -209,3 +210,8 @@ def test_ref_variables():
 def test_hijax_variables_are_refused():
     with pytest.raises(TypeError, match="hijax=False"):
         half(nnx.with_vars(NNXBlock(nnx.Rngs(0)), hijax=True))
+
+
+def test_a_bridged_linen_module():
+    model = half(nnx.bridge.ToNNX(nn.Dense(8), rngs=nnx.Rngs(0)).lazy_init(X))
+    assert dtypes(model) == [H]

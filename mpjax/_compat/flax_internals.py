@@ -101,6 +101,9 @@ def variables_of(scope: Any) -> dict[str, Any]:
 
 # NNX
 
+# Flax passes over attributes with this prefix when it lists those of a module.
+LABEL = "_pytree__mpjax_label"
+
 
 def is_nnx_object(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
@@ -138,6 +141,6 @@ def pytree_class_kwargs(cls: Any) -> dict[str, Any]:
     return {"pytree": cls._pytree__is_pytree}
 
 
-def set_static(node: Any, name: str, value: Any) -> None:
-    vars(node)[name] = value
-    vars(node)["_pytree__nodes"] = node._pytree__nodes.update({name: False})
+def set_label(node: Any, label: Any) -> None:
+    vars(node)[LABEL] = label
+    vars(node)["_pytree__nodes"] = node._pytree__nodes.update({LABEL: False})

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +20,13 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Tracebacks and source locations then skip mpjax's frames, as they skip JAX's own.
 source_info_util.register_exclusion(_PACKAGE + os.sep)
 traceback_util.register_exclusion(_PACKAGE)
+
+
+def user_stacklevel() -> int:
+    """For `warnings.warn`: the nearest caller outside JAX and mpjax."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    is_user = source_info_util.is_user_filename
+    return next((level for level, (frame, _) in frames if is_user(frame.f_code.co_filename)), 1)
 
 
 def is_jaxpr(value: Any) -> bool:

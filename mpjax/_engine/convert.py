@@ -42,7 +42,7 @@ def run(
             f"mpjax found {outcomes.total()} matmul(s) under a half policy and could convert "
             f"none, because {' or '.join(map(str, outcomes))}. Remove `precision=` from the "
             "model and unset jax_default_matmul_precision, or use the policy 'float32'.",
-            stacklevel=2,
+            stacklevel=jax_internals.user_stacklevel(),
         )
     jaxpr = (
         eager.reuse_control_flow(converted.jaxpr) if jax_internals.is_eager() else converted.jaxpr

@@ -20,8 +20,8 @@ _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
 # Their derivatives need no saved values.
 _LINEAR = frozenset({
     "add", "add_any", "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "iota",
-    "neg", "pad", "pvary", "reduce_precision", "reduce_sum", "reshape", "rev", "slice", "split", "squeeze", "stack",
-    "stop_gradient", "sub", "transpose", "unstack",
+    "neg", "pad", "pvary", "reduce_precision", "reduce_sum", "reshape", "rev", "slice",
+    "split", "squeeze", "stack", "stop_gradient", "sub", "transpose", "unstack",
 })  # fmt: skip
 # XLA stores their results rather than compute them twice.
 _COSTLY = frozenset({

@@ -39,8 +39,12 @@ def trace(call: Callable[[], Any], is_leaf: Callable[[Any], bool] | None = None)
         return leaf
 
     def mpjax_region() -> list[Any]:
-        returned.append(map_leaves(note_output, call(), is_leaf))
+        with jax.check_tracer_leaks(checks_leaks):
+            returned.append(map_leaves(note_output, call(), is_leaf))
         return list(outputs.values())
 
-    jaxpr = jax.make_jaxpr(mpjax_region)()
+    # The result outlives this one trace on purpose, until `Traced.result` replaces its tracers.
+    checks_leaks = jax.check_tracer_leaks.value
+    with jax.check_tracer_leaks(False):
+        jaxpr = jax.make_jaxpr(mpjax_region)()
     return Traced(jaxpr, returned[0], list(outputs.values()), is_leaf)

@@ -10,12 +10,10 @@ import jmp
 from flax import nnx
 
 from mpjax import _batchnorm, _boundary, _subclasses
-from mpjax._compat.flax_internals import is_nnx_object
+from mpjax._compat.flax_internals import LABEL, is_nnx_object
 from mpjax._engine import convert, regions
 from mpjax._nnx.loan import Loan, call_on_loan
 from mpjax._rules import Carried
-
-LABEL = "_mpjax_label"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from mpjax import _boundary, _rules, _subclasses
 from mpjax._compat import flax_internals
 from mpjax._dtypes import cast, is_float
 from mpjax._nnx import graph
-from mpjax._nnx.methods import LABEL, Label, Resolved, covered
+from mpjax._nnx.methods import Label, Resolved, covered
 from mpjax._rules import Carried, Path, RuleSet
 
 _CONTAINERS = (nnx.List, nnx.Dict)
@@ -63,7 +63,7 @@ class _Plan:
         for visit in self._chosen.values():
             if _is_covered(visit.node):
                 label = Label("/".join(visit.path))
-                flax_internals.set_static(copier.copies[id(visit.node)], LABEL, label)
+                flax_internals.set_label(copier.copies[id(visit.node)], label)
         return copy
 
     def _visit(
