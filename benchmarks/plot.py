@@ -31,15 +31,12 @@ def bars(rows):
         axes, [("temp_MiB", "temporary memory"), ("traffic_GiB", "memory traffic")], strict=True
     ):
         for n, name in enumerate(names):
+            present = [place for place, group in enumerate(groups) if (*group, name) in found]
             ratios = [
-                found[*group, name][key] / found[*group, "hand-bf16"][key] for group in groups
+                found[*groups[p], name][key] / found[*groups[p], "hand-bf16"][key] for p in present
             ]
             drawn = ax.bar(
-                np.arange(len(groups)) + (n - 1.5) / 5,
-                ratios,
-                0.19,
-                color=COLOURS[name],
-                label=name,
+                np.array(present) + (n - 1.5) / 5, ratios, 0.19, color=COLOURS[name], label=name
             )
             ax.bar_label(drawn, fmt="%.2f", fontsize=7)
         ax.set(ylabel=f"{title}\nover by-hand", ymargin=0.12)

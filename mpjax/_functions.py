@@ -1,6 +1,7 @@
 """Policies on functions."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -82,5 +83,7 @@ def _under_policy(fn: Function, policy: jmp.Policy, name: str) -> Function:
         watcher.write(written)
         return loan.take_back(changes)
 
-    is_object = isinstance(fn, nn.Module) or is_nnx_object(fn)
-    return under_policy if is_object else functools.update_wrapper(under_policy, fn, updated=())
+    if isinstance(fn, nn.Module) or is_nnx_object(fn):
+        return under_policy
+    # A function's attributes may be marks such as `nn.compact`; an object's are its state.
+    return functools.update_wrapper(under_policy, fn, updated=["__dict__"] * inspect.isfunction(fn))

@@ -186,6 +186,16 @@ def test_linen_modules_may_be_built_and_closed_over_inside():
     assert relative_error(apply(variables, X)[1], expected[1]) < 1e-3
 
 
+def test_as_a_decorator_of_a_compact_method():
+    class Model(nn.Module):
+        @half
+        @nn.compact
+        def __call__(self, x):
+            return x @ self.param("kernel", nn.initializers.normal(), (8, 8))
+
+    assert operand_dtypes(Model().apply, Model().init(jax.random.key(0), X), X) == ["f16"]
+
+
 def test_an_error_points_to_the_users_line():
     def broken(w, x):
         return w @ x  # the faulty line

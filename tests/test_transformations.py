@@ -247,3 +247,24 @@ def test_strict_promotion():
 def test_linear_transpose():
     (actual,) = jax.linear_transpose(half(lambda x: 2 * (x @ W)), X)(X)
     assert relative_error(actual, 2 * X @ W.T) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["jit", "vmap", "scan", "remat", "shard_map", "grad"])
+def test_a_convolutional_stream_in_bfloat16(name):
+    def conv(x, w):
+        return lax.conv(x, w.reshape(4, 4, 2, 2), (1, 1), "SAME")
+
+    def blocks(w, x):
+        stream = conv(x.reshape(-1, 4, 2, 1), w)
+        for _ in range(2):
+            hidden = jax.nn.silu(conv(jnp.tanh(stream), w) + w[0, :4, None, None])
+            stream += conv(hidden * jax.nn.sigmoid(hidden.mean((2, 3), keepdims=True)), w)
+        return conv(stream, w).reshape(x.shape)
+
+    converted, expected = (
+        jax.value_and_grad(summed(DIFFERENTIABLE[name](fn)), (0, 1))
+        for fn in (mpjax.autocast(blocks, "mixed_bfloat16"), blocks)
+    )
+    with jax.enable_checks(True):
+        assert dtypes_used(converted, W, X) == {"bf16"}
+    assert relative_error(jax.jit(converted)(W, X), jax.jit(expected)(W, X)) < 5e-2

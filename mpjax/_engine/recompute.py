@@ -2,7 +2,7 @@
 
 Left alone, autodiff saves the fp32 intermediates of every GELU and norm. Here each stretch of cheap
 equations becomes a `jax.checkpoint`, so that only its inputs are saved: half matmul results, for
-the most part. The values computed do not change.
+the most part. The forward pass computes the same values.
 """
 
 from collections.abc import Iterable
@@ -121,15 +121,11 @@ def _checkpointed(
     outputs = [var for var in made if any(reader not in inside for reader in readers[var])]
     binders, eqns = inputs, stretch
     if names & _COSTLY:
-        large = [var for var in outputs if equations.size(var) == largest]
-        consumers = (
-            r
-            for var in large
-            if equations.dtype(var) == FLOAT32
-            for r in readers[var]
-            if r not in inside
-        )
-        is_activation = set() < names & _COSTLY <= _BOUNDED and all(map(_is_matmul, consumers))
+        large = [
+            v for v in outputs if (equations.size(v), equations.dtype(v)) == (largest, FLOAT32)
+        ]
+        consumers = {reader for var in large for reader in readers[var]} - inside
+        is_activation = names & _COSTLY <= _BOUNDED and all(map(_is_matmul, consumers))
         binders, eqns = hints.keep_in_half(inputs, stretch, largest, is_activation)
     body = Jaxpr((), binders, outputs, eqns, debug_info=parent.debug_info.with_unknown_names())
     last = stretch[-1]

@@ -81,10 +81,8 @@ class _Program:
         exact, stored = Var(out.aval), equations.retyped(out, streams.BFLOAT16)
         self.add(eqn.replace(invars=terms, outvars=[exact]))
         # XLA would undo a plain cast to half and back.
-        rounded, bits = (
-            self._half(eqn, exact, streams.BFLOAT16),
-            {"exponent_bits": 8, "mantissa_bits": 7},
-        )
+        rounded = self._half(eqn, exact, streams.BFLOAT16)
+        bits = {"exponent_bits": 8, "mantissa_bits": 7}
         self.add(equations.beside(eqn, lax.reduce_precision_p, [rounded], stored, **bits))
         self.add(equations.conversion(eqn, stored, out))
 

@@ -11,6 +11,7 @@ from flax import nnx
 
 from mpjax import _batchnorm, _boundary, _subclasses
 from mpjax._compat.flax_internals import LABEL, is_nnx_object
+from mpjax._dtypes import cast
 from mpjax._engine import convert, regions
 from mpjax._nnx.loan import Loan, call_on_loan
 from mpjax._rules import Carried
@@ -115,7 +116,8 @@ def _run_batchnorm(method: Callable[..., Any], module: Any, /, *args: Any, **kwa
         vars(layer)["dtype"] = dtype
         for variable, (raw, old) in zip(statistics, before, strict=True):
             if isinstance(raw, jax.Ref) or variable.get_raw_value() is not raw:
-                variable.set_value(_batchnorm.last_finite(variable.get_value(), old))
+                stored = cast(variable.get_value(), old.dtype)
+                variable.set_value(_batchnorm.last_finite(stored, old))
         return result
 
     return call_on_loan(on_copy, module)
