@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import jmp
 import optax
-from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
 import mpjax
@@ -47,8 +46,9 @@ class Contender:
             self._apply, rest = model.apply, dict(model.init(jax.random.key(seed), x))
             params = rest.pop("params")
         else:
-            graphdef, params = nnx.split(model)
-            self._apply, rest = lambda v, x, **_: (nnx.merge(graphdef, v["params"])(x), {}), {}
+            # Plain arrays, so that every contender differentiates with JAX and none with NNX.
+            (params, treedef), rest = jax.tree.flatten(model), {}
+            self._apply = lambda v, x, **_: (treedef.unflatten(v["params"])(x), {})
         return (
             params,
             rest,
