@@ -40,7 +40,9 @@ def test_resnet(api):
     assert all(abs(half - exact) <= 1 for half in halves)
 
 
-def test_a_killed_run_resumes_bit_for_bit(tmp_path):
+def test_a_killed_run_resumes_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))  # three runs, one step
+
     def arguments(name):
         return "--policy", "mixed_float16", "--epochs", 4, "--checkpoint-dir", tmp_path / name
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from mpjax._audit.magnitudes import Magnitudes, summarise
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, HALF
-from mpjax._engine import equations, matmuls, primitive
+from mpjax._engine import equations, matmuls, primitive, recompute
 from mpjax._engine.half_matmul import Matmul
 from mpjax._engine.regions import Region
 from mpjax._engine.walk import Place
@@ -94,7 +94,10 @@ class Probes:
                     inputs, params = [eqn.invars[side]], {"site": site, "index": side + 1}
                     eqns.append(equations.beside(eqn, _tap_p, inputs, operands[side], **params))
             eqns += _then(eqn.replace(invars=operands), _tap_p, [], site=site, index=0)
-        return jaxpr.replace(eqns=eqns) if len(eqns) > len(jaxpr.eqns) else jaxpr
+        if len(eqns) == len(jaxpr.eqns):
+            return jaxpr
+        # Op by op, nothing fuses: every intermediate would be saved for the backward pass.
+        return recompute.recompute_between_matmuls(jaxpr.replace(eqns=eqns), place)
 
     def in_program_order(self, probed: Any) -> list[Site]:
         found = _sites_in(jax_internals.body_of(probed))

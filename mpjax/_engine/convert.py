@@ -52,6 +52,4 @@ def run(
 
 def _rewrite(jaxpr: Jaxpr, place: walk.Place, activations: set[Var]) -> Jaxpr:
     rounded = rounding.round_at_matmuls(jaxpr, place, activations)
-    if rounded is jaxpr or place.in_derivative_rule or place.in_remat:
-        return rounded
-    return recompute.recompute_between_matmuls(rounded)
+    return jaxpr if rounded is jaxpr else recompute.recompute_between_matmuls(rounded, place)

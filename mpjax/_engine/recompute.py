@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, primitives
 from mpjax._dtypes import FLOAT32
 from mpjax._engine import equations, hints
 from mpjax._engine.half_matmul import half_matmul_p
+from mpjax._engine.walk import Place
 
 _CALLS = frozenset({"jit", "custom_jvp_call"})
 _REDUCTIONS = frozenset({"reduce_max", "reduce_min", "reduce_sum"})
@@ -36,7 +37,9 @@ _CHEAP = _LINEAR | _REDUCTIONS | _COSTLY | {
 }  # fmt: skip
 
 
-def recompute_between_matmuls(jaxpr: Jaxpr) -> Jaxpr:
+def recompute_between_matmuls(jaxpr: Jaxpr, place: Place) -> Jaxpr:
+    if place.in_derivative_rule or place.in_remat:  # the author has chosen what to save
+        return jaxpr
     readers = equations.readers(jaxpr.eqns, jaxpr.outvars)
     order = {eqn: index for index, eqn in enumerate(jaxpr.eqns)}
     waiting: dict[Var, JaxprEqn] = {}
