@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import jmp
 
 from mpjax import _boundary
 from mpjax._dtypes import HALF, is_float, widen
-
-_FLOAT32 = jmp.Policy(jnp.float32, jnp.float32, jnp.float32)
+from mpjax._policy import FLOAT32_POLICY
 
 
 def without_half(dtype: Any) -> Any:
@@ -17,7 +15,7 @@ def without_half(dtype: Any) -> Any:
 
 
 def call_in_float32(method: Callable[..., Any], args: Any, kwargs: Any, layer_dtype: Any) -> Any:
-    return _boundary.call_in_region(method, args, kwargs, _FLOAT32, layer_dtype)
+    return _boundary.call_in_region(method, args, kwargs, FLOAT32_POLICY, layer_dtype)
 
 
 def last_finite(new: Any, old: Any) -> Any:

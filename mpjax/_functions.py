@@ -14,10 +14,9 @@ from mpjax._compat.flax_internals import is_nnx_object
 from mpjax._engine import convert, regions
 from mpjax._linen.state import ScopeWatcher
 from mpjax._nnx.loan import Loan, call_on_loan
-from mpjax._policy import PolicyLike, get_policy, looks_like_policy
+from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, looks_like_policy
 
 Function = Callable[..., Any]
-_FLOAT32 = jmp.Policy(jnp.float32, jnp.float32, jnp.float32)
 
 
 @overload
@@ -59,7 +58,7 @@ def full_precision(fn: Function) -> Function:
     >>> float(square(jnp.full(2, 300.0, jnp.float16)))
     180000.0
     """
-    return _under_policy(fn, _FLOAT32, "full_precision")
+    return _under_policy(fn, FLOAT32_POLICY, "full_precision")
 
 
 def _under_policy(fn: Function, policy: jmp.Policy, name: str) -> Function:

@@ -101,3 +101,6 @@ def _canonical(dtype: Any, field: str) -> Any:
             f"{_SPELLINGS}"
         )
     return _DTYPES[name]
+
+
+FLOAT32_POLICY = get_policy("float32")

@@ -15,6 +15,10 @@ from jax.interpreters import batching
 
 # JAX 0.10 has a separate class for a jaxpr with constants; later versions alias it.
 _JAXPR_TYPES = (Jaxpr, getattr(core, "ClosedJaxpr", Jaxpr))
+# The parameters in which custom_jvp and custom_vjp equations keep their rules.
+FORWARD_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk")
+BACKWARD_RULE = "bwd"
+RULE_PARAMS = (*FORWARD_RULES, BACKWARD_RULE, "out_trees")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 # Tracebacks and source locations then skip mpjax's frames, as they skip JAX's own.

@@ -15,8 +15,6 @@ from jax.extend.core import JaxprEqn, Literal
 from mpjax._compat import jax_internals
 
 _COMPILED_WHOLE = frozenset({"scan", "while", "cond"})
-# Nothing differentiates an eager call.
-_DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +43,8 @@ def _reused(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _equation_key(eqn: JaxprEqn) -> Hashable:
-    params = [(k, _key(v)) for k, v in eqn.params.items() if k not in _DERIVATIVE_RULES]
+    # Nothing differentiates an eager call.
+    params = [(k, _key(v)) for k, v in eqn.params.items() if k not in jax_internals.RULE_PARAMS]
     return eqn.primitive, eqn.ctx, tuple(params)
 
 

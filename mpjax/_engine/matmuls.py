@@ -12,7 +12,6 @@ from mpjax._engine import equations
 from mpjax._engine.regions import Region
 
 ALREADY_HALF = "the model casts its operands to half"
-FLOAT32_POLICY = "no half policy applies"
 _PLAIN_PRECISIONS = (
     None,
     lax.Precision.DEFAULT,
@@ -42,7 +41,7 @@ def reason_left_alone(eqn: JaxprEqn, region: Region) -> str | None:
         if dtype not in (*HALF, FLOAT32):
             return f"it works in {jnp.dtype(dtype).name}"
     if not region.is_half:
-        return FLOAT32_POLICY
+        return "no half policy applies"
     precision = eqn.params["precision"]
     for each in precision if type(precision) is tuple else (precision,):
         if each not in _PLAIN_PRECISIONS:

@@ -112,11 +112,8 @@ class Walk:
 
         params = {name: visit(value) for name, value in eqn.params.items()}
         in_rule = place._replace(activations=(), in_derivative_rule=True)
-        for name, around in (
-            ("jvp_jaxpr_fun", self._forward_rule),
-            ("fwd_jaxpr_thunk", self._forward_rule),
-            ("bwd", self._backward_rule),
-        ):
+        wrappers = dict.fromkeys(jax_internals.FORWARD_RULES, self._forward_rule)
+        for name, around in (*wrappers.items(), (jax_internals.BACKWARD_RULE, self._backward_rule)):
             if name in params:
                 params[name] = jax_internals.wrap_rule(
                     params[name], functools.partial(around, in_rule)

@@ -91,7 +91,7 @@ class Interpreter:
         return jnp.zeros(value.shape, value.dtype)
 
     def _known_results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Known]:
-        if (table := self._half_table(eqn, operands[0] if operands else None)) is None:
+        if (table := self._half_table(eqn, operands)) is None:
             return known.results_of(eqn, operands)
         (rows,) = known.results_of(eqn, [table, *operands[1:]])
         rows = dataclasses.replace(rows, dtype=table.dtype)
@@ -99,11 +99,11 @@ class Interpreter:
             known.derived("widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape, FLOAT32)
         ]
 
-    def _half_table(self, eqn: JaxprEqn, table: Any) -> Known | None:
+    def _half_table(self, eqn: JaxprEqn, operands: list[Any]) -> Known | None:
         """The half copy of an embedding table, if the equation looks up rows in one."""
-        if eqn.primitive.name != "gather" or not isinstance(table, Known) or not table.weights:
+        if eqn.primitive.name != "gather" or not _has_weights(operands[0]):
             return None
-        region = self.region.of(eqn)
+        table, region = operands[0], self.region.of(eqn)
         takes_rows = len(table.shape) == 2 and tuple(eqn.params["slice_sizes"]) == (
             1,
             table.shape[1],
@@ -121,7 +121,7 @@ class Interpreter:
                 return list(getattr(inner, f"_{name}")(eqn, operands))
         for operand in filter(_has_weights, operands):
             self.survey.uses[operand.without_layout().key].add(None)
-        if (table := self._half_table(eqn, operands[0] if operands else None)) is not None:
+        if (table := self._half_table(eqn, operands)) is not None:
             arrays = [self._array(each) for each in (table, *operands[1:])]
             return [jax_internals.apply_equation(eqn, arrays)[0].astype(FLOAT32)]
         return self._call(eqn, operands)

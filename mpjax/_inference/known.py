@@ -174,7 +174,7 @@ def _apply(eqn: JaxprEqn, index: int, *operands: Any) -> Any:
 
 
 def _described(eqn: JaxprEqn) -> list[tuple[str, str]]:
-    ignored = ("sharding", "out_sharding", "jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
+    ignored = ("sharding", "out_sharding", *jax_internals.RULE_PARAMS)
     return sorted((name, str(value)) for name, value in eqn.params.items() if name not in ignored)
 
 
