@@ -1,27 +1,40 @@
 """The steps of a program. Each maps `(draw, x, y)` to a value of their shape and about their size.
 
 `x` is the latest value and `y` an earlier one, both (batch, time, features). `draw` makes the
-step's choices and hands out its weights.
+step's choices and hands out its weights. Under `params=keep` those are half.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from oracle.comparison import WIDE
 
-ACTIVATIONS = {"tanh": jnp.tanh, "gelu": jax.nn.gelu, "silu": jax.nn.silu, "sin": jnp.sin}
+import mpjax
+
+ACTIVATIONS = {
+    "tanh": jnp.tanh,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "sin": jnp.sin,
+    "softplus": jax.nn.softplus,
+}
 
 
 def add(draw, a, b):
-    return b + a if draw.flag("commuted-sum") else a + b
+    return draw.joint(b + a if draw.flag("commuted-sum") else a + b, "sum")
 
 
 def multiply(draw, a, b):
-    return b * a if draw.flag("commuted-product") else a * b
+    return draw.joint(b * a if draw.flag("commuted-product") else a * b, "product")
 
 
 def project(draw, x, w=None):
-    w = draw.matrix(x.shape[-1]) if w is None else w
+    w = draw.joint(draw.matrix(x.shape[-1]) if w is None else w, "weight")
+    return draw.joint(_matmul(draw, x, w.astype(x.dtype)), "matmul")
+
+
+def _matmul(draw, x, w):
     match draw.choice("x@w", "x@w", "w-first", "w-transposed", "flattened"):
         case "w-first":
             return jnp.moveaxis(lax.dot_general(w, x, (((0,), (x.ndim - 1,)), ((), ()))), 0, -1)
@@ -33,7 +46,7 @@ def project(draw, x, w=None):
 
 
 def activate(draw, x):
-    return draw.helper(ACTIVATIONS[draw.choice(*ACTIVATIONS)])(x)
+    return draw.joint(draw.helper(ACTIVATIONS[draw.choice(*ACTIVATIONS)])(x), "activation")
 
 
 def dense(draw, x, y):
@@ -49,6 +62,7 @@ def _convolve(draw, x, bounded=False):
     groups = draw.choice(1, 1, 2, features, label="groups")
     shape = (5 if groups == features else 3, features // groups, features)
     kernel = draw.bounded(shape) if bounded else draw.weight(shape, np.prod(shape[:2]) ** -0.5)
+    kernel = draw.joint(kernel, "kernel").astype(x.dtype)
     padding = draw.choice("SAME", ((shape[0] - 1, 0),), label="padding")
     options = {"window_strides": (1,), "padding": padding, "feature_group_count": groups}
     if draw.flag("channels-first"):
@@ -80,7 +94,7 @@ def relu(draw, x, y):
         "where": lambda z: jnp.where(z > 0, z, 0),
         "leaky": jax.nn.leaky_relu,
     }
-    return project(draw, spellings[draw.choice(*spellings)](z))
+    return project(draw, draw.joint(spellings[draw.choice(*spellings)](z), "relu"))
 
 
 def _pooled(draw, z):
@@ -93,58 +107,8 @@ def max_pool(draw, x, y):
     batch, time, features = x.shape
     signs = draw.numbers.choice(np.float32([1, -1]), (batch, time // 2, 1, features))
     z = _below_one(draw, x) + 1.25 * np.concatenate([signs, -signs], 2).reshape(x.shape)
-    z = _pooled(draw, jax.nn.relu(z) if draw.flag("relu") else z)
+    z = draw.joint(_pooled(draw, jax.nn.relu(z) if draw.flag("relu") else z), "pool")
     return add(draw, jnp.repeat(project(draw, z), 2, axis=1), y) / 2
-
-
-def _softmax_by_hand(x, axis):
-    e = jnp.exp(x - lax.stop_gradient(x.max(axis, keepdims=True)))
-    return e / e.sum(axis, keepdims=True)
-
-
-def _softmax(draw, scores, axis):
-    causal = np.tri(scores.shape[-1], dtype=bool)
-    masking = draw.choice("unmasked", "unmasked", "where=", "-inf", "-1e9")
-    if masking == "where=":
-        return jax.nn.softmax(scores, axis, where=causal)
-    if masking == "-inf":
-        scores = jnp.where(causal, scores, -np.inf)
-    if masking == "-1e9":
-        scores = add(draw, scores, np.float32(-1e9) * ~causal)
-    softmax = (
-        _softmax_by_hand if draw.choice(False, False, True, label="by-hand") else jax.nn.softmax
-    )
-    return draw.helper(lambda s: softmax(s, axis))(scores)
-
-
-def attention(draw, x, y):
-    q, k, scale = project(draw, x), jnp.tanh(y), x.shape[-1] ** -0.5
-    scaled = draw.choice("scores", "divided", "q", "k", label="scale")
-    q, k = (q * scale if scaled == "q" else q), (scale * k if scaled == "k" else k)
-    keys_first = draw.flag("keys-first")
-    scores = k @ q.mT if keys_first else q @ k.mT
-    if scaled in ("scores", "divided"):
-        scores = multiply(draw, scores, scale) if scaled == "scores" else scores / (1 / scale)
-
-    def mix(scores, v):
-        if keys_first:
-            return jnp.einsum("...kf,...kq->...qf", v, _softmax(draw, scores, -2))
-        return _softmax(draw, scores, -1) @ v
-
-    return draw.mapped(mix, scores, y) if draw.flag("mapped") else mix(scores, y)
-
-
-def stock_attention(draw, x, y):
-    q, k, v = (z[:, :, None] for z in (project(draw, x), jnp.tanh(y), y))
-    if draw.flag("two-heads"):
-        q = jnp.concatenate([q, jnp.tanh(x)[:, :, None]], 2)
-    options = {
-        "unmasked": {},
-        "causal": {"is_causal": True},
-        "mask": {"mask": np.tri(x.shape[1], dtype=bool).T[None, None]},
-        "scale": {"scale": 0.25},
-    }
-    return jax.nn.dot_product_attention(q, k, v, **options[draw.choice(*options)]).mean(2)
 
 
 def softmax_on_any_axis(draw, x, y):
@@ -159,7 +123,7 @@ def _normalised(draw, x):
         x = x - x.mean(axes, keepdims=True)
     # A large epsilon: a row that is nearly constant would amplify any rounding.
     x = multiply(draw, x, lax.rsqrt((x**2).mean(axes, keepdims=True) + 0.1))
-    return multiply(draw, x, 1 + draw.weight(x.shape[-1:], 0.2))
+    return multiply(draw, x, draw.fixed(1 + 0.2 * draw.numbers.randn(x.shape[-1])))
 
 
 def norm(draw, x, y):
@@ -178,11 +142,12 @@ def _block(draw, x, w):
 
 def stream(draw, x, y):
     for _ in range(2):
-        x = _block(draw, x, draw.matrix(x.shape[-1]) * 0.5)
+        x = _block(draw, x, draw.matrix(x.shape[-1], 0.5))
     return x
 
 
 def stacked_scan(draw, x, y):
+    @draw.closed
     def layer(x, w):
         return _block(draw, x, w) if draw.flag("residual") else jnp.tanh(project(draw, x, w)), None
 
@@ -191,8 +156,9 @@ def stacked_scan(draw, x, y):
 
 
 def recurrent_scan(draw, x, y):
-    w = draw.matrix(x.shape[-1]) * 0.7
+    w = draw.matrix(x.shape[-1], 0.7)
 
+    @draw.closed
     def cell(h, x):
         new = jnp.tanh(add(draw, project(draw, h, w), x))
         h = add(draw, h, 0.25 * (new - h)) if draw.flag("leaky") else new
@@ -209,7 +175,67 @@ def fp32_arithmetic(draw, x, y):
     return jnp.sin(x) + jnp.log(jax.nn.softmax(y) * 1e-9 + 1e-12) / 4 + 5.5
 
 
+def island(draw, x, y):
+    w, kind = draw.matrix(x.shape[-1]), draw.choice("full_precision", "float32")
+    layer = draw.closed(lambda x, w: jnp.tanh(project(draw, x, w)))
+    if not draw.setting.is_converted:
+        return layer(x, w)
+    return (mpjax.autocast(layer, kind) if kind == "float32" else mpjax.full_precision(layer))(x, w)
+
+
+def wide(draw, x, y):
+    hidden = jnp.tanh(x @ draw.weight((x.shape[-1], WIDE), x.shape[-1] ** -0.5))
+    first = activate(draw, project(draw, hidden))
+    hidden = multiply(draw, first, project(draw, hidden)) if draw.flag("gated") else first
+    return jnp.tanh(hidden) @ draw.weight((WIDE, x.shape[-1]), WIDE**-0.5)
+
+
+def often_read(draw, x, y):
+    """A weight whose gradient is a sum of more like terms than half precision can add."""
+    table, count = draw.weight((2, x.shape[-1]), 1.0), 4096
+    match draw.choice("gathered", "taken", "scanned"):
+        case "gathered":
+            rows = table[np.arange(count) % 2]
+        case "taken":
+            rows = jnp.take(draw.joint(table, "table"), np.arange(count) % 2, axis=0)
+        case "scanned":
+            rows = lax.scan(lambda *_: (None, table[0]), None, length=count // 16)[1]
+    return add(draw, x, rows.astype(x.dtype).mean(0))
+
+
 STEPS = [
     *(dense, gated, convolution, relu, relu, max_pool, norm, stream, stream, fp32_arithmetic),
-    *(attention, attention, stock_attention, softmax_on_any_axis, stacked_scan, recurrent_scan),
+    *(softmax_on_any_axis, stacked_scan, recurrent_scan, recurrent_scan, island, often_read),
 ]
+
+
+def remember(draw, x, memory):
+    """Writes into an array that may be half state. Returns it, and what is read from it."""
+    times = np.float32(100.3) + draw.data[:, :1]  # which no half dtype holds
+    new = times if draw.flag("times") else project(draw, x[:, :1])
+    moves = {
+        "concatenate": lambda old, new: jnp.concatenate([old[:, 1:], new], 1),
+        "update_slice": lambda old, new: lax.dynamic_update_slice(old, new, (0, 1, 0)),
+        "set": lambda old, new: old.at[:, np.array([2])].set(new),
+        "where": lambda old, new: jnp.where(np.arange(old.shape[1])[:, None] == 1, new, old),
+    }
+    readers = {
+        "unread": lambda _: x,
+        "sin": jnp.sin,
+        "matmul": lambda memory: memory @ jnp.tanh(x.mT) / 128,
+    }
+    move, read = moves[draw.choice(*moves)], readers[draw.choice(*readers)]
+
+    def update(memory):
+        memory = move(memory, new)
+        return memory, read(memory)
+
+    match draw.choice("", "", "scan", "remat", "read-after-scan", label="inside"):
+        case "scan":
+            return lax.scan(lambda memory, _: update(memory), memory, length=2)
+        case "read-after-scan":
+            memory = lax.scan(lambda memory, _: (move(memory, new), None), memory, length=2)[0]
+            return memory, read(memory)
+        case "remat":
+            return jax.checkpoint(update)(memory)
+    return update(memory)

@@ -10,14 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from mpjax._compat.jax_rules import Devices
+from mpjax._engine.primitives.attention import rules
 from oracle.primitives import IN_NUMPY
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _MATMULS = {"dot_general", "conv_general_dilated"}
+_CALLBACKS = {"debug_callback", "io_callback"}
+_ONE_DEVICE = Devices(1, None, None, False)
+# Run eagerly, these would be compiled.
+_ATTENTION = {
+    "attention": functools.partial(rules._forward, None, _ONE_DEVICE),
+    "attention_jvp": rules._unfused_jvp,
+    "attention_vjp": functools.partial(rules._backward, None, _ONE_DEVICE),
+}
 
 
-def evaluate(jaxpr, args, rounding=None):
-    """Applies `rounding`, if given, to the operands and the result of each fp32 matmul."""
+def evaluate(jaxpr, args, rounding=None, effects=None):
+    """Applies `rounding(eqn)`, if given, to the operands and the result of each fp32 matmul.
+
+    Callbacks do not run. They are counted in `effects`.
+    """
     body = getattr(jaxpr, "jaxpr", jaxpr)
     known = [*getattr(jaxpr, "consts", ()), *args]
     values = dict(zip([*body.constvars, *body.invars], map(_to_numpy, known), strict=True))
@@ -27,25 +40,30 @@ def evaluate(jaxpr, args, rounding=None):
 
     with np.errstate(all="ignore"):
         for eqn in body.eqns:
-            results = _equation(eqn, [read(atom) for atom in eqn.invars], rounding)
+            results = _equation(eqn, [read(atom) for atom in eqn.invars], rounding, effects)
             values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in body.outvars]
 
 
-def _equation(eqn, operands, rounding):
+def _equation(eqn, operands, rounding, effects):
     name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
-        return evaluate(params.get("call_jaxpr") or params["jaxpr"], operands, rounding)
+    run = functools.partial(evaluate, rounding=rounding, effects=effects)
+    if name in _CALLS or (name == "shard_map" and params["mesh"].size == 1):
+        return run(params.get("call_jaxpr") or params["jaxpr"], operands)
     if name == "cond":
-        return evaluate(params["branches"][int(operands[0])], operands[1:], rounding)
+        return run(params["branches"][int(operands[0])], operands[1:])
     if name == "scan":
-        return _scan(params, operands, rounding)
+        return _scan(params, operands, run)
+    if name in _CALLBACKS and not eqn.outvars:
+        if effects is not None:
+            effects[name] += 1
+        return []
     if rounding and name in _MATMULS and all(x.dtype == np.float32 for x in operands):
-        return map(rounding, _primitive(eqn, [rounding(x) for x in operands]))
+        return map(rounding(eqn), _primitive(eqn, list(map(rounding(eqn), operands))))
     return _primitive(eqn, operands)
 
 
-def _scan(params, operands, rounding):
+def _scan(params, operands, run):
     if "ft_in" in params:
         fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
     else:
@@ -53,7 +71,7 @@ def _scan(params, operands, rounding):
     consts, carry, xs = operands[:fixed], operands[fixed:][:carried], operands[fixed + carried :]
     order, ys = -1 if params["reverse"] else 1, []
     for step in range(params["length"])[::order]:
-        results = evaluate(params["jaxpr"], [*consts, *carry, *(x[step] for x in xs)], rounding)
+        results = run(params["jaxpr"], [*consts, *carry, *(x[step] for x in xs)])
         carry = results[:carried]
         ys.append(results[carried:])
     stacks = zip(*ys[::order], strict=True)
@@ -66,8 +84,8 @@ def _primitive(eqn, operands):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
     if primitive.name in IN_NUMPY and _are_numpy(operands):
         results = IN_NUMPY[primitive.name](*map(_widened, operands), **params)
-    elif _is_plain_jax(eqn):
-        types = tuple(atom.aval for atom in eqn.invars)
+    elif primitive.name in _ATTENTION or _is_plain_jax(eqn):
+        types = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)
         return evaluate(_expanded(primitive, types, tuple(params.items())), operands)
     else:
         results = primitive.bind(*operands, **params)
@@ -83,7 +101,8 @@ def _is_plain_jax(eqn):
 
 @functools.lru_cache(maxsize=4096)
 def _expanded(primitive, types, params):
-    return jax.make_jaxpr(lambda *operands: primitive.impl(*operands, **dict(params)))(*types)
+    run = _ATTENTION.get(primitive.name, primitive.impl)
+    return jax.make_jaxpr(lambda *operands: run(*operands, **dict(params)))(*types)
 
 
 def _are_numpy(values):
