@@ -1,10 +1,15 @@
 """Reading a policy from the ways people spell one."""
 
 import dataclasses
+import itertools
+import warnings
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import jmp
+
+from mpjax._compat import jax_internals
+from mpjax._dtypes import HALF
 
 PolicyLike: TypeAlias = jmp.Policy | str
 
@@ -14,7 +19,7 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full"), jnp.float32),
     **dict.fromkeys(("f64", "fp64", "float64"), jnp.float64),
 }
-_OPTIONS = {"activations": "half", "attention": "fused"}
+_OPTIONS = {"activations": "half", "attention": "fused", "passes": "minimal"}
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTIONS},
@@ -39,6 +44,7 @@ class PolicyWithOptions(jmp.Policy):
     half_activations: bool = False
     fused_attention: bool = False
     float8: bool = False  # the compute dtype is then bfloat16, for all that is not fp8
+    minimal_passes: bool = False
 
     def cast_to_param(self, x: Any) -> Any:
         return x if self.param_dtype is None else super().cast_to_param(x)
@@ -69,12 +75,17 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     >>> print(get_policy("mixed_bfloat16,activations=half"))
     p=float32,c=bfloat16,o=float32,activations=half
     """
-    if isinstance(spec, jmp.Policy):
-        return _from_text(spelling(spec))
-    if not isinstance(spec, str):
+    if not looks_like_policy(spec):
         shown = repr(spec) if isinstance(spec, type) or spec is None else type(spec).__name__
         raise TypeError(f"A policy must be a string or a jmp.Policy, not {shown}. {_SPELLINGS}")
-    return _from_text(spec)
+    policy = parse(spec if isinstance(spec, str) else spelling(spec))
+    if policy.compute_dtype not in HALF and (idle := _options_set(policy)):
+        warnings.warn(
+            f"The policy '{policy}' has no half compute dtype, so {' and '.join(idle)} can have no "
+            f"effect. Write 'mixed_bfloat16,{','.join(idle)}', or leave that out.",
+            stacklevel=jax_internals.user_stacklevel(),
+        )
+    return policy
 
 
 def looks_like_policy(value: Any) -> bool:
@@ -95,16 +106,19 @@ def spelling(policy: jmp.Policy) -> str:
         may_keep = isinstance(policy, PolicyWithOptions) and field != "compute_dtype"
         return "keep" if dtype is None and may_keep else _dtype_name(dtype, field)
 
+    compute = "float8" if options_of(policy).float8 else name("compute_dtype")
+    dtypes = f"p={name('param_dtype')},c={compute},o={name('output_dtype')}"
+    return ",".join([dtypes, *_options_set(policy)])
+
+
+def _options_set(policy: jmp.Policy) -> list[str]:
     options = options_of(policy)
-    compute = "float8" if options.float8 else name("compute_dtype")
-    return (
-        f"p={name('param_dtype')},c={compute},o={name('output_dtype')}"
-        + ",activations=half" * options.half_activations
-        + ",attention=fused" * options.fused_attention
-    )
+    are_set = options.half_activations, options.fused_attention, options.minimal_passes
+    return list(itertools.compress((f"{key}={value}" for key, value in _OPTIONS.items()), are_set))
 
 
-def _from_text(spec: str) -> jmp.Policy:
+def parse(spec: str) -> jmp.Policy:
+    """As `get_policy`, without its warning."""
     text = "".join(spec.lower().split()).removesuffix(",")
     if not text:
         raise ValueError(f"The policy {spec!r} is empty. {_SPELLINGS}")
@@ -124,7 +138,15 @@ def _from_text(spec: str) -> jmp.Policy:
     output = chosen.get("output", "float32" if is_float8 else compute)
     names = chosen["params"], "bfloat16" if is_float8 else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    options = "activations" in chosen, "attention" in chosen, is_float8
+    optimisations = [
+        f"{key}={chosen[key]}" for key in ("activations", "attention") if key in chosen
+    ]
+    if optimisations and "passes" in chosen:
+        raise ValueError(
+            f"The policy {spec!r} asks for {' and '.join(optimisations)}, but passes=minimal "
+            "switches every optimisation off. Leave one of them out."
+        )
+    options = "activations" in chosen, "attention" in chosen, is_float8, "passes" in chosen
     if "keep" in names or any(options):
         return PolicyWithOptions(*dtypes, *options)
     return jmp.Policy(*dtypes)
@@ -148,7 +170,7 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
         if key not in _KEYS:
             raise ValueError(
                 f"Unknown key {key!r} in the policy {spec!r}: the keys are 'params', 'compute', "
-                f"'output', 'activations' and 'attention'. {_SPELLINGS}"
+                f"'output', 'activations', 'attention' and 'passes'. {_SPELLINGS}"
             )
         role = _KEYS[key]
         value = _OPTIONS.get(role) or _SPECIAL_DTYPES[role].get(name) or _named(name, spec)

@@ -19,7 +19,7 @@ from mpjax._audit.sites import STORED, Site, Source
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, FLOAT16, FLOAT32, HALF, DType
-from mpjax._engine.editor import Editor, Replacement
+from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import calls, equations, matmuls
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
@@ -48,6 +48,7 @@ class Probes:
         self._fused = fused
         self._sites: dict[tuple[Var, Region, Verdict | None], Site] = {}
 
+    @essential
     def watch(self, graph: Graph, edit: Editor) -> None:
         stored = sites.stored(graph)
         for eqn in graph.eqns:
@@ -61,6 +62,7 @@ class Probes:
                 continue
             _then(edit.replace(eqn), eqn, watch_p, operands, site=site)
 
+    @essential
     def mark(self, graph: Graph, edit: Editor) -> None:
         stored = sites.stored(graph)
         for eqn in graph.eqns:

@@ -15,6 +15,7 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT16
 from mpjax._engine import pipeline
 from mpjax._engine.jaxprs import normal_form
+from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.passes import bodies
 
 Measure = Literal["output", "gradient"]
@@ -43,7 +44,8 @@ class Study:
         marked = self._program.with_passes([bodies.run, self._probes.mark])
         found: dict[Measure, Reference] = {"output": Reference(marked.forward())}
         if marked.has_loss and marked.weights:
-            inlined = jax_internals.with_body(marked.jaxpr, normal_form.of(marked.jaxpr).jaxpr)
+            form = normal_form.of(marked.jaxpr, Region())
+            inlined = jax_internals.with_body(marked.jaxpr, form.jaxpr)
             try:
                 run = dataclasses.replace(marked, jaxpr=segments.checkpointed(inlined)).backward()
             except (ValueError, NotImplementedError) as error:

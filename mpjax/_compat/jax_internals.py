@@ -279,5 +279,13 @@ def is_jax_function(eqn: JaxprEqn, name: str) -> bool:
         body.debug_info.func_name == name
         and is_from_jax(body)
         and f" at {_JAX}" in eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
-        and all(inner.primitive.name != "custom_jvp_call" for inner in body.eqns)
+        and not _holds_a_custom_jvp(body)  # as a user's rule around JAX's function would
+    )
+
+
+def _holds_a_custom_jvp(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name == "custom_jvp_call"
+        or any(map(_holds_a_custom_jvp, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
     )

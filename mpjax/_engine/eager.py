@@ -6,6 +6,7 @@ branches. Their jaxprs are new objects at each call, so compiled programs are fo
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
@@ -111,6 +112,13 @@ def _equation_key(eqn: JaxprEqn) -> Hashable:
     return eqn.primitive, eqn.ctx, tuple(params)
 
 
+def _constant_key(value: Any) -> Hashable:
+    """The cache keeps the object alive, but a NumPy array may have been changed in place."""
+    if isinstance(value, jax.Array) or not hasattr(value, "__array__"):
+        return id(value), None
+    return id(value), hashlib.blake2b(np.asarray(value).tobytes()).digest()
+
+
 def _key(value: Any) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_key, value))
@@ -123,13 +131,13 @@ def _key(value: Any) -> Hashable:
         if isinstance(atom, Var):
             return numbers.setdefault(atom, len(numbers))
         is_number = not equations.shape(atom) and not isinstance(atom.val, jax.Array)
-        return np.asarray(atom.val).tobytes() if is_number else ("object", id(atom.val))
+        return np.asarray(atom.val).tobytes() if is_number else _constant_key(atom.val)
 
     def atoms(*items: Atom) -> Hashable:
         return tuple((atom.aval, identity(atom)) for atom in items)
 
     return (
-        tuple(map(id, jax_internals.consts_of(value))),  # the cache keeps such objects alive
+        tuple(map(_constant_key, jax_internals.consts_of(value))),
         atoms(*body.constvars, *body.invars),
         tuple((_equation_key(eqn), atoms(*eqn.invars, *eqn.outvars)) for eqn in body.eqns),
         atoms(*body.outvars),

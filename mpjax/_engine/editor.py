@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
+from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import DType
-from mpjax._engine.jaxprs import equations, kinds
+from mpjax._engine import refusals
+from mpjax._engine.jaxprs import equations, inlining
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
-from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
 
 if TYPE_CHECKING:
     from mpjax._engine.walk import Walk
+
+Run = TypeVar("Run", bound=Callable[..., None])
+
+
+def essential(run: Run) -> Run:
+    """Marks a pass that is no optimisation, and so runs under `passes=minimal` too."""
+    vars(run)["is_essential"] = True
+    return run
 
 
 class Note(NamedTuple):
@@ -31,98 +42,167 @@ class Note(NamedTuple):
 class Replacement:
     """The equations that take one equation's place. They must make all of its variables."""
 
-    def __init__(self, editor: Editor, original: JaxprEqn) -> None:
+    def __init__(
+        self, graph: Graph, original: JaxprEqn, absorbs: Iterable[JaxprEqn], ignores: Iterable[Atom]
+    ) -> None:
+        self.original, self.ignores = original, list(ignores)
+        self.absorbs = [eqn for eqn in dict.fromkeys(absorbs) if eqn is not original]
         self.eqns: list[JaxprEqn] = []
-        self._editor, self._original = editor, original
+        self.copies: set[Var] = set()
+        self.twins: dict[tuple[Atom, DType], Atom] = {}
+        self._graph = graph
 
     def add(self, *eqns: JaxprEqn) -> None:
         self.eqns += eqns
 
     def emit(self, primitive: Primitive, inputs: Sequence[Atom], out: Var, **params: Any) -> Var:
-        self.add(equations.beside(self._original, primitive, inputs, out, **params))
+        self.add(equations.beside(self.original, primitive, inputs, out, **params))
         return out
 
     def like(self, atom: Atom, dtype: DType | None = None) -> Var:
         """A new variable that stands for `atom`, in its dtype or another."""
         var = Var(atom.aval) if dtype is None else equations.retyped(atom, dtype)
-        self._editor.graph.share_facts(var, atom)
+        self._graph.share_facts(var, atom)
         return var
 
-    def narrow(self, atom: Atom, half: DType) -> Atom:
-        """A half copy. A value gets one at most, and none if it was just widened from one."""
-        if equations.dtype(atom) == half:
+    def copy(self, atom: Atom, dtype: DType) -> Atom:
+        """In that dtype. A value gets one such copy at most, and none if it was just widened."""
+        if equations.dtype(atom) == dtype:
             return atom
         if isinstance(atom, Literal):
-            return Literal(np.asarray(atom.val).astype(half), equations.retyped(atom, half).aval)
-        self.add(equations.conversion(self._original, atom, copy := self.like(atom, half)))
-        self._editor.copies.add(copy)
+            return Literal(np.asarray(atom.val).astype(dtype), equations.retyped(atom, dtype).aval)
+        self.add(equations.conversion(self.original, atom, copy := self.like(atom, dtype)))
+        self.copies.add(copy)
         return copy
 
+    def offer(self, twin: Var, out: Var) -> None:
+        """Lets `twin` serve as every copy of `out` in its dtype."""
+        self.twins[out, equations.dtype(twin)] = twin
+
     def convert(self, source: Atom, out: Var) -> None:
-        self.add(equations.conversion(self._original, source, out))
+        self.add(equations.conversion(self.original, source, out))
+
+    def splice(
+        self, traced: AnyJaxpr, inputs: Sequence[Atom], outs: Sequence[Var] = ()
+    ) -> list[Atom]:
+        """Adds the equations of a jaxpr, and returns its results. They are `outs`, if given."""
+        eqns, results = inlining.expand(self.original.replace(invars=list(inputs)), traced)
+        made, renamed = equations.producers(eqns), dict[Var, Var]()
+        for result, out in zip(results, outs, strict=False):
+            if isinstance(result, Var) and result in made and result not in renamed:
+                renamed[result] = out
+            else:
+                eqns.append(equations.beside(self.original, primitives.copy_p, [result], out))
+        for eqn in eqns:
+            outvars = [renamed.get(var, var) for var in eqn.outvars]
+            self.add(equations.substituted(eqn, renamed).replace(outvars=outvars))
+        return list(outs) or results
 
 
 class Editor:
-    """Collects one pass's changes, so that the graph stays as it was while the pass reads it."""
+    """Collects one pass's changes, so that the graph stays as it was while the pass reads it.
 
-    def __init__(self, name: str, graph: Graph, walk: Walk) -> None:
+    A change that no pass may make is left out, and its note then gives the reason.
+    """
+
+    def __init__(self, name: str, graph: Graph, walk: Walk, *, is_essential: bool = False) -> None:
         self.graph, self.walk = graph, walk
         self.notes: list[Note] = []
-        self.copies: set[Var] = set()
-        self._name = name
-        self._replacements: dict[JaxprEqn, Replacement] = {}
+        self._name, self._is_essential = name, is_essential
+        self._proposed: dict[Replacement, int] = {}  # with the place of its note
         self._eqns = graph.eqns
 
     def note(self, eqn: JaxprEqn, reason: str | None = None) -> None:
         """Records that the pass fired at an equation, or the reason that it declined."""
         self.notes.append(Note(self._name, eqn, self.graph.region(eqn), reason))
 
-    def drop(self, eqn: JaxprEqn) -> None:
-        """For an equation whose results a replacement has left unread."""
-        self._replacements[eqn] = Replacement(self, eqn)
+    def replace(
+        self,
+        eqn: JaxprEqn,
+        *,
+        absorbs: Iterable[JaxprEqn] = (),
+        ignores: Iterable[Atom] = (),
+        noted: JaxprEqn | None = None,
+    ) -> Replacement:
+        """Begins the replacement of an equation.
 
-    def replace(self, eqn: JaxprEqn, *, noted: JaxprEqn | None = None) -> Replacement:
+        Args:
+          absorbs: the earlier equations whose work it does too. Those that are then unread go.
+          ignores: the values that these read, and that the pass has shown to make no difference.
+          noted: the equation at which the pass is said to fire, if it is another.
+        """
+        new = Replacement(self.graph, eqn, absorbs, ignores)
+        self._proposed[new] = len(self.notes)
         self.note(noted or eqn)
-        replacement = self._replacements[eqn] = Replacement(self, eqn)
-        return replacement
+        return new
 
     def replace_all(self, eqns: Sequence[JaxprEqn]) -> None:
-        """For a pass that reorders equations. It makes its own notes."""
-        if len(eqns) != len(self._eqns) or any(map(lambda a, b: a is not b, eqns, self._eqns)):
+        """For a pass that reorders or regroups equations. It makes its own notes."""
+        if len(eqns) == len(self._eqns) and all(map(lambda a, b: a is b, eqns, self._eqns)):
+            return
+        if reason := refusals.of_new_order(self.graph, eqns, is_essential=self._is_essential):
+            self.notes = [note._replace(reason=note.reason or reason) for note in self.notes]
+        else:
             self._eqns = eqns
 
+    def trace(
+        self, fn: Callable[..., Sequence[Array]], avals: Sequence[Any], site: JaxprEqn
+    ) -> AnyJaxpr:
+        """A jaxpr to splice in at `site`, traced as that was."""
+        with jax_internals.as_when_traced(site):
+            return jax_internals.trace_on_types(fn, avals, self.graph.original)
+
     def finish(self) -> Graph:
-        if not self._replacements:
+        accepted = self._accepted()
+        if not accepted:
             is_same = self._eqns is self.graph.eqns
             return self.graph if is_same else self.graph.with_eqns(self._eqns)
-        eqns = []
-        for eqn in self._eqns:
-            eqns += self._replacements[eqn].eqns if eqn in self._replacements else [eqn]
-        return self.graph.with_eqns(_live(self._with_shared_copies(eqns), self.graph.outvars))
+        eqns = [e for eqn in self._eqns for e in (accepted[eqn].eqns if eqn in accepted else [eqn])]
+        absorbed = {var for new in accepted.values() for e in new.absorbs for var in e.outvars}
+        eqns = _with_shared_copies(eqns, accepted.values())
+        return self.graph.with_eqns(equations.live(eqns, self.graph.outvars, absorbed))
 
-    def _with_shared_copies(self, eqns: list[JaxprEqn]) -> list[JaxprEqn]:
-        known: dict[tuple[Atom, DType], Atom] = {}
-        renamed: dict[Var, Atom] = {}
-        kept = []
-        for eqn in eqns:
-            eqn = equations.substituted(eqn, renamed)
-            if equations.is_widening(eqn):
-                known[eqn.outvars[0], equations.dtype(eqn.invars[0])] = eqn.invars[0]
-            elif eqn.outvars and (copy := eqn.outvars[0]) in self.copies:
-                first = known.setdefault((eqn.invars[0], equations.dtype(copy)), copy)
-                if first is not copy:
-                    renamed[copy] = first
-                    continue
-            kept.append(eqn)
-        return kept
+    def _accepted(self) -> dict[JaxprEqn, Replacement]:
+        accepted: dict[JaxprEqn, Replacement] = {}
+        absorbed: set[JaxprEqn] = set()
+        for new in self._proposed:
+            is_claimed = new.original in absorbed or not accepted.keys().isdisjoint(
+                (new.original, *new.absorbs)
+            )
+            reason = refusals.of_replacement(self.graph, new, is_essential=self._is_essential)
+            if is_claimed or reason:
+                self._refuse(new, reason or refusals.CLAIMED)
+            else:
+                accepted[new.original] = new
+                absorbed.update(new.absorbs)
+        made: set[Atom] = {*self.graph.invars, *self.graph.original.constvars}
+        for eqn in self._eqns if accepted else ():
+            if eqn in accepted and not made.issuperset(equations.inputs_of(accepted[eqn].eqns)):
+                self._refuse(accepted.pop(eqn), refusals.UNMADE)
+            made.update(equations.producers(accepted[eqn].eqns) if eqn in accepted else eqn.outvars)
+        return accepted
+
+    def _refuse(self, new: Replacement, reason: str) -> None:
+        place = self._proposed[new]
+        self.notes[place] = self.notes[place]._replace(reason=reason)
 
 
-def _live(eqns: list[JaxprEqn], outvars: Sequence[Atom]) -> list[JaxprEqn]:
-    """Without the plain arithmetic that a replacement has left unread."""
-    needed, live = set(equations.variables(outvars)), []
-    for eqn in reversed(eqns):
-        is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
-        if not is_plain or eqn.effects or not needed.isdisjoint(eqn.outvars):
-            needed.update(equations.variables(eqn.invars))
-            live.append(eqn)
-    return live[::-1]
+def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) -> list[JaxprEqn]:
+    known: dict[tuple[Atom, DType], Atom] = {}
+    copies: set[Var] = set()
+    for new in changes:
+        known.update(new.twins)
+        copies.update(new.copies)
+    renamed: dict[Var, Atom] = {}
+    kept = []
+    for eqn in eqns:
+        eqn = equations.substituted(eqn, renamed)
+        if eqn.outvars and (copy := eqn.outvars[0]) in copies:
+            first = known.setdefault((eqn.invars[0], equations.dtype(copy)), copy)
+            if first is not copy:
+                renamed[copy] = first
+                continue
+        if equations.is_widening(eqn):
+            known[eqn.outvars[0], equations.dtype(eqn.invars[0])] = eqn.invars[0]
+        kept.append(eqn)
+    return kept

@@ -15,6 +15,7 @@ from mpjax._engine.passes import (
     selections,
     softmax,
     streams,
+    sums,
 )
 from mpjax._engine.walk import Pass
 
@@ -23,6 +24,7 @@ PASSES: tuple[Pass, ...] = (
     causal_masks.run,  # a causal mask is made where attention reads it
     attention.run,  # attention runs as one kernel, if the policy asks for that
     caches.run,  # half state is updated in half
+    sums.run,  # the cotangents of half weights are summed in fp32
     boundaries.run,  # activations cross loops and checkpoints in half
     streams.run,  # activations wait for their skip connections in half
     selections.run,  # ReLU and max pools work on half values

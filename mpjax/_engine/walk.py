@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.editor import Editor, Note
-from mpjax._engine.jaxprs import normal_form
+from mpjax._engine.jaxprs import calls, normal_form
 from mpjax._engine.jaxprs.graph import Graph, Place
 
 Pass: TypeAlias = Callable[[Graph, Editor], None]
@@ -37,19 +37,26 @@ class Walk:
         self._passes = tuple(passes)
         self._cache = weakref.WeakKeyDictionary() if cache is None else cache
 
-    def __call__(self, jaxpr: AnyJaxpr, place: Place, parent: Graph | None = None) -> Rewritten:
-        """`parent` may have worked out the graph of `jaxpr` already."""
+    def __call__(self, jaxpr: AnyJaxpr, place: Place) -> Rewritten:
         known, key = self._cache.setdefault(jaxpr, {}), (self._passes, place)
         if key not in known:
-            graph = parent.nested(jaxpr, place) if parent else Graph(normal_form.of(jaxpr), place)
-            known[key] = self._rewrite(jaxpr, graph)
+            known[key] = self._rewrite(jaxpr, Graph.of(normal_form.of(jaxpr, place.region), place))
         done = known[key]
         return done._replace(jaxpr=jaxpr) if done.jaxpr is None else done
 
     def _rewrite(self, jaxpr: AnyJaxpr, original: Graph) -> Rewritten:
         graph, notes = original, list[Note]()
+        may_optimise = any(
+            region.origin is not None and not region.is_minimal
+            for eqn in graph.eqns
+            for region in calls.regions_in(graph.region(eqn), eqn)
+        )
         for run in self._passes:
-            editor = Editor(run.__module__.rpartition(".")[2], graph, self)
+            is_essential = getattr(run, "is_essential", False)
+            if not (is_essential or may_optimise):
+                continue
+            name = run.__module__.rpartition(".")[2]
+            editor = Editor(name, graph, self, is_essential=is_essential)
             run(graph, editor)
             graph = editor.finish()
             notes += editor.notes

@@ -17,6 +17,7 @@ from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, FLOAT32, HALF
 from mpjax._engine.jaxprs import calls, flags, inlining, matmuls, normal_form, regions, verdicts
 from mpjax._engine.jaxprs.graph import Graph, Place
+from mpjax._engine.jaxprs.regions import MINIMAL
 from mpjax._engine.primitives import scaled
 from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
@@ -54,8 +55,10 @@ class Interpreter:
     depth: int = 0
 
     def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Any], place: Place) -> list[Any]:
-        form = normal_form.compute(jaxpr, inlining.is_plain_when_not_differentiated)
-        frame = _Frame(self.plan, self.evaluator, self.survey, self.depth, graph=Graph(form, place))
+        form = normal_form.compute(jaxpr, place.region, inlining.is_plain_when_not_differentiated)
+        frame = _Frame(
+            self.plan, self.evaluator, self.survey, self.depth, graph=Graph.of(form, place)
+        )
         return frame.evaluate(jax_internals.consts_of(jaxpr), inputs)
 
 
@@ -84,7 +87,12 @@ class _Frame(Interpreter):
                 values.update(zip(eqn.outvars, self._known_results(eqn, operands), strict=True))
             else:
                 varying.append(eqn)
-        norms = {norm.eqns[-1]: norm for norm in folding.find_norms(varying, flat.outvars, values)}
+        norms = {}
+        for norm in folding.find_norms(varying, flat.outvars, values):
+            if any(map(self.graph.is_minimal, filter(None, (*norm.eqns, norm.matmul)))):
+                self.survey.norms.append((dataclasses.replace(norm, obstacle=MINIMAL), None, None))
+            else:
+                norms[norm.eqns[-1]] = norm
         absorbed = {eqn for norm in norms.values() for eqn in (*norm.eqns, norm.matmul)}
         for eqn in varying:
             if eqn in norms:
@@ -122,7 +130,7 @@ class _Frame(Interpreter):
             1,
             table.shape[1],
         )
-        if not (takes_rows and region.is_half and table.dtype == FLOAT32):
+        if not (takes_rows and region.is_half and table.dtype == FLOAT32) or region.is_minimal:
             return None
         half = region.compute
         if not _is_exact(eqn.params["fill_value"], half):

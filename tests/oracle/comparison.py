@@ -37,7 +37,7 @@ class Reference:
         """Returns the largest error, as a share of the error allowed.
 
         Args:
-          lower: also require the matmuls of the lowered program to be half, or of a dtype in `also`.
+          lower: also require the lowered matmuls to be half, or of a dtype in `also`.
           compile: also judge what XLA computes.
           forward: a jaxpr that gives the last results in another way.
         """

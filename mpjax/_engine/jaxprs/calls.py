@@ -11,6 +11,7 @@ from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.jaxprs import equations, kinds
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.regions import Region
 
 
 class Body(NamedTuple):
@@ -68,6 +69,14 @@ def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     for body in bodies(eqn):
         for inner in jax_internals.body_of(body.jaxpr).eqns:
             yield from steps(inner)
+
+
+def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
+    """An equation's own region, and those of the equations that it holds at any depth."""
+    yield region
+    for body in bodies(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
+        for inner in jax_internals.body_of(body.jaxpr).eqns:
+            yield from regions_in(region.of(inner), inner)
 
 
 def holds_a_matmul(eqn: JaxprEqn) -> bool:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._dtypes import FLOAT32, HALF, DType
+from mpjax._engine.jaxprs import kinds
+from mpjax._engine.jaxprs.kinds import Kind
 
 Atom: TypeAlias = Var | Literal
 Readers: TypeAlias = dict[Atom, list[JaxprEqn | None]]
@@ -42,9 +44,13 @@ def dtype(atom: Atom) -> Any:
     return getattr(atom.aval, "dtype", None)
 
 
+def is_array(atom: Atom) -> bool:
+    """False for a Ref, which has a dtype too."""
+    return isinstance(atom.aval, ShapedArray)
+
+
 def is_float32(atom: Atom) -> bool:
-    """True for arrays alone, so not for a Ref."""
-    return isinstance(atom.aval, ShapedArray) and dtype(atom) == FLOAT32
+    return is_array(atom) and dtype(atom) == FLOAT32
 
 
 def is_inexact(atom: Atom) -> bool:
@@ -128,6 +134,20 @@ def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
     made = producers(eqns)
     read = (var for eqn in eqns for var in variables(eqn.invars) if var not in made)
     return list(dict.fromkeys(read))
+
+
+def live(
+    eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], spare: Container[Var] = ()
+) -> list[JaxprEqn]:
+    """Without the unread equations that are plain arithmetic, or make the `spare` variables."""
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
+        may_go = (is_plain or any(var in spare for var in eqn.outvars)) and not eqn.effects
+        if not may_go or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
 
 
 def jaxpr_of(

@@ -30,7 +30,6 @@ class Role(enum.Flag):
     WIDE = enum.auto()  # a result of an fp32 rule or island
     HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved
     HELD_IN_FLOAT16 = enum.auto()
-    REVISED = enum.auto()  # arithmetic on such elements, with no matmul or reduction since
 
     @property
     def ancestry(self) -> "Role":
@@ -49,7 +48,7 @@ class Role(enum.Flag):
 INPUT = Role.DATA | Role.EXACT
 PARAMETER = Role.PARAMETERS | Role.EXACT
 HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}
-FROM_STATE = Role.HELD_IN_BFLOAT16 | Role.HELD_IN_FLOAT16 | Role.REVISED
+FROM_STATE = Role.HELD_IN_BFLOAT16 | Role.HELD_IN_FLOAT16
 
 
 class Use(enum.Flag):

@@ -42,7 +42,7 @@ _TABLE = {
         broadcast_in_dim concatenate copy pad pvary reshape rev sharding_constraint slice split
         squeeze stack stop_gradient tile transpose unstack
     """,
-    K.LAYOUT | K.PINNED: "dynamic_slice dynamic_update_slice gather name reshard",
+    K.LAYOUT | K.PINNED: "dynamic_slice dynamic_update_slice gather name reshard with_tangent",
     K.ELEMENTWISE: """
         abs and ceil complex eq floor ge gt integer_pow is_finite le lt ne not
         one_minus_square or rem round sign square xor

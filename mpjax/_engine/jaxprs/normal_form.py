@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.jaxprs import calls, equations, inlining, regions
+from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.primitives.relu import relu_p
 
 COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})
@@ -24,16 +25,19 @@ class NormalForm(NamedTuple):
     consts: Mapping[Var, Any]
 
 
-_cache: weakref.WeakKeyDictionary[AnyJaxpr, NormalForm] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[AnyJaxpr, dict[bool, NormalForm]] = weakref.WeakKeyDictionary()
 
 
-def of(jaxpr: AnyJaxpr) -> NormalForm:
-    if jaxpr not in _cache:
-        _cache[jaxpr] = compute(jaxpr, inlining.is_plain)
-    return _cache[jaxpr]
+def of(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
+    known = _cache.setdefault(jaxpr, {})
+    if region.is_minimal not in known:
+        known[region.is_minimal] = compute(jaxpr, region, inlining.is_plain)
+    return known[region.is_minimal]
 
 
-def compute(jaxpr: AnyJaxpr, should_inline: Callable[[JaxprEqn], bool]) -> NormalForm:
+def compute(
+    jaxpr: AnyJaxpr, region: Region, should_inline: Callable[[JaxprEqn], bool]
+) -> NormalForm:
     body = jax_internals.body_of(jaxpr)
     inlined, outvars = inlining.inline(body.eqns, body.outvars, should_inline)
     eqns, parameters = [], set[Var]()
@@ -41,18 +45,18 @@ def compute(jaxpr: AnyJaxpr, should_inline: Callable[[JaxprEqn], bool]) -> Norma
         if regions.marks_a_parameter(eqn):
             parameters.update(equations.variables(eqn.invars))
         else:
-            eqns.append(_respelled(eqn))
+            eqns.append(_respelled(eqn, region))
     normal = body.replace(eqns=eqns, outvars=outvars, debug_info=body.debug_info)
     consts = dict(zip(body.constvars, jax_internals.consts_of(jaxpr), strict=False))
     return NormalForm(normal, frozenset(parameters), consts)
 
 
-def _respelled(eqn: JaxprEqn) -> JaxprEqn:
+def _respelled(eqn: JaxprEqn, region: Region) -> JaxprEqn:
     if eqn.primitive.name in COMMUTATIVE:
         first, second = eqn.invars
         if equations.size(first) < equations.size(second):
             return eqn.replace(invars=[second, first])
-    elif _is_relu(eqn):
+    elif _is_relu(eqn) and not region.of(eqn).is_minimal:
         return equations.beside(eqn, relu_p, eqn.invars, *eqn.outvars)
     return eqn
 

@@ -9,15 +9,16 @@ stands. A pattern says nothing of parameters or shapes: the pass must check all 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from mpjax._engine.jaxprs import kinds, normal_form
 from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.graph import View
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.view import View
 
 Pattern: TypeAlias = "Op | Either | str"
-Match: TypeAlias = dict[str, Any]  # values by their strings, and equations by their `bind`
+# Values by their strings, equations by their `bind`, and all the equations under "steps".
+Match: TypeAlias = dict[str, Any]
 
 
 class Op:
@@ -31,17 +32,20 @@ class Either:
 
 
 def match(view: View, atom: Atom, pattern: Pattern) -> Match | None:
-    return next(_matches(view, atom, pattern, {}), None)
+    return next(_matches(view, atom, pattern, {"steps": ()}), None)
 
 
 def _matches(view: View, atom: Atom, pattern: Pattern, found: Match) -> Iterator[Match]:
     if isinstance(pattern, str):
-        if pattern not in found or is_same_value(view, found[pattern], atom):
-            yield {pattern: atom, **found}
+        if pattern not in found:
+            yield {**found, pattern: atom}
+        elif (steps := _steps_to_one_value(view, found[pattern], atom)) is not None:
+            yield {**found, "steps": (*found["steps"], *steps)}
     elif isinstance(pattern, Either):
         for choice in pattern.choices:
             yield from _matches(view, atom, choice, found)
     elif (eqn := view.producer(atom)) is not None and eqn.primitive.name == pattern.primitive:
+        found = {**found, "steps": (*found["steps"], eqn)}
         if pattern.bind is not None:
             if found.get(pattern.bind, eqn) is not eqn:
                 return
@@ -62,15 +66,15 @@ def _all(
         yield from _all(view, atoms[1:], patterns[1:], more)
 
 
-def is_same_value(view: View, first: Atom, second: Atom) -> bool:
-    """Whether they are one variable, or one variable laid out twice in the same way."""
-    if first is second:
-        return isinstance(first, Var)
-    a, b = view.producer(first), view.producer(second)
-    if a is None or b is None or not kinds.is_a(a, Kind.LAYOUT):
-        return False
-    return (
-        (a.primitive, a.params, len(a.invars)) == (b.primitive, b.params, len(b.invars))
-        and len(a.outvars) == 1
-        and all(is_same_value(view, *pair) for pair in zip(a.invars, b.invars, strict=True))
-    )
+def _steps_to_one_value(view: View, first: Atom, second: Atom) -> list[JaxprEqn] | None:
+    """`None` unless they are one variable, or one variable laid out twice in the same way."""
+    steps = []
+    while first is not second:
+        a, b = view.producer(first), view.producer(second)
+        if a is None or b is None or (a.primitive, a.params) != (b.primitive, b.params):
+            return None
+        if not kinds.is_a(a, Kind.LAYOUT) or {len(a.invars), len(b.invars), len(a.outvars)} != {1}:
+            return None
+        steps += [a, b]
+        first, second = a.invars[0], b.invars[0]
+    return steps if isinstance(first, Var) else None

@@ -25,6 +25,7 @@ from mpjax._context import TraceContext
 from mpjax._dtypes import HALF, DType, cast, is_float
 from mpjax._rules import Path, Rules, RuleSet
 
+MINIMAL = "its policy has passes=minimal"  # as a reason to decline
 _PREFIX = "mpjax."
 _PARAMETER, _STORE = "mpjax.parameter", "mpjax.store"
 # Profilers give these two characters a meaning of their own.
@@ -52,6 +53,7 @@ class Region(NamedTuple):
     in_solver: bool = False
     backward: bool = False  # inside a custom backward rule
     why_not_float8: str | None = None  # whatever its layers are like
+    is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
 
     @property
     def compute(self) -> DType:
@@ -79,15 +81,18 @@ def _inside(region: Region, scopes: tuple[str, ...]) -> Region:
         if label == "path":
             region = region._replace(path=text, from_function=False)
         elif text:
-            region = _begin(region, Origin(label), _policy.get_policy(text.translate(_FROM_SCOPE)))
+            region = _begin(region, Origin(label), _policy.parse(text.translate(_FROM_SCOPE)))
     return region
 
 
 def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
     least = lax.Precision.HIGH if policy.compute_dtype in HALF else outer.least_precision
     fixed = {Origin.ISLAND: lax.Precision.HIGHEST, Origin.INITIALIZER: None}
+    options = _policy.options_of(policy)
     return outer._replace(
-        policy=_policy.options_of(policy),
+        policy=options,
+        is_minimal=options.minimal_passes
+        or (outer.is_minimal and policy.compute_dtype not in HALF),
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

@@ -6,15 +6,17 @@ the model mixes an fp32 array into it. Such a value is `ROUNDED` here, and becom
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, verdicts
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
+from mpjax._engine.jaxprs.flow import Flow, Node
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._engine.jaxprs.verdicts import Verdict
@@ -28,59 +30,72 @@ _NOT_FROM_STATE = ~flags.FROM_STATE
 _NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.PROMOTED | Role.UNFIT | Role.WIDE
 
 
-def lookup(found: dict[Var, Role], atom: Atom) -> Role:
+def lookup(graph: Graph, atom: Atom) -> Role:
     if isinstance(atom, Literal):
         if equations.shape(atom):
             return flags.INPUT
         is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
         return Role.UNFIT if is_huge else Role.CONSTANT
-    return found.get(atom, flags.INPUT)
+    return flags.PARAMETER if atom in graph.parameters else graph.roles.get(atom, flags.INPUT)
 
 
-class Found(NamedTuple):
-    roles: dict[Var, Role]
-    verdicts: dict[Var, Verdict]  # by the result of each matmul
+def infer(graph: Graph) -> None:
+    graph.roles.update(zip(graph.invars, graph.place.roles or (), strict=False))
+    _add_steps(flow := _flow(), graph)
+    flow.solve()
 
 
-def infer(graph: Graph) -> Found:
-    found = dict(zip(graph.invars, graph.place.roles or (), strict=False))
-    found.update(dict.fromkeys(graph.parameters, flags.PARAMETER))
-    decided = {}
+def infer_inside(graph: Graph, call: JaxprEqn) -> None:
+    _add_call(flow := _flow(settled=graph), graph, call)
+    flow.solve()
+
+
+def _flow(settled: Graph | None = None) -> Flow[Role]:
+    return Flow(lambda graph: graph.roles, lookup, settled)
+
+
+def _add_steps(flow: Flow[Role], graph: Graph) -> None:
     for eqn in graph.eqns:
-        operands = [lookup(found, atom) for atom in eqn.invars]
-        ancestry = flags.union(operands, Role.CONSTANT).ancestry
         if kinds.is_a(eqn, Kind.CALL):
-            results = through_call(graph, eqn, operands)[1]
-        elif kinds.is_a(eqn, Kind.MATMUL):
-            verdict = decided[eqn.outvars[0]] = verdicts.decide(graph, eqn, operands)
-            results = [ancestry | Role.LAYERS | _of_matmul(graph, eqn, verdict)]
+            _add_call(flow, graph, eqn)
         else:
-            held = _contents(graph, eqn, operands) & _NOT_FROM_STATE | _of_state(
-                graph, eqn, operands
-            )
-            results = [ancestry | held] * len(eqn.outvars)
-        for var, role in zip(eqn.outvars, results, strict=True):
-            found.setdefault(var, role)
-    return Found(found, decided)
+            flow.step([(graph, atom) for atom in eqn.invars], functools.partial(_step, graph, eqn))
 
 
-def through_call(
-    graph: Graph, eqn: JaxprEqn, operands: list[Role]
-) -> tuple[list[Role], list[Role]]:
-    """The roles of a call's operands, with those of a loop's next turn; and of its results."""
-    while True:
-        bodies = [body for body in calls.bodies(eqn) if body.gives_results]
-        unknown = flags.union(operands, flags.INPUT).ancestry | Role.EXACT
-        results = [Role.CONSTANT if bodies else unknown] * len(eqn.outvars)
-        for body in bodies:
-            inner = graph.nested(body.jaxpr, graph.place_inside(eqn, body, operands))
-            results = [a | inner.role(b) for a, b in zip(results, inner.outvars, strict=True)]
-        looped = list(operands)
-        for operand, result in calls.carries(eqn):
-            results[result] = looped[operand] = operands[operand] | results[result]
-        if looped == operands:
-            return operands, results
-        operands = looped
+def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
+    operands = [lookup(graph, atom) for atom in eqn.invars]
+    role = flags.union(operands, Role.CONSTANT).ancestry
+    if kinds.is_a(eqn, Kind.MATMUL):
+        verdict = graph.verdicts[eqn.outvars[0]] = verdicts.decide(graph, eqn, operands)
+        role |= Role.LAYERS | _of_matmul(graph, eqn, verdict)
+    else:
+        role |= _contents(graph, eqn, operands) & _NOT_FROM_STATE | _of_state(graph, eqn, operands)
+    return [((graph, var), role) for var in eqn.outvars]
+
+
+def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
+    nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
+    giving = [inner for body, inner in nested if body.gives_results]
+    for body, inner in nested:
+        for n, var in zip(body.operands or (), inner.invars, strict=False):
+            flow.link((graph, eqn.invars[n]), (inner, var))
+        _add_steps(flow, inner)
+    for body, inner in nested:
+        for n, var in zip(body.operands or (), inner.invars, strict=False):
+            if n in carries:  # the next turn reads what this one gives
+                flow.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
+    for inner in giving:
+        for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
+            flow.link((inner, atom), (graph, var))
+    for n, result in carries.items():
+        flow.link((graph, eqn.invars[n]), (graph, eqn.outvars[result]))
+    if not giving:
+        flow.step([(graph, atom) for atom in eqn.invars], functools.partial(_unknown, graph, eqn))
+
+
+def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
+    role = flags.union(map(graph.role, eqn.invars), flags.INPUT).ancestry | Role.EXACT
+    return [((graph, var), role) for var in eqn.outvars]
 
 
 def _of_matmul(graph: Graph, eqn: JaxprEqn, verdict: Verdict) -> Role:
@@ -96,14 +111,10 @@ def _of_state(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
         half = equations.dtype(eqn.invars[0])
         is_state = flags.STORED_IN[half] in graph.use(eqn.outvars[0])
         return flags.HELD_IN[half] if is_state else Role.CONSTANT
-    held = flags.union(roles, Role.CONSTANT) & flags.FROM_STATE
-    if (
-        not held
-        or kinds.is_a(eqn, Kind.REDUCTION)
-        or not any(map(equations.is_float32, eqn.outvars))
-    ):
+    is_moved = kinds.moves(eqn) or equations.is_conversion(eqn)
+    if not (is_moved and any(map(equations.is_float32, eqn.outvars))):
         return Role.CONSTANT
-    return held if kinds.moves(eqn) or equations.is_conversion(eqn) else Role.REVISED
+    return flags.union(roles, Role.CONSTANT) & flags.FROM_STATE
 
 
 def _contents(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:

@@ -7,8 +7,8 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs import equations, inlining, patterns
 from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.graph import View
 from mpjax._engine.jaxprs.patterns import Either, Op, Pattern
+from mpjax._engine.jaxprs.view import View
 
 _EXP = Either(Op("exp", Op("sub", "logits", "shift"), bind="exp"), Op("exp", "logits", bind="exp"))
 
@@ -34,6 +34,8 @@ class Softmax(NamedTuple):
     masks: list[Atom]  # its `where`, if it has one
     axes: tuple[int, ...]
     body: list[JaxprEqn]  # of a call; they make the logits and the mask from its operands
+    steps: tuple[JaxprEqn, ...] = ()  # in the graph
+    shifts: tuple[Atom, ...] = ()  # taken from each row's logits, which changes no weight
 
 
 def is_call(eqn: JaxprEqn) -> bool:
@@ -47,7 +49,7 @@ def ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
             [eqn], eqn.outvars, lambda e: e is eqn or inlining.is_plain(e)
         )
         found = _match(View(eqns, outvars), outvars[0])
-        return found and found._replace(body=eqns)
+        return found and found._replace(body=eqns, steps=(eqn,), shifts=())
     return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
 
 
@@ -72,4 +74,5 @@ def _match(view: View, out: Atom) -> Softmax | None:
         )
         and all(view.constant(found[name]) == 0 for name in ("fill", "skipped") if masks)
     )
-    return Softmax(logits, masks, axes, []) if is_softmax else None
+    shifts = (found["shift"],) if "shift" in found else ()
+    return Softmax(logits, masks, axes, [], found["steps"], shifts) if is_softmax else None

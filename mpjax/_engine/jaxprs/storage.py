@@ -6,7 +6,7 @@ from mpjax._dtypes import BFLOAT16
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
-from mpjax._engine.jaxprs.regions import Region
+from mpjax._engine.jaxprs.regions import MINIMAL, Region
 
 
 def is_activation(atom: Atom, role: Role) -> bool:
@@ -24,6 +24,8 @@ def obstacle(
     role: Role, use: Use, region: Region, *, is_rounded_anyway: bool = False
 ) -> str | None:
     """Why an activation must stay fp32. `is_rounded_anyway` if its half copy is sure to fit."""
+    if region.is_minimal:
+        return MINIMAL
     if not region.is_half or Role.WIDE in role or Use.BY_FLOAT32_REGION in use:
         return "an fp32 rule or island makes or reads it"
     if Use.MATMUL not in use:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from mpjax._dtypes import BFLOAT16, FLOAT16, DType
-from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, regions, verdicts
+from mpjax._engine.jaxprs import anchors, calls, equations, flags, kinds, matmuls, regions, verdicts
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Use
+from mpjax._engine.jaxprs.flow import Flow, Node
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Origin
 
@@ -26,44 +28,63 @@ def half_that_all_read(use: Use) -> DType | None:
     return next((half for half, way in READ_AS.items() if use & flags.READINGS == way), None)
 
 
-def infer(graph: Graph) -> dict[Var, Use]:
-    found: dict[Var, Use] = {}
+def infer(graph: Graph) -> None:
+    flow, given = _flow(), graph.place.uses
+    for n, atom in enumerate(graph.outvars):
+        flow.seed((graph, atom), given if isinstance(given, Use) else given[n])
+    _add_steps(flow, graph)
+    flow.solve()
 
-    def note(atoms: list[Atom], uses: list[Use]) -> None:
-        for atom, use in zip(atoms, uses, strict=True):
-            if isinstance(atom, Var):
-                found[atom] = found.get(atom, Use.NONE) | use
 
-    given = graph.place.uses
-    note(list(graph.outvars), [given] * len(graph.outvars) if isinstance(given, Use) else [*given])
+def infer_inside(graph: Graph, call: JaxprEqn) -> None:
+    _add_call(flow := _flow(settled=graph), graph, call)
+    flow.solve()
+
+
+def _flow(settled: Graph | None = None) -> Flow[Use]:
+    return Flow(lambda graph: graph.uses, lambda graph, atom: graph.use(atom), settled)
+
+
+def _add_steps(flow: Flow[Use], graph: Graph) -> None:
     for eqn in reversed(graph.eqns):
-        results = [found.get(var, Use.NONE) for var in eqn.outvars]
         if kinds.is_a(eqn, Kind.CALL):
-            note(eqn.invars, through_call(graph, eqn, results)[0])
-        elif any(results) or eqn.effects:
-            result = flags.union(results, Use.NONE)
-            use = _with_stores(graph, eqn, _of_operands(graph, eqn, result), result)
-            note(eqn.invars, [use] * len(eqn.invars))
-    return found
+            _add_call(flow, graph, eqn)
+        else:
+            flow.step([(graph, var) for var in eqn.outvars], functools.partial(_step, graph, eqn))
 
 
-def through_call(graph: Graph, eqn: JaxprEqn, results: list[Use]) -> tuple[list[Use], list[Use]]:
-    """The uses of a call's operands; and of its results, with those of a loop's next turn."""
-    while True:
-        operands = [Use.NONE] * len(eqn.invars)
-        for body in calls.bodies(eqn):
-            inner = graph.nested(body.jaxpr, graph.place_inside(eqn, body, result_uses=results))
-            inputs = [inner.use(var) for var in inner.invars]
-            if body.operands is None:
-                operands = [flags.union(inputs, flags.OUTPUT)] * len(operands)
-            for index, use in zip(body.operands or (), inputs, strict=False):
-                operands[index] |= use
-        looped = list(results)
-        for operand, result in calls.carries(eqn):
-            operands[operand] = looped[result] = operands[operand] | results[result]
-        if looped == results:
-            return operands, results
-        results = looped
+def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
+    result = flags.union(map(graph.use, eqn.outvars), Use.NONE)
+    if not (result or eqn.effects):
+        return []
+    use = _with_stores(graph, eqn, _of_operands(graph, eqn, result), result)
+    return [((graph, atom), use) for atom in eqn.invars]
+
+
+def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
+    nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
+    giving = [inner for body, inner in nested if body.gives_results]
+    for body, inner in nested:
+        for n, atom in enumerate(inner.outvars):
+            for var in [eqn.outvars[n]] if body.gives_results else eqn.outvars:
+                flow.link((graph, var), (inner, atom))
+            if not body.gives_results:
+                flow.seed((inner, atom), flags.OUTPUT)
+        _add_steps(flow, inner)
+    for body, inner in nested:
+        for n, var in zip(body.operands or (), inner.invars, strict=False):
+            if n in carries:  # the next turn reads what this one gives
+                flow.link((inner, var), (giving[0], giving[0].outvars[carries[n]]))
+    for body, inner in nested:
+        for place, var in enumerate(inner.invars):
+            for atom in eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]:
+                flow.link((inner, var), (graph, atom))
+    for n, result in carries.items():
+        flow.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
+    # A rule may read any operand, and is traced only later.
+    if anchors.has_own_rule(eqn) or any(body.operands is None for body, _ in nested):
+        for atom in eqn.invars:
+            flow.seed((graph, atom), Use.AS_FLOAT32 | Use.FLOAT32_RESULT)
 
 
 def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -76,8 +97,9 @@ def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
-    if is_a_store(graph, eqn) and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
-        return use & ~flags.READINGS | READ_AS[half] | flags.STORED_IN[half]
+    if equations.is_conversion(eqn) and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
+        use = use & ~flags.READINGS | READ_AS[half]
+        use |= flags.STORED_IN[half] if is_a_store(graph, eqn) else Use.NONE
     if result & flags.STORES and (kinds.moves(eqn) or equations.is_conversion(eqn)):
         return use | result & flags.STORES
     return use

@@ -36,6 +36,11 @@ class Verdict(NamedTuple):
     float8_weight: int | None = None  # if it runs in fp8, the operand that is its weight
     why_not_float8: str | None = None  # if its policy asks for fp8
 
+    @property
+    def prescales(self) -> tuple[float, float]:
+        """The factor of each operand. A weight takes none."""
+        return (1.0, self.prescale) if self.weights == (True, False) else (self.prescale, 1.0)
+
 
 def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Verdict:
     region, use = graph.region(eqn), graph.use(eqn.outvars[0])

@@ -10,27 +10,31 @@ mask, or one half bias.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32
 from mpjax._engine import devices
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, inlining
+from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.attention import axes, candidates, masking, reading
 from mpjax._engine.jaxprs.attention.axes import Axis, Layout
 from mpjax._engine.jaxprs.attention.candidates import Candidate
 from mpjax._engine.jaxprs.attention.masking import Form, Masking
 from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.attention.reading import Attention, Declined, Operand
+from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.primitives.attention import blind_rows, kernels, rules, unfused
 from mpjax._engine.primitives.define import to
+from mpjax._engine.primitives.scale import scale_p
 
 
 class _Layouts(NamedTuple):
@@ -76,21 +80,42 @@ def _fuse(
         return [to(result, equations.dtype(out))]
 
     try:
-        with jax_internals.as_when_traced(found.result.eqn):
-            traced = jax_internals.trace_on_types(attend, avals, graph.original)
+        traced = edit.trace(attend, avals, found.result.eqn)
     except jax_internals.ShardingTypeError:
         traced = None
     if traced is None or traced.out_avals[0].str_short() != equations.aval(out).str_short():
         raise Declined("its explicit shardings do not survive the kernel's layout")
-    for eqn in attention.replaced:
-        edit.drop(eqn)
-    new = edit.replace(found.result.eqn, noted=found.scores)
+    absorbs, ignores = _accounted(found, attention)
+    new = edit.replace(found.result.eqn, absorbs=absorbs, ignores=ignores, noted=found.scores)
     new.add(*found.softmax.body)
-    inputs = [*(new.narrow(x.atom, attention.half) for x in halves), *(x.atom for x in others)]
-    eqns, (result,) = inlining.expand(found.result.eqn.replace(invars=inputs), traced)
-    new.add(
-        *(eqn.replace(outvars=[out if v is result else v for v in eqn.outvars]) for eqn in eqns)
-    )
+    factors = (*attention.prescales, 1.0)[-len(halves) :]
+    inputs = [
+        new.copy(x if n == 1 else new.emit(scale_p, [x], new.like(x), factor=n), attention.half)
+        for (x, *_), n in zip(halves, factors, strict=True)
+    ]
+    first = len(new.eqns)
+    new.splice(traced, [*inputs, *(x.atom for x in others)], [out])
+    for var in equations.producers(new.eqns[first:]):
+        graph.share_facts(var, out)
+
+
+def _accounted(found: Candidate, attention: Attention) -> tuple[list[JaxprEqn], list[Atom]]:
+    """The equations that the kernel stands for, and the values that it may do without."""
+    masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
+    operands = attention.query, attention.key, attention.value, *masks
+    eqns = [
+        found.scores,
+        *found.softmax.steps,
+        *(step.eqn for step in (*found.before, *found.after)),
+    ]
+    eqns += [eqn for operand in operands for eqn in operand.steps]
+    fills = [stage.fill for stage in attention.stages if stage.fill is not None]
+    inner = set(found.softmax.body)
+    return [eqn for eqn in eqns if eqn not in inner], [
+        *found.softmax.shifts,
+        *fills,
+        *(x.atom for x in masks),
+    ]
 
 
 def _shared(attention: Attention) -> list[Axis]:
@@ -153,7 +178,8 @@ def _attend(
     types = list(map(jax.typeof, (query, key, value, *mask)))
     if reason := kernels.obstacle(devices.of(types[0]), *types):
         raise Declined(reason)
-    kernel = unfused.Attention(attention.scale * masks.scale, masks.form is Form.CAUSAL)
+    scale = attention.scale * masks.scale / math.prod(attention.prescales)
+    kernel = unfused.Attention(scale, masks.form is Form.CAUSAL)
     if rows is None:
         result = rules.bind(kernel, query, key, value)
     else:

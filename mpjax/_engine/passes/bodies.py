@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import map_leaves
-from mpjax._engine.editor import Editor
+from mpjax._engine.editor import Editor, essential
 from mpjax._engine.jaxprs import calls, flags, float8_layers, kinds, tracing
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.graph import Graph, Place
@@ -25,6 +25,7 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.walk import Walk
 
 
+@essential
 def run(graph: Graph, edit: Editor) -> None:
     edit.replace_all([_enter(graph, edit, eqn) for eqn in graph.eqns])
 
@@ -39,7 +40,7 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
         return eqn
 
     def rewrite(body: Body) -> AnyJaxpr:
-        done = edit.walk(body.jaxpr, graph.place_inside(eqn, body), graph)
+        done = edit.walk(body.jaxpr, graph.place_inside(eqn, body))
         edit.notes += done.notes
         return done.jaxpr
 

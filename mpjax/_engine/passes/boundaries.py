@@ -16,11 +16,9 @@ from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import DType
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import calls, equations, kinds, roles, storage, uses
+from mpjax._engine.jaxprs import calls, equations, kinds, storage, uses
 from mpjax._engine.jaxprs.calls import Body
-from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.flags import Role, Use
-from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.graph import Graph, Port
 from mpjax._engine.jaxprs.kinds import Kind
 
 Halves = dict[int, DType]  # by the index of an operand or result
@@ -40,11 +38,10 @@ def choose(
     is_boundary = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in ("scan", "while")
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
-    operand_roles, result_roles = roles.through_call(graph, eqn, [*map(graph.role, eqn.invars)])
-    operand_uses, result_uses = uses.through_call(graph, eqn, [*map(graph.use, eqn.outvars)])
     region = graph.region(eqn)
 
-    def half_for(atom: Atom, role: Role, use: Use) -> DType | None:
+    def half_for(port: Port) -> DType | None:
+        atom, role, use, _ = port
         if not storage.is_activation(atom, role):
             return None
         if half := uses.half_that_all_read(use):
@@ -53,12 +50,11 @@ def choose(
             decline(eqn, reason)
         return None if reason else region.compute
 
-    facts = zip(eqn.outvars, result_roles, result_uses, strict=True)
-    results = {n: half for n, each in enumerate(facts) if (half := half_for(*each))}
-    carries = dict(calls.carries(eqn))
-    operands = {n: results[result] for n, result in carries.items() if result in results}
-    for index, each in enumerate(zip(eqn.invars, operand_roles, operand_uses, strict=True)):
-        if index >= constants(eqn) and index not in carries and (half := half_for(*each)):
+    inputs, outputs = graph.ports(eqn)
+    results = {n: half for n, port in enumerate(outputs) if (half := half_for(port))}
+    operands = {n: results[result] for n, result in calls.carries(eqn) if result in results}
+    for index in range(constants(eqn), len(inputs)):
+        if not inputs[index].is_carried and (half := half_for(inputs[index])):
             operands[index] = half
     return operands, results
 
@@ -73,7 +69,7 @@ def constants(eqn: JaxprEqn) -> int:
 def narrow(edit: Editor, eqn: JaxprEqn, operands: Halves, results: Halves) -> None:
     """Makes these operands and results of a call half, and casts them on both sides."""
     new = edit.replace(eqn)
-    inputs = [new.narrow(x, operands[n]) if n in operands else x for n, x in enumerate(eqn.invars)]
+    inputs = [new.copy(x, operands[n]) if n in operands else x for n, x in enumerate(eqn.invars)]
     outputs = [new.like(x, results[n]) if n in results else x for n, x in enumerate(eqn.outvars)]
     narrowed = calls.map_bodies(eqn, lambda body: _with_casts(eqn, body, operands, results))
     new.add(narrowed.replace(invars=inputs, outvars=outputs))

@@ -5,23 +5,21 @@
     d16 = convert[store] d             ->   d   = convert d16
 
 Half state is widened so that it can take fp32 values, and is stored in half again. Between the two
-casts it would be copied whole, and stacked or carried in fp32 by the loops around it. Whoever reads
-the updated state in the same call now reads what is stored, as in a model that is half throughout.
+casts it would be copied whole, and stacked or carried in fp32 by the loops around it. If the call
+also reads the updated state in fp32, the update is made once more for those readers, exactly.
 """
 
 from jax.extend.core import JaxprEqn
 
 from mpjax._dtypes import DType
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import calls, equations, kinds, roles, uses
+from mpjax._engine.jaxprs import calls, equations, kinds, rounding, uses
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import HELD_IN, STORED_IN, Role, Use
-from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.graph import Graph, Port
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.passes import boundaries
 from mpjax._engine.passes.boundaries import Halves
-
-_REVISED = "its new elements are computed from its old ones, perhaps in small steps"
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -49,24 +47,28 @@ def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
     halves = {_half_of(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
     if len(halves) > 1 or (half := halves.pop()) is None:
         return
-    if any(Role.REVISED in graph.role(out) for out in eqn.outvars):
-        edit.note(eqn, _REVISED)
-    elif eqn.params.get("fill_value") is None:
-        new = edit.replace(eqn)
-        operands = [new.narrow(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
-        results = [new.like(out, half) for out in eqn.outvars]
-        new.add(eqn.replace(invars=operands, outvars=results))
+    if eqn.params.get("fill_value") is not None:
+        return
+    new = edit.replace(eqn)
+    operands = [new.copy(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
+    results = [new.like(out, half) for out in eqn.outvars]
+    new.add(eqn.replace(invars=operands, outvars=results))
+    if all(rounding.half_of_all_readers(graph, out) == half for out in eqn.outvars):
         for result, out in zip(results, eqn.outvars, strict=True):
             new.convert(result, out)
+    else:
+        new.add(eqn)
+        for result, out in zip(results, eqn.outvars, strict=True):
+            new.offer(result, out)
 
 
 def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
-    """Lets a store take the half value that was just widened."""
+    """Lets a cast to half take the half value that is there already."""
     (value,), (out,) = eqn.invars, eqn.outvars
     half = _half_of(value, graph.role(value), graph.use(value))
-    if half is not None and half == equations.dtype(out) and uses.is_a_store(graph, eqn):
+    if half is not None and half == equations.dtype(out):
         new = edit.replace(eqn)
-        new.convert(new.narrow(value, half), out)
+        new.convert(new.copy(value, half), out)
 
 
 def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
@@ -81,32 +83,19 @@ def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
     operands = {n: half for n, half in widened.items() if is_scan and n >= first + len(carries)}
     if not any(flag in graph.use(out) for out in eqn.outvars for flag in STORED_IN.values()):
         return operands, {}
-    operand_roles, result_roles = roles.through_call(graph, eqn, [*map(graph.role, eqn.invars)])
-    operand_uses, result_uses = uses.through_call(graph, eqn, [*map(graph.use, eqn.outvars)])
-    results = {}
-    for index, (out, role, use) in enumerate(
-        zip(eqn.outvars, result_roles, result_uses, strict=True)
-    ):
-        half = None if Role.REVISED in role else _half_of(out, role, use)
-        if index in carries.values() and half is not None and not _is_handed_on(graph, eqn, index):
-            half = None
-        read = uses.half_that_all_read(use)
-        if half is None and read is not None and STORED_IN[read] in use:
-            half = read if equations.is_float32(out) else None
-        if half is not None:
-            results[index] = half
-    for index, each in enumerate(zip(eqn.invars, operand_roles, operand_uses, strict=True)):
-        if index in carries:
-            half = results.get(carries[index])
-        else:
-            half = None if index < first or Role.REVISED in each[1] else _half_of(*each)
-        if half is not None:
-            operands[index] = half
+    inputs, outputs = graph.ports(eqn)
+    results = {n: half for n, port in enumerate(outputs) if (half := _only_stored_in(port))}
+    operands |= {n: results[result] for n, result in carries.items() if result in results}
+    for n, port in enumerate(inputs):
+        is_state = _half_of(*port[:3]) and n >= first and not port.is_carried
+        if is_state and (half := _only_stored_in(port)):
+            operands[n] = half
     return operands, results
 
 
-def _is_handed_on(graph: Graph, loop: JaxprEqn, index: int) -> bool:
-    """False for a carry that only starts from state, as the hidden state of an RNN does."""
-    body = next(body for body in calls.bodies(loop) if body.gives_results)
-    inner = graph.nested(body.jaxpr, graph.place_inside(loop, body))
-    return any(flag in inner.role(inner.outvars[index]) for flag in HELD_IN.values())
+def _only_stored_in(port: Port) -> DType | None:
+    """The dtype of the state that it goes to, if its other readers round it to that too."""
+    half = uses.half_that_all_read(port.use)
+    return (
+        half if half and STORED_IN[half] in port.use and equations.is_float32(port.atom) else None
+    )

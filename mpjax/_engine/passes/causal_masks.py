@@ -23,7 +23,6 @@ from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.jaxprs.regions import Region
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -35,27 +34,25 @@ def run(graph: Graph, edit: Editor) -> None:
             "scan",
             "while",
         )
-        if not is_entered or not _asks_for_fusion(graph.region(eqn), eqn):
+        regions = calls.regions_in(graph.region(eqn), eqn)
+        if not is_entered or not any(region.policy.fused_attention for region in regions):
             continue
-        candidates = {n: x for n, x in enumerate(eqn.invars) if not graph.role(x).is_parameter}
-        facts = {n: masks.fact(x) for n, x in candidates.items() if _stays_as_it_is(eqn, n)}
+        candidates = {n: eqn.invars[n] for n in _unchanging(eqn)}
+        facts = {n: masks.fact(x) for n, x in candidates.items() if not graph.role(x).is_parameter}
         if known := {n: fact for n, fact in facts.items() if isinstance(fact, Triangle)}:
             edit.replace(eqn).add(calls.map_bodies(eqn, functools.partial(_with_masks, eqn, known)))
 
 
-def _asks_for_fusion(region: Region, eqn: JaxprEqn) -> bool:
-    inner = (step for body in calls.bodies(eqn) for step in jax_internals.body_of(body.jaxpr).eqns)
-    return region.policy.fused_attention or any(_asks_for_fusion(region.of(e), e) for e in inner)
-
-
-def _stays_as_it_is(eqn: JaxprEqn, operand: int) -> bool:
-    """False for what a scan slices, and for what a loop may change."""
-    carries = dict(calls.carries(eqn))
-    if operand in carries:
-        body = next(body for body in calls.bodies(eqn) if body.gives_results)
+def _unchanging(eqn: JaxprEqn) -> list[int]:
+    """The operands but for what a scan slices, and for what a loop may change."""
+    is_scan, carries = eqn.primitive.name == "scan", dict(calls.carries(eqn))
+    count = jax_internals.scan_operand_counts(eqn)[0] if is_scan else len(eqn.invars)
+    found = [n for n in range(count) if n not in carries]
+    for body in (body for body in calls.bodies(eqn) if body.gives_results):
         jaxpr = jax_internals.body_of(body.jaxpr)
-        return jaxpr.outvars[carries[operand]] is jaxpr.invars[(body.operands or []).index(operand)]
-    return eqn.primitive.name != "scan" or operand < jax_internals.scan_operand_counts(eqn)[0]
+        inputs = zip(body.operands or (), jaxpr.invars, strict=False)
+        found += [n for n, var in inputs if n in carries and jaxpr.outvars[carries[n]] is var]
+    return found
 
 
 def _with_masks(call: JaxprEqn, known: dict[int, Triangle], body: Body) -> AnyJaxpr:

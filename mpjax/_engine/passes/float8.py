@@ -11,12 +11,10 @@ A tensor is quantised once, for all the layers that read it.
 import functools
 
 from jax import lax
-from jax.extend.core import JaxprEqn
 
-from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, E4M3
-from mpjax._engine.editor import Editor, Replacement
-from mpjax._engine.jaxprs import equations, inlining
+from mpjax._engine.editor import Editor, Replacement, essential
+from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.primitives import scaled
@@ -25,6 +23,7 @@ from mpjax._engine.primitives.float8_matmul import float8_matmul_p
 from mpjax._engine.primitives.half_matmul import Matmul
 
 
+@essential
 def run(graph: Graph, edit: Editor) -> None:
     copies: dict[int, list[Atom]] = {}
     for eqn in graph.eqns:
@@ -38,7 +37,7 @@ def run(graph: Graph, edit: Editor) -> None:
         for side, operand in enumerate(eqn.invars):
             if id(operand) not in copies:
                 is_weight = side == verdict.float8_weight
-                copies[id(operand)] = _quantized(graph, new, eqn, operand, is_weight)
+                copies[id(operand)] = _quantized(edit, new, operand, is_weight)
         values, exponents = zip(*(copies[id(operand)] for operand in eqn.invars), strict=True)
         result = out if equations.dtype(out) == BFLOAT16 else equations.retyped(out, BFLOAT16)
         matmul = Matmul.of(eqn, BFLOAT16, verdict.weights)
@@ -48,18 +47,12 @@ def run(graph: Graph, edit: Editor) -> None:
             new.convert(result, out)
 
 
-def _quantized(
-    graph: Graph, new: Replacement, eqn: JaxprEqn, operand: Atom, is_weight: bool
-) -> list[Atom]:
-    if (made := graph.producer(operand)) and made.primitive is scaled.dequantize_p:
+def _quantized(edit: Editor, new: Replacement, operand: Atom, is_weight: bool) -> list[Atom]:
+    if (made := edit.graph.producer(operand)) and made.primitive is scaled.dequantize_p:
         return made.invars
     if not is_weight and equations.is_float32(operand):
         # It is read twice, for its scale and its values, so XLA may store it in between.
-        half = new.narrow(operand, BFLOAT16)
+        half = new.copy(operand, BFLOAT16)
         operand = new.emit(lax.reduce_precision_p, [half], new.like(half), **pinning(BFLOAT16))
     quantize = functools.partial(scaled.quantize, dtype=E4M3)
-    with jax_internals.as_when_traced(eqn):
-        traced = jax_internals.trace_on_types(quantize, [operand.aval], graph.original)
-    eqns, outputs = inlining.expand(eqn.replace(invars=[operand]), traced)
-    new.add(*eqns)
-    return outputs
+    return new.splice(edit.trace(quantize, [operand.aval], new.original), [operand])

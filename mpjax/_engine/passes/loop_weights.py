@@ -13,11 +13,17 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from mpjax._compat import jax_internals
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import calls, equations, inlining, kinds
-from mpjax._engine.jaxprs.graph import Graph, View
+from mpjax._engine.jaxprs import anchors, calls, equations, kinds
+from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.view import View
 from mpjax._engine.primitives.half_matmul import half_matmul_p
+from mpjax._engine.primitives.half_softmax import half_softmax_p
+from mpjax._engine.primitives.identities import remat_barrier_p
 from mpjax._engine.primitives.recurrence import Product, Recurrence
+
+_FIT_KINDS = Kind.MATMUL | Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION
+_FIT_PRIMITIVES = half_matmul_p, half_softmax_p, remat_barrier_p
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -43,7 +49,7 @@ def run(graph: Graph, edit: Editor) -> None:
         elif not (products := [each for each in products if _pays(each)]):
             edit.note(eqn, "each turn's cotangent is larger than the weight")
         else:
-            _defer(graph, edit, eqn, products)
+            _defer(edit, eqn, products)
 
 
 def _invariant(body: Jaxpr, consts: int) -> set[Var]:
@@ -75,7 +81,20 @@ def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
         return "the loop may have one turn at most"
     if any(jax_internals.has_typed_sharding(atom.aval) for atom in eqn.invars):
         return "its shardings are explicit, or it is under shard_map"
+    if step := next(filter(None, map(_unfit_step, body.eqns)), None):
+        return f"its cell holds {kinds.name_of(step)}"
     return None
+
+
+def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
+    """The rule linearizes the cell before a `vmap` batches it. Not every primitive allows that."""
+    if anchors.has_own_rule(eqn):
+        return eqn
+    if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
+        inner = (e for body in calls.bodies(eqn) for e in jax_internals.body_of(body.jaxpr).eqns)
+        return next(filter(None, map(_unfit_step, inner)), None)
+    is_fit = kinds.is_a(eqn, _FIT_KINDS) or eqn.primitive in _FIT_PRIMITIVES
+    return None if is_fit or not any(map(equations.is_inexact, eqn.invars)) else eqn
 
 
 def _pays(product: Product) -> bool:
@@ -83,22 +102,19 @@ def _pays(product: Product) -> bool:
     return equations.size(eqn.outvars[0]) <= equations.size(eqn.invars[product.side])
 
 
-def _defer(graph: Graph, edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
+def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     body = jax_internals.body_of(eqn.params["jaxpr"])
     weights = [product.eqn.invars[product.side] for product in products]
     hoisted = _ancestors(View(body.eqns, body.outvars), weights)
     # Only a bare cell is cheap to run again.
-    matmuls = (step for each in body.eqns if each not in hoisted for step in calls.steps(each))
+    cell = set(body.eqns).difference(hoisted)
+    matmuls = (step for each in cell for step in calls.steps(each))
     count = sum(
         step.primitive is half_matmul_p or kinds.is_a(step, Kind.MATMUL) for step in matmuls
     )
     call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
-    with eqn.ctx.manager:
-        traced = jax_internals.trace_on_types(call, [x.aval for x in eqn.invars], graph.original)
-    new = edit.replace(eqn)
-    eqns, outputs = inlining.expand(eqn, traced)
-    renamed = dict(zip(equations.variables(outputs), eqn.outvars, strict=True))
-    new.add(*(e.replace(outvars=[renamed.get(v, v) for v in e.outvars]) for e in eqns))
+    traced = edit.trace(anchors.with_our_rule(call), [x.aval for x in eqn.invars], eqn)
+    edit.replace(eqn).splice(traced, eqn.invars, eqn.outvars)
 
 
 def _ancestors(view: View, atoms: Sequence[equations.Atom]) -> list[JaxprEqn]:

@@ -11,7 +11,7 @@ Every variable keeps its type. XLA fuses the casts into the arithmetic around th
 from jax.extend.core import JaxprEqn
 
 from mpjax._dtypes import FLOAT32, DType
-from mpjax._engine.editor import Editor, Replacement
+from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.verdicts import Verdict
@@ -19,6 +19,7 @@ from mpjax._engine.primitives.half_matmul import Matmul, half_matmul_p
 from mpjax._engine.primitives.scale import scale_p
 
 
+@essential
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if (verdict := graph.verdict(eqn)) is None:
@@ -30,12 +31,12 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _convert(new: Replacement, eqn: JaxprEqn, verdict: Verdict, half: DType) -> None:
-    operands, (out,) = eqn.invars[:2], eqn.outvars
-    if verdict.prescale != 1:
-        side = int(verdict.weights == (True, False))
-        operand = operands[side]
-        operands[side] = new.emit(scale_p, [operand], new.like(operand), factor=verdict.prescale)
-    copies = [new.narrow(atom, half) for atom in operands]
+    (out,) = eqn.outvars
+    operands = [
+        x if factor == 1 else new.emit(scale_p, [x], new.like(x), factor=factor)
+        for x, factor in zip(eqn.invars[:2], verdict.prescales, strict=True)
+    ]
+    copies = [new.copy(atom, half) for atom in operands]
     # Integer weights have no derivative.
     operands = [a if equations.is_inexact(a) else b for a, b in zip(operands, copies, strict=True)]
     dtype = FLOAT32 if verdict.has_float32_result else half

@@ -8,12 +8,13 @@ That is for `full_precision`. An fp32 module within a half policy asks for at le
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._engine.editor import Editor
+from mpjax._engine.editor import Editor, essential
 from mpjax._engine.jaxprs import equations, kinds, verdicts
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 
 
+@essential
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if not kinds.is_a(eqn, Kind.MATMUL):

@@ -62,7 +62,7 @@ def _stretches(graph: Graph) -> Iterator[Stretch]:
         return _cut_at_streams(graph, sorted(taken, key=order.__getitem__), consumer)
 
     for eqn in graph.eqns:
-        if _is_cheap(eqn):
+        if _is_cheap(graph, eqn):
             waiting.update(dict.fromkeys(eqn.outvars, eqn))
             continue
         groups = [eqn.invars[1:4:2], eqn.invars] if _is_matmul(eqn) else [[x] for x in eqn.invars]
@@ -72,8 +72,9 @@ def _stretches(graph: Graph) -> Iterator[Stretch]:
     yield from needed_by(graph.outvars, None)
 
 
-def _is_cheap(eqn: JaxprEqn) -> bool:
-    if eqn.effects or (kinds.is_a(eqn, Kind.CALL) and eqn.primitive.name != "custom_jvp_call"):
+def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
+    is_call = kinds.is_a(eqn, Kind.CALL) and eqn.primitive.name != "custom_jvp_call"
+    if is_call or not graph.may_move(eqn):
         return False
     if eqn.primitive.name == "relu" and equations.dtype(eqn.outvars[0]) in HALF:
         return False  # its residual is its result, which the next matmul saves
@@ -104,7 +105,7 @@ def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> l
 
 def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
     """The kinds of its large steps that need residuals. None, if remat would gain nothing."""
-    if not _is_cheap(stretch[0]):
+    if not _is_cheap(graph, stretch[0]):
         return Kind.UNKNOWN
     steps = [step for eqn in stretch for step in calls.steps(eqn)]
     largest = max((equations.size(var) for step in steps for var in step.outvars), default=0)

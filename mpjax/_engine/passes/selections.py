@@ -8,12 +8,10 @@ Rounding commutes with a ReLU, a max pool, a concatenation and a resize. The bac
 reads the copy that the matmul saves.
 """
 
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from mpjax._dtypes import HALF, DType
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, kinds, uses
+from mpjax._engine.jaxprs import equations, kinds, rounding
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
@@ -25,25 +23,21 @@ _MOST_REPEATS = 4
 def run(graph: Graph, edit: Editor) -> None:
     if graph.place.in_derivative_rule:
         return
-    chosen: dict[JaxprEqn | None, DType] = {}
-    for eqn in reversed(graph.eqns):
+    for eqn in graph.eqns:
         if not selects(graph, eqn) or not graph.region(eqn).is_half:
             continue
         (out,) = eqn.outvars
         if Role.ROUNDED not in graph.role(out):
             continue
-        halves = {chosen.get(reader) or _half_of_cast(reader) for reader in graph.readers(out)}
-        half = halves.pop() if len(halves) == 1 else None
-        half = half or uses.half_that_all_read(graph.use(out))
-        if half is None:
+        if (half := rounding.half_of_all_readers(graph, out)) is None:
             edit.note(eqn, "its result is read in fp32")
         elif Role.WIDE in graph.role(out) or any(graph.role(x).is_parameter for x in eqn.invars):
             edit.note(eqn, "its cotangent is wanted in fp32")
         elif kinds.is_a(eqn, Kind.POOLING) and Role.UNFIT in graph.role(out):
             edit.note(eqn, "a mask's fill value may not fit")
         else:
-            chosen[eqn], new = half, edit.replace(eqn)
-            operands = [new.narrow(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
+            new = edit.replace(eqn)
+            operands = [new.copy(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
             primitive = half_max_pool_p if kinds.is_a(eqn, Kind.POOLING) else eqn.primitive
             new.convert(new.emit(primitive, operands, new.like(out, half), **eqn.params), out)
 
@@ -57,15 +51,4 @@ def selects(graph: Graph, eqn: JaxprEqn) -> bool:
         (source, indices), (out,) = eqn.invars, eqn.outvars
         is_small = equations.size(out) <= _MOST_REPEATS * equations.size(source)
         return is_small and graph.role(indices) is Role.CONSTANT and not eqn.params["fill_value"]
-    return eqn.primitive.name == "concatenate" or is_relu_or_pool(eqn)
-
-
-def is_relu_or_pool(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name == "max":
-        return isinstance(zero := eqn.invars[1], Literal) and not np.any(zero.val)
-    return eqn.primitive.name in ("relu", "reduce_window_max")
-
-
-def _half_of_cast(eqn: JaxprEqn | None) -> DType | None:
-    dtype = equations.dtype(eqn.outvars[0]) if eqn and equations.is_conversion(eqn) else None
-    return dtype if dtype is not None and dtype in HALF else None
+    return eqn.primitive.name == "concatenate" or rounding.is_relu_or_pool(eqn)

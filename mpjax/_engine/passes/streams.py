@@ -16,13 +16,12 @@ from typing import NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from mpjax._engine.editor import Editor, Replacement
-from mpjax._engine.jaxprs import calls, equations, kinds, storage, uses
+from mpjax._engine.editor import Editor
+from mpjax._engine.jaxprs import calls, equations, kinds, rounding, storage, uses
 from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.flags import Use
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.jaxprs.regions import Origin, Region
+from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.passes import selections
 from mpjax._engine.primitives.define import pinning
 from mpjax._engine.primitives.half_sum import half_sum_p
@@ -39,29 +38,24 @@ def run(graph: Graph, edit: Editor) -> None:
         if obstacle:
             edit.note(eqn, obstacle)
         else:
-            _store(graph, edit.replace(eqn), eqn, region)
+            _store(graph, edit, eqn, region)
 
 
 def find(graph: Graph) -> Iterator[Stream]:
     """The equations that make such activations, each with any reason to keep its result fp32."""
     if graph.place.in_derivative_rule:
         return
-    depths = _depths(graph)
+    depths, normalised = _depths(graph), _normalised(graph)
     for eqn in graph.eqns:
         if len(eqn.outvars) != 1 or kinds.is_a(eqn, Kind.MATMUL) or equations.is_widening(eqn):
             continue
-        (out,), region = eqn.outvars, graph.region(eqn)
+        (out,) = eqn.outvars
         role, use, readers = graph.role(out), graph.use(out), graph.readers(out)
         if len(readers) < 2 or not storage.is_activation(out, role) or uses.half_that_all_read(use):
             continue
         waits = any(r and not graph.verdict(r) and depths[r] > depths[eqn] for r in readers)
-        if not (waits or (_is_normalised(graph, out) and _joins_activations(graph, eqn))):
-            continue
-        if region.origin is Origin.BATCHNORM:  # its result belongs to the module around it
-            region = _reader_region(graph, out)
-        has_copy = bool(use & uses.READ_AS.get(region.compute, Use.NONE))
-        is_free = has_copy and selections.is_relu_or_pool(eqn)
-        yield Stream(eqn, region, storage.obstacle(role, use, region, is_rounded_anyway=is_free))
+        if waits or (out in normalised and _joins_activations(graph, eqn)):
+            yield Stream(eqn, *rounding.storing(graph, eqn, out))
 
 
 def _depths(graph: Graph) -> dict[JaxprEqn, int]:
@@ -74,13 +68,14 @@ def _depths(graph: Graph) -> dict[JaxprEqn, int]:
     return depths
 
 
-def _is_normalised(graph: Graph, value: Var) -> bool:
-    """Whether a reduction reads it, so that its other readers must wait for that."""
-    return any(
-        kinds.is_a(reader, Kind.REDUCTION)
-        or (kinds.is_a(reader, Kind.LAYOUT) and _is_normalised(graph, reader.outvars[0]))
-        for reader in filter(None, graph.readers(value))
-    )
+def _normalised(graph: Graph) -> set[Var]:
+    """The values that a reduction reads, so that their other readers must wait for it."""
+    found: set[Var] = set()
+    for eqn in reversed(graph.eqns):
+        passes_on = kinds.is_a(eqn, Kind.LAYOUT) and eqn.outvars[0] in found
+        if passes_on or kinds.is_a(eqn, Kind.REDUCTION):
+            found.update(equations.variables(eqn.invars))
+    return found
 
 
 def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -89,34 +84,41 @@ def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
     return len(joined) > 1 and (kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name == "concatenate")
 
 
-def _reader_region(graph: Graph, var: Var) -> Region:
-    regions = [graph.region(reader) for reader in graph.readers(var) if reader]
-    return next((region for region in regions if region.is_half), regions[0])
-
-
-def _store(graph: Graph, new: Replacement, eqn: JaxprEqn, region: Region) -> None:
-    (out,), half = eqn.outvars, region.compute
-    terms = sorted(_terms(graph, eqn), key=lambda term: not graph.verdict(graph.producer(term)))
+def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
+    (out,), half, sums = eqn.outvars, region.compute, _sums(graph, eqn)
+    inner = equations.producers(sums)
+    terms = _terms(eqn, inner) if sums else []
+    terms.sort(key=lambda term: not graph.verdict(graph.producer(term)))
     if region.policy.half_activations and terms and _is_epilogue(graph, terms, out):
+        new = edit.replace(eqn, absorbs=sums)
         new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
         return
+    new = edit.replace(eqn)
     new.add(eqn.replace(outvars=[exact := new.like(out)]))
-    stored = new.narrow(exact, half)
+    stored = new.copy(exact, half)
     if not selections.selects(graph, eqn):  # which will come to stand between the two casts
         stored = new.emit(lax.reduce_precision_p, [stored], new.like(out, half), **pinning(half))
     new.convert(stored, out)
 
 
-def _terms(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[Atom]:
-    """What a sum adds up, with the terms of the sums that it alone reads. None for another step."""
+def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
+    """A sum, and the sums that it alone reads. None for another step."""
     if eqn.primitive.name != "add":
         return []
-    terms = []
-    for atom in eqn.invars:
+    found = [eqn]
+    for atom in eqn.invars if depth else ():
         inner = graph.producer(atom)
-        is_own = depth and inner and graph.readers(atom) == [eqn] and graph.region(inner).is_half
-        terms += (inner and is_own and _terms(graph, inner, depth - 1)) or [atom]
-    return terms
+        if inner and graph.readers(atom) == [eqn] and graph.region(inner).is_half:
+            found += _sums(graph, inner, depth - 1)
+    return found
+
+
+def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
+    return [
+        term
+        for atom in eqn.invars
+        for term in (_terms(sums[atom], sums) if isinstance(atom, Var) and atom in sums else [atom])
+    ]
 
 
 def _is_epilogue(graph: Graph, terms: list[Atom], out: Var) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
+import jax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
 
-from mpjax._engine.primitives.define import as_stored, define, to
+from mpjax._engine.primitives.define import as_stored, batch_in_front, define, to
 
 
 def _raise_in_recomputation(
@@ -34,3 +35,20 @@ partial_eval.partial_eval_jaxpr_custom_rules[remat_barrier_p] = _raise_in_recomp
 half_cotangent_p = define("half_cotangent", lambda _, x, half: x, lambda x, half: x)
 ad.deflinear2(half_cotangent_p, lambda cotangent, _, half: [as_stored(to(cotangent, half))])
 batching.defvectorized(half_cotangent_p)
+
+
+def _with_tangent_jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
+    value, wide = primals[0], tangents[1]
+    if isinstance(wide, ad.Zero):
+        return value, ad.Zero(jax.typeof(value).to_tangent_aval())
+    return value, to(wide, value.dtype)
+
+
+# (a half value, the same in fp32) -> the first, with the derivative of the second
+with_tangent_p = define("with_tangent", lambda _, value, __: value, lambda value, _: value)
+ad.primitive_jvps[with_tangent_p] = _with_tangent_jvp
+ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
+    None,
+    to(ad.instantiate_zeros(cotangent), wide.aval.dtype),
+]
+batch_in_front(with_tangent_p)

@@ -85,13 +85,14 @@ class Recurrence:
         consts, carried = jax_internals.scan_operand_counts(self.scan)
         first_scanned, count = consts + carried, len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
+        hoisted = set(self.hoisted)
         copies = [w.astype(each.half) for w, each in zip(weights, self.products, strict=True)]
 
         def turn(carry: list[Array], sliced: Any) -> Any:
             xs, given, offset = sliced
             known = *inputs[:consts], *carry, *xs, *inputs[count:]
             values, others = dict(zip(self._inputs, known, strict=True)), {}
-            for eqn in (eqn for eqn in self._body.eqns if eqn not in self.hoisted):
+            for eqn in (eqn for eqn in self._body.eqns if eqn not in hoisted):
                 operands = _read(values, eqn.invars)
                 if (n := numbers.get(eqn)) is not None:
                     side, scanned = self.products[n][1:]

@@ -7,9 +7,10 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._engine.jaxprs import equations, kinds, softmaxes
 from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.graph import Graph, View
+from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.softmaxes import Softmax
+from mpjax._engine.jaxprs.view import View
 
 _MOST_STEPS = 24
 

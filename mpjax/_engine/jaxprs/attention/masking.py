@@ -52,12 +52,17 @@ def of(attention: Attention, masks: Masks) -> Masking:
     scale, factors, stages = 1.0, list[tuple[Operand, bool]](), list[Stage]()
     keys, where = set(axes.of([attention.keys])), attention.where
     last = [Stage("keep", where, -math.inf)] if where else []
+    is_shifted = False  # after a mask
     for stage in (*attention.stages, *last):
         varies_by_key = stage.operand and not keys.isdisjoint(axes.of(stage.operand.layout))
         if stage.name in ("mul", "div") and (varies_by_key or stages):
             raise Declined("its scores have a factor for each key, or a variable one after a mask")
         if stage.name == "shift" and varies_by_key:
             raise Declined("its mask, bias or values are computed from its scores")
+        if is_shifted and stage.name in ("add", "sub", "keep"):
+            # A row that was masked whole is then zero, and follows what comes next.
+            raise Declined("its maximum is subtracted between two masks or biases")
+        is_shifted |= stage.name == "shift" and bool(stages)
         if stage.operand and stage.name in ("mul", "div"):
             factors.append((stage.operand, stage.name == "div"))
         elif stage.name in ("add", "sub", "keep") or (stages and stage.name != "shift"):

@@ -11,18 +11,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from mpjax._dtypes import FLOAT32, HALF, DType
+from mpjax._dtypes import BFLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import equations, kinds, verdicts
 from mpjax._engine.jaxprs.attention import axes
 from mpjax._engine.jaxprs.attention.axes import Axis, Layout
 from mpjax._engine.jaxprs.attention.candidates import Candidate, Step, with_body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
-from mpjax._engine.jaxprs.graph import Graph, View
+from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.view import View
 
 # On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
 _ANNOTATIONS = ("name", "sharding_constraint")
+_MOST_DESCENDANTS = 256  # so that no search goes through the whole program
 _REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
 
 
@@ -33,6 +35,7 @@ class Declined(Exception):
 class Operand(NamedTuple):
     atom: Atom
     layout: Layout
+    steps: tuple[JaxprEqn, ...] = ()  # from it to what the model reads, all told by the layout
 
 
 class Stage(NamedTuple):
@@ -47,6 +50,7 @@ class Stage(NamedTuple):
     number: float = 0  # the factor; or for "keep", what takes the place of a masked score
     dtype: DType = FLOAT32
     keeps_where: bool = True
+    fill: Atom | None = None  # where the number of a "keep" comes from
 
 
 @dataclasses.dataclass
@@ -57,12 +61,12 @@ class Attention:
     result: Layout
     half: DType
     scale: float  # that has been taken out of the query and the key
+    prescales: tuple[float, float]  # by which they are multiplied before they are rounded
     stages: list[Stage]
     where: Operand | None  # of the softmax: a row that it empties gives zeros
     keys: list[Axis]
     features: list[Axis]  # of the query and the key
     value_features: list[Axis]
-    replaced: list[JaxprEqn]  # all that descends from the scores, apart from the result
 
 
 def read(graph: Graph, found: Candidate) -> Attention:
@@ -78,7 +82,7 @@ def read(graph: Graph, found: Candidate) -> Attention:
     derived = _descendants(graph, found)
     stages = []
     for step in found.before:
-        stages += _stages(view, step, layout, derived)
+        stages += _stages(view, step, layout)
         layout = _moved(step, layout)
     keys = axes.of(layout[n] for n in softmax.axes)
     where = next((_source(view, Operand(mask, layout)) for mask in softmax.masks), None)
@@ -99,10 +103,13 @@ def read(graph: Graph, found: Candidate) -> Attention:
     _require_private(
         found, derived, [value, where, *(s.operand for s in stages if s.name != "shift")]
     )
-    (query, query_scale), (key, key_scale) = (_unscaled(graph, each) for each in (query, key))
+    verdict = graph.verdict(dot)
+    factors = verdict.prescales if verdict else (1.0, 1.0)
+    prescales = factors if query is sides[0] else factors[::-1]
+    (query, query_scale), (key, key_scale) = (_unscaled(graph, x, half) for x in (query, key))
     return Attention(
-        query, key, value, result, half, query_scale * key_scale, stages, where,
-        keys, features, value_features, derived,
+        query, key, value, result, half, query_scale * key_scale, prescales, stages, where,
+        keys, features, value_features,
     )  # fmt: skip
 
 
@@ -178,7 +185,7 @@ def _moved(step: Step, layout: Layout) -> Layout:
     return moved
 
 
-def _stages(view: View, step: Step, layout: Layout, derived: list[JaxprEqn]) -> list[Stage]:
+def _stages(view: View, step: Step, layout: Layout) -> list[Stage]:
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
         return [Stage("cast", dtype=dtype)] * equations.is_conversion(eqn)
@@ -192,8 +199,13 @@ def _stages(view: View, step: Step, layout: Layout, derived: list[JaxprEqn]) -> 
     ):
         if (fill := _number(view, others[1])) is None:
             raise Declined("what takes the place of a masked score is not a constant")
-        return [Stage("keep", _source(view, first), fill, dtype, keeps_where=step.side == 2)]
-    if first and name == "sub" and step.side == 0 and _is_row_shift(view, first, derived):
+        return [Stage("keep", _source(view, first), fill, dtype, step.side == 2, others[1])]
+    if (
+        first
+        and name == "sub"
+        and step.side == 0
+        and _is_maximum_of(view, first.atom, eqn.invars[0])
+    ):
         return [Stage("shift", first)]
     if first and (name in ("add", "mul") or (name in ("sub", "div") and step.side == 0)):
         number = view.constant(first.atom)
@@ -219,9 +231,10 @@ def _number(view: View, atom: Atom) -> float | None:
     return number if abs(number) <= limit else math.copysign(math.inf, number)
 
 
-def _is_row_shift(view: View, operand: Operand, derived: list[JaxprEqn]) -> bool:
-    made = view.producer(view.source(operand.atom))
-    return made in derived and kinds.is_a(made, Kind.REDUCTION)
+def _is_maximum_of(view: View, atom: Atom, scores: Atom) -> bool:
+    """Any other figure of masked scores could be large enough to swallow them."""
+    made = view.producer(view.source(atom))
+    return made is not None and made.primitive.name == "reduce_max" and made.invars[0] is scores
 
 
 def _source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operand:
@@ -229,7 +242,7 @@ def _source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operan
     while (eqn := view.producer(operand.atom)) is not None and len(eqn.invars) == 1:
         if eqn.primitive.name in stops or (layout := axes.before(eqn, operand.layout)) is None:
             break
-        operand = Operand(eqn.invars[0], layout)
+        operand = Operand(eqn.invars[0], layout, (*operand.steps, eqn))
     return operand
 
 
@@ -240,7 +253,7 @@ def unrepeated(graph: Graph, operand: Operand, kept: list[Axis]) -> Operand:
     return source if lost and lost.isdisjoint(axes.of([kept])) else operand
 
 
-def _unscaled(graph: Graph, operand: Operand) -> tuple[Operand, float]:
+def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, float]:
     """A layer's result, and the constant that the model multiplies it by."""
     source = _source(graph, operand, _ANNOTATIONS)
     eqn = graph.producer(source.atom)
@@ -248,10 +261,14 @@ def _unscaled(graph: Graph, operand: Operand) -> tuple[Operand, float]:
         return operand, 1.0
     (value, factor), out = eqn.invars, eqn.outvars[0]
     number = graph.constant(factor)
-    fits = Role.ROUNDED in graph.role(value) or equations.dtype(value) in HALF
+    # An fp32 value may fit fp16 only once it is scaled.
+    fits = equations.dtype(value) == half or (
+        half == BFLOAT16 and Role.ROUNDED in graph.role(value)
+    )
     if number is None or not 0 < number < math.inf or not fits or value.aval != out.aval:
         return operand, 1.0
-    return Operand(value, source.layout), number if eqn.primitive.name == "mul" else 1 / number
+    scale = number if eqn.primitive.name == "mul" else 1 / number
+    return Operand(value, source.layout, (*source.steps, eqn)), scale
 
 
 def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
@@ -259,7 +276,7 @@ def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
     eqns, seen = [found.scores], {found.scores, found.result.eqn}
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):
-            if reader is None or reader.effects:
+            if reader is None or reader.effects or len(eqns) > _MOST_DESCENDANTS:
                 raise Declined("its scores or weights are read elsewhere")
             if reader not in seen:
                 seen.add(reader)

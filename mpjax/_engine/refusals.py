@@ -1,0 +1,117 @@
+"""What no pass may do. The editor asks here about every change, and leaves out one that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._dtypes import HALF, DType
+from mpjax._engine.jaxprs import anchors, calls, equations, kinds, rounding
+from mpjax._engine.jaxprs.equations import Atom
+from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.regions import MINIMAL
+
+if TYPE_CHECKING:
+    from mpjax._engine.editor import Replacement
+
+ANCHORED = "a custom rule or an effect would be moved, repeated or dropped"
+CLAIMED = "another rewrite has taken one of its steps"
+UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
+OTHER_READERS = "a value would be rounded that others read in fp32"
+UNMADE = "it needs a value that nothing makes"
+
+
+def of_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> str | None:
+    if not is_essential and any(map(graph.is_minimal, (new.original, *new.absorbs))):
+        return MINIMAL
+    skipped = [*new.absorbs, *_made_only_for(graph, new)]
+    if anchors.of(skipped) or anchors.of(new.eqns) != anchors.of([new.original]):
+        return ANCHORED
+    if not equations.producers(new.eqns).keys() >= set(new.original.outvars):
+        return UNMADE
+    if not _accounts_for_all(graph, new):
+        return UNACCOUNTED
+    return None if all(_roundings_allowed(graph, new)) else OTHER_READERS
+
+
+def of_new_order(graph: Graph, eqns: Sequence[JaxprEqn], *, is_essential: bool) -> str | None:
+    if anchors.of(eqns) != anchors.of(graph.eqns):
+        return ANCHORED
+    if is_essential:
+        return None
+    if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
+        return MINIMAL
+    made = {*graph.invars, *graph.original.constvars}
+    for eqn in eqns:
+        if not made.issuperset(equations.variables(eqn.invars)):
+            return UNMADE
+        made.update(eqn.outvars)
+    if not made.issuperset(equations.variables(graph.outvars)):
+        return UNMADE
+    return None if _halves(eqns) <= _halves(graph.eqns) else OTHER_READERS
+
+
+def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
+    """The half values that are made from others."""
+    steps = (step for eqn in eqns for step in calls.steps(eqn))
+    return {
+        var
+        for step in steps
+        if not all(equations.dtype(atom) in HALF for atom in step.invars)
+        for var in step.outvars
+        if equations.dtype(var) in HALF
+    }
+
+
+def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
+    """The equations behind the ignored values, as far as nothing else needs them."""
+    gone, found, todo = {new.original, *new.absorbs}, [], list(new.ignores)
+    while todo:
+        eqn = graph.producer(todo.pop())
+        if eqn and eqn not in gone and all(gone.issuperset(graph.readers(x)) for x in eqn.outvars):
+            gone.add(eqn)
+            found.append(eqn)
+            todo += eqn.invars
+    return found
+
+
+def _accounts_for_all(graph: Graph, new: Replacement) -> bool:
+    """Whatever the replaced steps read is still read, or is made by one of them, or is ignored."""
+    kept = equations.live(new.eqns, new.original.outvars)
+    known = {*equations.inputs_of(kept), *equations.variables(new.ignores)}
+    known.update(var for eqn in new.absorbs for var in eqn.outvars)
+    read = (var for eqn in (new.original, *new.absorbs) for var in equations.variables(eqn.invars))
+    return all(var in known or graph.constant(var) is not None for var in read)
+
+
+def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
+    old, rounded = new.original, dict[Atom, DType]()
+    for eqn in new.eqns:
+        if eqn.primitive is lax.reduce_precision_p and eqn.outvars[0] not in old.outvars:
+            yield equations.dtype(eqn.outvars[0]) in HALF
+        before = next((rounded[x] for x in equations.variables(eqn.invars) if x in rounded), None)
+        is_call = kinds.is_a(eqn, Kind.CALL)
+        for var in eqn.outvars:
+            half = equations.dtype(var) if equations.dtype(var) in HALF else None
+            if half := half or (None if is_call else before):
+                rounded[var] = half
+        if is_call and eqn.primitive is old.primitive and len(eqn.invars) == len(old.invars):
+            yield from _crossings_allowed(graph, old, eqn)
+            for var in eqn.outvars:
+                rounded.pop(var, None)
+    for index, out in enumerate(old.outvars):
+        if out in rounded and equations.is_float32(out):
+            yield rounding.may_round_result(graph, old, index, rounded[out])
+
+
+def _crossings_allowed(graph: Graph, old: JaxprEqn, new: JaxprEqn) -> Iterator[bool]:
+    dtypes = [equations.dtype(atom) for atom in (*new.invars, *new.outvars)]
+    if dtypes != [equations.dtype(atom) for atom in (*old.invars, *old.outvars)]:
+        operands, results = graph.ports(old)
+        for port, dtype in zip((*operands, *results), dtypes, strict=True):
+            if dtype != equations.dtype(port.atom):
+                yield rounding.may_cross_in(graph, old, port, dtype)
