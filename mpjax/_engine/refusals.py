@@ -91,7 +91,7 @@ def _accounts_for_all(graph: Graph, new: Replacement) -> bool:
 def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
     old, rounded = new.original, dict[Atom, DType]()
     for eqn in new.eqns:
-        if eqn.primitive is lax.reduce_precision_p and eqn.outvars[0] not in old.outvars:
+        if eqn.primitive is lax.reduce_precision_p and old.primitive is not eqn.primitive:
             yield equations.dtype(eqn.outvars[0]) in HALF
         before = next((rounded[x] for x in equations.variables(eqn.invars) if x in rounded), None)
         is_call = kinds.is_a(eqn, Kind.CALL)

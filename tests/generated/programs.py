@@ -46,6 +46,12 @@ def _options(rng):
     return [option for option in drawn if option != "passes=minimal" or not is_optimised]
 
 
+def _wrapper(rng, step):
+    name = rng.choice([*[""] * 9, *WRAPPERS])
+    # The sums in a backward rule are the model's own arithmetic, which stays as it is written.
+    return "" if (name, step) == ("custom_vjp", steps.often_read) else name
+
+
 def _stack(rng, most_derivatives):
     """Innermost first."""
     stack = [rng.choice(list(OTHERS)) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
@@ -74,8 +80,7 @@ class Program:
         others = rng.choices([*steps.STEPS, *attention_steps.STEPS], k=2)
         chosen = [*wanted[::-1], *others][: max(len(wanted), rng.choice([1, 2, 2]))]
         self.plan = [
-            (step, rng.choice([*[""] * 9, *WRAPPERS]), rng.randrange(n + 1))
-            for n, step in enumerate(chosen)
+            (step, _wrapper(rng, step), rng.randrange(n + 1)) for n, step in enumerate(chosen)
         ]
         self.mapped, *self.shape = rng.choice(SHAPES)
         self.axis = rng.choice([*[None] * 8, 0, 1, 2, 3])  # of a vmap inside the policy

@@ -25,7 +25,7 @@ from mpjax._engine.primitives.identities import with_tangent_p
 
 
 def run(graph: Graph, edit: Editor) -> None:
-    if graph.place.in_derivative_rule or graph.place.is_eager:
+    if graph.place.is_eager:
         return
     for eqn in graph.eqns:
         halves = [x for x in equations.variables(eqn.invars) if _may_vary(graph, x)]
