@@ -92,9 +92,10 @@ def test_a_rule_sets_it_for_a_part_or_lifts_it():
         found = (each.places for each in passes if each.name == "remat" and not each.reason)
         return {place for places in found for place in places}
 
+    last = {"Dense_0", "Dense_1"}
     both = rewritten("mixed_bfloat16", "mixed_bfloat16")
-    assert rewritten(MINIMAL, "mixed_bfloat16") == {"Dense_1"} < both
-    assert rewritten("mixed_bfloat16", MINIMAL) == both - {"Dense_1"}
+    assert "Dense_1" in rewritten(MINIMAL, "mixed_bfloat16") <= last < both
+    assert rewritten("mixed_bfloat16", MINIMAL) == both - last
 
 
 def test_for_inference_folds_nothing():

@@ -38,7 +38,7 @@ batching.defvectorized(half_cotangent_p)
 
 
 def _with_tangent_jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
-    value, wide = primals[0], tangents[1]
+    value, wide = with_tangent_p.bind(*primals), tangents[1]
     if isinstance(wide, ad.Zero):
         return value, ad.Zero(jax.typeof(value).to_tangent_aval())
     return value, to(wide, value.dtype)
