@@ -120,7 +120,8 @@ def attention_layers(draw, x, y):
 
 
 def mixture(draw, x, y):
-    """Its logits are whatever came before it."""
+    """Its logits are whatever came before it, which may be another attention's result."""
+    x = attention(draw, x, y) if draw.flag("chained") else x
     return jax.nn.softmax(x) @ jnp.tanh(y.mT @ y / y.shape[1]) * 2
 
 

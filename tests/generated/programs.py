@@ -72,8 +72,8 @@ class Program:
         )
         self.stack = _stack(rng, 1 if is_float8 else 2)  # fp8 has no second derivative
         self.setting = Setting(
-            tuple(rng.sample(list(INGREDIENTS), rng.choice([1, 1, 2]))),
-            rng.choice([0, 0.1, 0.3]),
+            tuple(rng.sample(list(INGREDIENTS), rng.choice([1, 2, 2]))),
+            rng.choice([0, 0.15, 0.4]),
             is_differentiated=not DERIVATIVES.keys().isdisjoint(self.stack),
         )
         wanted = [rng.choice(each) for option in self.options if (each := OPTIONS[option][1])]

@@ -205,7 +205,8 @@ def often_read(draw, x, y):
 
 STEPS = [
     *(dense, gated, convolution, relu, relu, max_pool, norm, stream, stream, fp32_arithmetic),
-    *(softmax_on_any_axis, stacked_scan, recurrent_scan, recurrent_scan, island, often_read),
+    *(softmax_on_any_axis, stacked_scan, island, often_read),
+    *[recurrent_scan] * 4,
 ]
 
 
