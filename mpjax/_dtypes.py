@@ -1,5 +1,7 @@
 """Casting the floating leaves of a tree."""
 
+import collections
+import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,6 +16,7 @@ BFLOAT16, FLOAT16 = HALF = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOAT32 = jnp.dtype(jnp.float32)
 E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 _FLOATS = (*HALF, FLOAT32, jnp.dtype(jnp.float64))
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 
 
 def is_array(value: Any) -> bool:
@@ -52,7 +55,7 @@ def map_leaves(
     keep_unchanged: bool = True,
     changed: Pairs | None = None,
 ) -> Any:
-    """`jax.tree.map` that keeps dict order, and the identity of containers it does not change.
+    """`jax.tree.map` that keeps the order of mappings, and the identity of unchanged containers.
 
     With `keep_unchanged=False`, lists and dicts are copied all the same. `changed` collects each
     changed node and leaf with its result, by id, and one that stands twice is then mapped once.
@@ -73,12 +76,11 @@ def map_leaves(
         return new
 
     def mapped(node: Any) -> Any:
-        rebuild: Callable[[list[Any]], Any]
-        treedef: Any
-        if type(node) is dict:
-            children, rebuild = list(node.values()), lambda new: dict(zip(node, new, strict=True))
+        treedef: Any = None
+        if type(node) in _DICTS:  # whose keys JAX would sort, or fail to
+            children = list(node.values())
         elif type(node) is list:
-            children, rebuild = list(node), list
+            children = list(node)
         elif not is_tree_node(node):
             return fn(node)
         else:
@@ -87,11 +89,37 @@ def map_leaves(
             )
             if len(children) == 1 and children[0] is node:
                 return fn(node)
-            rebuild = treedef.unflatten
         new = list(map(visit, children))
         may_keep = keep_unchanged or type(node) not in (list, dict)
         if may_keep and all(a is b for a, b in zip(new, children, strict=True)):
             return node
-        return rebuild(new)
+        if type(node) is list:
+            return new
+        if treedef is None:
+            twin = copy.copy(node)
+            twin.update(zip(node, new, strict=True))
+        else:
+            _copy_order(node, twin := treedef.unflatten(new))
+        return twin
 
     return visit(tree)
+
+
+def _copy_order(source: Any, twin: Any) -> None:
+    """Gives a rebuilt pytree node, and the dicts in its attributes, the order of the original."""
+    own = _attributes(source)
+    for old, new in [(source, twin), *((own.get(n), x) for n, x in _attributes(twin).items())]:
+        if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+            base: Any = (
+                collections.OrderedDict if isinstance(new, collections.OrderedDict) else dict
+            )
+            items = {key: dict.__getitem__(new, key) for key in old}
+            if list(items) != list(new):
+                base.clear(new)  # past the subclass, which may be frozen
+                for key, item in items.items():
+                    base.__setitem__(new, key, item)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(value)  # a pair, if it has slots
+    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}

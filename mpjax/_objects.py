@@ -6,6 +6,8 @@ import copy
 import functools
 import gc
 import inspect
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
@@ -18,9 +20,8 @@ ITEM, ATTRIBUTE = "item", "attribute"
 Key: TypeAlias = tuple[str, Any]
 Contents: TypeAlias = dict[Key, Any]
 
-_SCALARS = (str, bytes, int, float, type(None))
-_ATOMS = (*_SCALARS, type, types.ModuleType, jax.core.Tracer)
-_LONG = 1000
+_SCALARS = frozenset([str, bytes, bool, int, float, type(None)])
+_ATOMS: tuple[type, ...] = (*_SCALARS, type, types.ModuleType, jax.core.Tracer)
 _SEQUENCES = (list, collections.deque)
 _REBUILT = (tuple, types.MethodType)
 _SEALED = (Iterator, MappingView, set, frozenset, types.MappingProxyType, types.BuiltinMethodType)
@@ -35,17 +36,9 @@ def contents(value: Any) -> Contents:
     """What an object holds directly. A function holds its closure and defaults, not its globals."""
     if issubclass(type(value), _ATOMS):
         return {}
-    return {
-        **{(ITEM, key): item for key, item in _items(value)},
-        **{(ATTRIBUTE, name): item for name, item in _attributes(value).items()},
-    }
-
-
-def is_table(value: Any) -> bool:
-    """True for a long dict or list of strings and numbers, such as a vocabulary."""
-    if type(value) not in (dict, list) or len(value) < _LONG:
-        return False
-    return set(map(type, list(value.values()) if type(value) is dict else value)) <= set(_SCALARS)
+    held = {(ITEM, key): item for key, item in _items(value)}
+    held.update({(ATTRIBUTE, name): item for name, item in _attributes(value).items()})
+    return held
 
 
 def is_data(value: Any) -> bool:
@@ -157,19 +150,25 @@ def mapped(fn: Callable[[Key, Any], Any], holder: Any) -> Any:
 
 
 def are_same(first: Contents, second: Contents) -> bool:
-    return list(first) == list(second) and all(first[key] is second[key] for key in first)
+    return list(first) == list(second) and all(map(operator.is_, first.values(), second.values()))
+
+
+def _without_scalars(held: Contents) -> Iterator[tuple[Key, Any]]:
+    """At the speed of C, since a vocabulary has many."""
+    is_scalar = map(_SCALARS.__contains__, map(type, held.values()))
+    return itertools.compress(held.items(), map(operator.not_, is_scalar))
 
 
 def reachable(
     root: Any, contents_of: Callable[[Any], Contents] = contents
 ) -> Iterator[tuple[Any, Contents]]:
-    """Each object once, depth first, with its contents."""
+    """Each object once, depth first, with its contents. Strings and numbers are left out."""
     seen, todo = {}, [root]
     while todo:
         if id(value := todo.pop()) not in seen:
             seen[id(value)] = value
             yield value, (held := contents_of(value))
-            todo += reversed(held.values())
+            todo += reversed([item for _, item in _without_scalars(held)])
 
 
 class Snapshot:
@@ -180,7 +179,7 @@ class Snapshot:
         self._before = {
             id(holder): (holder, held)
             for holder, held in reachable(root, contents_of)
-            if is_data(holder) and (held or not is_table(holder))
+            if is_data(holder)
         }
 
     def of(self, holder: Any) -> Contents:
@@ -211,7 +210,7 @@ class Search:
         self._places = [
             (holder, key, value)
             for holder, held in reached
-            for key, value in held.items()
+            for key, value in _without_scalars(held)
             if not (key[0] == ITEM and isinstance(holder, _REBUILT)) and self._is_stale(value)
         ]
 
@@ -220,7 +219,8 @@ class Search:
         return [h for h, (kind, _), _ in self._places if kind == ITEM and isinstance(h, _SEALED)]
 
     def replace(self, new: Mapping[int, Any]) -> None:
-        """Puts `new[id(target)]` wherever a target stands. Tuples on the way are made anew."""
+        """Puts `new[id(target)]` for each target, where it can. Tuples on the way are made anew."""
+        sealed = set(map(id, self.sealed()))
 
         def replaced(key: Key, value: Any) -> Any:
             if id(value) in self.targets:
@@ -228,7 +228,7 @@ class Search:
             return mapped(replaced, value) if issubclass(type(value), _REBUILT) else value
 
         for holder, key, value in self._places:
-            if (after := replaced(key, value)) is not value:
+            if id(holder) not in sealed and (after := replaced(key, value)) is not value:
                 _put(holder, key, after)
 
     def _is_stale(self, value: Any) -> bool:

@@ -9,6 +9,7 @@ import types
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from helpers import assert_identical, dense, normal, operand_dtypes, relative_error
@@ -224,6 +225,158 @@ def test_other_ways_of_writing(under):
     under(fn, BF16)(ordered, cache, results, itself)
     assert list(ordered) == ["b", "a"] and cache.k.dtype == jnp.bfloat16
     assert relative_error([cache.k[8:], results.get_nowait()], [X @ W] * 2) < 0.01
+
+
+@jax.tree_util.register_pytree_node_class
+class Sorting(dict):
+    def tree_flatten(self):
+        return [self[key] for key in sorted(self)], tuple(sorted(self))
+
+    @classmethod
+    def tree_unflatten(cls, keys, values):
+        return cls(zip(keys, values, strict=True))
+
+
+HALF, EXACT = X.astype(jnp.bfloat16), jnp.array([1001.0])  # which bf16 cannot hold
+DEFAULTING = functools.partial(collections.defaultdict, list)
+
+
+@pytest.mark.parametrize("array", [HALF, np.asarray(X)], ids=["half", "NumPy"])
+@pytest.mark.parametrize("kind", [DEFAULTING, nn.FrozenDict, nnx.State, Sorting])
+def test_a_mapping_keeps_its_order_and_type(kind, array):
+    given = kind({"b": array, "a": kind({"d": array, "c": array})})
+
+    def layout(mapping):
+        return type(mapping), list(mapping), type(mapping["a"]), list(mapping["a"])
+
+    def fn(mapping):
+        assert layout(mapping) == layout(given) and isinstance(mapping["b"], jax.Array)
+        return mapping
+
+    result = mpjax.autocast(fn, "c=f16")(given)
+    assert layout(result) == layout(given) and result["b"].dtype == jnp.float16
+
+
+def test_a_written_defaultdict_keeps_its_order_whatever_its_keys(under):
+    def fn(table):
+        table["log"].append(list(table))
+        table[2] += 1
+
+    table = DEFAULTING({"z": HALF, 2: HALF})
+    under(fn, BF16)(table)
+    assert table["log"] == [list(table)] == [["z", 2, "log"]] and table[2].dtype == jnp.bfloat16
+
+
+def test_a_dict_in_a_variable_keeps_its_order():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.weights = nnx.Param({"b": HALF, "a": HALF})
+            self.cache = nnx.Cache({"b": HALF, "a": EXACT})
+
+        def __call__(self):
+            self.cache.set_raw_value({"b": X @ W, "a": EXACT + 2})
+            return list(self.weights.get_raw_value())
+
+    model = mpjax.with_policy(Model(), BF16)
+    assert model() == list(cache := model.cache.get_raw_value()) == ["b", "a"]
+    assert (cache["b"].dtype, cache["a"].item()) == (jnp.bfloat16, 1003)
+
+
+def swap(first, a, second, b):
+    first[a], second[b] = second[b], first[a]
+
+
+MOVES = {
+    "pop": (lambda: [HALF, EXACT], lambda h: h.pop(0)),
+    "insert": (lambda: [HALF], lambda h: h.insert(0, EXACT + 2)),
+    "queue": (lambda: [EXACT, HALF], lambda h: h.append(h.pop(0) + 2)),
+    "nested": (lambda: [{"k": HALF}, {"k": EXACT}], list.reverse),
+    "tuple": (lambda: {"t": (HALF, EXACT)}, lambda h: h.update(t=h["t"][::-1])),
+    "deque": (lambda: collections.deque([HALF, EXACT]), collections.deque.rotate),
+    "keys": (lambda: {"a": HALF, "b": EXACT}, lambda h: swap(h, "a", h, "b")),
+    "between": (lambda: ([HALF], [EXACT]), lambda h: swap(h[0], 0, h[1], 0)),
+    "to an empty list": (lambda: ([HALF], []), lambda h: h[1].append(h[0].pop())),
+    "with an object": (
+        lambda: ([HALF], Plain(EXACT)),
+        lambda h: swap(h[0], 0, vars(h[1]), "value"),
+    ),
+    "in an object": (lambda: Plain([HALF, EXACT]), lambda h: h.value.reverse()),
+    "from a global": (lambda: [HALF], lambda h: h.__setitem__(0, EXACT)),
+    "in a Variable": (
+        lambda: nnx.Cache([HALF, EXACT]),
+        lambda h: h.set_value(h.get_value()[::-1]),
+    ),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("move", MOVES)
+def test_a_value_that_only_moves_is_not_cast(under, move):
+    def after(fn):
+        fn(held := make())
+        items = list(held) if move == "deque" else [held]
+        return [getattr(x, "value", x) for x in jax.tree.leaves(items)]
+
+    make, fn = MOVES[move]
+    assert_identical(after(under(fn, BF16)), after(fn))
+
+
+@pytest.mark.parametrize("policy", [BF16, "float32"])
+def test_nor_is_one_that_moves_between_an_argument_and_a_closure(policy):
+    def run(half, exact):
+        items, others = [half], [exact]
+        mpjax.autocast(lambda items: swap(items, 0, others, 0), policy)(items)
+        return items + others
+
+    for each in (run, mpjax.autocast(lambda a, b: run(a + 0, b + 0), "p=keep,c=f16")):
+        assert_identical(each(HALF, EXACT), [EXACT, HALF])
+
+
+@pytest.mark.parametrize("length", [3, 5000])
+@pytest.mark.parametrize("kind", [list, dict.fromkeys])
+def test_a_container_of_any_length_is_put_back(kind, length):
+    def fn(history, holder, fails):
+        history[0] = holder.value[1] = X @ W
+        history.pop(2)
+        assert not fails
+        return history[0]
+
+    history, holder = kind(range(length)), Plain(kind(range(length)))
+    with pytest.raises(AssertionError):
+        mpjax.autocast(fn, BF16)(history, holder, True)
+    assert history == holder.value == kind(range(length))
+    mpjax.audit(
+        mpjax.autocast(lambda x, *rest: fn(*rest), BF16),
+        jax.eval_shape(lambda: X),
+        history,
+        holder,
+        False,
+    )
+    assert history == holder.value == kind(range(length))
+    mpjax.autocast(fn, BF16)(history, holder, False)
+    assert len(history) == length - 1 and relative_error(holder.value[1], X @ W) < 0.01
+
+
+def test_a_layer_may_write_anywhere_in_its_linen_model():
+    class Child(nn.Module):
+        def __call__(self, x):
+            self.parent.sow("notes", "by_child", x @ W)
+            self.parent.get_variable("notes", "list").append(x @ W)
+            self.parent.other.put_variable("cache", "k", x @ W)
+
+    class Parent(nn.Module):
+        child: nn.Module
+        other: nn.Module
+
+        def __call__(self, x):
+            self.put_variable("notes", "list", [])
+            self.other.put_variable("cache", "k", x)
+            self.child(x)
+
+    def run(child):
+        return Parent(child, nn.Dense(1)).apply({}, X, mutable=True)[1]
+
+    assert 0 < relative_error(run(mpjax.with_policy(Child(), BF16)), run(Child())) < 0.01
 
 
 def test_an_interceptor_around_the_call_keeps_no_tracer():

@@ -158,13 +158,10 @@ def float32_updates(step, *args):
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("build", [nnx_step, linen_step, argument_step])
 @pytest.mark.sampled(5)
+@pytest.mark.filterwarnings("ignore:mpjax runs this call with its half inputs")
 def test_a_half_cache_is_updated_in_half(build, update):
     x, n = TOKENS[0][0, 0], jnp.int32(2)
     step, state = build(UPDATES[update], "mixed_bfloat16", BF16)
-    if update == "cast" and build is argument_step:  # an input is widened, where state may not be
-        with pytest.raises(TypeError, match="params=keep"):
-            step(state, x, n)
-        return
     exact, exact_state = build(UPDATES["slice" if update == "cast" else update], None, jnp.float32)
     output, cache = step(state, x, n)
     assert cache.dtype == BF16

@@ -93,13 +93,25 @@ def test_a_half_model_runs_as_it_does_unwrapped(way):
     assert_identical(converted(weights, X), plain(weights, X))
 
 
+PLAIN_ARGUMENTS = ["autocast-Linen", "frozen-Linen"]  # where nothing tells parameters from inputs
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("after", [doubled, only_half])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way for way in WAYS if way not in PLAIN_ARGUMENTS])
 def test_where_widening_breaks_a_model_the_error_says_to_keep(way, after):
     converted, _, weights = ways(after, "mixed_bfloat16")[way]
     with pytest.raises((ValueError, AssertionError), match="params=keep,compute=bfloat16"):
         converted(weights, X)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("after", [only_half, doubled])
+@pytest.mark.parametrize("way", PLAIN_ARGUMENTS)
+def test_where_widening_its_arguments_breaks_a_model_it_runs_as_unwrapped(way, after):
+    converted, plain, weights = ways(after, "mixed_bfloat16")[way]
+    with pytest.warns(UserWarning, match="half inputs as they are"):
+        assert_identical(converted(weights, X), plain(weights, X).astype(jnp.float32))
 
 
 def test_other_errors_say_nothing_of_it():

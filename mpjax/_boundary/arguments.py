@@ -1,19 +1,24 @@
 """Passing a call copies of its arguments, and carrying its writes back to the originals."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from mpjax import _objects
-from mpjax._compat import flax_internals
+from mpjax._compat import flax_internals, jax_internals
 from mpjax._compat.flax_internals import is_nnx_object
-from mpjax._dtypes import Pairs, is_half, is_tree_node, map_leaves
+from mpjax._dtypes import Pairs, is_array, is_half, is_tree_node, map_leaves
 from mpjax._engine.jaxprs import regions
 
 
 class Arguments:
     """`lent` is `tree` with `fn` applied to its leaves. Containers that this changes are copies."""
 
-    def __init__(self, fn: Callable[[Any], Any], tree: Any, pairs: Pairs | None = None) -> None:
+    def __init__(
+        self, fn: Callable[[Any], Any], tree: Any, pairs: Pairs | None = None, callee: Any = None
+    ) -> None:
         """`fn` may record in `pairs` the containers that it copies itself."""
         self._pairs: Pairs = {} if pairs is None else pairs
         self.lent = map_leaves(fn, tree, is_nnx_object, changed=self._pairs)
@@ -21,15 +26,27 @@ class Arguments:
         self._copies = [copy for _, copy in self._pairs.values() if _is_container(copy)]
         self.containers = {id(copy): self._originals[id(copy)] for copy in self._copies}
         self._before = _objects.Snapshot(self._copies, self._data_in)
+        self._given = [tree, callee]
+        has_halves = any(is_half(original) for original, _ in self._pairs.values())
+        found = _objects.reachable(self._given, _outside_linen) if has_halves else ()
+        self._existing = {id(value): value for value, _ in found}
 
     def write_back(self) -> None:
-        """What is written over a half array is stored in half."""
+        """What the call computed and wrote over a half array is stored in half."""
         changed = set(map(id, self._before.changed()))
         for copy in self._copies if changed else ():
             original = self._originals[id(copy)]
             is_plain = type(copy) in (dict, list)
             if id(copy) in changed or not (is_plain or isinstance(original, tuple)):
                 _objects.update(original, self._written(copy, original, changed))
+
+    def recall_copies(self) -> None:
+        """Puts the originals where the call left copies, in the holders that were not copied."""
+        if self._originals:
+            search = _objects.Search(
+                self._given, lambda x: id(x) in self._originals, _outside_linen
+            )
+            search.replace(self._originals)
 
     def _data_in(self, value: Any) -> _objects.Contents:
         return _objects.contents(value) if id(value) in self.containers else data_in(value)
@@ -44,25 +61,57 @@ class Arguments:
             is_own = id(value) not in self._originals and value is not old.get(key)
             return is_own and any(id(x) in changed for x, _ in _objects.reachable(value, data_in))
 
+        under = self._overwritten(copy, old, now)
         return {key: value for key, value in old.items() if key not in lent} | {
-            key: self._returned(value, old.get(key)) if is_written(key, value) else old[key]
+            key: self.returned(value, under.get(key)) if is_written(key, value) else old[key]
             for key, value in now.items()
             if key in old or is_written(key, value)
         }
 
-    def _returned(self, new: Any, old: Any) -> Any:
+    def _overwritten(self, holder: Any, old: _objects.Contents, now: _objects.Contents) -> Any:
+        return overwritten(holder, old, {k: self._originals.get(id(x), x) for k, x in now.items()})
+
+    def returned(self, new: Any, old: Any) -> Any:
+        """What the caller gets for a value that the call has put in the place of `old`."""
         if id(new) in self._originals:
             return self._originals[id(new)]
+        if id(new) in self._existing:
+            return new
         if _is_container(new):
-            before = _objects.contents(old)
-            return _objects.mapped(lambda key, item: self._returned(item, before.get(key)), new)
-        return regions.stored(new, old.dtype) if is_half(old) and id(old) in self._pairs else new
+            under = self._overwritten(new, _objects.contents(old), _objects.contents(new))
+            return _objects.mapped(lambda key, item: self.returned(item, under.get(key)), new)
+        is_over_half = is_half(old) and id(old) in self._pairs and _may_be_computed(new)
+        return regions.stored(new, old.dtype) if is_over_half else new
+
+
+def _may_be_computed(value: Any) -> bool:
+    """In a trace, a concrete array can only have been moved, perhaps from a global."""
+    is_traced = regions.mode().deferred and not jax_internals.is_eager()
+    return not is_traced or isinstance(value, jax.core.Tracer)
+
+
+def overwritten(holder: Any, old: _objects.Contents, now: _objects.Contents) -> _objects.Contents:
+    """`old`, or nothing if a sequence has shifted so that its indices say nothing of dtypes."""
+    if not isinstance(holder, list | tuple | collections.deque):
+        return old
+    ids = set(map(id, old.values()))
+    moved = [(x, old.get(key)) for key, x in now.items() if id(x) in ids and x is not old.get(key)]
+    return old if all(_dtypes_in(x) == _dtypes_in(before) for x, before in moved) else {}
+
+
+def _dtypes_in(value: Any) -> list[Any]:
+    return [x.dtype for x, _ in _objects.reachable(value, data_in) if is_array(x)]
 
 
 def _is_container(value: Any) -> bool:
     return not is_nnx_object(value) and is_tree_node(value)
 
 
+def _outside_linen(value: Any) -> _objects.Contents:
+    is_linens = flax_internals.is_flax_object(value) and not is_nnx_object(value)
+    return {} if is_linens else _objects.contents(value)
+
+
 def data_in(value: Any) -> _objects.Contents:
     is_closed = flax_internals.is_flax_object(value) or not _objects.is_data(value)
-    return {} if is_closed or _objects.is_table(value) else _objects.contents(value)
+    return {} if is_closed else _objects.contents(value)

@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import queue
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
@@ -17,14 +18,14 @@ import jmp
 from flax import nnx
 
 from mpjax import _objects
-from mpjax._boundary import widening
+from mpjax._boundary import arguments, widening
 from mpjax._boundary.loan import Choice, Loan
 from mpjax._boundary.scopes import ScopeWatcher
 from mpjax._compat import flax_internals, jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import is_half
 from mpjax._engine import convert
-from mpjax._engine.jaxprs import tracing
+from mpjax._engine.jaxprs import regions, tracing
 from mpjax._engine.walk import Context
 from mpjax._policy import FLOAT32_POLICY
 
@@ -48,9 +49,11 @@ def converted(
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
     """
+    calls: list[_Call] = []
 
     def attempt() -> Any:
         call, resume = _Call(fn, inputs, policy), widening.current_attempt()
+        calls[:] = [call]
 
         @contextlib.contextmanager
         def resumed() -> Iterator[None]:
@@ -61,7 +64,9 @@ def converted(
             values = convert.run(call.in_trace, context=resumed)
         return call.finish(values)
 
-    return widening.trying_half_state(attempt, inputs)
+    return widening.trying_half_state(
+        attempt, inputs, is_traced=lambda: any(call.has_returned for call in calls)
+    )
 
 
 def inspected(fn: Function, inputs: Sequence[Any], context: Context) -> tuple[AnyJaxpr, Any, Any]:
@@ -78,13 +83,18 @@ def inspected(fn: Function, inputs: Sequence[Any], context: Context) -> tuple[An
 
 
 def untraced(fn: Callable[[], Any], inputs: Sequence[Any]) -> Any:
-    """`fn()`, for a call that converts nothing, but may have to try its half state another way."""
+    """`fn()`, for a call that converts nothing, but may have to try its half arrays another way."""
 
     def attempt() -> Any:
-        with _undone_on_error(_objects.Snapshot(inputs, _may_be_written).restore):
+        with undoing_errors(inputs):
             return fn()
 
-    return widening.trying_half_state(attempt, inputs)
+    return widening.trying_half_state(attempt, inputs, runs=True)
+
+
+def undoing_errors(inputs: Sequence[Any]) -> AbstractContextManager[None]:
+    """Puts the inputs back as they are now, if an error is raised."""
+    return _undone_on_error(_objects.Snapshot(inputs, _may_be_written).restore)
 
 
 def on_loan(
@@ -114,6 +124,10 @@ class _Call:
         self._results: list[Any] = []
 
     @property
+    def has_returned(self) -> bool:
+        return bool(self._results)
+
+    @property
     def result(self) -> Any:
         return self._results[0]
 
@@ -130,7 +144,7 @@ class _Call:
         self._search = search = _objects.Search(
             [self._results, self._inputs, loan.changes, variables, flax_internals.interceptors()],
             lambda x: jax_internals.belongs_to(x, trace) or id(x) in loan.originals,
-            _may_hold_arrays,
+            lambda x: {} if self._scopes.accounts_for(x) else _may_hold_arrays(x),
         )
         _require_open(search)
         self._created = list(filter(flax_internals.belongs_to_this_trace, search.others))
@@ -141,6 +155,7 @@ class _Call:
         by_id = dict(zip(map(id, self._tracers), values, strict=True))
         clones = self._loan.cloned_values(self._created)
         self._search.replace(by_id | self._loan.originals)
+        self._scopes.store()
         for item in self._created:
             flax_internals.move_to_this_trace(item)
         for variable, stored in clones:
@@ -164,15 +179,17 @@ def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
 
 def _store_over_halves(holder: Any, before: _objects.Contents) -> None:
     """For the objects among the arguments that are no pytrees, and so were not copied."""
-    now = _objects.contents(holder)
-    halves = {key: old for key, old in before.items() if is_half(old) and key in now}
-    _objects.update(holder, now | {k: widening.stored_like(x, now[k]) for k, x in halves.items()})
+    now, trace = _objects.contents(holder), jax_internals.current_trace()
+    for key, old in arguments.overwritten(holder, before, now).items():
+        if is_half(old) and jax_internals.belongs_to(now.get(key), trace):
+            now[key] = regions.stored(now[key], old.dtype)
+    _objects.update(holder, now)
 
 
 def _may_hold_arrays(value: Any) -> _objects.Contents:
     """Of a Linen module only its fields and scope, since its `setup` will run again."""
     if not issubclass(type(value), nn.Module):
-        return {} if _objects.is_table(value) else _objects.contents(value)
+        return _objects.contents(value)
     own, names = vars(value), (*flax_internals.field_names(value), "scope")
     return {(_objects.ATTRIBUTE, name): own[name] for name in names if name in own}
 

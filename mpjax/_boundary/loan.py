@@ -17,7 +17,7 @@ from mpjax._boundary import widening
 from mpjax._boundary.arguments import Arguments
 from mpjax._compat import flax_internals
 from mpjax._compat.flax_internals import attributes_of, copy_variable, is_nnx_object
-from mpjax._dtypes import Pairs, is_half
+from mpjax._dtypes import Pairs, is_array, is_half, map_leaves
 from mpjax._engine.jaxprs import regions
 from mpjax._nnx_graph import Copier
 
@@ -96,15 +96,15 @@ class Loan:
             return copy_variable(variable, raw)  # Linen's adapter will see to it
         read = raw[...] if isinstance(raw, jax.Ref) and raw.dtype.itemsize == 2 else raw
         if isinstance(variable, nnx.Param):
-            value = jax.tree.map(lambda x: widening.of_argument(x, widens), read)
+            value = map_leaves(lambda x: widening.of_parameter(x, widens), read)
         elif isinstance(owner, nnx.BatchNorm):  # whose guard must know what the statistics can hold
             value = read
         else:
-            value = jax.tree.map(lambda x: widening.of_state(x, widens, owner), read)
+            value = map_leaves(lambda x: widening.of_state(x, widens, owner), read)
         is_same = _same(jax.tree.flatten(read), jax.tree.flatten(value))
         value = raw if is_same else value
         if isinstance(variable, nnx.Param):
-            value = regions.as_parameters(value)
+            value = map_leaves(regions.as_parameters, value, keep_unchanged=False)
         if is_same:
             return copy_variable(variable, value)
         self._widened.add(id(variable))
@@ -121,12 +121,11 @@ class Loan:
 
     def _stored(self, original: Any, name: str, now: dict[str, Any]) -> Any:
         new, old = now.get(name, _REMOVED), _contents(original).get(name)
-        if isinstance(original, nnx.Variable):
-            casts = name == "value" and (self._keeps_dtypes or id(original) in self._widened)
-            old = jax.numpy.zeros((), old.dtype) if isinstance(old, jax.Ref) else old
-        else:
-            leaves = jax.tree.leaves(old, is_nnx_object)
-            casts = any(id(leaf) in self._widened for leaf in leaves)
+        if not isinstance(original, nnx.Variable):
+            was_widened = any(id(x) in self._widened for x in jax.tree.leaves(old, is_nnx_object))
+            return self._arguments.returned(new, old) if was_widened or is_array(new) else new
+        casts = name == "value" and (self._keeps_dtypes or id(original) in self._widened)
+        old = jax.numpy.zeros((), old.dtype) if isinstance(old, jax.Ref) else old
         return widening.stored_like(old, new, is_nnx_object) if casts else new
 
 

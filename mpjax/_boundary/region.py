@@ -1,7 +1,6 @@
 """Running a function in a policy's region: its inputs are widened, and its outputs cast."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,20 +12,9 @@ from mpjax import _objects
 from mpjax._boundary import widening
 from mpjax._boundary.arguments import Arguments, data_in
 from mpjax._compat import flax_internals, jax_internals
-from mpjax._dtypes import cast, is_array, is_float, map_leaves
+from mpjax._dtypes import is_array, is_float, map_leaves
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-
-_KEEP = (
-    "If this code runs without a policy, it may need its half-precision parameters or inputs, "
-    "which this policy gives it in float32. To leave them as they are, use the policy "
-    "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
-)
-_WIDER_PART = (
-    "If this code runs without a policy, the cause may be a part that has another policy or is "
-    "under full_precision: its results are float32, where the model expects half ones. Give the "
-    "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
-)
 
 
 def call_in_region(
@@ -39,23 +27,20 @@ def call_in_region(
 ) -> Any:
     """Calls `fn` with its equations marked for the policy."""
     require_available(policy)
-    widens = widening.is_asked_by(policy)
+    of_input = widening.of_inputs(policy, origin)
 
     def admit(leaf: Any) -> Any:
         if not is_array(leaf):
             return leaf
         if isinstance(leaf, np.ndarray) and is_float(leaf):
             leaf = jnp.asarray(leaf)  # or NumPy would compute with it, unseen
-        if widens and policy.compute_dtype is jnp.float64:
-            return cast(leaf, jnp.float64)
-        return widening.of_argument(leaf, widens)
+        return of_input(leaf)
 
     with regions.mark_policy(policy, origin), widening.under(policy):
-        arguments = Arguments(admit, (args, kwargs))
-        is_own = origin not in (Origin.ISLAND, Origin.BATCHNORM)
-        with _advising((_KEEP if widens else _WIDER_PART) if is_own else None):
-            result = fn(*arguments.lent[0], **arguments.lent[1])
+        arguments = Arguments(admit, (args, kwargs), callee=fn)
+        result = fn(*arguments.lent[0], **arguments.lent[1])
         arguments.write_back()
+        arguments.recall_copies()
         return (
             result
             if output_dtype is None
@@ -97,14 +82,3 @@ def require_available(policy: jmp.Policy) -> None:
             f"The policy '{policy}' uses float64, which JAX has turned off. Call "
             "jax.config.update('jax_enable_x64', True), or use float32."
         )
-
-
-@contextlib.contextmanager
-def _advising(advice: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        is_first = {_KEEP, _WIDER_PART}.isdisjoint(getattr(error, "__notes__", ()))
-        if advice and is_first and widening.is_about_dtypes(error):
-            error.add_note(advice)
-        raise

@@ -1,35 +1,59 @@
-"""Which half parameters and which half state a model sees as fp32.
+"""Which half parameters, inputs and state a model sees as fp32.
 
-A model first gets its half state as it is stored. But a cache refuses keys that are fp32 by then,
-so a trace that fails over dtypes is tried again, with the state widened and stored in half again.
+A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
+cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
+is tried again with the state widened, and then with the inputs as they are stored. What the error
+says plays no part: only which half arrays the model met.
 """
 
 import contextlib
 import contextvars
+import dataclasses
 import enum
 import functools
-import re
-import traceback
+import itertools
+import operator
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import jmp
 
 from mpjax import _objects
+from mpjax._compat import flax_internals, jax_internals
 from mpjax._context import TraceContext
-from mpjax._dtypes import DType, cast, is_float, is_half, is_tree_node, widen
+from mpjax._dtypes import HALF, DType, cast, is_float, is_half, is_tree_node, map_leaves, widen
 from mpjax._engine.jaxprs import regions
+from mpjax._engine.jaxprs.regions import Origin
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
-    "mpjax would trace this call again with its half state widened, but cannot rewind the iterator "
-    "among its arguments. Pass the items themselves."
+    "In case this error is about dtypes, mpjax would trace the call again with its half arrays in "
+    "other dtypes, but it cannot rewind the {} among its arguments."
 )
+_KEEP = (
+    "If this code runs without a policy, it may need its half-precision parameters or inputs, "
+    "which this policy gives it in float32. To leave them as they are, use the policy "
+    "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
+)
+_WIDER_PART = (
+    "If this code runs without a policy, the cause may be a part that has another policy or is "
+    "under full_precision: its results are float32, where the model expects half ones. Give the "
+    "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
+)
+_LEFT_IN_HALF = (
+    "mpjax runs this call with its half inputs as they are, because it raised {} with them in "
+    "float32. So arithmetic on them may be half, as it is without a policy. If that is meant, say "
+    "so with 'params=keep'."
+)
+# No other dtype would cure these.
+_HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 
 
-class _Attempt(enum.Enum):
+class _State(enum.Enum):
     """Which half state is widened."""
 
     NONE = enum.auto()
@@ -38,9 +62,46 @@ class _Attempt(enum.Enum):
     WHERE_KEYS_ARE_FLOAT32 = enum.auto()
 
 
+class _Inputs(enum.IntEnum):
+    """Which policies leave their half inputs as they are. Each includes those before it."""
+
+    NONE = enum.auto()
+    OUTERMOST = enum.auto()
+    INNER_HALF = enum.auto()
+    INNER_FLOAT32 = enum.auto()
+
+
+class _Attempt(NamedTuple):
+    inputs: _Inputs
+    state: _State
+
+
+@dataclasses.dataclass
+class _Met:
+    """What the attempts at one call have come across."""
+
+    state: bool = False
+    inputs: set[_Inputs] = dataclasses.field(default_factory=set)
+    keep: bool = False
+    # What the latest attempt has widened.
+    widened: bool = False
+    widened_for_float32: bool = False
+
+    def makes_new(self, attempt: _Attempt) -> bool:
+        return (attempt.state is _State.NONE or self.state) and (
+            attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
+        )
+
+    def advice(self) -> list[str]:
+        if self.keep:
+            return [_WIDER_PART] if self.widened or self.widened_for_float32 else []
+        return [_KEEP] if self.widened else []
+
+
+_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _State)))
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
-_half_state_met = contextvars.ContextVar[set[DType]]("half_state_met")
+_met = contextvars.ContextVar[_Met]("met")
 _widened_by_grad = contextvars.ContextVar[dict[int, tuple[Any, DType]]]("widened_by_grad")
 
 
@@ -55,12 +116,39 @@ def is_on() -> bool | None:
 
 
 def under(policy: jmp.Policy) -> AbstractContextManager[Any]:
+    _met.get(_Met()).keep |= not is_asked_by(policy)
     return _is_on(is_asked_by(policy))
 
 
-def of_argument(leaf: Any, widens: bool) -> Any:
-    """A parameter or input as the model is to see it."""
+def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[Any], Any]:
+    """What gives each input as the model is to see it. Call it before the policy begins."""
+    if not is_asked_by(policy):
+        return functools.partial(of_parameter, widens=False)
+    met, attempt = _met.get(_Met()), _attempt.value or _ATTEMPTS[0]
+    inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
+    rank = _Inputs.OUTERMOST if is_on() is None else inner
+
+    def of_input(leaf: Any) -> Any:
+        if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
+            met.widened_for_float32 = True
+        elif is_half(leaf):
+            met.inputs.add(rank)
+            if rank <= attempt.inputs:
+                return leaf
+            met.widened = True
+        return cast(leaf, jnp.float64) if policy.compute_dtype is jnp.float64 else widen(leaf)
+
+    return of_input
+
+
+def note_parameter(was_widened: bool) -> None:
+    _met.get(_Met()).widened |= was_widened
+
+
+def of_parameter(leaf: Any, widens: bool) -> Any:
+    """A parameter as the model is to see it."""
     if widens:
+        note_parameter(is_half(leaf))
         return widen(leaf)
     _, stored = _widened_by_grad.get({}).get(id(leaf), (None, None))
     return leaf if stored is None else cast(leaf, stored)
@@ -80,10 +168,11 @@ def of_state(leaf: Any, widens: bool, owner: Any) -> Any:
     """An array of a module's state as the model is to see it."""
     if not is_half(leaf):
         return leaf
-    _half_state_met.get(set()).add(leaf.dtype)
-    if _attempt.value is _Attempt.WHERE_KEYS_ARE_FLOAT32:
+    _met.get(_Met()).state = True
+    state = (_attempt.value or _ATTEMPTS[0]).state
+    if state is _State.WHERE_KEYS_ARE_FLOAT32:
         return widen(leaf) if widens and not _has_half_dtype(owner) else leaf
-    return widen(leaf) if _attempt.value is _Attempt.ALL else leaf
+    return widen(leaf) if state is _State.ALL else leaf
 
 
 def _has_half_dtype(module: Any) -> bool:
@@ -92,51 +181,92 @@ def _has_half_dtype(module: Any) -> bool:
 
 
 def stored_like(old: Any, new: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """The new value of some state, in the dtypes of the old one."""
+    """The new value of some state in the old one's dtypes. What has only moved is not cast."""
     if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
         return new
+    own = set(map(id, jax.tree.leaves(old, is_leaf)))
 
     def store(before: Any, after: Any) -> Any:
-        return regions.stored(after, before.dtype) if is_float(before) else after
+        casts = is_float(before) and id(after) not in own
+        return regions.stored(after, before.dtype) if casts else after
 
-    return jax.tree.map(store, old, new, is_leaf=is_leaf)
+    news = jax.tree.leaves(new, is_leaf)
+    stored = list(map(store, jax.tree.leaves(old, is_leaf), news))
+    if all(map(operator.is_, stored, news)):
+        return new
+    # `unflatten` would sort mappings. Each place gets a marker, as an array may stand in several.
+    places = map_leaves(lambda _: object(), new, is_leaf)
+    return map_leaves(dict(zip(jax.tree.leaves(places), stored, strict=True)).get, places)
 
 
-def trying_half_state(trace: Callable[[], T], inputs: Any = ()) -> T:
-    """Returns `trace()`, which must leave no mark on its `inputs` when it fails."""
+def trying_half_state(
+    trace: Callable[[], T],
+    inputs: Any = (),
+    *,
+    is_traced: Callable[[], bool] = lambda: False,
+    runs: bool = False,
+) -> T:
+    """Returns `trace()`, or raises its first error.
+
+    Args:
+      trace: must leave no mark on its inputs when it fails.
+      inputs: the user's function or module, and its arguments.
+      is_traced: whether the latest attempt got past the model's code, and so may have had effects.
+      runs: whether the model's effects happen as its code runs.
+    """
     if regions.mode().deferred and _attempt.value is not None:
         return trace()
-    errors: list[Exception] = []
-    for attempt in _Attempt:
-        token = _half_state_met.set(met := set[DType]())
+    met, errors = _Met(), list[Exception]()
+    for attempt in filter(met.makes_new, _ATTEMPTS):
+        if errors and not may_repeat(errors[0], inputs, runs=runs):
+            break
+        met.widened = met.widened_for_float32 = False
+        token = _met.set(met)
         try:
             with _attempt(attempt):
-                return trace()
+                result = trace()
         except Exception as error:
-            if not (met or errors) or not is_about_dtypes(error):
-                raise
-            if any(isinstance(value, Iterator) for value, _ in _objects.reachable(inputs, _given)):
-                error.add_note(_CANNOT_REPEAT)
+            if is_traced() or (isinstance(error, _HOPELESS) and not errors):
                 raise
             errors.append(error)
+            continue
         finally:
-            _half_state_met.reset(token)
+            _met.reset(token)
+        if attempt.inputs is not _Inputs.NONE:
+            message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
+            warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
+        return result
+    _add_notes(errors[0], met.advice())
     raise errors[0]
 
 
+def may_repeat(error: Exception, inputs: Any, *, runs: bool) -> bool:
+    """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
+    if isinstance(error, _HOPELESS):
+        return False
+    for value, _ in _objects.reachable(inputs, _given):
+        if isinstance(value, Iterator) or (runs and isinstance(value, jax.Ref)):
+            name = "iterator" if isinstance(value, Iterator) else "Ref"
+            _add_notes(error, [_CANNOT_REPEAT.format(name)])
+            return False
+    return True
+
+
+def copy_advice(source: Exception, target: Exception) -> None:
+    _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _WIDER_PART)])
+
+
+def _add_notes(error: Exception, notes: list[str]) -> None:
+    for note in notes:
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+
 def _given(value: Any) -> _objects.Contents:
-    return _objects.contents(value) if is_tree_node(value) else {}
+    is_open = is_tree_node(value) or flax_internals.is_nnx_object(value)
+    return _objects.contents(value) if is_open else {}
 
 
 def current_attempt() -> Callable[[], AbstractContextManager[Any]]:
     """A context that resumes it, for derivative rules that JAX traces later."""
     return functools.partial(_attempt, _attempt.value)
-
-
-def is_about_dtypes(error: Exception) -> bool:
-    refusals = TypeError | ValueError | AssertionError | RuntimeError | FutureWarning
-    if not isinstance(error, refusals) or isinstance(error, jax.errors.JAXTypeError):
-        return False
-    # A bare `assert` says nothing, but its line does.
-    text = str(error) or traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return re.search(r"dtype|f(loat|p)?16", text, re.IGNORECASE) is not None

@@ -1,5 +1,6 @@
 """What mpjax needs of Flax beyond its public interface, named by purpose."""
 
+import collections
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -135,6 +136,23 @@ def setup_undoer(module: Any) -> Callable[[], None]:
         module.scope.reservations = reservations
 
     return undo
+
+
+def names_undoer(module: Any) -> Callable[[], None]:
+    """The result frees the names that a module has since given to submodules and variables."""
+    scope, state = module.scope, module._state
+    taken = dict(zip(scope.reservations, map(set.copy, scope.reservations.values()), strict=True))
+    cursor, children = dict(state.autoname_cursor), dict(state.children)
+
+    def undo() -> None:
+        scope.reservations = collections.defaultdict(set, taken)
+        state.autoname_cursor, state.children = cursor, children
+
+    return undo
+
+
+def is_scope(value: Any) -> bool:
+    return issubclass(type(value), linen_scope.Scope)
 
 
 def top_scope(scope: Any) -> Any:

@@ -1,5 +1,6 @@
 """Gradients computed with a scaled loss, and returned unscaled."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from mpjax import _nnx_graph
-from mpjax._boundary import widening
+from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import is_array, is_float, widen
 from mpjax._gradients import half_parameters, overwritten, paths, rollback
@@ -60,12 +61,17 @@ def value_and_grad(
     def loss_and_grads(*args: Any, **kwargs: Any) -> Any:
         halves = half_parameters.Differentiated(args, chosen)
         try:
-            return differentiate(halves, args, kwargs)
+            with call.undoing_errors((args, kwargs)) if halves else contextlib.nullcontext():
+                return differentiate(halves, args, kwargs)
         except Exception as error:
-            if not (halves and widening.is_about_dtypes(error)):
+            if not (halves and widening.may_repeat(error, (args, kwargs), runs=True)):
                 raise
-        # The model needs its parameters as they are stored.
-        return differentiate(half_parameters.Differentiated(args, ()), args, kwargs)
+            first = error
+        try:  # The model may need its parameters as they are stored.
+            return differentiate(half_parameters.Differentiated(args, ()), args, kwargs)
+        except Exception as error:
+            widening.copy_advice(error, first)
+        raise first
 
     def differentiate(halves: half_parameters.Differentiated, args: Any, kwargs: Any) -> Any:
         scale = scaling_metrics(state).scale

@@ -11,7 +11,7 @@ from flax.core.scope import Variable
 
 from mpjax._boundary import widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import cast, is_half
+from mpjax._dtypes import cast, is_half, map_leaves
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._linen.lineage import is_within
@@ -59,7 +59,7 @@ def governing(module: nn.Module, param_dtype: Any) -> contextlib.AbstractContext
 
 def as_parameters(tree: Any) -> Any:
     widens = widening.is_on() is not False
-    return regions.as_parameters(jax.tree.map(lambda x: widening.of_argument(x, widens), tree))
+    return map_leaves(lambda x: regions.as_parameters(widening.of_parameter(x, widens)), tree)
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def _rounded(tree: Any, path: Path, dtype: Any) -> Any:
     if (waiting := _unrounded.get(None)) is not None:
         waiting[path] = dtype
         return tree
-    return tree if dtype is None else jax.tree.map(lambda leaf: cast(leaf, dtype), tree)
+    return tree if dtype is None else map_leaves(lambda leaf: cast(leaf, dtype), tree)
 
 
 def _drawing(module: nn.Module, name: str, init_fn: Any, dtype: Any) -> Callable[..., Any]:
@@ -119,7 +119,7 @@ class _State(Variable[Any]):
 def _read(tree: Any, owner: nn.Module) -> Any:
     if not any(map(is_half, jax.tree.leaves(tree))):
         return tree
-    return jax.tree.map(lambda x: widening.of_state(x, bool(widening.is_on()), owner), tree)
+    return map_leaves(lambda x: widening.of_state(x, bool(widening.is_on()), owner), tree)
 
 
 def _written(old: Any, new: Any, owner: nn.Module) -> Any:

@@ -66,7 +66,7 @@ def _init(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 @functools.wraps(nn.Module.apply)
 def _apply_as_stored(self: nn.Module, variables: Any, *args: Any, **kwargs: Any) -> Any:
     # Inside `nn.scan` and its like, nothing would tell what `mpjax.grad` has widened.
-    stored = map_leaves(lambda leaf: widening.of_argument(leaf, widens=False), variables)
+    stored = map_leaves(lambda leaf: widening.of_parameter(leaf, widens=False), variables)
     return nn.Module.apply(self, stored, *args, **kwargs)
 
 

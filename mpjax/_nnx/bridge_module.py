@@ -44,7 +44,7 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
         variable = base.param(self, name, draw, *args, **kwargs)
         # The loan has widened those that the module had when the call began.
         if widening.is_on() and is_half(raw := variable.get_raw_value()) and _is_set_up(self):
-            return flax_internals.copy_variable(variable, widening.of_argument(raw, True))
+            return flax_internals.copy_variable(variable, widening.of_parameter(raw, True))
         return variable
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import jmp
 from flax import nnx
 
 from mpjax import _batchnorm, _subclasses
-from mpjax._boundary import call, region
+from mpjax._boundary import call, region, widening
 from mpjax._compat.flax_internals import label_of
 from mpjax._context import TraceContext
 from mpjax._dtypes import DType, cast
@@ -35,13 +35,15 @@ class Resolved:
 
 
 class Label:
-    """A module's path, for audit.
+    """A module's path, for audit, and a fact for errors' notes.
 
     Otherwise all labels are equal, so that like modules still stack and share jit's cache.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    was_half = False  # whether wrapping widened parameters; pickles may lack it
+
+    def __init__(self, path: str, was_half: bool = False) -> None:
+        self.path, self.was_half = path, was_half
 
     @property
     def names(self) -> Path:
@@ -99,6 +101,7 @@ def covered(method: Method) -> Method:
 def _call(module: Any, method: Method, args: Any, kwargs: Any) -> Any:
     tag, outer = _subclasses.tag_of(module), _running.value
     identity = type(module), label_of(module).path
+    widening.note_parameter(label_of(module).was_half)
     if outer.innermost == identity and not isinstance(module, nnx.bridge.ToNNX):
         return method(module, *args, **kwargs)
     # An inherited policy begins only in a direct call, or `full_precision(self.head)` would fail.

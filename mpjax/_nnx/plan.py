@@ -13,7 +13,7 @@ from flax import nnx
 from mpjax import _nnx_graph, _rules, _subclasses
 from mpjax._boundary import region, widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import HALF, cast, is_float
+from mpjax._dtypes import HALF, cast, is_float, is_half, map_leaves
 from mpjax._nnx.methods import Label, Resolved
 from mpjax._rules import Carried, Path, RuleSet
 
@@ -62,6 +62,7 @@ class Plan:
         self._dtypes: dict[int, Any] = {}
         self._revisits: set[Hashable] = set()
         self._ancestors: set[int] = set()
+        self._has_widened = False
         self._visit(root, carried, start)
 
     def copy(self, subclass: Callable[[type, Resolved], type], *, in_place: bool = False) -> Any:
@@ -77,7 +78,7 @@ class Plan:
         copy = copier.into_itself(root) if in_place else copier(root)
         for visit in self._chosen.values():
             if _is_covered(visit.node):
-                label = Label("/".join(visit.path))
+                label = Label("/".join(visit.path), self._has_widened)
                 flax_internals.set_label(copier.copies[id(visit.node)], label)
         return copy
 
@@ -148,11 +149,15 @@ class Plan:
             return variable
         raw = variable.get_raw_value()
         old = raw[...] if isinstance(raw, jax.Ref) else raw
-        new = jax.tree.map(lambda leaf: _stored_as(leaf, dtype), old)
+        new = map_leaves(lambda leaf: _stored_as(leaf, dtype), old)
+        if isinstance(variable, nnx.Param) and jnp.dtype(dtype) not in HALF:
+            self._has_widened |= any(map(is_half, jax.tree.leaves(old)))
         is_same = all(
             a is b for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
         )
-        return variable if is_same else variable.copy(new)
+        if is_same:
+            return variable
+        return flax_internals.copy_variable(variable, new) if old is raw else variable.copy(new)
 
 
 def _tag(node: Any, here: Start, own: jmp.Policy | None, carried: Carried | None) -> Resolved:
