@@ -1,4 +1,4 @@
-"""A program written for the first release, and files that it stored. Every release must run both.
+"""Programs written for earlier releases, and files that those stored. Every release must run both.
 
 Never write the files again: migrate.
 """
@@ -128,3 +128,95 @@ def test_audit_and_inference():
     frozen = mpjax.for_inference(model.apply, variables, X, policy="mixed_float16")
     assert [(norm.path, norm.folded) for norm in frozen.batch_norms] == [("layers_1", True)]
     np.testing.assert_allclose(frozen(X[:3]), model.apply(variables, X[:3]), atol=0.01)
+
+
+# What release c86c4e8 added: options, `params=keep`, fp8, and the fuller report.
+
+TOKENS = normal(0, 2, 8, 16)
+SPELLINGS = [
+    "mixed_bfloat16,attention=fused,activations=half",
+    "mixed_float8",
+    "params=keep,compute=bfloat16",
+    "mixed_float16,output=keep",
+]
+
+
+def unpickled(name):
+    with (DATA / name).open("rb") as file:
+        return Unpickler(file).load()
+
+
+def attention_model():
+    layers = [nn.MultiHeadAttention(2, kernel_init=drawn)]
+    layers += [nn.Dense(size, kernel_init=drawn) for size in (16, 4)]
+    rules = {"layers_1": "mixed_float16,activations=half"}
+    return mpjax.with_policy(nn.Sequential(layers), SPELLINGS[0], rules=rules)
+
+
+def adapted_model():
+    model = nnx.LoRALinear(16, 4, lora_rank=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    return mpjax.with_policy(model, SPELLINGS[2])
+
+
+def test_stored_policies_and_report():
+    policies, report = unpickled("policies_and_report_c86c4e8.pickle")
+    assert policies == list(map(mpjax.get_policy, SPELLINGS))
+    assert set(policies) == set(map(mpjax.get_policy, SPELLINGS))
+    spellings = json.loads((DATA / "spellings_c86c4e8.json").read_text())
+    assert list(map(mpjax.get_policy, spellings)) == policies
+    assert all(isinstance(p, jmp.Policy) and mpjax.get_policy(str(p)) == p for p in policies)
+    assert report.half_share == 1 and 0 < report.gradient_error < 0.1
+    assert "layers_1" in report.table(max_rows=None)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(flax.__version__ != "0.12.12", reason="it holds objects of flax 0.12.12")
+def test_stored_modules_with_options():
+    linen, variables, model = unpickled("modules_c86c4e8.pickle")
+    assert linen == attention_model()
+    assert mpjax.policy_of(model) == mpjax.get_policy(SPELLINGS[2])
+    expected = attention_model().apply(variables, TOKENS)
+    np.testing.assert_allclose(linen.apply(variables, TOKENS), expected, atol=1e-5)
+    np.testing.assert_allclose(model(TOKENS), adapted_model()(TOKENS), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_report():
+    model = attention_model()
+    variables = model.init(jax.random.key(0), TOKENS)
+    found = mpjax.audit(lambda v: jnp.mean(model.apply(v, TOKENS) ** 2), variables)
+    assert isinstance(found, mpjax.Report)
+    assert all(isinstance(row, mpjax.Row) and row.error_share >= 0 for row in found.rows)
+    assert found.verdict and found.output_error < 0.05 and found.gradient_error < 0.1
+    assert found.first_non_finite is None
+    assert [(each.name, each.reason) for each in found.attention] == [("layers_0", None)]
+    assert (found.loops, found.choices, found.float8_share, found.has_values) == ([], [], 0, True)
+    assert found.passes and found.blamed and found.differentiated
+    assert found.saved_bytes.with_policy < found.saved_bytes.without_policy
+    assert isinstance(found.rules_for(tolerance=1.0), dict) and json.dumps(found.to_dict())
+    norm = mpjax.autocast(lambda w: jnp.linalg.norm(0 * TOKENS @ w), "mixed_float16")
+    first = mpjax.audit(norm, TOKENS[0].T).first_non_finite
+    assert isinstance(first, mpjax.NonFinite)
+    assert (first.direction, first.in_float32) == ("backward", True)
+
+
+def test_half_parameters_get_fp32_gradients():
+    model = adapted_model()
+    optimizer = nnx.Optimizer(model, mpjax.with_loss_scaling(optax.sgd(0.1)), wrt=nnx.LoRAParam)
+    grads = mpjax.grad(lambda m: m(TOKENS).var(), optimizer)(model)
+    assert {g.dtype.name for g in jax.tree.leaves(grads)} == {"float32"}
+    assert model.kernel.dtype == jnp.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore:This device")
+def test_float8_and_the_types():
+    model = mpjax.with_policy(nn.Sequential([nn.Dense(2048), nn.Dense(4)]), "mixed_float8")
+    x = jax.ShapeDtypeStruct((32, 2048), jnp.float32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    assert mpjax.audit(model.apply, variables, x).float8_share > 0.99
+    state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(TOKENS)
+    assert isinstance(state, mpjax.LossScalingState)
+    assert isinstance(mpjax.scaling_metrics(state), mpjax.ScalingMetrics)
+    frozen = mpjax.for_inference(lambda w, x: x @ w, TOKENS[0].T, TOKENS, policy="mixed_float16")
+    assert isinstance(frozen, mpjax.Frozen)
+    assert isinstance("float32", mpjax.PolicyLike)
