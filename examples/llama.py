@@ -35,7 +35,7 @@ class Norm(nnx.Module):
     def __call__(self, x):
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + self.epsilon)
-        return wide.astype(x.dtype) * self.scale[...]
+        return (wide * self.scale[...]).astype(x.dtype)
 
 
 class Layer(nnx.Module):
@@ -54,7 +54,7 @@ class Layer(nnx.Module):
         )
         self.keys = self.values = nnx.data(None)
 
-    def __call__(self, x, start):
+    def __call__(self, x, start, is_token):
         y, positions = self.attention_norm(x), start + jnp.arange(x.shape[1])
         q, k, v = (
             project(y).reshape(*x.shape[:2], -1, self.head_size)
@@ -67,6 +67,8 @@ class Layer(nnx.Module):
                 self.values[...], v, start, 1
             )
         mask = jnp.arange(k.shape[1]) <= positions[:, None]
+        if is_token is not None:
+            mask &= is_token[:, None, None, :]
         x += self.out(jax.nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape))
         y = self.mlp_norm(x)
         return x + self.down(nnx.silu(self.gate(y)) * self.up(y))
@@ -86,9 +88,10 @@ class Llama(nnx.Module):
         self.layers = Layer(config, stacked)
         self.norm = Norm(jnp.asarray(tensors["model.norm.weight"]), config["rms_norm_eps"])
 
-    def __call__(self, tokens, start=0):
+    def __call__(self, tokens, start=0, is_token=None):
+        """`is_token` is false for the keys that are padding."""
         scan = nnx.scan(
-            lambda x, layer: layer(x, start), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry
+            lambda x, layer: layer(x, start, is_token), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry
         )
         x = self.norm(scan(self.table[...][tokens], self.layers))
         return jnp.matmul(x, self.table[...].T, preferred_element_type=jnp.float32)

@@ -156,6 +156,30 @@ def test_finetune_lora():
 
 
 @pytest.mark.pretrained
+def test_finetune_padded():
+    output = run("finetune_padded.py")
+    print(output)
+    assert figure("Padding:", output) > 20 and "Parameters: float32\n" in output
+    assert re.findall(r"Attention in .*", output) == ["Attention in 'layers': fused"]
+    assert figure("Matmul FLOPs in half:", output) == 100
+    gap, gap_by_hand = (
+        figure(f"{n} largest gap to float32's curve:", output) for n in ("mpjax", "by hand")
+    )
+    assert 0 < gap <= min(2.5, 2 * gap_by_hand)
+    before, exact, tuned = (
+        figure(f"{name} weights, held-out loss in fp32:", output)
+        for name in ("Pretrained", "float32", "mpjax")
+    )
+    assert before - tuned > 0.85 * (before - exact) > 0.2
+    rows = re.findall(r"^(\S+) +(\S+)% +(\S+)% +\S+% +\S+% +(\S+) +\S+$", output, re.MULTILINE)
+    assert len(rows) == 12 and "of 272 parameters" in output
+    for name, *figures in rows:
+        median, worst, against_hand = map(float, figures)
+        assert 0 < median <= 6 and worst <= 20, name
+        assert against_hand <= (1.05 if name == "all" else 1.25), name
+
+
+@pytest.mark.pretrained
 def test_generate_t5():
     exact, bf16, fp16 = re.findall(r"\(matmuls: (.*)\)\n((?: .*\n){3})", run("generate_t5.py"))
     assert "Das Haus" in exact[1] and exact[1] == bf16[1] == fp16[1]
