@@ -20,7 +20,7 @@ ITEM, ATTRIBUTE = "item", "attribute"
 Key: TypeAlias = tuple[str, Any]
 Contents: TypeAlias = dict[Key, Any]
 
-_SCALARS = frozenset([str, bytes, bool, int, float, type(None)])
+_SCALARS = frozenset[type]([str, bytes, bool, int, float, type(None)])
 _ATOMS: tuple[type, ...] = (*_SCALARS, type, types.ModuleType, jax.core.Tracer)
 _SEQUENCES = (list, collections.deque)
 _REBUILT = (tuple, types.MethodType)
