@@ -1,3 +1,6 @@
+import collections
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -265,3 +268,15 @@ def test_a_call_on_another_path_is_explained():
     )
     with pytest.raises(ValueError, match="Freeze it again"):
         frozen(IMAGES, "b")
+
+
+def test_dicts_keep_the_order_of_their_keys():
+    def fn(weights, batch):
+        x = jnp.concatenate(list(batch.values()), -1)
+        return functools.reduce(jnp.matmul, weights["layers"].values(), x)
+
+    weights = {"layers": {"second": normal(0, 8, 8), "first": normal(1, 8, 8)}}
+    batch = collections.defaultdict(list, b=normal(2, 4, 4), a=normal(3, 4, 4))
+    frozen = mpjax.for_inference(fn, weights, batch, policy="mixed_float16")
+    for each in (batch, dict(batch), dict(reversed(batch.items()))):
+        assert relative_error(frozen(each), fn(weights, each)) < 0.01

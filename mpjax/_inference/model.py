@@ -1,5 +1,6 @@
 """A function and the structure of its weights, which can be traced without their values."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 
 _COLLECTIONS = ("params", "batch_stats")
+_SORTED_BY_JAX = dict, collections.defaultdict
 _TRAINING = (
     "for_inference needs a model in evaluation mode, but {}. For NNX, call model.eval() first; for "
     "Linen, have the function pass train=False (use_running_average=True, deterministic=True)."
@@ -30,6 +32,7 @@ class Skeleton(NamedTuple):
 
     treedef: Any
     statics: tuple[tuple[int, Any, type], ...]  # or jit would take 1, 1.0 and True for one key
+    orders: tuple[tuple[Any, ...], ...]  # of each dict's keys, which JAX sorts
 
     @classmethod
     def of(cls, tree: Any) -> tuple["Skeleton", list[Any]]:
@@ -37,13 +40,29 @@ class Skeleton(NamedTuple):
         statics = tuple(
             (n, leaf, type(leaf)) for n, leaf in enumerate(leaves) if not _is_array_like(leaf)
         )
-        return cls(treedef, statics), list(filter(_is_array_like, leaves))
+        orders = tuple(map(tuple, _dicts_in(tree)))
+        return cls(treedef, statics, orders), list(filter(_is_array_like, leaves))
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         leaves = list(arrays)
         for index, leaf, _ in self.statics:
             leaves.insert(index, leaf)
-        return self.treedef.unflatten(leaves)
+        tree = self.treedef.unflatten(leaves)
+        for mapping, keys in zip(list(_dicts_in(tree)), self.orders, strict=True):
+            mapping.update({key: mapping.pop(key) for key in keys})
+        return tree
+
+
+def _dicts_in(tree: Any) -> Iterator[dict[Any, Any]]:
+    """In an order that does not depend on that of their keys."""
+
+    def is_inner_dict(node: Any) -> bool:
+        return node is not tree and type(node) in _SORTED_BY_JAX
+
+    if type(tree) in _SORTED_BY_JAX:
+        yield tree
+    for inner in filter(is_inner_dict, jax.tree.leaves(tree, is_inner_dict)):
+        yield from _dicts_in(inner)
 
 
 def _is_array_like(leaf: Any) -> bool:
