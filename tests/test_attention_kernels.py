@@ -105,6 +105,7 @@ ATTENTION = jax.nn.dot_product_attention
 FOR_CUDNN = {
     **{name: (FUSED[name][0], []) for name in ("Linen", "grouped", "padding", "bias and mask")},
     "trained bias": with_bias((4, 1, 1)),
+    "left padding": (FUSED["left padding"][0], []),
 }
 
 
@@ -120,10 +121,40 @@ def test_what_is_sent_to_cudnn(name, length, monkeypatch):
     assert len(uses) >= 2  # forward and backward
 
 
+@STANDS_IN
+def test_cudnn_transposes_the_values(monkeypatch):
+    def transposed(fn, q, k, v):
+        return jax.linear_transpose(functools.partial(fn, q, k), v)(v)[0]
+
+    uses = standing_in(monkeypatch, kernels.KERNELS["cuda"])
+    monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
+    fn, args = FUSED["left padding"][0], operands(2, 7)
+    actual, expected = (jax.jit(functools.partial(transposed, f))(*args) for f in (fused(fn), fn))
+    assert relative_error(actual, expected) < 0.02 and uses
+
+
+@pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
+@STANDS_IN
+@pytest.mark.sampled(2)
+def test_only_some_devices_have_rows_that_are_masked_whole(axis_type, monkeypatch):
+    def padded(q, k, v, offsets):
+        return attend(lambda s: s + offsets)(q, k, v)
+
+    uses = standing_in(monkeypatch, kernels.KERNELS["cuda"])
+    monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
+    kept = jnp.tri(6, dtype=bool) & (jnp.arange(6) >= jnp.array([0, 0, 3, 0]).reshape(4, 1, 1, 1))
+    args = *operands(4, 6), jnp.where(kept, 0, -1e9)
+    expected = jax.jit(jax.grad(lambda *a: jnp.sin(padded(*a)).sum(), (0, 1, 2)))(*args)
+    with jax.set_mesh(make_mesh((4,), ("data",), (getattr(jax.sharding.AxisType, axis_type),))):
+        run = jax.jit(jax.grad(lambda *a: jnp.sin(fused(padded)(*a)).sum(), (0, 1, 2)))
+        actual = jax.device_get(run(*jax.device_put(args, P("data"))))
+    assert max(map(relative_error, actual, expected)) < 0.02 and uses
+
+
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="it needs a GPU or a TPU")
 @pytest.mark.parametrize("length", [256, 197])
 @pytest.mark.parametrize(
-    "name", ["Linen", "grouped", "tril", "random", "padding", "bias", "trained"]
+    "name", ["Linen", "grouped", "tril", "random", "padding", "left padding", "bias", "trained"]
 )
 def test_the_real_kernel(name, length):
     fn, extra = with_bias((4, length, length)) if name == "trained" else (FUSED[name][0], [])

@@ -208,6 +208,44 @@ def test_transformations(name, bias_shape):
     assert max(jax.tree.leaves(jax.tree.map(relative_error, actual, expected))) < 0.03
 
 
+LEFT_PADDING = FUSED["left padding"][0]
+
+
+def assert_follows_float32(transform, fn, *args):
+    actual, expected = (jax.jit(transform(each))(*args) for each in (fused(fn), fn))
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, actual, expected))) < 0.03
+
+
+def test_second_derivatives_where_an_added_mask_covers_whole_rows():
+    def hessian_times_vector(fn):
+        return lambda *a: jax.jvp(jax.grad(loss(fn), (0, 1, 2)), a, jax.tree.map(jnp.cos, a))[1]
+
+    assert_follows_float32(hessian_times_vector, LEFT_PADDING, *(x / 2 for x in QKV))
+
+
+def test_grad_of_vmap_with_an_added_mask_for_each_example():
+    def padded(q, k, v, is_token):
+        return attend(lambda s: s + jnp.where(is_token, 0, -1e9))(q, k, v)
+
+    def transform(fn):
+        is_token = jnp.arange(10) < jnp.array([[6], [0]])
+        mapped = jax.vmap(fn, (0, None, None, 0))
+        return jax.grad(loss(lambda *a: mapped(*a, is_token)), (0, 1, 2))
+
+    assert_follows_float32(transform, padded, stacked(QKV[0], 0), *QKV[1:])
+
+
+def test_a_derivative_rule_may_attend_to_the_tangent_of_the_values():
+    frozen = jax.custom_jvp(attend())
+    frozen.defjvp(lambda p, t: (attend()(*p), attend()(*p[:2], t[2])))
+    assert_follows_float32(lambda fn: jax.grad(loss(fn), 2), frozen, *QKV)
+
+
+def test_rows_that_are_masked_whole_need_no_custom_rule():
+    names = {e.primitive.name for e in equations(jax.make_jaxpr(fused(LEFT_PADDING))(*QKV).jaxpr)}
+    assert "attention" in names and not names & {"custom_jvp_call", "custom_vjp_call"}
+
+
 def test_eager_calls_and_gradients():
     fn = FUSED["tril"][0]
     assert relative_error(jax.grad(loss(fused(fn)))(*QKV), jax.grad(loss(fn))(*QKV)) < 0.02

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32
@@ -82,7 +82,7 @@ def _even(x: Array, axis: int, fill: Any = 0) -> Array:
 
 def forward(kernel: Kernel, attention: Attention, saves: bool, *operands: Array) -> list[Array]:
     """Only if it `saves` is the second result the logsumexp."""
-    query, key, value, *mask = operands
+    query, key, value, *mask = _without_lost_scores(*operands)
     rank, queries = query.ndim - 4, query.shape[-4]
     run = kernel.function(attention, query, key, *mask)
     arrays = [kernel.to_own(x, rank) for x in (query, key, value)]
@@ -96,9 +96,40 @@ def forward(kernel: Kernel, attention: Attention, saves: bool, *operands: Array)
 
 
 def backward(kernel: Kernel, attention: Attention, of_bias: bool, *operands: Array) -> list[Array]:
-    query, key, value, *mask, result, logsumexp, cotangent = operands
-    if of_bias and math.prod(mask[0].shape[:-4]) > 1:  # cuDNN may not have that gradient
+    *inputs, result, logsumexp, cotangent = operands
+    if of_bias and math.prod(inputs[3].shape[:-4]) > 1:  # cuDNN may not have that gradient
         return unfused.backward(attention, of_bias, *operands)
+    gradients = _backward(
+        kernel, attention, of_bias, *_without_lost_scores(*inputs), result, logsumexp, cotangent
+    )
+    if len(inputs) > 4:
+        gradients[1] = _with_lost_rows(kernel, attention, gradients[1], cotangent, *inputs)
+    return gradients
+
+
+def _without_lost_scores(query: Array, *others: Array) -> list[Array]:
+    """The operands of a kernel. Of the gradients, only the keys' notices a query of zero."""
+    for lost in others[3:]:
+        query = jnp.where(lost, 0, query)
+    return [query, *others[:3]]
+
+
+def _with_lost_rows(
+    kernel: Kernel, attention: Attention, of_keys: Array, cotangent: Array, *inputs: Array
+) -> Array:
+    """Their part of the keys' gradient takes a second run, with keys of zero, if there are any."""
+    query, key, value, mask, lost = inputs
+
+    def run() -> Array:
+        operands = jnp.where(lost, query, 0), jnp.zeros_like(key), value, mask
+        saved = forward(kernel, attention, True, *operands)
+        return _backward(kernel, attention, False, *operands, *saved, cotangent)[1]
+
+    return of_keys + lax.cond(lost.any(), run, lambda: jnp.zeros_like(of_keys))
+
+
+def _backward(kernel: Kernel, attention: Attention, of_bias: bool, *operands: Array) -> list[Array]:
+    query, key, value, *mask, result, logsumexp, cotangent = operands
     rank = query.ndim - 4
 
     def run(*arrays: Array) -> Array:

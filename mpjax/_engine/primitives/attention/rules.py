@@ -1,11 +1,12 @@
 """Attention as three primitives, so that a kernel with one derivative takes any transformation.
 
-    attention          query key value [mask]                             -> result logsumexp
+    attention          query key value [mask [lost]]                      -> result logsumexp
     attention_jvp      the same, result logsumexp, and their tangents     -> the result's tangent
     attention_vjp      the same, result logsumexp, the result's cotangent -> their cotangents
 
 The second is the transpose of the third. Reverse mode runs only the first and the third, which are
 kernels. Forward mode and higher derivatives run the unfused form. `unfused` has the shapes.
+All three are also linear in the values.
 """
 
 import functools
@@ -25,6 +26,8 @@ from mpjax._engine.primitives import define
 from mpjax._engine.primitives.attention import kernels, partitioning, unfused
 from mpjax._engine.primitives.attention.partitioning import KEY, MASK, QUERY, ROWS
 from mpjax._engine.primitives.attention.unfused import Attention
+
+_VALUE = 2  # its place among the inputs
 
 
 def bind(attention: Attention, query: Array, key: Array, value: Array, *mask: Array) -> Array:
@@ -108,6 +111,16 @@ def _forward_jvp(primals: Any, tangents: Any, *, attention: Attention, saves: bo
     return [result, logsumexp], [tangent, ad.Zero(jax.typeof(logsumexp).to_tangent_aval())]
 
 
+def _of(fn: Callable[..., Any], operands: Sequence[Array], chosen: list[int]) -> Callable[..., Any]:
+    """As a function of the chosen operands alone."""
+
+    def partial(*values: Array) -> Any:
+        given = dict(zip(chosen, values, strict=True))
+        return fn(*(given.get(n, x) for n, x in enumerate(operands)))
+
+    return partial
+
+
 def _through(unfused_form: Callable[..., list[Array]]) -> Callable[..., Any]:
     def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
         moving = [
@@ -115,18 +128,50 @@ def _through(unfused_form: Callable[..., list[Array]]) -> Callable[..., Any]:
             for n, t in enumerate(tangents)
             if not isinstance(t, ad.Zero) and primals[n].dtype != bool
         ]
-
-        def fn(*values: Array) -> list[Array]:
-            given = dict(zip(moving, values, strict=True))
-            return unfused_form(*(given.get(n, x) for n, x in enumerate(primals)), **params)
-
+        fn = _of(functools.partial(unfused_form, **params), primals, moving)
         return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
     return jvp
 
 
+def _with_zeros(operands: Sequence[Any], linear: Sequence[int]) -> list[Array]:
+    """Zeros for the operands to be transposed, which must be among those that are `linear`."""
+    if any(ad.is_undefined_primal(x) for n, x in enumerate(operands) if n not in linear):
+        raise NotImplementedError(
+            "Attention cannot be transposed in its queries, keys or bias: it is not linear in "
+            "them. Use jax.vjp."
+        )
+    return [
+        ad.instantiate_zeros(ad.Zero(x.aval)) if ad.is_undefined_primal(x) else x for x in operands
+    ]
+
+
+def _forward_transpose(cotangents: Any, *operands: Any, attention: Attention, saves: bool) -> Any:
+    """The values' gradient does not depend on the values, so the kernels give it at zero."""
+    inputs = _with_zeros(operands, [_VALUE])
+    saved = attention_p.bind(*inputs, attention=attention, saves=True)
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    gradients = _vjp_p.bind(*inputs, *saved, cotangent, attention=attention, of_bias=False)
+    return [gradients[n] if n == _VALUE else None for n in range(len(operands))]
+
+
+def _transposed_in_values(
+    unfused_form: Callable[..., list[Array]], cotangents: Any, operands: Any, count: int
+) -> Any:
+    """For a derivative with `count` inputs. The unfused form does not read the two after them."""
+    tangent = count + 2 + _VALUE
+    known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
+    wanted = [n for n, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    _, pullback = jax.vjp(_of(unfused_form, known, wanted), *(known[n] for n in wanted))
+    gradients = dict(zip(wanted, pullback([*map(ad.instantiate_zeros, cotangents)]), strict=True))
+    return [None if n in (count, count + 1) else gradients.get(n) for n in range(len(operands))]
+
+
 def _jvp_transpose(cotangents: Any, *operands: Any, attention: Attention, of_bias: bool) -> Any:
     fixed, tangents = operands[: -3 - of_bias], operands[-3 - of_bias :]
+    if any(map(ad.is_undefined_primal, fixed)):
+        form = functools.partial(_unfused_jvp, attention=attention, of_bias=of_bias)
+        return _transposed_in_values(form, cotangents, operands, len(fixed) - 2)
     cotangent = ad.instantiate_zeros(cotangents[0])
     gradients = _vjp_p.bind(*fixed, cotangent, attention=attention, of_bias=of_bias)
     wanted = zip(gradients, tangents, strict=True)
@@ -134,6 +179,9 @@ def _jvp_transpose(cotangents: Any, *operands: Any, attention: Attention, of_bia
 
 
 def _vjp_transpose(cotangents: Any, *operands: Any, **params: Any) -> Any:
+    if any(map(ad.is_undefined_primal, operands[:-1])):
+        form = functools.partial(_unfused_vjp, **params)
+        return _transposed_in_values(form, cotangents, operands, len(operands) - 3)
     (tangent,) = _jvp_p.bind(*operands[:-1], *map(ad.instantiate_zeros, cotangents), **params)
     return [*[None] * (len(operands) - 1), tangent]
 
@@ -144,7 +192,7 @@ def _batch(primitive: Primitive, axis: Any, args: Any, dims: Any, **params: Any)
         results = primitive.bind(*args, **params)
         return results, [None] * len(results)
     others = {attention_p: 0, _vjp_p: 3, _jvp_p: 5 + params.get("of_bias", 0)}[primitive]
-    shares_mask = len(args) - others == 4 and dims[3] is None and not params.get("of_bias")
+    shares_mask = len(args) - others >= 4 and dims[3] is None and not params.get("of_bias")
     args = [
         x[None] if n == 3 and shares_mask else jax_internals.batched_in_front(axis, x, dim)
         for n, (x, dim) in enumerate(zip(args, dims, strict=True))
@@ -163,7 +211,7 @@ def _defined(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
     return primitive
 
 
-_INPUTS = QUERY, KEY, KEY, MASK
+_INPUTS = QUERY, KEY, KEY, MASK, QUERY
 attention_p = _defined("attention", _forward_types)
 _jvp_p = _defined("attention_jvp", lambda *avals, **_: _forward_types(*avals)[:1])
 _vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: list(avals[: 3 + of_bias]))
@@ -174,5 +222,6 @@ mlir.register_lowering(_jvp_p, mlir.lower_fun(_unfused_jvp))
 ad.primitive_jvps[attention_p] = _forward_jvp
 ad.primitive_jvps[_jvp_p] = _through(_unfused_jvp)
 ad.primitive_jvps[_vjp_p] = _through(_unfused_vjp)
+ad.primitive_transposes[attention_p] = _forward_transpose
 ad.primitive_transposes[_jvp_p] = _jvp_transpose
 ad.primitive_transposes[_vjp_p] = _vjp_transpose

@@ -3,9 +3,11 @@
     query     (*batch, queries, heads, group, features)
     key, value (*batch, keys, heads, features)
     mask      (*batch, heads, group, queries, keys), where all but the last may have the size 1
+    lost      (*batch, queries, heads, group, 1)
     logsumexp (*batch, heads, group, queries)
 
-A mask is boolean, or a half bias. Each of its rows keeps at least one key.
+A mask is boolean, or a half bias. Each of its rows keeps at least one key. It may be followed by
+`lost`, which is true for the rows whose scores count as zero but keep their derivatives.
 """
 
 import dataclasses
@@ -64,9 +66,12 @@ def backward(attention: Attention, of_bias: bool, *operands: Array) -> list[Arra
 
 def _logits(attention: Attention, query: Array, key: Array, *mask: Array) -> Array:
     logits = attention.scale * _dot("...qhgf,...khf->...hgqk", query, key, query.dtype)
+    for lost in mask[1:]:
+        zeros = logits - jax.lax.stop_gradient(logits)
+        logits = jnp.where(jnp.moveaxis(lost, -4, -2), zeros, logits)
     if attention.is_causal:
         mask = (jnp.broadcast_to(jnp.tri(logits.shape[-1], dtype=bool), logits.shape),)
-    for each in mask:
+    for each in mask[:1]:
         is_bias = each.dtype != bool
         logits = logits + to(each, FLOAT32) if is_bias else jnp.where(each, logits, -jnp.inf)
     return logits
