@@ -1,6 +1,5 @@
 """A softmax with a half result, differentiated through that result."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +57,13 @@ def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Arr
 
 
 def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: Axes) -> Array:
-    product = functools.partial(_jacobian, "cpu", vector=vector, axes=axes)
+    def product(stored: Array) -> Array:
+        weights = as_stored(stored)
+        total = jnp.sum(weights, axes, keepdims=True)
+        # In a row that is masked whole, the derivative of a tiny divisor would overflow.
+        weights = weights / jnp.where(total == 0, 1, total)
+        return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True))
+
     return jax.jvp(product, (stored,), (stored_tangent,))[1]
 
 
