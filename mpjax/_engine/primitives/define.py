@@ -2,29 +2,46 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import jet
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from mpjax._compat import jax_internals
 
 
 def define(name: str, run: Callable[..., Array], abstract_eval: Callable[..., Any]) -> Primitive:
-    """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu"."""
+    """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu".
+
+    It refuses each transformation until it is given a rule. `tests/test_conformance.py` needs a
+    case for it.
+    """
     primitive = Primitive(name)
     primitive.def_impl(lambda *args, **params: run(jax.default_backend(), *args, **params))
     primitive.def_abstract_eval(abstract_eval)
     for platform in ("cpu", "tpu", None):
         rule = mlir.lower_fun(functools.partial(run, platform or "gpu"), multiple_results=False)
         mlir.register_lowering(primitive, rule, platform=platform)
+    cannot = f"mpjax's primitive '{name}' cannot be {{}}. Use the policy 'float32' for this call."
+    ad.primitive_jvps[primitive] = refusal(cannot.format("differentiated"))
+    ad.primitive_transposes[primitive] = refusal(cannot.format("transposed, as it is not linear"))
+    batching.primitive_batchers[primitive] = refusal(cannot.format("mapped by vmap"))
     refuse_jet(primitive)
     return primitive
+
+
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """A rule for what a primitive cannot do. The message gives the cause and the repair."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(message)
+
+    return refuse
 
 
 def batch_in_front(primitive: Primitive) -> None:
@@ -42,13 +59,10 @@ def batch_in_front(primitive: Primitive) -> None:
 
 
 def refuse_jet(primitive: Primitive) -> None:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise NotImplementedError(
-            "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
-            "the inner jax.jit, or use the policy 'float32'."
-        )
-
-    jet.jet_rules[primitive] = refuse
+    jet.jet_rules[primitive] = refusal(
+        "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
+        "the inner jax.jit, or use the policy 'float32'."
+    )
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:

@@ -10,7 +10,7 @@ cotangent once for both gradients, and its residuals are the copies alone.
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, E5M2, FLOAT32
 from mpjax._engine.primitives import half_matmul, scaled
-from mpjax._engine.primitives.define import define, pinned, to
+from mpjax._engine.primitives.define import define, pinned, refusal, to
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.scaled import Scaled, power_of_two
 
@@ -99,6 +99,8 @@ def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> 
 
 
 def _transpose(cotangent: Any, *operands: Any, matmul: Matmul, sides: Sides) -> list[Any]:
+    if any(map(ad.is_undefined_primal, operands[-4:])):
+        _refuse_transpose()
     gradients: list[Any] = [None] * len(operands)
     wanted = [n for n in range(len(sides)) if ad.is_undefined_primal(operands[n])]
     if not isinstance(cotangent, ad.Zero):
@@ -128,8 +130,8 @@ def _gradients(
         dtype = FLOAT32 if matmul.weights[side] else BFLOAT16
         like = aval.update(dtype=dtype, weak_type=False)
         gradient = half_matmul.jax_transpose(exact, side, like, own.values, copies[1 - side].values)
-        exponent = axes.in_operand(_last_derivative_p.bind(own.exponent, cotangent) + other, side)
-        gradients.append(to(_rescaled(gradient, exponent), aval.dtype))
+        gradient = _rescaled(gradient, axes.in_operand(own.exponent + other, side))
+        gradients.append(_last_derivative_p.bind(to(gradient, aval.dtype), cotangent))
     return gradients
 
 
@@ -156,28 +158,32 @@ def _abstract_eval(*avals: Any, matmul: Matmul, sides: Sides) -> Any:
     return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
 
 
-def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        "An fp8 matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
-        "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
-        "or use the policy 'mixed_bfloat16'."
-    )
-
+_refuse = refusal(
+    "An fp8 matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
+    "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
+    "or use the policy 'mixed_bfloat16'."
+)
+_refuse_transpose = refusal(
+    "An fp8 matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
+    "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
+)
 
 float8_matmul_p = define(
     "float8_matmul", lambda _, *args, matmul, sides: product(matmul, *_copies(args)), _abstract_eval
 )
 _tangent_p = define("float8_tangent", _tangent, _abstract_eval)
 ad.primitive_jvps[float8_matmul_p] = _jvp
+ad.primitive_transposes[float8_matmul_p] = _refuse_transpose
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 for _each in (float8_matmul_p, _tangent_p):
     batching.fancy_primitive_batchers[_each] = functools.partial(_batch, _each)
 
-# Returns a tensor's exponent. The fp8 values carry no tangent, so if that tensor were
-# differentiated again, a term would be silently missing.
-_last_derivative_p = define("last_derivative", lambda _, exponent, __: exponent, lambda e, _: e)
+# Returns its first operand, which comes from quantising the second. The fp8 values carry no
+# tangent, so if that tensor were differentiated again, a term would be silently missing.
+_last_derivative_p = define("last_derivative", lambda _, x, __: x, lambda x, _: x)
 ad.primitive_jvps[_last_derivative_p] = _refuse
+ad.primitive_transposes[_last_derivative_p] = _refuse_transpose
 batching.primitive_batchers[_last_derivative_p] = lambda args, dims: (
     _last_derivative_p.bind(*args),
     dims[0],

@@ -142,6 +142,11 @@ def _transpose(cotangent: Any, *args: Any, matmul: Matmul) -> list[Any]:
     gradients: list[Any] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return gradients
+    if all(map(ad.is_undefined_primal, args[:2])):
+        raise NotImplementedError(
+            "A matmul cannot be transposed in both operands at once: it is not linear in them. "
+            "Use jax.vjp."
+        )
     side = 0 if ad.is_undefined_primal(args[0]) else 1
     known = [args[3 - side], *args[4:]]
     half, aval = known[0].dtype, args[side].aval

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad
 
 from mpjax._dtypes import E4M3, E5M2, FLOAT32, DType
-from mpjax._engine.primitives.define import batch_in_front, define, to
+from mpjax._engine.primitives.define import batch_in_front, define, refusal, to
 
 _BIAS, _MANTISSA_BITS = 127, 23  # of fp32
 # e4m3 goes on to 448. But `jax.checkpoint` rounds what it saves to IEEE's range for those bits.
@@ -61,3 +62,7 @@ dequantize_p = define(
     lambda values, _, dtype: values.update(dtype=dtype),
 )
 batch_in_front(dequantize_p)
+ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = refusal(
+    "A kernel that for_inference has stored in fp8 has no derivative. Differentiate with respect "
+    "to the inputs alone, or differentiate the original model."
+)
