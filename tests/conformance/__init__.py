@@ -1,0 +1,1 @@
+"""Comparing each primitive of ours with plain JAX, under pairs of transformations."""
