@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from engine import BF16, FP16, outcomes
-from helpers import normal
+from helpers import make_mesh, normal, relative_error
 from jax import lax
 from jax.experimental import io_callback
 from jax.nn import softmax
@@ -15,6 +15,7 @@ import mpjax
 from mpjax._engine import refusals
 
 FUSED = "mixed_bfloat16,attention=fused"
+ROWS = jax.P("d")
 Q, K, V, B = (normal(seed, 16, 16, std=0.5) for seed in range(4))
 X, W, XS = normal(4, 8, 16), normal(5, 16, 16, std=0.25), normal(6, 6, 4, 16)
 
@@ -164,3 +165,18 @@ def test_an_eager_call_sees_a_numpy_array_that_was_changed_in_place(around):
     converted(X).block_until_ready()
     factor[:] = 3
     np.testing.assert_allclose(converted(X), fn(X), rtol=0.05, atol=0.2)
+
+
+@pytest.mark.parametrize("layer", [jnp.matmul, mpjax.full_precision(jnp.matmul)])
+def test_a_tangent_that_is_the_same_on_every_device(layer):
+    def along_ones(fn):
+        def on_one_device(x):
+            return jax.jvp(fn, [x], [np.ones(x.shape, np.float32)])[1]
+
+        mesh = make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+        return jax.jit(jax.shard_map(on_one_device, mesh=mesh, in_specs=ROWS, out_specs=ROWS))(X)
+
+    def fn(x):
+        return jnp.tanh(layer(x, W)) @ W
+
+    assert relative_error(along_ones(mpjax.autocast(fn, FP16)), along_ones(fn)) < 2e-3

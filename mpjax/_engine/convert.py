@@ -7,7 +7,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from mpjax._compat import jax_internals
+from mpjax._dtypes import is_float
 from mpjax._engine import devices, eager, pipeline, walk
 from mpjax._engine.editor import Note
 from mpjax._engine.jaxprs import float8_layers, kinds, regions, tracing, verdicts
@@ -47,8 +50,30 @@ def run(call: Callable[[], Any], *, context: walk.Context = contextlib.nullconte
         messages = ["mpjax found jet running, and so leaves all matmuls in fp32. " + _FLOAT32]
     for message in messages:
         warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
-    is_stepped = place.is_eager or eager.checks_values()
-    return traced.result(eager.evaluate(jaxpr) if is_stepped else jax_internals.evaluate(jaxpr))
+    if place.is_eager or eager.checks_values():
+        return traced.result(eager.evaluate(jaxpr))
+    inputs = jax_internals.consts_of(jaxpr)
+    if jax_internals.derivative_order():
+        inputs = [_with_varying_tangent(x) if _varies(x) else x for x in inputs]
+    return traced.result(jax_internals.evaluate(jaxpr, consts=inputs))
+
+
+def _varies(value: Any) -> bool:
+    return is_float(value) and bool(jax_internals.varying_axes(value))
+
+
+@jax.custom_jvp
+def _with_varying_tangent(value: jax.Array) -> jax.Array:
+    """Under `shard_map`, a `jit` takes a tangent that does not vary. Once inlined, it would not."""
+    return value
+
+
+_with_varying_tangent.defjvp(
+    lambda primals, tangents: (
+        _with_varying_tangent(*primals),
+        jax_internals.varying_alike(*primals, *tangents)[1],
+    )
+)
 
 
 def _shortfalls(notes: Sequence[Note]) -> Iterator[str]:

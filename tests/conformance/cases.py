@@ -21,7 +21,7 @@ from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.half_max_pool import half_max_pool_p
 from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.half_sum import half_sum_p
-from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p
+from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
 
@@ -180,6 +180,9 @@ CASES = {
     ),
     "half cotangent": Case(
         functools.partial(half_cotangent_p.bind, half=FLOAT16), lambda x: x, [X], ([0],), FLOAT16
+    ),
+    "with tangent": Case(
+        lambda x: with_tangent_p.bind(x.astype(FLOAT16), x), lambda x: x, [X], ([0],), FLOAT16
     ),
     "mark": Case(
         functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),
