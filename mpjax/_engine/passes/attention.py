@@ -96,7 +96,8 @@ def _fuse(
     first = len(new.eqns)
     new.splice(traced, [*inputs, *(x.atom for x in others)], [out])
     for var in equations.producers(new.eqns[first:]):
-        graph.share_facts(var, out)
+        if equations.dtype(var) == attention.half:  # or `sums` would take it for a weight
+            graph.share_facts(var, out)
 
 
 def _accounted(found: Candidate, attention: Attention) -> tuple[list[JaxprEqn], list[Atom]]:
