@@ -26,6 +26,11 @@ def _mask(draw, keys_first=False):
     return mask.mT if keys_first else mask, draw.choice(-1e9, -1e30, *fills, label="fill")
 
 
+def _spread(draw, y):
+    """Keys and values that are nearly all alike are a known weakness of the fused kernels."""
+    return (y + 2 * draw.data) / 2
+
+
 def _less_maximum(draw, scores, axis):
     top = draw.joint(scores.max(axis, keepdims=True), "maximum")
     return scores - (lax.stop_gradient(top) if draw.flag("stopped") else top)
@@ -69,9 +74,10 @@ def _softmax(draw, scores, axis):
 
 
 def attention(draw, x, y):
+    y = _spread(draw, y)
     q, k, scale = project(draw, x), jnp.tanh(y), x.shape[-1] ** -0.5
     scaled = draw.choice("scores", "divided", "q", "k", label="scale")
-    if not draw.setting.is_differentiated and draw.flag("loud"):
+    if not draw.setting.derivatives and draw.flag("loud"):
         # In fp16 such a projection fits only after its scale, and its gradients would not at all.
         q, k = (256 * jnp.tanh(x)) @ (256 * draw.matrix(x.shape[-1])) / 16, k / 4096
     q, k = (q * scale if scaled == "q" else q), (scale * k if scaled == "k" else k)
@@ -89,6 +95,7 @@ def attention(draw, x, y):
 
 
 def stock_attention(draw, x, y):
+    y = _spread(draw, y)
     q, k, v = (z[:, :, None] for z in (project(draw, x), jnp.tanh(y), y))
     if draw.flag("two-heads"):
         q = jnp.concatenate([q, jnp.tanh(x)[:, :, None]], 2)
@@ -104,11 +111,11 @@ def stock_attention(draw, x, y):
 
 def attention_layers(draw, x, y):
     """The mask is made outside the loop, checkpoint or branch."""
-    mask, fill = _mask(draw)
+    (mask, fill), y = _mask(draw), _spread(draw, y)
 
     def layer(x, w, mask):
         scores = jnp.where(mask, project(draw, x, w) @ jnp.tanh(y).mT / 3, fill)
-        return add(draw, x, _softmax(draw, scores, -1) @ jnp.tanh(x)) / 2
+        return add(draw, x, _softmax(draw, scores, -1) @ _spread(draw, x)) / 2
 
     layer, weights = draw.closed(layer), draw.weight((2, x.shape[-1], x.shape[-1]), 0.35)
     match draw.choice("scan", "remat", "cond"):

@@ -16,7 +16,8 @@ class Setting:
 
     ingredients: tuple[str, ...]
     rate: float  # at which a joint of a pattern gets one of them
-    is_differentiated: bool
+    derivatives: int
+    sums_in_float32: bool
     is_converted: bool = False  # the reference must not call mpjax
 
 

@@ -74,7 +74,8 @@ class Program:
         self.setting = Setting(
             tuple(rng.sample(list(INGREDIENTS), rng.choice([1, 2, 2]))),
             rng.choice([0, 0.15, 0.4]),
-            is_differentiated=not DERIVATIVES.keys().isdisjoint(self.stack),
+            derivatives=sum(name in DERIVATIVES for name in self.stack),
+            sums_in_float32=not {"params=keep", "passes=minimal"} <= set(self.options),
         )
         wanted = [rng.choice(each) for option in self.options if (each := OPTIONS[option][1])]
         others = rng.choices([*steps.STEPS, *attention_steps.STEPS], k=2)

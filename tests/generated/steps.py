@@ -192,8 +192,9 @@ def wide(draw, x, y):
 
 def often_read(draw, x, y):
     """A weight whose gradient is a sum of more like terms than half precision can add."""
-    table, count = draw.weight((2, x.shape[-1]), 1.0), 4096
-    match draw.choice("gathered", "taken", "scanned"):
+    table, count = draw.weight((2, x.shape[-1]), 1.0), 4096 if draw.setting.sums_in_float32 else 16
+    # Before a second derivative, JAX hoists the weight out of the loop, and then sums it in half.
+    match draw.choice("gathered", "taken", *["scanned"] * (draw.setting.derivatives < 2)):
         case "gathered":
             rows = table[np.arange(count) % 2]
         case "taken":
