@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.core import FrozenDict
 from helpers import assert_identical, dtypes_used, normal, operand_dtypes, relative_error
 
 import mpjax
@@ -278,5 +279,13 @@ def test_dicts_keep_the_order_of_their_keys():
     weights = {"layers": {"second": normal(0, 8, 8), "first": normal(1, 8, 8)}}
     batch = collections.defaultdict(list, b=normal(2, 4, 4), a=normal(3, 4, 4))
     frozen = mpjax.for_inference(fn, weights, batch, policy="mixed_float16")
-    for each in (batch, dict(batch), dict(reversed(batch.items()))):
+    turned = dict(reversed(batch.items()))
+    for each in (
+        batch,
+        dict(batch),
+        turned,
+        FrozenDict(turned),
+        FrozenDict(batch),
+        nnx.State(batch),
+    ):
         assert relative_error(frozen(each), fn(weights, each)) < 0.01

@@ -132,7 +132,8 @@ def test_audit_and_gradients_see_the_model_in_half(way):
     grads = mpjax.grad(loss(converted), SCALING)(weights)
     expected = (nnx.grad if "NNX" in way else jax.grad)(loss(plain))(weights)
     assert leaf_dtypes(grads) == {"float32"}
-    assert_identical(optax.tree.cast(grads, BF16), expected)
+    # Only the sums differ, which the unwrapped model does in half.
+    assert relative_error(grads, expected) < jnp.finfo(BF16).eps
 
 
 def test_nothing_is_cast_when_it_is_made_or_wrapped():

@@ -125,3 +125,10 @@ def test_an_option_without_a_half_dtype_warns(option):
     ):
         with pytest.warns(match=f"{option} can have no effect. Write 'mixed_bfloat16,{option}'"):
             use(option)
+
+
+@pytest.mark.filterwarnings("error:.*can have no effect")
+def test_audit_suggests_no_option_beside_float32():
+    model = mpjax.with_policy(nn.Sequential([nn.Dense(4)]), "mixed_float16,passes=minimal")
+    report = mpjax.audit(model.apply, model.init(KEY, X), 1e5 * X)
+    assert report.suggested_rules == {"layers_0": "float32"}

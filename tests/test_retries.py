@@ -188,3 +188,22 @@ def test_a_retried_layer_leaves_no_mark_on_the_model_around_it():
         return model.apply({}, CACHE, rngs=jax.random.key(0), mutable=True)
 
     assert_identical(run(mpjax.with_policy(Layer, POLICY)), run(Layer))
+
+
+def test_a_closed_over_ref_is_not_written_twice():
+    count = jax.new_ref(0)
+
+    def fn(x):
+        count[...] += 1
+        return lax.add(x, jnp.ones_like(x, jnp.bfloat16))
+
+    with pytest.raises(TypeError, match="cannot rewind the Ref"):
+        mpjax.autocast(fn, "float32")(CACHE)
+    assert count[...] == 1
+
+
+def test_a_backward_rule_that_needs_half_values_gets_advice():
+    half_only = jax.custom_vjp(lambda x: x)
+    half_only.defvjp(lambda x: (x, None), lambda _, g: (lax.mul(g, g.astype(jnp.bfloat16)),))
+    with pytest.raises(TypeError, match="params=keep,compute=bfloat16"):
+        jax.grad(lambda x: mpjax.autocast(half_only, POLICY)(x).sum())(CACHE)

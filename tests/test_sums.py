@@ -8,7 +8,7 @@ import optax
 import pytest
 from engine import without
 from flax import nnx
-from helpers import assert_identical, normal, relative_error, residuals
+from helpers import assert_identical, make_mesh, normal, relative_error, residuals
 from jax import lax
 from oracle.interpreter import evaluate
 
@@ -28,6 +28,14 @@ def chunks(w, x):
     return lax.map(lambda chunk: chunk @ w.T, x.reshape(-1, 4, 8))
 
 
+def carried(w, x):
+    @jax.checkpoint
+    def turn(w, chunk):
+        return jax.jit(lambda w: (w, chunk @ w.T))(w)
+
+    return lax.scan(turn, w, x.reshape(-1, 4, 8))[1]
+
+
 READS = {
     "embedding": lambda w, x: w[TOKENS],
     "take": lambda w, x: jnp.take(w, TOKENS, axis=0),
@@ -35,6 +43,10 @@ READS = {
     "scale": lambda w, x: layer(x) * w[0],
     "broadcast": lambda w, x: jnp.broadcast_to(w, (4096, 2, 8)),
     "scan": chunks,
+    "carried": carried,
+    "positions": lambda w, x: layer(x.reshape(32, 64, 2, 8)) + w[jnp.arange(2)],
+    "projected-bias": lambda w, x: layer(x.reshape(32, 128, 8)) + layer(w)[0],
+    "floor": lambda w, x: jnp.maximum(w[0] + 8, x.reshape(32, 128, 8)),
     "scan-in-a-checkpoint": jax.checkpoint(chunks),
     "nested-scans": lambda w, x: lax.map(lambda x: chunks(w, x), x.reshape(512, 8, 8)),
     "fori_loop": lambda w, x: lax.fori_loop(0, 999, lambda n, s: s + w @ x[n], jnp.zeros(2)),
@@ -64,12 +76,40 @@ def test_without_the_pass_it_stalls(name):
         assert error_of(mpjax.autocast(READS[name], KEEP), READS[name]) > 0.2
 
 
-def test_a_weight_that_a_python_loop_reads_in_every_turn():
+@pytest.mark.parametrize(
+    "read", [lambda w: w @ jnp.ones(8, BF16), lambda w: w * jnp.ones(8)], ids=["half", "promoted"]
+)
+def test_a_weight_that_a_python_loop_reads_in_every_turn(read):
     def fn(w):
-        return sum((w @ X[0]).astype(jnp.float32) for _ in range(100)).sum()
+        return sum(1.0078125 * read(w).astype(jnp.float32) for _ in range(100)).sum()
 
     (gradient,) = evaluate(jax.make_jaxpr(jax.grad(mpjax.autocast(fn, KEEP)))(TABLE), [TABLE])
-    assert_identical(gradient[0], 100 * X[0])
+    assert (gradient == 101).all()  # the nearest to 100.78
+
+
+def test_a_row_that_a_later_vmap_looks_up():
+    row = jax.vmap(mpjax.autocast(lambda w, n: w[n].astype(jnp.float32), KEEP), (None, 0))
+    assert (jax.grad(lambda w: row(w, jnp.asarray(TOKENS)).sum())(TABLE) == 2048).all()
+
+
+def test_a_scan_of_symbolic_length():
+    def fn(w, x):
+        return lax.map(lambda row: w @ row, x)
+
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), BF16)
+    exported = jax.export.export(jax.jit(mpjax.autocast(fn, KEEP)))(TABLE, rows)
+    assert_identical(exported.call(TABLE, X[:5]), fn(TABLE, X[:5]))
+
+
+def test_a_tied_embedding_with_explicit_shardings():
+    def fn(w, tokens):
+        return (w.at[tokens].get(out_sharding=jax.P("d")) @ w.T).astype(jnp.float32).sum()
+
+    with jax.set_mesh(make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        table, tokens = jax.reshard(TABLE, jax.P()), jax.reshard(jnp.asarray(TOKENS), jax.P("d"))
+        actual = jax.jit(jax.grad(mpjax.autocast(fn, KEEP)))(table, tokens)
+        expected = jax.jit(jax.grad(fn))(table.astype(jnp.float32), tokens)
+    assert relative_error(actual, expected) < 2**-6
 
 
 def test_a_bias_under_a_later_vmap_is_summed_in_fp32():

@@ -5,7 +5,6 @@ import fnmatch
 import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -66,14 +65,13 @@ def _covering(paths: list[str], spared: set[str]) -> Iterator[str]:
 
 
 def _raised(source: Source, widens: bool) -> PolicyWithOptions:
-    """With the same options. Only matmuls that are half as stored need `params=keep` undone."""
+    """Only matmuls that are half as stored need `params=keep` undone."""
     policy = source.policy
     if source.dtype == E4M3:
         return dataclasses.replace(policy, float8=False)
     keeps = policy.param_dtype is None and not widens
     own = None if keeps else jnp.float32
-    dtypes: dict[str, Any] = {"param_dtype": own, "compute_dtype": jnp.float32, "output_dtype": own}
-    return dataclasses.replace(policy, float8=False, **dtypes)
+    return PolicyWithOptions(own, jnp.float32, own)
 
 
 def _spelled(policy: PolicyWithOptions) -> str:

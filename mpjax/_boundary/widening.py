@@ -32,7 +32,7 @@ from mpjax._engine.jaxprs.regions import Origin
 T = TypeVar("T")
 _CANNOT_REPEAT = (
     "In case this error is about dtypes, mpjax would trace the call again with its half arrays in "
-    "other dtypes, but it cannot rewind the {} among its arguments."
+    "other dtypes, but it cannot rewind the {}."
 )
 _KEEP = (
     "If this code runs without a policy, it may need its half-precision parameters or inputs, "
@@ -244,11 +244,12 @@ def may_repeat(error: Exception, inputs: Any, *, runs: bool) -> bool:
     """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
     if isinstance(error, _HOPELESS):
         return False
-    for value, _ in _objects.reachable(inputs, _given):
-        if isinstance(value, Iterator) or (runs and isinstance(value, jax.Ref)):
-            name = "iterator" if isinstance(value, Iterator) else "Ref"
-            _add_notes(error, [_CANNOT_REPEAT.format(name)])
-            return False
+    if any(isinstance(value, Iterator) for value, _ in _objects.reachable(inputs, _given)):
+        _add_notes(error, [_CANNOT_REPEAT.format("iterator among its arguments")])
+        return False
+    if runs and any(isinstance(value, jax.Ref) for value, _ in _objects.reachable(inputs)):
+        _add_notes(error, [_CANNOT_REPEAT.format("Ref that it may have written")])
+        return False
     return True
 
 
@@ -269,4 +270,16 @@ def _given(value: Any) -> _objects.Contents:
 
 def current_attempt() -> Callable[[], AbstractContextManager[Any]]:
     """A context that resumes it, for derivative rules that JAX traces later."""
-    return functools.partial(_attempt, _attempt.value)
+    attempt, met = _attempt.value, _met.get(_Met())
+
+    @contextlib.contextmanager
+    def resume() -> Iterator[None]:
+        try:
+            with _attempt(attempt):
+                yield
+        except Exception as error:
+            if _met.get(None) is not met:  # the call is over, and cannot be tried again
+                _add_notes(error, met.advice())
+            raise
+
+    return resume

@@ -14,6 +14,7 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import MINIMAL
+from mpjax._engine.primitives.identities import with_tangent_p
 
 if TYPE_CHECKING:
     from mpjax._engine.editor import Replacement
@@ -22,12 +23,15 @@ ANCHORED = "a custom rule or an effect would be moved, repeated or dropped"
 CLAIMED = "another rewrite has taken one of its steps"
 UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
 OTHER_READERS = "a value would be rounded that others read in fp32"
+BETWEEN_MESHES = "it moves a value to another mesh"
 UNMADE = "it needs a value that nothing makes"
 
 
 def of_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> str | None:
     if not is_essential and any(map(graph.is_minimal, (new.original, *new.absorbs))):
         return MINIMAL
+    if _changes_mesh(new.original):
+        return BETWEEN_MESHES
     skipped = [*new.absorbs, *_made_only_for(graph, new)]
     if anchors.of(skipped) or anchors.of(new.eqns) != anchors.of([new.original]):
         return ANCHORED
@@ -53,6 +57,13 @@ def of_new_order(graph: Graph, eqns: Sequence[JaxprEqn], *, is_essential: bool) 
     if not made.issuperset(equations.variables(graph.outvars)):
         return UNMADE
     return None if _halves(eqns) <= _halves(graph.eqns) else OTHER_READERS
+
+
+def _changes_mesh(eqn: JaxprEqn) -> bool:
+    """New equations take the mesh of the one they replace, which its operand then is not on."""
+    atoms = *eqn.invars, *eqn.outvars
+    is_reshard = eqn.primitive.name == "reshard"
+    return is_reshard and len({equations.aval(atom).sharding.mesh for atom in atoms}) > 1
 
 
 def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
@@ -93,6 +104,8 @@ def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
     for eqn in new.eqns:
         if eqn.primitive is lax.reduce_precision_p and old.primitive is not eqn.primitive:
             yield equations.dtype(eqn.outvars[0]) in HALF
+        if eqn.primitive is with_tangent_p and eqn.invars[0] not in rounded:
+            continue  # it returns a half value of the model's own
         before = next((rounded[x] for x in equations.variables(eqn.invars) if x in rounded), None)
         is_call = kinds.is_a(eqn, Kind.CALL)
         for var in eqn.outvars:

@@ -1,6 +1,5 @@
 """A function and the structure of its weights, which can be traced without their values."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,15 +10,14 @@ import jax
 import jmp
 from flax import nnx
 
-from mpjax import _nnx_graph
+from mpjax import _nnx_graph, _objects
 from mpjax._boundary import region, widening
 from mpjax._boundary.call import on_loan
-from mpjax._dtypes import is_array
+from mpjax._dtypes import is_array, is_tree_node, map_leaves
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 
 _COLLECTIONS = ("params", "batch_stats")
-_SORTED_BY_JAX = dict, collections.defaultdict
 _TRAINING = (
     "for_inference needs a model in evaluation mode, but {}. For NNX, call model.eval() first; for "
     "Linen, have the function pass train=False (use_running_average=True, deterministic=True)."
@@ -27,12 +25,14 @@ _TRAINING = (
 _STATEFUL = _TRAINING + " A model that writes a cache cannot be frozen: serve it under with_policy."
 
 
-class Skeleton(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
     """A tree without its arrays."""
 
     treedef: Any
     statics: tuple[tuple[int, Any, type], ...]  # or jit would take 1, 1.0 and True for one key
-    orders: tuple[tuple[Any, ...], ...]  # of each dict's keys, which JAX sorts
+    orders: tuple[tuple[Any, ...], ...]  # of each mapping's keys, which a treedef has sorted
+    template: Any = dataclasses.field(compare=False)  # with a marker for each leaf
 
     @classmethod
     def of(cls, tree: Any) -> tuple["Skeleton", list[Any]]:
@@ -40,29 +40,19 @@ class Skeleton(NamedTuple):
         statics = tuple(
             (n, leaf, type(leaf)) for n, leaf in enumerate(leaves) if not _is_array_like(leaf)
         )
-        orders = tuple(map(tuple, _dicts_in(tree)))
-        return cls(treedef, statics, orders), list(filter(_is_array_like, leaves))
+        template = map_leaves(lambda _: object(), tree, keep_unchanged=False)
+        nodes = _objects.reachable(
+            template, lambda x: _objects.contents(x) if is_tree_node(x) else {}
+        )
+        orders = tuple(tuple(node) for node, _ in nodes if isinstance(node, dict))
+        return cls(treedef, statics, orders, template), list(filter(_is_array_like, leaves))
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         leaves = list(arrays)
         for index, leaf, _ in self.statics:
             leaves.insert(index, leaf)
-        tree = self.treedef.unflatten(leaves)
-        for mapping, keys in zip(list(_dicts_in(tree)), self.orders, strict=True):
-            mapping.update({key: mapping.pop(key) for key in keys})
-        return tree
-
-
-def _dicts_in(tree: Any) -> Iterator[dict[Any, Any]]:
-    """In an order that does not depend on that of their keys."""
-
-    def is_inner_dict(node: Any) -> bool:
-        return node is not tree and type(node) in _SORTED_BY_JAX
-
-    if type(tree) in _SORTED_BY_JAX:
-        yield tree
-    for inner in filter(is_inner_dict, jax.tree.leaves(tree, is_inner_dict)):
-        yield from _dicts_in(inner)
+        by_marker = dict(zip(jax.tree.leaves(self.template), leaves, strict=True))
+        return map_leaves(by_marker.get, self.template, keep_unchanged=False)
 
 
 def _is_array_like(leaf: Any) -> bool:

@@ -194,13 +194,18 @@ def often_read(draw, x, y):
     """A weight whose gradient is a sum of more like terms than half precision can add."""
     table, count = draw.weight((2, x.shape[-1]), 1.0), 4096 if draw.setting.sums_in_float32 else 16
     # Before a second derivative, JAX hoists the weight out of the loop, and then sums it in half.
-    match draw.choice("gathered", "taken", *["scanned"] * (draw.setting.derivatives < 2)):
+    match draw.choice(
+        "gathered", "taken", *["scanned", "carried"] * (draw.setting.derivatives < 2)
+    ):
         case "gathered":
             rows = table[np.arange(count) % 2]
         case "taken":
             rows = jnp.take(draw.joint(table, "table"), np.arange(count) % 2, axis=0)
         case "scanned":
             rows = lax.scan(lambda *_: (None, table[0]), None, length=count // 16)[1]
+        case "carried":
+            turn = jax.checkpoint(lambda table, _: (table, table[0]))
+            rows = lax.scan(turn, table, length=count // 16)[1]
     return add(draw, x, rows.astype(x.dtype).mean(0))
 
 

@@ -61,6 +61,31 @@ def carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
     return [(first + index, index) for index in range(count)]
 
 
+def unchanged_carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
+    """Those of a loop's carries that each turn hands on as it got them."""
+    if not (found := carries(eqn)):
+        return []
+    body = next(body for body in bodies(eqn) if body.gives_results)
+    origins = _operands_returned(body)
+    return [(operand, result) for operand, result in found if origins[result] == operand]
+
+
+def _operands_returned(body: Body) -> list[int | None]:
+    """For each output, the call's operand that it is, also by way of plain calls and loops."""
+    jaxpr = jax_internals.body_of(body.jaxpr)
+    origins = dict(zip(map(id, jaxpr.invars), body.operands or (), strict=False))
+    for eqn in jaxpr.eqns:
+        pairs = unchanged_carries(eqn)
+        if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "cond":
+            returned = zip(*(_operands_returned(inner) for inner in bodies(eqn)), strict=True)
+            same = ((each[0], n) for n, each in enumerate(returned) if len(set(each)) == 1)
+            pairs = [(operand, n) for operand, n in same if operand is not None]
+        for operand, result in pairs:
+            if id(eqn.invars[operand]) in origins:
+                origins[id(eqn.outvars[result])] = origins[id(eqn.invars[operand])]
+    return [origins.get(id(atom)) for atom in jaxpr.outvars]
+
+
 def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equations of its jaxprs at any depth, or the equation itself if it is no call."""
     if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):

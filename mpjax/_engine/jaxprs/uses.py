@@ -97,11 +97,12 @@ def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
-    if equations.is_conversion(eqn) and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
-        use = use & ~flags.READINGS | READ_AS[half]
-        use |= flags.STORED_IN[half] if is_a_store(graph, eqn) else Use.NONE
-    if result & flags.STORES and (kinds.moves(eqn) or equations.is_conversion(eqn)):
-        return use | result & flags.STORES
+    is_cast, unread = equations.is_conversion(eqn), use & ~flags.READINGS
+    if is_cast and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
+        stores = flags.STORED_IN[half] if is_a_store(graph, eqn) else result & flags.STORES
+        return unread | READ_AS[half] | stores
+    if result & flags.STORES and (is_cast or kinds.moves(eqn)):  # with which rounding commutes
+        return unread | result & (flags.READINGS | flags.STORES)
     return use
 
 

@@ -48,11 +48,7 @@ def _unchanging(eqn: JaxprEqn) -> list[int]:
     is_scan, carries = eqn.primitive.name == "scan", dict(calls.carries(eqn))
     count = jax_internals.scan_operand_counts(eqn)[0] if is_scan else len(eqn.invars)
     found = [n for n in range(count) if n not in carries]
-    for body in (body for body in calls.bodies(eqn) if body.gives_results):
-        jaxpr = jax_internals.body_of(body.jaxpr)
-        inputs = zip(body.operands or (), jaxpr.invars, strict=False)
-        found += [n for n, var in inputs if n in carries and jaxpr.outvars[carries[n]] is var]
-    return found
+    return found + [n for n, _ in calls.unchanged_carries(eqn)]
 
 
 def _with_masks(call: JaxprEqn, known: dict[int, Triangle], body: Body) -> AnyJaxpr:

@@ -4,8 +4,8 @@
     y = gather t16 rows   ->    y   = with_tangent (gather t16 rows) (gather t32 rows)
 
 Autodiff sums cotangents in the dtype of their value, and a bf16 sum of like terms stops growing at
-256 of them. The same goes for a bias or scale, a loop's constant, and a weight that many layers
-share. Only derivatives read the fp32 copies, so XLA never computes them.
+256 of them. The same goes for whatever is broadcast, for a loop's constant, and for a weight that
+many layers share. Only derivatives read the fp32 copies, so XLA never computes them.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, HALF
 from mpjax._engine.editor import Editor, Replacement
-from mpjax._engine.jaxprs import equations, kinds
+from mpjax._engine.jaxprs import calls, equations, flags, kinds
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
@@ -31,20 +31,19 @@ def run(graph: Graph, edit: Editor) -> None:
         halves = [x for x in equations.variables(eqn.invars) if _may_vary(graph, x)]
         if not halves or graph.region(eqn).origin is None:
             continue
-        weights = [x for x in halves if not graph.role(x).is_activation]
-        shared = [x for x in weights if len(graph.readers(x)) > 1]
-        if _repeats(eqn, has_weight=bool(weights)):
+        # An activation's few readers are left to add their cotangents in half, as by hand.
+        shared = [
+            x for x in halves if len(graph.readers(x)) > 1 and not graph.role(x).is_activation
+        ]
+        if _may_repeat(graph, eqn):
             _beside_a_wide_twin(graph, edit.replace(eqn), eqn)
         elif places := _half_constants(graph, eqn):
             new = edit.replace(eqn)
-            inputs = [
-                *_own_views(new, eqn, shared),
-                *(new.copy(eqn.invars[n], FLOAT32) for n in places),
+            inputs = _own_views(new, eqn, shared) + [
+                new.copy(eqn.invars[n], FLOAT32) for n in places
             ]
-            traced = edit.trace(
-                functools.partial(_scan, eqn, places), [x.aval for x in inputs], eqn
-            )
-            new.splice(traced, inputs, eqn.outvars)
+            scan = functools.partial(_scan, eqn, places)
+            new.splice(edit.trace(scan, [x.aval for x in inputs], eqn), inputs, eqn.outvars)
         elif shared:
             new = edit.replace(eqn)
             new.add(eqn.replace(invars=_own_views(new, eqn, shared)))
@@ -55,27 +54,34 @@ def _may_vary(graph: Graph, atom: Atom) -> bool:
     return is_array and equations.dtype(atom) in HALF and bool(graph.role(atom).ancestry)
 
 
-def _repeats(eqn: JaxprEqn, *, has_weight: bool) -> bool:
-    """An elementwise step may broadcast a weight, also by way of a `vmap` that is yet to come."""
+def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whatever the shapes: a `vmap` that is yet to come may batch one operand and not another."""
     if len(eqn.outvars) != 1 or equations.dtype(eqn.outvars[0]) not in HALF:
         return False
-    if eqn.primitive.name in ("broadcast_in_dim", "tile"):
-        return has_weight and equations.size(eqn.outvars[0]) > equations.size(eqn.invars[0])
-    is_arithmetic = kinds.is_a(eqn, Kind.SUM | Kind.PRODUCT) and not eqn.params.get("out_dtype")
-    return eqn.primitive.name == "gather" or (has_weight and is_arithmetic)
+    name, (out,) = eqn.primitive.name, eqn.outvars
+    if name in ("broadcast_in_dim", "tile"):
+        return equations.size(out) > equations.size(eqn.invars[0])
+    has_several = len(set(equations.variables(eqn.invars))) > 1
+    if name in ("concatenate", "select_n"):  # which may be the update of a cache
+        return has_several and not graph.use(out) & flags.STORES
+    is_arithmetic = kinds.is_a(eqn, Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
+    return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
 
 
 def _beside_a_wide_twin(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
     (out,) = eqn.outvars
+    has_residuals = not (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR))
     operands, casts, wide = list(eqn.invars), [], new.like(out, FLOAT32)
     for n, x in enumerate(eqn.invars):
-        if isinstance(x, Var) and graph.role(x).is_activation and kinds.is_a(eqn, Kind.PRODUCT):
+        if equations.dtype(x) not in HALF:
+            continue
+        if has_residuals and isinstance(x, Var) and graph.role(x).is_activation:
             operands[n] = copy = new.like(x, FLOAT32)
             casts.append(equations.conversion(eqn, x, copy))
-        elif equations.dtype(x) in HALF:
+        else:
             operands[n] = new.copy(x, FLOAT32)
     twin = eqn.replace(invars=operands, outvars=[wide])
-    if casts:  # so that the activation is saved in half
+    if casts:  # so that activations are saved in half
         steps = [*casts, twin]
         twin = equations.checkpoint(steps, equations.readers(steps, [wide]), graph.original)
     new.add(twin, eqn.replace(outvars=[value := new.like(out)]))
@@ -90,28 +96,30 @@ def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[A
 
 
 def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
-    count = jax_internals.scan_operand_counts(eqn)[0] if eqn.primitive.name == "scan" else 0
-    return [n for n in range(count) if _may_vary(graph, eqn.invars[n])]
+    """NNX passes a model that every turn shares as a carry."""
+    if eqn.primitive.name != "scan":
+        return []
+    count, _ = jax_internals.scan_operand_counts(eqn)
+    places = *range(count), *(n for n, _ in calls.unchanged_carries(eqn))
+    return [n for n in places if _may_vary(graph, eqn.invars[n])]
 
 
 def _scan(scan: JaxprEqn, places: Sequence[int], *arrays: Array) -> list[Array]:
-    """The scan on its operands, which are followed by the fp32 copies of the constants there."""
-    fixed, carried = jax_internals.scan_operand_counts(scan)
-    operands, copies = (
-        arrays[: -len(places)],
-        dict(zip(places, arrays[-len(places) :], strict=True)),
-    )
+    """The scan on its operands, which are followed by the fp32 copies of those at `places`."""
+    (fixed, carried), count = jax_internals.scan_operand_counts(scan), len(scan.invars)
+    copies = dict(zip(places, arrays[count:], strict=True))
 
     def turn(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        consts = [
-            with_tangent_p.bind(x, copies[n]) if n in copies else x
-            for n, x in enumerate(operands[:fixed])
+        inputs = [
+            with_tangent_p.bind(arrays[n], copies[n]) if n in copies else x
+            for n, x in enumerate((*arrays[:fixed], *carry, *xs))
         ]
-        results = jax_internals.evaluate(scan.params["jaxpr"], *consts, *carry, *xs)
-        return results[:carried], results[carried:]
+        results = jax_internals.evaluate(scan.params["jaxpr"], *inputs)
+        carry = [x if fixed + n in copies else results[n] for n, x in enumerate(carry)]
+        return carry, results[carried:]
 
-    start, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
-    options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    start, xs = list(arrays[fixed : fixed + carried]), list(arrays[fixed + carried : count])
+    length = None if xs else scan.params["length"]  # which must not be symbolic
     with jax_internals.transparent_higher_order_primitives():
-        carry, ys = lax.scan(turn, start, xs, **options)
+        carry, ys = lax.scan(turn, start, xs, length, scan.params["reverse"], scan.params["unroll"])
     return [*carry, *ys]
