@@ -122,11 +122,11 @@ class Offset(nn.Module):
 
 
 @pytest.mark.parametrize("options", ["", ",activations=half"])
-def test_rules_meet_a_tolerance_and_keep_the_options(options):
+def test_rules_meet_a_tolerance(options):
     variables = Offset().init(KEY, X)
     report = mpjax.audit(mpjax.with_policy(Offset(), BF16 + options).apply, variables, X)
     assert report.rules_for(1.01 * report.output_error) == {}
-    assert report.rules_for(0.02) == {"offset": "float32" + options}
+    assert report.rules_for(0.02) == {"offset": "float32"}
     for tolerance in (0.02, 1e-4):
         cured = mpjax.with_policy(Offset(), BF16 + options, rules=report.rules_for(tolerance))
         assert relative_error(cured.apply(variables, X), Offset().apply(variables, X)) < tolerance

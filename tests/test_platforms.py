@@ -24,7 +24,8 @@ def platform(request, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_generated_programs(platform, seed):
-    Program(seed).check(lower=False)
+    program, reference = Program.valid(seed)
+    program.check(reference, lower=False)
 
 
 def model(w, x):
