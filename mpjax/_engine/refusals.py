@@ -43,10 +43,10 @@ def of_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> str
 
 
 def of_new_order(graph: Graph, eqns: Sequence[JaxprEqn], *, is_essential: bool) -> str | None:
+    if is_essential:  # `bodies`, each of whose changes the editor of a nested jaxpr has checked
+        return None
     if anchors.of(eqns) != anchors.of(graph.eqns):
         return ANCHORED
-    if is_essential:
-        return None
     if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
         return MINIMAL
     made = {*graph.invars, *graph.original.constvars}

@@ -34,7 +34,6 @@ class Place(NamedTuple):
     roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
     uses: tuple[Use, ...] | Use = flags.OUTPUT  # of its outputs
     in_derivative_rule: bool = False
-    in_remat: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
 
 
@@ -153,5 +152,4 @@ class Graph(View):
             region = region._replace(why_not_float8=float8_layers.OWN_RULE)
         return self.place._replace(
             region=region._replace(in_solver=region.in_solver or kinds.is_a(eqn, Kind.SOLVER)),
-            in_remat=self.place.in_remat or kinds.is_a(eqn, Kind.REMAT),
         )
