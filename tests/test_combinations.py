@@ -9,7 +9,7 @@ from helpers import make_mesh, normal, relative_error
 from jax import lax
 from jax.experimental import io_callback
 from jax.nn import softmax
-from oracle.comparison import Reference, check
+from oracle.comparison import Reference, check, on_grid
 
 import mpjax
 from mpjax._engine import refusals
@@ -180,3 +180,30 @@ def test_a_tangent_that_is_the_same_on_every_device(layer):
         return jnp.tanh(layer(x, W)) @ W
 
     assert relative_error(along_ones(mpjax.autocast(fn, FP16)), along_ones(fn)) < 2e-3
+
+
+def where_largest(scores, largest):
+    return jnp.where(scores >= lax.stop_gradient(largest), jnp.exp(scores), 0)
+
+
+TIES = {
+    "maximum": lambda s: jnp.exp(s - s.max(0, keepdims=True)),
+    "minimum": lambda s: jnp.tanh(s / s.min(-1, keepdims=True)),
+    "one-hot": lambda s: where_largest(s, s.max(-1, keepdims=True)),
+}
+
+
+@pytest.mark.parametrize("name", TIES)
+def test_a_maximum_is_not_sought_again_among_recomputed_values(name):
+    """XLA may compute them in other bits, and then none equals the saved maximum."""
+
+    def gradient(fn):
+        step = jax.jit(jax.grad(lambda *args: fn(*args).var()))
+        return step(
+            on_grid(0, (64, 16), 1 / 2, 2), on_grid(1, (16, 16), 1 / 4, 2), normal(2, 64, 16)
+        )
+
+    def fn(x, w, bias):
+        return TIES[name]((x @ w) * 0.35 + bias) @ w
+
+    assert relative_error(gradient(mpjax.autocast(fn, FP16)), gradient(fn)) < 2e-3

@@ -103,6 +103,16 @@ def _pooled(draw, z):
     return lax.reduce_window(z, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID")
 
 
+def global_max_pool(draw, x, y):
+    winners = np.eye(x.shape[1], dtype=np.float32)[
+        draw.numbers.randint(x.shape[1], size=x.shape[2])
+    ]
+    z = add(draw, multiply(draw, _below_one(draw, x), 0.35), draw.fixed(winners.T))
+    largest = z.max(1, keepdims=True)
+    z = jnp.where(z >= lax.stop_gradient(largest), z, 0) if draw.flag("one-hot") else z - largest
+    return project(draw, activate(draw, z))
+
+
 def max_pool(draw, x, y):
     batch, time, features = x.shape
     signs = draw.numbers.choice(np.float32([1, -1]), (batch, time // 2, 1, features))
@@ -213,6 +223,7 @@ STEPS = [
     *(dense, gated, convolution, relu, relu, max_pool, norm, stream, stream, fp32_arithmetic),
     *(softmax_on_any_axis, stacked_scan, island, often_read),
     *[recurrent_scan] * 4,
+    global_max_pool,
 ]
 
 

@@ -49,7 +49,7 @@ def _grad(fn):
 def _jvp(fn):
     def both(*args):
         # Small, as the weights are.
-        tangents = jax.tree.map(lambda x: (x / 4).astype(x.dtype), _directions(args))
+        tangents = jax.tree.map(lambda x: jnp.asarray(x / 4, x.dtype), _directions(args))
         return dict(zip(("value", "tangent"), jax.jvp(fn, args, tangents), strict=True))
 
     return both

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, HALF
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import calls, equations, kinds, storage
+from mpjax._engine.jaxprs import calls, equations, kinds, storage, ties
 from mpjax._engine.jaxprs.equations import Atom, Readers
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
@@ -32,7 +32,9 @@ def run(graph: Graph, edit: Editor) -> None:
     place = graph.place
     if place.in_derivative_rule or place.is_eager or not any(map(_is_matmul, graph.eqns)):
         return
-    parts = [(each, _large_kinds(graph, each)) for each in _stretches(graph)]
+    cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - ties.find(graph)
+    stretches = _stretches(graph, cheap)
+    parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in stretches]
     parts = [(_with_own_casts(graph, each) if found else each, found) for each, found in parts]
     readers = equations.readers((eqn for each, _ in parts for eqn in each), graph.outvars)
     eqns = []
@@ -43,7 +45,7 @@ def run(graph: Graph, edit: Editor) -> None:
     edit.replace_all(eqns)
 
 
-def _stretches(graph: Graph) -> Iterator[Stretch]:
+def _stretches(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Stretch]:
     """All equations in a valid order: the cheap ones in runs, and each of the others alone.
 
     A run is all that one consumer needs, even if other matmuls stand between its equations.
@@ -62,7 +64,7 @@ def _stretches(graph: Graph) -> Iterator[Stretch]:
         return _cut_at_streams(graph, sorted(taken, key=order.__getitem__), consumer)
 
     for eqn in graph.eqns:
-        if _is_cheap(graph, eqn):
+        if eqn in cheap:
             waiting.update(dict.fromkeys(eqn.outvars, eqn))
             continue
         groups = [eqn.invars[1:4:2], eqn.invars] if _is_matmul(eqn) else [[x] for x in eqn.invars]
@@ -105,8 +107,6 @@ def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> l
 
 def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
     """The kinds of its large steps that need residuals. None, if remat would gain nothing."""
-    if not _is_cheap(graph, stretch[0]):
-        return Kind.UNKNOWN
     steps = [step for eqn in stretch for step in calls.steps(eqn)]
     largest = max((equations.size(var) for step in steps for var in step.outvars), default=0)
     found = Kind.UNKNOWN
