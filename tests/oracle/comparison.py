@@ -30,7 +30,7 @@ class Reference:
         self._jaxpr, types = jax.make_jaxpr(plain, return_shape=True)(*args)
         self._names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(types)]
         self._expected = evaluate(self._jaxpr, self._flat, effects=self._effects)
-        if any(np.isnan(x).any() for x in self._expected if _is_float(x)):
+        if _has_nan(self._expected):
             raise FloatingPointError("The plain function gives NaN.")
 
     def judge(self, converted, policy, *, lower=True, compile=False, also=(), forward=None):
@@ -50,6 +50,11 @@ class Reference:
             runs["forward"] = [*runs["interpreted"][: -len(alone)], *alone]
         if compile:
             runs["compiled"] = jax.jit(jaxpr_as_fun(jaxpr))(*self._flat)
+            # Unoptimised, XLA may lose a maximum that has a derivative, in plain fp32 too.
+            if _has_nan(runs["compiled"]) and _has_nan(
+                jax.jit(jaxpr_as_fun(self._jaxpr))(*self._flat)
+            ):
+                del runs["compiled"]
         worst, allowed = 0.0, self._allowed(half, getattr(policy, "float8", False))
         for run, results in runs.items():
             leaves = zip(self._names, results, self._expected, allowed, strict=True)
@@ -112,6 +117,10 @@ def _round(half, stretch, x):
     rounded = (x * stretch).astype(half).astype(x.dtype) / stretch
     # An overflow would allow any error.
     return np.where(exact | ~np.isfinite(rounded), x, rounded)
+
+
+def _has_nan(arrays):
+    return any(np.isnan(x).any() for x in arrays if _is_float(x))
 
 
 def _is_float(x):
