@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from generated.ingredients import with_custom_jvp, with_custom_vjp
 from helpers import dtypes_used, lowered_matmuls, make_mesh, normal, operand_dtypes, relative_error
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
@@ -27,18 +28,6 @@ def model(w, x):
 
 def summed(fn):
     return lambda w, x: jnp.sum(jnp.arctan(fn(w, x) + 1))
-
-
-def with_custom_jvp(f):
-    g = jax.custom_jvp(f)
-    g.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
-    return g
-
-
-def with_custom_vjp(f):
-    g = jax.custom_vjp(f)
-    g.defvjp(lambda *args: (f(*args), args), lambda args, ct: jax.vjp(f, *args)[1](ct))
-    return g
 
 
 def sharded(f, **kwargs):

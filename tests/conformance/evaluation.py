@@ -8,19 +8,11 @@ import functools
 import jax
 import numpy as np
 from jax.extend.core import Literal
+from oracle.interpreter import ATTENTION_BODIES, CALLS
 from oracle.primitives import IN_NUMPY
 
 from mpjax._compat import jax_internals
-from mpjax._compat.jax_rules import Devices
-from mpjax._engine.primitives.attention import rules
 
-_ONE = Devices(1, None, None, False)
-_BODIES = {
-    "attention": functools.partial(rules._forward, None, _ONE),
-    "attention_jvp": rules._unfused_jvp,
-    "attention_vjp": functools.partial(rules._backward, None, _ONE),
-}
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _IN_NUMPY = {
     **IN_NUMPY,
     **dict.fromkeys(["pvary", "copy", "reshard"], lambda x, **_: x),
@@ -57,7 +49,7 @@ def _run(jaxpr, args, devices):
 
 def _equation(eqn, operands, devices):
     name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
+    if name in CALLS:
         return _run(params.get("call_jaxpr") or params["jaxpr"], operands, devices)
     if name == "scan":
         return _scan(eqn, operands, devices)
@@ -78,7 +70,7 @@ def _on_one_device(eqn, operands):
     if primitive.name in _IN_NUMPY:
         wide = (np.float32(x) if _is_narrow(x.dtype) else x for x in operands)
         results = _IN_NUMPY[primitive.name](*map(np.asarray, wide), **params)
-    elif primitive.name in _BODIES or primitive.impl.__module__.startswith("mpjax"):
+    elif primitive.name in ATTENTION_BODIES or primitive.impl.__module__.startswith("mpjax"):
         types = tuple((x.shape, x.dtype) for x in operands)
         return evaluate(_body(primitive, types, tuple(params.items())), operands)
     else:
@@ -93,7 +85,7 @@ def _is_narrow(dtype):
 
 @functools.cache
 def _body(primitive, types, params):
-    body = functools.partial(_BODIES.get(primitive.name, primitive.impl), **dict(params))
+    body = functools.partial(ATTENTION_BODIES.get(primitive.name, primitive.impl), **dict(params))
     return jax.make_jaxpr(body)(*(jax.ShapeDtypeStruct(*each) for each in types))
 
 

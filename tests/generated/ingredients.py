@@ -60,13 +60,13 @@ INGREDIENTS = {
 }
 
 
-def _own_jvp(step):
+def with_custom_jvp(step):
     wrapped = jax.custom_jvp(step)
     wrapped.defjvp(lambda primals, tangents: jax.jvp(step, primals, tangents))
     return wrapped
 
 
-def _own_vjp(step):
+def with_custom_vjp(step):
     wrapped = jax.custom_vjp(step)
     wrapped.defvjp(lambda *args: (step(*args), args), lambda args, g: jax.vjp(step, *args)[1](g))
     return wrapped
@@ -90,6 +90,6 @@ WRAPPERS = {
     "remat-dots": lambda step: jax.checkpoint(step, policy=jax.checkpoint_policies.dots_saveable),
     "cond": _either,
     "repeat": _repeated,
-    "custom_jvp": _own_jvp,
-    "custom_vjp": _own_vjp,
+    "custom_jvp": with_custom_jvp,
+    "custom_vjp": with_custom_vjp,
 }

@@ -14,12 +14,12 @@ from mpjax._compat.jax_rules import Devices
 from mpjax._engine.primitives.attention import rules
 from oracle.primitives import IN_NUMPY
 
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
+CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _MATMULS = {"dot_general", "conv_general_dilated"}
 _CALLBACKS = {"debug_callback", "io_callback"}
 _ONE_DEVICE = Devices(1, None, None, False)
 # Run eagerly, these would be compiled.
-_ATTENTION = {
+ATTENTION_BODIES = {
     "attention": functools.partial(rules._forward, None, _ONE_DEVICE),
     "attention_jvp": rules._unfused_jvp,
     "attention_vjp": functools.partial(rules._backward, None, _ONE_DEVICE),
@@ -48,7 +48,7 @@ def evaluate(jaxpr, args, rounding=None, effects=None):
 def _equation(eqn, operands, rounding, effects):
     name, params = eqn.primitive.name, eqn.params
     run = functools.partial(evaluate, rounding=rounding, effects=effects)
-    if name in _CALLS or (name == "shard_map" and params["mesh"].size == 1):
+    if name in CALLS or (name == "shard_map" and params["mesh"].size == 1):
         return run(params.get("call_jaxpr") or params["jaxpr"], operands)
     if name == "cond":
         return run(params["branches"][int(operands[0])], operands[1:])
@@ -84,7 +84,7 @@ def _primitive(eqn, operands):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
     if primitive.name in IN_NUMPY and _are_numpy(operands):
         results = IN_NUMPY[primitive.name](*map(_widened, operands), **params)
-    elif primitive.name in _ATTENTION or _is_plain_jax(eqn):
+    elif primitive.name in ATTENTION_BODIES or _is_plain_jax(eqn):
         types = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)
         return evaluate(_expanded(primitive, types, tuple(params.items())), operands)
     else:
@@ -101,7 +101,7 @@ def _is_plain_jax(eqn):
 
 @functools.lru_cache(maxsize=4096)
 def _expanded(primitive, types, params):
-    run = _ATTENTION.get(primitive.name, primitive.impl)
+    run = ATTENTION_BODIES.get(primitive.name, primitive.impl)
     return jax.make_jaxpr(lambda *operands: run(*operands, **dict(params)))(*types)
 
 
