@@ -19,7 +19,7 @@ from mpjax._linen.position import Anchor, Position
 from mpjax._linen.shadowing import shadowing
 from mpjax._nnx import methods as nnx_methods
 from mpjax._nnx import wrap as nnx_wrap
-from mpjax._nnx.plan import Plan, Start, carried_by
+from mpjax._nnx.assignment import Assignment, Start, carried_by
 from mpjax._policy import FLOAT32_POLICY
 
 Method = Callable[..., Any]
@@ -62,10 +62,10 @@ class _Builder:
             model = self.nnx_class(*args, **kwargs)
         position = self.position
         start = Start(position.label, position.rule_sets(self.path), position.policy)
-        plan = Plan(model, carried_by(model), start)
-        for path, cls in () if position.is_separate else plan.modules:
+        assignment = Assignment(model, carried_by(model), start)
+        for path, cls in () if position.is_separate else assignment.modules:
             coverage.note_run(Step(path, cls or object))
-        return plan.copy(nnx_wrap.subclass)
+        return assignment.copy(nnx_wrap.subclass)
 
 
 @nnx_methods.adapted.register

@@ -11,7 +11,7 @@ from flax import nnx
 from mpjax import _bridges, _subclasses
 from mpjax._linen import position as linen_position
 from mpjax._linen import wrap as linen_wrap
-from mpjax._nnx import plan as nnx_plan
+from mpjax._nnx import assignment as nnx_plan
 from mpjax._nnx import wrap as nnx_wrap
 from mpjax._policy import PolicyLike, get_policy, looks_like_policy
 from mpjax._rules import Carried, RulesLike, parse_rules

@@ -50,6 +50,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["Linen", "NNX"])
 def flavour(request):
-    import models
+    from support import models
 
     return getattr(models, request.param)

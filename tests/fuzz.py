@@ -13,7 +13,7 @@ import traceback
 sys.path.insert(1, str(pathlib.Path(__file__).parents[1]))  # this checkout's mpjax
 
 import conftest  # noqa: F401 (sets XLA's flags)
-from generated.programs import PASSES, Program
+from support.generated.programs import PASSES, Program
 
 BATCH = 250  # JAX's caches only grow, so each batch gets a new process
 ENOUGH = 100  # programs for every pass to fire

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx, serialization
-from helpers import leaf_dtypes
+from support.helpers import leaf_dtypes
 
 import mpjax
 

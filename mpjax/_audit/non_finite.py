@@ -72,14 +72,14 @@ class _Event(enum.Enum):
 
 
 @dataclasses.dataclass(eq=False)
-class _Step:
-    parents: list["_Step"]
+class _Ancestor:
+    parents: list["_Ancestor"]
     site: tuple[JaxprEqn, Scope] | None = None  # `None` for the boundary of a call
     events: set[_Event] = dataclasses.field(default_factory=set)
 
 
 class _Found(NamedTuple):
-    step: _Step
+    step: _Ancestor
     value: str
     is_given: bool
 
@@ -87,24 +87,24 @@ class _Found(NamedTuple):
 class _Finder(Interpreter):
     def __init__(self, reference: Mapping[str, Turns]) -> None:
         super().__init__(None, reference)
-        self.steps: list[_Step] = []
-        self._makers: dict[Var, _Step] = {}
+        self.steps: list[_Ancestor] = []
+        self._makers: dict[Var, _Ancestor] = {}
 
-    def makers(self, atoms: Iterable[Any]) -> list[_Step]:
+    def makers(self, atoms: Iterable[Any]) -> list[_Ancestor]:
         return [self._makers[var] for var in equations.variables(atoms) if var in self._makers]
 
     def apply(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
         if interpreter.enters(eqn):
             return self._enter(eqn, operands, scope)
         results = super().apply(eqn, operands, scope)
-        self.steps.append(step := _Step(self.makers(eqn.invars), (eqn, scope)))
+        self.steps.append(step := _Ancestor(self.makers(eqn.invars), (eqn, scope)))
         self._makers.update(dict.fromkeys(eqn.outvars, step))
         with eqn.ctx.manager:
             _observe(step, operands, results)
         return results
 
     def _enter(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
-        inputs = [_Step(self.makers([atom])) for atom in eqn.invars]
+        inputs = [_Ancestor(self.makers([atom])) for atom in eqn.invars]
         bodies = [(jax_internals.body_of(body.jaxpr), body) for body in calls.bodies(eqn)]
         for jaxpr, body in bodies:
             self._makers.update(
@@ -113,7 +113,7 @@ class _Finder(Interpreter):
         results = super().apply(eqn, operands, scope)
         for n, var in enumerate(eqn.outvars):
             made = (jaxpr.outvars[n] for jaxpr, body in bodies if body.gives_results)
-            self._makers[var] = _Step(self.makers(made))
+            self._makers[var] = _Ancestor(self.makers(made))
         for operand, result in calls.carries(eqn):
             inputs[operand].parents.append(last := self._makers[eqn.outvars[result]])
             last.parents.append(inputs[operand])
@@ -151,7 +151,7 @@ def find(
     )
 
 
-def _site(step: _Step) -> tuple[JaxprEqn, Scope]:
+def _site(step: _Ancestor) -> tuple[JaxprEqn, Scope]:
     assert step.site is not None
     return step.site
 
@@ -167,7 +167,7 @@ def _search(finder: _Finder, run: Run, counts_masks: bool) -> _Found | None:
             todo += last.parents
     chain = [step for step in finder.steps if step in reached]
 
-    def first(*events: _Event) -> _Step | None:
+    def first(*events: _Event) -> _Ancestor | None:
         return next((step for step in chain if step.events.intersection(events)), None)
 
     if step := first(_Event.MAKES_INF, _Event.MAKES_NAN):
@@ -186,7 +186,7 @@ def _is_matmul(eqn: JaxprEqn) -> bool:
     return kinds.is_a(eqn, Kind.MATMUL) or "matmul" in eqn.params
 
 
-def _observe(step: _Step, operands: Sequence[Any], results: Sequence[Any]) -> None:
+def _observe(step: _Ancestor, operands: Sequence[Any], results: Sequence[Any]) -> None:
     def record(before: Any, after: Any) -> None:
         step.events.add(_Event((min(int(before), int(after)), int(after))))
 

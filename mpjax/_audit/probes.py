@@ -24,7 +24,7 @@ from mpjax._engine.jaxprs import calls, equations, matmuls
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.jaxprs.verdicts import Verdict
+from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.primitives import float8_matmul, half_matmul, scaled
 from mpjax._engine.primitives.define import as_stored, define
 from mpjax._engine.primitives.half_matmul import Matmul
@@ -46,13 +46,13 @@ class Probes:
 
     def __init__(self, fused: set[Hashable]) -> None:
         self._fused = fused
-        self._sites: dict[tuple[Var, Region, Verdict | None], Site] = {}
+        self._sites: dict[tuple[Var, Region, Treatment | None], Site] = {}
 
     @essential
     def watch(self, graph: Graph, edit: Editor) -> None:
         stored = sites.stored(graph)
         for eqn in graph.eqns:
-            if graph.verdict(eqn) or sites.narrows(eqn):
+            if graph.treatment(eqn) or sites.narrows(eqn):
                 site, operands = self._site(graph, eqn), eqn.invars
             elif eqn in stored and _may_overflow(stored[eqn]):
                 site, operands = stored[eqn], []
@@ -66,10 +66,12 @@ class Probes:
     def mark(self, graph: Graph, edit: Editor) -> None:
         stored = sites.stored(graph)
         for eqn in graph.eqns:
-            if (verdict := graph.verdict(eqn)) and (site := self._site(graph, eqn)).is_quantized:
+            if (treatment := graph.treatment(eqn)) and (
+                site := self._site(graph, eqn)
+            ).is_quantized:
                 _mark_float8_matmul(edit.replace(eqn), eqn, site.source)
-            elif verdict and site.dtype in HALF:
-                _mark_matmul(edit.replace(eqn), eqn, site, verdict)
+            elif treatment and site.dtype in HALF:
+                _mark_matmul(edit.replace(eqn), eqn, site, treatment)
             elif eqn in stored:
                 mark = Mark(stored[eqn].source, rounds_value=True, rounds_cotangent=True)
                 _then(edit.replace(eqn), eqn, mark_p, [], mark=mark, is_cotangent=False)
@@ -79,7 +81,7 @@ class Probes:
         return list(self._sites.values())
 
     def _site(self, graph: Graph, eqn: JaxprEqn) -> Site:
-        key = eqn.outvars[0], graph.region(eqn), graph.verdict(eqn)
+        key = eqn.outvars[0], graph.region(eqn), graph.treatment(eqn)
         if key not in self._sites:
             self._sites[key] = sites.of(graph, eqn, outcomes.key_of(eqn, key[1]) in self._fused)
         return self._sites[key]
@@ -89,10 +91,10 @@ def _may_overflow(stored: Site) -> bool:
     return stored.dtype == FLOAT16 and stored.region.policy.half_activations
 
 
-def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, verdict: Verdict) -> None:
+def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatment) -> None:
     # What the model itself runs in half is known by its dtypes.
-    is_ours, operands = verdict.half is not None, list(eqn.invars)
-    for side, is_weight in enumerate(verdict.weights):
+    is_ours, operands = treatment.half is not None, list(eqn.invars)
+    for side, is_weight in enumerate(treatment.weights):
         if isinstance(operand := operands[side], Var) and equations.is_inexact(operand):
             is_half = not is_weight or matmuls.is_convolution(eqn)
             gradients = site.gradients[side + 1] if is_half else None

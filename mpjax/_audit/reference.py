@@ -17,7 +17,7 @@ from mpjax._audit.probes import Mark
 from mpjax._audit.sites import Cause, Source
 from mpjax._compat import jax_internals
 from mpjax._dtypes import E4M3, E5M2, FLOAT32, HALF, DType
-from mpjax._engine.jaxprs import calls, equations, kinds, verdicts
+from mpjax._engine.jaxprs import calls, equations, kinds, treatments
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
@@ -120,7 +120,7 @@ def _is_half(atom: Atom) -> bool:
 def _is_plain(matmul: JaxprEqn) -> bool:
     is_real = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in matmul.invars[:2])
     return is_real and all(
-        each in verdicts.PLAIN_PRECISIONS for each in verdicts.precisions(matmul)
+        each in treatments.PLAIN_PRECISIONS for each in treatments.precisions(matmul)
     )
 
 

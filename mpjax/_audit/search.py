@@ -25,7 +25,7 @@ def rules_for(subject: Subject, tolerance: float) -> dict[str, str]:
         )
     if subject.is_abstract:
         raise ValueError("rules_for runs the model, so audit it with arrays in place of shapes.")
-    return _Search(subject, tolerance).run()
+    return _RuleSearch(subject, tolerance).run()
 
 
 class _Move(NamedTuple):
@@ -37,7 +37,7 @@ class _Move(NamedTuple):
         return cls(source.name, source.dtype == E4M3)
 
 
-class _Search:
+class _RuleSearch:
     def __init__(self, subject: Subject, tolerance: float) -> None:
         self._subject, self._tolerance, self._study = subject, tolerance, Study(subject)
         self._before = self._study.compare(subject.converted())

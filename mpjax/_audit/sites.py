@@ -15,7 +15,7 @@ from mpjax._dtypes import E4M3, FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import calls, equations, kinds, matmuls, storage
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.jaxprs.verdicts import ALREADY_HALF
+from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 from mpjax._engine.passes import boundaries, streams
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._policy import PolicyWithOptions
@@ -149,28 +149,28 @@ def _widest_operand(matmul: JaxprEqn) -> DType:
 
 
 def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
-    region, verdict = graph.region(eqn), graph.verdict(eqn)
-    if verdict is None:
+    region, treatment = graph.region(eqn), graph.treatment(eqn)
+    if treatment is None:
         return Site(region, locate(eqn, region), FLOAT16, "it is a cast", None)
     dtype, result = _widest_operand(eqn), equations.dtype(eqn.outvars[0])
-    if verdict.half is not None:
-        dtype, result = verdict.half, FLOAT32 if verdict.has_float32_result else verdict.half
-    if verdict.float8_weight is not None:
-        dtype, result, verdict = E4M3, region.compute, verdict._replace(reason=None)
+    if treatment.half is not None:
+        dtype, result = treatment.half, FLOAT32 if treatment.has_float32_result else treatment.half
+    if treatment.float8_weight is not None:
+        dtype, result, treatment = E4M3, region.compute, treatment._replace(reason=None)
     if gives_fused_scores:
-        result, verdict = FLOAT32, verdict._replace(prescale=1.0)
+        result, treatment = FLOAT32, treatment._replace(prescale=1.0)
     matmul = Matmul.of(eqn, result, (False, False))
     site = Site(
         region,
         locate(eqn, region),
         dtype,
-        verdict.reason,
+        treatment.reason,
         matmul,
         matmuls.flops(eqn),
-        verdict.prescale,
-        why_not_float8=verdict.why_not_float8,
+        treatment.prescale,
+        why_not_float8=treatment.why_not_float8,
     )
-    if verdict.reason == ALREADY_HALF and region.policy.param_dtype is None:
+    if treatment.reason == ALREADY_HALF and region.policy.param_dtype is None:
         makers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(made and narrows(made) for made in makers)
     return site

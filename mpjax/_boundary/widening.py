@@ -53,7 +53,7 @@ _LEFT_IN_HALF = (
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 
 
-class _State(enum.Enum):
+class _WideState(enum.Enum):
     """Which half state is widened."""
 
     NONE = enum.auto()
@@ -73,7 +73,7 @@ class _Inputs(enum.IntEnum):
 
 class _Attempt(NamedTuple):
     inputs: _Inputs
-    state: _State
+    state: _WideState
 
 
 @dataclasses.dataclass
@@ -88,7 +88,7 @@ class _Met:
     widened_for_float32: bool = False
 
     def makes_new(self, attempt: _Attempt) -> bool:
-        return (attempt.state is _State.NONE or self.state) and (
+        return (attempt.state is _WideState.NONE or self.state) and (
             attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
         )
 
@@ -98,7 +98,7 @@ class _Met:
         return [_KEEP] if self.widened else []
 
 
-_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _State)))
+_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _met = contextvars.ContextVar[_Met]("met")
@@ -170,9 +170,9 @@ def of_state(leaf: Any, widens: bool, owner: Any) -> Any:
         return leaf
     _met.get(_Met()).state = True
     state = (_attempt.value or _ATTEMPTS[0]).state
-    if state is _State.WHERE_KEYS_ARE_FLOAT32:
+    if state is _WideState.WHERE_KEYS_ARE_FLOAT32:
         return widen(leaf) if widens and not _has_half_dtype(owner) else leaf
-    return widen(leaf) if state is _State.ALL else leaf
+    return widen(leaf) if state is _WideState.ALL else leaf
 
 
 def _has_half_dtype(module: Any) -> bool:

@@ -13,7 +13,7 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import is_float
 from mpjax._engine import devices, eager, pipeline, walk
 from mpjax._engine.editor import Note
-from mpjax._engine.jaxprs import float8_layers, kinds, regions, tracing, verdicts
+from mpjax._engine.jaxprs import float8_layers, kinds, regions, tracing, treatments
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
 
@@ -95,7 +95,7 @@ def _shortfalls(notes: Sequence[Note]) -> Iterator[str]:
         yield f"mpjax found no attention to fuse: no softmax stands between two matmuls. {_UNFUSED}"
     for reason in hidden:
         yield f"mpjax found a matmul that it cannot convert, because {reason}. {_FLOAT32}"
-    if outcomes and not (outcomes[None] or outcomes[verdicts.ALREADY_HALF]):
+    if outcomes and not (outcomes[None] or outcomes[treatments.ALREADY_HALF]):
         reasons = " or ".join(map(str, outcomes))
         repair = "Remove `precision=` from the model and unset jax_default_matmul_precision. "
         yield (

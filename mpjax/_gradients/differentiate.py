@@ -15,7 +15,7 @@ from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import is_array, is_float, widen
 from mpjax._gradients import half_parameters, overwritten, paths, rollback
-from mpjax._scaling import verdict
+from mpjax._scaling import good_steps
 from mpjax._scaling.state import scaling_metrics
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
@@ -99,7 +99,7 @@ def value_and_grad(
         changed = rollback.changes(objects, before)
         if changed or fp8_state:
             judged = _for_optimizer(grads, state, fp8_state)
-            is_good = verdict.is_good(judged, verdict.axes_of(state, scale), scale)
+            is_good = good_steps.is_good(judged, good_steps.axes_of(state, scale), scale)
             rollback.undo_unless(is_good, changed)
             grads = _with_next_values(grads, is_good, fp8_state)
         return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)

@@ -10,7 +10,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from mpjax._gradients import paths
 from mpjax._gradients.paths import Path
-from mpjax._scaling import verdict
+from mpjax._scaling import good_steps
 
 # Together, these mark one of Flax's fp8 operations even when it is cut from its collection.
 _NAMES = frozenset(
@@ -39,7 +39,7 @@ def next_value(is_good: jax.Array, new: Any, old: list[Any]) -> Any:
     """Quantising clips an inf, so a history can overflow in a step whose gradients are good."""
     leaves, layout = jax.tree.flatten(new)
     is_good = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in leaves), is_good)
-    kept = [verdict.select(is_good, a, b) for a, b in zip(leaves, old, strict=True)]
+    kept = [good_steps.select(is_good, a, b) for a, b in zip(leaves, old, strict=True)]
     return jax.tree.unflatten(layout, kept)
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 from mpjax._gradients import paths
 from mpjax._gradients.paths import Path
-from mpjax._scaling import verdict
+from mpjax._scaling import good_steps
 
 # `nnx.SpectralNorm` and `nnx.WeightNorm` write to Params. Random streams must move on, or the next
 # step would draw what this one did; other Variables may be counters or logs.
@@ -37,7 +37,7 @@ def changes(objects: list[Any], before: dict[Path, Any]) -> list[tuple[Any, Any]
 
 def undo_unless(is_good: jax.Array, changed: list[tuple[Any, Any]]) -> None:
     for variable, old in changed:
-        value = jax.tree.map(functools.partial(verdict.select, is_good), _read(variable), old)
+        value = jax.tree.map(functools.partial(good_steps.select, is_good), _read(variable), old)
         if isinstance(ref := variable.get_raw_value(), jax.Ref):
             ref[...] = value
         else:

@@ -12,7 +12,7 @@ from mpjax import _callables
 from mpjax._dtypes import E4M3
 from mpjax._inference import folding, known
 from mpjax._inference.frozen import BatchNormOutcome, Frozen, Recipe, interpret
-from mpjax._inference.interpreter import Interpreter, Plan, Survey
+from mpjax._inference.interpreter import Plan, Runner, Survey
 from mpjax._inference.known import Evaluator, Known
 from mpjax._inference.model import Model, Skeleton, Weight
 from mpjax._policy import PolicyLike, get_policy
@@ -99,7 +99,7 @@ def _other_shapes(model: Model, call: Skeleton, shapes: list[Any]) -> Iterator[T
 
 
 def _survey(model: Model, plan: Plan, trace: Trace) -> Survey:
-    interpreter = Interpreter(plan, None)
+    interpreter = Runner(plan, None)
     jax.eval_shape(functools.partial(interpret, interpreter, model, trace[0]), trace[1])
     return interpreter.survey
 

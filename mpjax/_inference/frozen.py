@@ -11,7 +11,7 @@ from mpjax._engine import convert
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._inference import known
-from mpjax._inference.interpreter import Interpreter, Plan
+from mpjax._inference.interpreter import Plan, Runner
 from mpjax._inference.model import Model, Skeleton
 
 
@@ -62,7 +62,7 @@ class Frozen:
         return f"{summary}\n{_text.table(kept, '<<')}" if kept else summary
 
 
-def interpret(interpreter: Interpreter, model: Model, jaxpr: Any, arrays: Any) -> list[Any]:
+def interpret(interpreter: Runner, model: Model, jaxpr: Any, arrays: Any) -> list[Any]:
     weights = [known.weight(index, shape) for index, shape in enumerate(model.shapes)]
     return interpreter.run(jaxpr, [*weights, *arrays], Place())
 
@@ -73,7 +73,7 @@ def _run(recipe: Recipe, call: Skeleton, stored: Any, arrays: Any) -> Any:
 
     def run() -> list[Any]:
         evaluator = known.Evaluator(dict(zip(recipe.keys, stored, strict=True)))
-        return interpret(Interpreter(recipe.plan, evaluator), recipe.model, jaxpr, arrays)
+        return interpret(Runner(recipe.plan, evaluator), recipe.model, jaxpr, arrays)
 
     return outputs.unflatten(run() if regions.mode().deferred else convert.run(run))
 

@@ -15,13 +15,13 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, FLOAT32, HALF
-from mpjax._engine.jaxprs import calls, flags, inlining, matmuls, normal_form, regions, verdicts
+from mpjax._engine.jaxprs import calls, flags, inlining, matmuls, normal_form, regions, treatments
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.regions import MINIMAL
 from mpjax._engine.primitives import scaled
 from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
-from mpjax._inference.known import Evaluator, Known, Loop
+from mpjax._inference.known import Evaluator, Known, Scan
 
 
 class Plan(NamedTuple):
@@ -46,7 +46,7 @@ class Survey:
 
 
 @dataclasses.dataclass(frozen=True)
-class Interpreter:
+class Runner:
     """Without an evaluator it only surveys, and runs on zeros."""
 
     plan: Plan
@@ -63,7 +63,7 @@ class Interpreter:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Frame(Interpreter):
+class _Frame(Runner):
     """The run of one jaxpr. The engine's graph says which of its matmuls will be converted."""
 
     graph: Graph
@@ -166,10 +166,10 @@ class _Frame(Interpreter):
 
     def _float8_weight(self, eqn: JaxprEqn, operands: list[Any]) -> int | None:
         """The graph may not know which operand is a parameter, but the engine will."""
-        if self.graph.verdict(eqn) is None:
+        if self.graph.treatment(eqn) is None:
             return None
         roles = [flags.PARAMETER if _has_weights(each) else flags.INPUT for each in operands]
-        return verdicts.decide(self.graph, eqn, roles).float8_weight
+        return treatments.decide(self.graph, eqn, roles).float8_weight
 
     def _from_float8(self, eqn: JaxprEqn, side: int, kernel: Known) -> Any:
         """It is stored with its summed axes last, or XLA would transpose it for every call."""
@@ -181,8 +181,8 @@ class _Frame(Interpreter):
         )
 
     def _half_of(self, eqn: JaxprEqn) -> Any:
-        verdict = self.graph.verdict(eqn)
-        return verdict and verdict.half
+        treatment = self.graph.treatment(eqn)
+        return treatment and treatment.half
 
     def _normalise(self, norm: Norm, read: Any) -> Any:
         scale: Known | None = norm.scale
@@ -215,18 +215,18 @@ class _Frame(Interpreter):
         eqn: JaxprEqn,
         jaxpr: AnyJaxpr,
         inputs: Sequence[Any],
-        loop: Loop | None = None,
+        loop: Scan | None = None,
         step: Any = None,
     ) -> list[Any]:
         body = next(body for body in calls.bodies(eqn) if body.jaxpr is jaxpr)
         evaluator = self.evaluator and self.evaluator.inside(loop, step)
-        inner = Interpreter(self.plan, evaluator, self.survey, self.depth + 1)
+        inner = Runner(self.plan, evaluator, self.survey, self.depth + 1)
         return inner.run(jaxpr, inputs, self.graph.place_inside(eqn, body))
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
         fixed, carried = jax_internals.scan_operand_counts(eqn)
         params, xs = eqn.params, operands[fixed + carried :]
-        loop = Loop(self.depth, params["length"])
+        loop = Scan(self.depth, params["length"])
 
         def body(carry: Any, sliced: Any) -> Any:
             step, items = sliced

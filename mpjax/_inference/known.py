@@ -26,7 +26,7 @@ _ELEMENTWISE = _ROOTS | {"add", "convert_element_type", "div", "max", "mul", "ne
 _NEVER_KNOWN = frozenset({"platform_index", "pure_callback", "rng_uniform"})
 
 
-class Loop(NamedTuple):
+class Scan(NamedTuple):
     depth: int
     length: int
 
@@ -39,7 +39,7 @@ class Known:
     compute: Callable[..., Any] | None = None  # from the values of `inputs`
     inputs: tuple["Known", ...] = ()
     weights: frozenset[int] = frozenset()  # the leaves that it depends on
-    loops: frozenset[Loop] = frozenset()  # the scans whose step it depends on
+    loops: frozenset[Scan] = frozenset()  # the scans whose step it depends on
     op: str = ""
     takes_a_root: bool = False  # of some weights, as BatchNorm does of its variance
 
@@ -120,7 +120,7 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
     return results
 
 
-def step_of(stacked: Known, loop: Loop) -> Known:
+def step_of(stacked: Known, loop: Scan) -> Known:
     """What a scan's body sees of an array that it scans over."""
     item = derived(
         "step", loop, lambda value, index: value[index], [stacked], stacked.shape[1:], stacked.dtype
@@ -157,11 +157,11 @@ def in_float8(kernel: Known, order: tuple[int, ...]) -> Iterator[Known]:
 class Evaluator:
     """Computes known values, taking those that it can from a table."""
 
-    def __init__(self, table: Mapping[str, Any], steps: Mapping[Loop, Any] | None = None) -> None:
+    def __init__(self, table: Mapping[str, Any], steps: Mapping[Scan, Any] | None = None) -> None:
         self._table, self._steps = table, dict(steps or {})
         self._done: dict[Known, Any] = {}
 
-    def inside(self, loop: Loop | None = None, step: Any = None) -> "Evaluator":
+    def inside(self, loop: Scan | None = None, step: Any = None) -> "Evaluator":
         """For the body of a loop or branch, whose values must not be used outside it."""
         inner = Evaluator(self._table, self._steps if loop is None else {**self._steps, loop: step})
         inner._done = dict(self._done)

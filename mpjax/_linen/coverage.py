@@ -20,30 +20,30 @@ from mpjax._rules import Path
 
 
 @dataclasses.dataclass
-class Log:
+class Sightings:
     made: dict[Step, nn.Module] = dataclasses.field(default_factory=dict)
     ran: set[Step] = dataclasses.field(default_factory=set)
     ran_unlifted: set[int] = dataclasses.field(default_factory=set)  # the ids of modules
 
-    def below(self, prefix: Path) -> "Log":
+    def below(self, prefix: Path) -> "Sightings":
         def shortened(step: Step) -> Step:
             return Step(step.path[len(prefix) :], step.cls)
 
         made = {shortened(step): module for step, module in self.made.items()}
-        return Log(made, set(map(shortened, self.ran)), self.ran_unlifted)
+        return Sightings(made, set(map(shortened, self.ran)), self.ran_unlifted)
 
 
 class _OpenLogs(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Log] = []
+        self.stack: list[Sightings] = []
 
 
 _logs = _OpenLogs()
 
 
 @contextlib.contextmanager
-def logging_modules() -> Iterator[Log]:
-    _logs.stack.append(Log())
+def logging_modules() -> Iterator[Sightings]:
+    _logs.stack.append(Sightings())
     try:
         yield _logs.stack[-1]
     finally:
@@ -86,7 +86,7 @@ def _has_jitted_methods(cls: type) -> bool:
     return any(flax_internals.is_jitted(method) for _, method in methods)
 
 
-def _steps(owner: nn.Module, log: Log) -> set[Step]:
+def _steps(owner: nn.Module, log: Sightings) -> set[Step]:
     own = Step(owner.path, type(owner))
     steps, ran = {*log.made, *log.ran, own}, {step.path for step in log.ran}
     for step, module in [*log.made.items(), (own, owner)]:
@@ -99,7 +99,7 @@ def _steps(owner: nn.Module, log: Log) -> set[Step]:
     return steps
 
 
-def check(owner: nn.Module, rules: _rules.Rules, log: Log, *, is_whole_call: bool) -> None:
+def check(owner: nn.Module, rules: _rules.Rules, log: Sightings, *, is_whole_call: bool) -> None:
     """Raises if a rule can match nothing in `owner`, counting the parts that did not run."""
     steps, ran = _steps(owner, log), {step.path for step in log.ran}
     if not owner.is_initializing():

@@ -14,8 +14,8 @@ from mpjax._compat import flax_internals
 from mpjax._dtypes import cast, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
+from mpjax._nnx.assignment import Assignment, Start, carried_by
 from mpjax._nnx.methods import Resolved
-from mpjax._nnx.plan import Plan, Start, carried_by
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import Path
 
@@ -31,9 +31,9 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
         here = Start(label.names, tag.rule_sets, tag.policy)
         for names, child in _nnx_graph.held_as(name, value):
             if isinstance(child, nnx.Module):
-                plan = Plan(child, carried_by(child), here.below(names))
-                plan.copy(subclass, in_place=True)
-                _made.get([]).extend(plan.modules)
+                assignment = Assignment(child, carried_by(child), here.below(names))
+                assignment.copy(subclass, in_place=True)
+                _made.get([]).extend(assignment.modules)
 
     def param(self: Any, name: str, init_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def draw(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ def _is_set_up(module: Any) -> bool:
 
 @contextlib.contextmanager
 def _checking_rules(module: Any, is_init: bool, is_whole_call: bool) -> Iterator[None]:
-    token = _made.set(made := Plan(module, None, Start()).modules)
+    token = _made.set(made := Assignment(module, None, Start()).modules)
     try:
         yield
     finally:

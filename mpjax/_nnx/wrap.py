@@ -11,8 +11,8 @@ from flax import nnx
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
 from mpjax._nnx import bridge_module
+from mpjax._nnx.assignment import CONTAINERS, Assignment, Start
 from mpjax._nnx.methods import Resolved, covered
-from mpjax._nnx.plan import CONTAINERS, Plan, Start
 from mpjax._rules import Carried
 
 _LIBRARY = (nnx.Module, nnx.bridge.Module, *CONTAINERS)
@@ -27,30 +27,30 @@ def with_policy(module: Any, carried: Carried) -> Any:
             f"This {type(module).__name__} belongs to its parent already, which would not store "
             "the variables of a copy. Wrap its class: with_policy(cls, policy)(...)."
         )
-    return _checked_plan(module, carried).copy(subclass)
+    return _checked(module, carried).copy(subclass)
 
 
 def with_paths(value: Any) -> Any:
     """For audit: an NNX module without a policy, made to report its paths."""
     is_plain = isinstance(value, nnx.Module) and _subclasses.tag_of(value) is None
-    return Plan(value, None, Start()).copy(subclass) if is_plain else value
+    return Assignment(value, None, Start()).copy(subclass) if is_plain else value
 
 
-def _checked_plan(module: Any, carried: Carried) -> Plan:
-    plan = Plan(module, carried, Start())
+def _checked(module: Any, carried: Carried) -> Assignment:
+    assignment = Assignment(module, carried, Start())
     if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
-        return plan
+        return assignment
     # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
     rules = tuple(rule for rule in carried.rules if not _is_linen_class(rule[0]))
-    for selector in _rules.unmatched(rules, plan.modules):
-        error = _rules.unmatched_error(selector, type(module), plan.modules)
-        if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in plan.modules):
+    for selector in _rules.unmatched(rules, assignment.modules):
+        error = _rules.unmatched_error(selector, type(module), assignment.modules)
+        if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in assignment.modules):
             error.add_note(
                 "Inside a ToNNX, a pattern must name a module that has variables: call "
                 "lazy_init first."
             )
         raise error
-    return plan
+    return assignment
 
 
 def _is_linen_class(selector: Any) -> bool:
@@ -86,8 +86,8 @@ def _cover_methods(cls: Any) -> None:
         tag = _subclasses.tag_of(self)
         if type(self) is cls and tag.policy:  # the outermost `__init__` has ended
             bridge_module.require_own_name(self)
-            plan = _checked_plan(self, tag.carried or Carried(tag.policy))
-            plan.copy(subclass, in_place=True)
+            assignment = _checked(self, tag.carried or Carried(tag.policy))
+            assignment.copy(subclass, in_place=True)
 
     cls.__init__ = init
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._dtypes import cast, is_half, widen
-from mpjax._scaling.verdict import is_float0
+from mpjax._scaling.good_steps import is_float0
 
 
 def adapted(tx: Any) -> optax.GradientTransformationExtraArgs:

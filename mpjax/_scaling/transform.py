@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._dtypes import is_half
-from mpjax._scaling import verdict
+from mpjax._scaling import good_steps
 from mpjax._scaling.inner import adapted
 from mpjax._scaling.state import LossScalingState, refuse_restored_dict
 
@@ -99,16 +99,16 @@ def with_loss_scaling(
                 "tx.init(params)._replace(inner_state=state)."
             )
         _refuse_keys(params)
-        is_good = verdict.is_good(updates, axes, state.loss_scale)
+        is_good = good_steps.is_good(updates, axes, state.loss_scale)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         # Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
         updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
         inner_state = jax.tree.map(
-            lambda new, old: verdict.select(is_good, new, old), inner_state, state.inner_state
+            lambda new, old: good_steps.select(is_good, new, old), inner_state, state.inner_state
         )
         return updates, schedule.advance(state, is_good)._replace(inner_state=inner_state)
 
-    verdict.record_axes(update, axes)
+    good_steps.record_axes(update, axes)
     return optax.GradientTransformationExtraArgs(init, update)
 
 

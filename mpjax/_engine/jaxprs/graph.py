@@ -23,7 +23,7 @@ from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.normal_form import NormalForm
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.jaxprs.verdicts import Verdict
+from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.jaxprs.view import View
 
 
@@ -49,7 +49,7 @@ class Port(NamedTuple):
 class Graph(View):
     """A jaxpr in normal form, at one place. Make one with `Graph.of`.
 
-    Roles, uses and verdicts are worked out once, for the model's own variables. They stay true
+    Roles, uses and treatments are worked out once, for the model's own variables. They stay true
     from pass to pass, because every pass keeps the types and meanings of those variables.
     """
 
@@ -59,7 +59,7 @@ class Graph(View):
         self.original = form.jaxpr
         self.roles: dict[Atom, Role] = {}
         self.uses: dict[Atom, Use] = {}
-        self.verdicts: dict[Var, Verdict] = {}  # by the result of each matmul
+        self.treatments: dict[Var, Treatment] = {}  # by the result of each matmul
         self._regions: dict[JaxprEqn, Region] = {}
         self._nested: dict[JaxprEqn, list[tuple[Body, Graph]]] = {}
 
@@ -102,11 +102,11 @@ class Graph(View):
     def use(self, atom: Atom) -> Use:
         return Use.NONE if isinstance(atom, Literal) else self.uses.get(atom, Use.NONE)
 
-    def verdict(self, eqn: JaxprEqn | None) -> Verdict | None:
+    def treatment(self, eqn: JaxprEqn | None) -> Treatment | None:
         """What becomes of an equation, if it is a matmul as the model wrote it."""
         if eqn is None or not kinds.is_a(eqn, Kind.MATMUL):
             return None
-        return self.verdicts[eqn.outvars[0]]
+        return self.treatments[eqn.outvars[0]]
 
     def share_facts(self, new: Atom, old: Atom) -> None:
         """Declares that a variable which a pass made stands for `old`."""

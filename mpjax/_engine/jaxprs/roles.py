@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
-from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, verdicts
+from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, treatments
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.flow import Flow, Node
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._engine.jaxprs.verdicts import Verdict
+from mpjax._engine.jaxprs.treatments import Treatment
 
 if TYPE_CHECKING:
     from mpjax._engine.jaxprs.graph import Graph
@@ -66,8 +66,8 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     operands = [lookup(graph, atom) for atom in eqn.invars]
     role = flags.union(operands, Role.CONSTANT).ancestry
     if kinds.is_a(eqn, Kind.MATMUL):
-        verdict = graph.verdicts[eqn.outvars[0]] = verdicts.decide(graph, eqn, operands)
-        role |= Role.LAYERS | _of_matmul(graph, eqn, verdict)
+        treatment = graph.treatments[eqn.outvars[0]] = treatments.decide(graph, eqn, operands)
+        role |= Role.LAYERS | _of_matmul(graph, eqn, treatment)
     else:
         role |= _contents(graph, eqn, operands) & _NOT_FROM_STATE | _of_state(graph, eqn, operands)
     return [((graph, var), role) for var in eqn.outvars]
@@ -98,10 +98,10 @@ def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     return [((graph, var), role) for var in eqn.outvars]
 
 
-def _of_matmul(graph: Graph, eqn: JaxprEqn, verdict: Verdict) -> Role:
-    if verdict.half is None:
+def _of_matmul(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
+    if treatment.half is None:
         return Role.EXACT | (Role.WIDE if graph.region(eqn).wants_float32 else Role.CONSTANT)
-    if verdict.has_float32_result:
+    if treatment.has_float32_result:
         return Role.EXACT
     return Role.ROUNDED | (Role.CONVOLVED if matmuls.is_convolution(eqn) else Role.CONSTANT)
 

@@ -16,15 +16,15 @@ from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.graph import Graph, Port
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Origin, Region
-from mpjax._engine.jaxprs.verdicts import ALREADY_HALF
+from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 
 _cache: weakref.WeakKeyDictionary[Graph, dict[Atom, DType | None]] = weakref.WeakKeyDictionary()
 
 
 def may_round_result(graph: Graph, eqn: JaxprEqn, index: int, half: DType) -> bool:
     out = eqn.outvars[index]
-    if (verdict := graph.verdict(eqn)) is not None:
-        return verdict.half == half or verdict.reason == ALREADY_HALF
+    if (treatment := graph.treatment(eqn)) is not None:
+        return treatment.half == half or treatment.reason == ALREADY_HALF
     if half_of_all_readers(graph, out) == half:
         return True
     if softmaxes.ending_in(graph, eqn) and half_of_weights(graph, out) == half:

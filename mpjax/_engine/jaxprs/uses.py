@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from mpjax._dtypes import BFLOAT16, FLOAT16, DType
-from mpjax._engine.jaxprs import anchors, calls, equations, flags, kinds, matmuls, regions, verdicts
+from mpjax._engine.jaxprs import (
+    anchors,
+    calls,
+    equations,
+    flags,
+    kinds,
+    matmuls,
+    regions,
+    treatments,
+)
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Use
 from mpjax._engine.jaxprs.flow import Flow, Node
@@ -113,8 +122,8 @@ def _of_operands(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
     own = Use.BY_FLOAT32_REGION | Use.FLOAT32_RESULT if region.wants_float32 else Use.NONE
     if Kind.MATMUL in kind:
         # Roles may yet keep a short contraction in fp32.
-        is_short = matmuls.contraction_length(eqn) <= verdicts.FEW_TERMS
-        if verdicts.obstacle(eqn, region, result) is None:
+        is_short = matmuls.contraction_length(eqn) <= treatments.FEW_TERMS
+        if treatments.obstacle(eqn, region, result) is None:
             reading = Use.AS_FLOAT32 if is_short else READ_AS[region.compute]
             return Use.MATMUL | Use.UNSCALED | reading
         return Use.MATMUL | result & Use.PHASE | flags.OUTPUT | own

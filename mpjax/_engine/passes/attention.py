@@ -29,7 +29,7 @@ from mpjax._engine.jaxprs.attention.axes import Axis, Layout
 from mpjax._engine.jaxprs.attention.candidates import Candidate
 from mpjax._engine.jaxprs.attention.masking import Form, Masking
 from mpjax._engine.jaxprs.attention.masks import Masks
-from mpjax._engine.jaxprs.attention.reading import Attention, Declined, Operand
+from mpjax._engine.jaxprs.attention.reading import Declined, Operand, Reading
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.primitives.attention import blind_rows, kernels, rules, unfused
@@ -57,9 +57,7 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.note(found.scores, str(reason))
 
 
-def _fuse(
-    graph: Graph, edit: Editor, found: Candidate, attention: Attention, masks: Masking
-) -> None:
+def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, masks: Masking) -> None:
     shared = _shared(attention)
     # Only heads may turn out to be repeats. The first of several shared axes is the examples.
     kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
@@ -100,7 +98,7 @@ def _fuse(
             graph.share_facts(var, out)
 
 
-def _accounted(found: Candidate, attention: Attention) -> tuple[list[JaxprEqn], list[Atom]]:
+def _accounted(found: Candidate, attention: Reading) -> tuple[list[JaxprEqn], list[Atom]]:
     """The equations that the kernel stands for, and the values that it may do without."""
     masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
     operands = attention.query, attention.key, attention.value, *masks
@@ -119,7 +117,7 @@ def _accounted(found: Candidate, attention: Attention) -> tuple[list[JaxprEqn], 
     ]
 
 
-def _shared(attention: Attention) -> list[Axis]:
+def _shared(attention: Reading) -> list[Axis]:
     """The axes of the scores along which the keys or values differ too: examples and heads."""
     held = axes.of((*attention.key.layout, *attention.value.layout))
     own = axes.of([attention.keys, attention.features, attention.value_features])
@@ -127,7 +125,7 @@ def _shared(attention: Attention) -> list[Axis]:
     return [axis for axis in order if axis in held and axis not in own]
 
 
-def _layouts(attention: Attention, masks: Masking) -> _Layouts:
+def _layouts(attention: Reading, masks: Masking) -> _Layouts:
     shared, own = _shared(attention), axes.of([attention.features, attention.value_features])
     free = [axis for axis in axes.of(attention.result) if axis not in (*shared, *own)]
     queries = axes.of([masks.queries]) or sorted(free, key=lambda axis: axis.size)[-1:]
@@ -150,7 +148,7 @@ def _layouts(attention: Attention, masks: Masking) -> _Layouts:
 
 
 def _attend(
-    attention: Attention,
+    attention: Reading,
     masks: Masking,
     layouts: _Layouts,
     given: dict[int, Array],

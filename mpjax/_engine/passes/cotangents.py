@@ -30,7 +30,7 @@ def run(graph: Graph, edit: Editor) -> None:
         costly = [step for step in steps if kinds.is_a(step, Kind.COSTLY)]
         if not costly:
             continue
-        follows_matmul = graph.verdict(graph.producer(eqn.invars[0])) is not None
+        follows_matmul = graph.treatment(graph.producer(eqn.invars[0])) is not None
         if not all(graph.region(step).is_half for step in steps):
             edit.note(eqn, "an fp32 rule or island reads it")
         elif not (follows_matmul or all(kinds.is_a(step, Kind.BOUNDED) for step in costly)):

@@ -1,4 +1,4 @@
-"""Running the matmuls of wide layers in fp8, as their verdicts say.
+"""Running the matmuls of wide layers in fp8, as their treatments say.
 
                              x8, ex = quantize (convert x)
                              w8, ew = quantize w
@@ -27,20 +27,20 @@ from mpjax._engine.primitives.half_matmul import Matmul
 def run(graph: Graph, edit: Editor) -> None:
     copies: dict[int, list[Atom]] = {}
     for eqn in graph.eqns:
-        if (verdict := graph.verdict(eqn)) is None:
+        if (treatment := graph.treatment(eqn)) is None:
             continue
-        if verdict.float8_weight is None:
-            if verdict.why_not_float8:
-                edit.note(eqn, verdict.why_not_float8)
+        if treatment.float8_weight is None:
+            if treatment.why_not_float8:
+                edit.note(eqn, treatment.why_not_float8)
             continue
         new, (out,) = edit.replace(eqn), eqn.outvars
         for side, operand in enumerate(eqn.invars):
             if id(operand) not in copies:
-                is_weight = side == verdict.float8_weight
+                is_weight = side == treatment.float8_weight
                 copies[id(operand)] = _quantized(edit, new, operand, is_weight)
         values, exponents = zip(*(copies[id(operand)] for operand in eqn.invars), strict=True)
         result = out if equations.dtype(out) == BFLOAT16 else equations.retyped(out, BFLOAT16)
-        matmul = Matmul.of(eqn, BFLOAT16, verdict.weights)
+        matmul = Matmul.of(eqn, BFLOAT16, treatment.weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(float8_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
         if result is not out:

@@ -1,4 +1,4 @@
-"""Running matmuls and convolutions on half operands, as their verdicts say.
+"""Running matmuls and convolutions on half operands, as their treatments say.
 
                              x16 = convert x
                              w16 = convert w
@@ -14,7 +14,7 @@ from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.graph import Graph
-from mpjax._engine.jaxprs.verdicts import Verdict
+from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.primitives.half_matmul import Matmul, half_matmul_p
 from mpjax._engine.primitives.scale import scale_p
 
@@ -22,30 +22,30 @@ from mpjax._engine.primitives.scale import scale_p
 @essential
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
-        if (verdict := graph.verdict(eqn)) is None:
+        if (treatment := graph.treatment(eqn)) is None:
             continue
-        if verdict.half is not None:
-            _convert(edit.replace(eqn), eqn, verdict, verdict.half)
+        if treatment.half is not None:
+            _convert(edit.replace(eqn), eqn, treatment, treatment.half)
         elif graph.region(eqn).is_half:
-            edit.note(eqn, verdict.reason)
+            edit.note(eqn, treatment.reason)
 
 
-def _convert(new: Replacement, eqn: JaxprEqn, verdict: Verdict, half: DType) -> None:
+def _convert(new: Replacement, eqn: JaxprEqn, treatment: Treatment, half: DType) -> None:
     (out,) = eqn.outvars
     operands = [
         x if factor == 1 else new.emit(scale_p, [x], new.like(x), factor=factor)
-        for x, factor in zip(eqn.invars[:2], verdict.prescales, strict=True)
+        for x, factor in zip(eqn.invars[:2], treatment.prescales, strict=True)
     ]
     copies = [new.copy(atom, half) for atom in operands]
     # Integer weights have no derivative.
     operands = [a if equations.is_inexact(a) else b for a, b in zip(operands, copies, strict=True)]
-    dtype = FLOAT32 if verdict.has_float32_result else half
+    dtype = FLOAT32 if treatment.has_float32_result else half
     result = equations.retyped(out, dtype)
-    result = out if result.aval == out.aval and verdict.prescale == 1 else result
-    matmul = Matmul.of(eqn, dtype, verdict.weights)
+    result = out if result.aval == out.aval and treatment.prescale == 1 else result
+    matmul = Matmul.of(eqn, dtype, treatment.weights)
     new.emit(half_matmul_p, [*operands, *copies, *eqn.invars[2:]], result, matmul=matmul)
-    if verdict.prescale != 1:
+    if treatment.prescale != 1:
         new.convert(result, scaled := new.like(out))
-        new.emit(scale_p, [scaled], out, factor=1 / verdict.prescale)
+        new.emit(scale_p, [scaled], out, factor=1 / treatment.prescale)
     elif result is not out:
         new.convert(result, out)

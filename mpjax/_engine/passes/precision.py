@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mpjax._engine.editor import Editor, essential
-from mpjax._engine.jaxprs import equations, kinds, verdicts
+from mpjax._engine.jaxprs import equations, kinds, treatments
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 
@@ -19,11 +19,11 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if not kinds.is_a(eqn, Kind.MATMUL):
             continue
-        region, asked = graph.region(eqn), verdicts.precisions(eqn)
+        region, asked = graph.region(eqn), treatments.precisions(eqn)
         is_wide = any(equations.dtype(x) in (jnp.float32, jnp.complex64) for x in eqn.invars[:2])
         if region.is_half or region.least_precision is None or not is_wide:
             continue
-        if not all(each in (*verdicts.PLAIN_PRECISIONS, lax.Precision.HIGHEST) for each in asked):
+        if not all(each in (*treatments.PLAIN_PRECISIONS, lax.Precision.HIGHEST) for each in asked):
             edit.note(eqn, "it names an algorithm")
             continue
         least = lax.Precision.HIGHEST if lax.Precision.HIGHEST in asked else region.least_precision

@@ -53,7 +53,7 @@ def find(graph: Graph) -> Iterator[Stream]:
         role, use, readers = graph.role(out), graph.use(out), graph.readers(out)
         if len(readers) < 2 or not storage.is_activation(out, role) or uses.half_that_all_read(use):
             continue
-        waits = any(r and not graph.verdict(r) and depths[r] > depths[eqn] for r in readers)
+        waits = any(r and not graph.treatment(r) and depths[r] > depths[eqn] for r in readers)
         if waits or (out in normalised and _joins_activations(graph, eqn)):
             yield Stream(eqn, *rounding.storing(graph, eqn, out))
 
@@ -88,7 +88,7 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
     (out,), half, sums = eqn.outvars, region.compute, _sums(graph, eqn)
     inner = equations.producers(sums)
     terms = _terms(eqn, inner) if sums else []
-    terms.sort(key=lambda term: not graph.verdict(graph.producer(term)))
+    terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
     if region.policy.half_activations and terms and _is_epilogue(graph, terms, out):
         new = edit.replace(eqn, absorbs=sums)
         new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
@@ -123,10 +123,10 @@ def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
 
 def _is_epilogue(graph: Graph, terms: list[Atom], out: Var) -> bool:
     """Whether the first term is a matmul's result, whose kernel could add the others."""
-    verdict = graph.verdict(graph.producer(terms[0]))
+    treatment = graph.treatment(graph.producer(terms[0]))
     return (
-        verdict is not None
-        and verdict.half is not None
+        treatment is not None
+        and treatment.half is not None
         and terms[0].aval == out.aval
         and all(len(equations.shape(term)) == len(equations.shape(out)) for term in terms)
     )

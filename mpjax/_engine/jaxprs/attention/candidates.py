@@ -15,7 +15,7 @@ from mpjax._engine.jaxprs.view import View
 _MOST_STEPS = 24
 
 
-class Step(NamedTuple):
+class Link(NamedTuple):
     eqn: JaxprEqn
     side: int  # the operand that holds the scores or the weights
 
@@ -23,11 +23,11 @@ class Step(NamedTuple):
 class Candidate(NamedTuple):
     """The two matmuls, with the steps from the first to the logits, and from the weights on."""
 
-    before: list[Step]
+    before: list[Link]
     softmax: Softmax
-    after: list[Step]
+    after: list[Link]
     scores: JaxprEqn
-    result: Step
+    result: Link
 
 
 def find(graph: Graph) -> Iterator[Candidate]:
@@ -84,28 +84,28 @@ def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
     )
 
 
-def _from_scores(view: View, atom: Atom, depth: int) -> list[Step] | None:
+def _from_scores(view: View, atom: Atom, depth: int) -> list[Link] | None:
     """The shortest way from a matmul to a value."""
-    todo: list[tuple[Atom, list[Step]]] = [(atom, [])]
+    todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
         if (eqn := view.producer(value)) is None or eqn in seen or len(steps) > depth:
             continue
         if _is_dot(eqn):
-            return [Step(eqn, 0), *steps]
+            return [Link(eqn, 0), *steps]
         seen.add(eqn)
         todo += [
-            (x, [Step(eqn, n), *steps]) for n, x in enumerate(eqn.invars) if _passes_on(eqn, x)
+            (x, [Link(eqn, n), *steps]) for n, x in enumerate(eqn.invars) if _passes_on(eqn, x)
         ]
     return None
 
 
-def _to_result(graph: Graph, atom: Atom, depth: int) -> list[Step] | None:
-    todo: list[tuple[Atom, list[Step]]] = [(atom, [])]
+def _to_result(graph: Graph, atom: Atom, depth: int) -> list[Link] | None:
+    todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
         for eqn in filter(None, graph.readers(value)):
-            way = [*steps, Step(eqn, next(n for n, x in enumerate(eqn.invars) if x is value))]
+            way = [*steps, Link(eqn, next(n for n, x in enumerate(eqn.invars) if x is value))]
             if _is_dot(eqn):
                 return way
             if _passes_on(eqn, value) and eqn not in seen and len(steps) < depth:

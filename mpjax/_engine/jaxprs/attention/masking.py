@@ -12,7 +12,7 @@ from mpjax._dtypes import FLOAT16, FLOAT32
 from mpjax._engine.jaxprs.attention import axes
 from mpjax._engine.jaxprs.attention.axes import Axis
 from mpjax._engine.jaxprs.attention.masks import Masks, Triangle
-from mpjax._engine.jaxprs.attention.reading import Attention, Declined, Operand, Stage
+from mpjax._engine.jaxprs.attention.reading import Declined, Operand, Reading, Stage
 from mpjax._engine.primitives.attention.unfused import lowest_bias
 from mpjax._engine.primitives.define import to
 
@@ -48,7 +48,7 @@ class Rows(NamedTuple):
     overrides: list[tuple[Array, float]]  # rows without any weights, and what the model gives there
 
 
-def of(attention: Attention, masks: Masks) -> Masking:
+def of(attention: Reading, masks: Masks) -> Masking:
     scale, factors, stages = 1.0, list[tuple[Operand, bool]](), list[Stage]()
     keys, where = set(axes.of([attention.keys])), attention.where
     last = [Stage("keep", where, -math.inf)] if where else []
@@ -94,7 +94,7 @@ def _later_scale(stages: list[Stage], index: int) -> float:
     return math.prod(stage.number for stage in stages[index:] if stage.name == "scale")
 
 
-def _form(attention: Attention, stages: list[Stage], masks: Masks) -> tuple[Form, tuple[Axis, ...]]:
+def _form(attention: Reading, stages: list[Stage], masks: Masks) -> tuple[Form, tuple[Axis, ...]]:
     rows: set[tuple[Axis, ...] | None] = set()
     mild: set[float] = set()  # two such levels could be close enough to share a row's weight
     for index, stage in enumerate(stages):
@@ -122,7 +122,7 @@ def _form(attention: Attention, stages: list[Stage], masks: Masks) -> tuple[Form
 
 
 def _causal_rows(
-    attention: Attention, operand: Operand, masks: Masks, offset: Callable[[float], float]
+    attention: Reading, operand: Operand, masks: Masks, offset: Callable[[float], float]
 ) -> tuple[Axis, ...] | None:
     """The axes of the queries, if each query keeps just the keys up to its own position."""
     fact, keys = masks.fact(operand.atom), axes.of([attention.keys])
@@ -137,7 +137,7 @@ def _causal_rows(
 
 
 def evaluate(
-    attention: Attention, masking: Masking, array: Callable[[Operand], Array], keys: int
+    attention: Reading, masking: Masking, array: Callable[[Operand], Array], keys: int
 ) -> Rows:
     """Does to scores of zero what the model does to its own.
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._dtypes import BFLOAT16, FLOAT32, HALF, DType
-from mpjax._engine.jaxprs import equations, kinds, verdicts
+from mpjax._engine.jaxprs import equations, kinds, treatments
 from mpjax._engine.jaxprs.attention import axes
 from mpjax._engine.jaxprs.attention.axes import Axis, Layout
-from mpjax._engine.jaxprs.attention.candidates import Candidate, Step, with_body
+from mpjax._engine.jaxprs.attention.candidates import Candidate, Link, with_body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
@@ -54,7 +54,7 @@ class Stage(NamedTuple):
 
 
 @dataclasses.dataclass
-class Attention:
+class Reading:
     query: Operand
     key: Operand
     value: Operand
@@ -69,7 +69,7 @@ class Attention:
     value_features: list[Axis]
 
 
-def read(graph: Graph, found: Candidate) -> Attention:
+def read(graph: Graph, found: Candidate) -> Reading:
     """Raises `Declined` unless a kernel would compute the same function."""
     view, softmax, dot = with_body(graph, found.softmax), found.softmax, found.scores
     half = _half_dtype(graph, found)
@@ -103,11 +103,11 @@ def read(graph: Graph, found: Candidate) -> Attention:
     _require_private(
         found, derived, [value, where, *(s.operand for s in stages if s.name != "shift")]
     )
-    verdict = graph.verdict(dot)
-    factors = verdict.prescales if verdict else (1.0, 1.0)
+    treatment = graph.treatment(dot)
+    factors = treatment.prescales if treatment else (1.0, 1.0)
     prescales = factors if query is sides[0] else factors[::-1]
     (query, query_scale), (key, key_scale) = (_unscaled(graph, x, half) for x in (query, key))
-    return Attention(
+    return Reading(
         query, key, value, result, half, query_scale * key_scale, prescales, stages, where,
         keys, features, value_features,
     )  # fmt: skip
@@ -116,14 +116,14 @@ def read(graph: Graph, found: Candidate) -> Attention:
 def _half_dtype(graph: Graph, found: Candidate) -> DType:
     halves: set[DType] = set()
     for eqn in (found.scores, found.result.eqn):
-        verdict = graph.verdict(eqn)
-        if verdict and verdict.reason == verdicts.ALREADY_HALF:
+        treatment = graph.treatment(eqn)
+        if treatment and treatment.reason == treatments.ALREADY_HALF:
             halves.update(map(equations.dtype, eqn.invars))
-        elif verdict and verdict.half is not None:
-            halves.add(verdict.half)
+        elif treatment and treatment.half is not None:
+            halves.add(treatment.half)
         else:
             raise Declined(
-                f"one of its matmuls stays as written, since {verdict and verdict.reason}"
+                f"one of its matmuls stays as written, since {treatment and treatment.reason}"
             )
     eqns = [found.scores, *(step.eqn for step in (*found.before, *found.after, found.result))]
     regions = [graph.region(eqn) for eqn in eqns]
@@ -157,7 +157,7 @@ def _dot_layout(dot: JaxprEqn, *operands: Layout) -> Layout:
     return *(operands[0][n] for n in batch[0]), *free
 
 
-def _of_result(step: Step, weights: Layout, keys: list[Axis]) -> tuple[Operand, Layout, list[Axis]]:
+def _of_result(step: Link, weights: Layout, keys: list[Axis]) -> tuple[Operand, Layout, list[Axis]]:
     """The values, the layout of the result, and the axes that only the values have."""
     dot, own, other = step.eqn, step.side, 1 - step.side
     summed, batch = dot.params["dimension_numbers"]
@@ -178,14 +178,14 @@ def _only_moves(eqn: JaxprEqn) -> bool:
     return is_cast or (kinds.is_a(eqn, Kind.LAYOUT) and eqn.primitive.name != "stop_gradient")
 
 
-def _moved(step: Step, layout: Layout) -> Layout:
+def _moved(step: Link, layout: Layout) -> Layout:
     moved = axes.after(step.eqn, layout) if kinds.is_a(step.eqn, Kind.LAYOUT) else layout
     if moved is None:
         raise Declined(_REARRANGED)
     return moved
 
 
-def _stages(view: View, step: Step, layout: Layout) -> list[Stage]:
+def _stages(view: View, step: Link, layout: Layout) -> list[Stage]:
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
         return [Stage("cast", dtype=dtype)] * equations.is_conversion(eqn)

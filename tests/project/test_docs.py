@@ -1,0 +1,58 @@
+"""Runs the code in the README, the manual and the docstrings."""
+
+import doctest
+import inspect
+import pathlib
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import mpjax
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": "__main__"}
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        lines_before = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(lines_before + block[1], page, "exec"), names)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), (target, anchor)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", [name for name in mpjax.__all__ if name.islower()])
+def test_docstring(name):
+    function = getattr(mpjax, name)
+    names = {"jax": jax, "jnp": jnp, "nn": nn, "optax": optax, "mpjax": mpjax, **vars(mpjax)}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0)
+    assert example.examples, f"the docstring of {name} has no example"
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+@pytest.mark.parametrize("name", mpjax.__all__)
+def test_the_api_page_has_each_name_with_its_true_signature(name):
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert re.search(rf"^\| [^|]*`{name}[`(]", page, re.MULTILINE)
+    if name.islower():
+        written = re.search(rf"^\| `{name}\((.*?)\)` \|", page, re.MULTILINE)[1]
+        assert parameters(eval(f"lambda {written}: None")) == parameters(getattr(mpjax, name))
+
+
+def parameters(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]

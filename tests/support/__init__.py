@@ -1,0 +1,1 @@
+"""What the tests share: references, models, the generator and the conformance cases."""

@@ -1,0 +1,226 @@
+"""Each primitive of ours as a pass would emit it, beside its definition in plain fp32 JAX."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpjax._audit import probes
+from mpjax._compat.jax_internals import varying_alike
+from mpjax._dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32
+from mpjax._engine.primitives import half_matmul, scaled
+from mpjax._engine.primitives.attention import blind_rows, rules
+from mpjax._engine.primitives.attention.unfused import Attention, lowest_bias
+from mpjax._engine.primitives.float8_matmul import float8_matmul_p
+from mpjax._engine.primitives.half_matmul import Matmul
+from mpjax._engine.primitives.half_max_pool import half_max_pool_p
+from mpjax._engine.primitives.half_softmax import half_softmax_p
+from mpjax._engine.primitives.half_sum import half_sum_p
+from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
+from mpjax._engine.primitives.relu import relu_p
+from mpjax._engine.primitives.scale import scale_p
+from support.conformance.transformations import Program, grid
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Floating operands are fp32. Under `shard_map` they vary alike, as in a traced model."""
+
+    ours: Callable
+    plain: Callable
+    args: list
+    linear: tuple = ()  # each set of operands in which it is linear
+    rounds_to: np.dtype = FLOAT32  # which sets the tolerance
+    cannot: dict = dataclasses.field(default_factory=dict)  # a pattern of labels: one of the error
+    jax_lacks_rules: bool = False  # then what the plain definition cannot do is left out
+
+    @functools.cached_property
+    def program(self):
+        def transform(fn):
+            return lambda *args: [fn(*varying_alike(*args)).astype(FLOAT32)]
+
+        shapes = [jax.eval_shape(self.plain, *self.args).shape]
+        linear = [(operands, [0]) for operands in self.linear]
+        return Program("f", transform, self.args, shapes, linear, len(self.args))
+
+
+def _equation(fn, *args):
+    return jax.make_jaxpr(fn)(*args).eqns[-1]
+
+
+def _matmul(plain, args, half, result, stored=FLOAT32, **options):
+    matmul = Matmul.of(_equation(plain, *args), result, (False, True))
+
+    def ours(lhs, rhs, *others):
+        return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
+
+    return Case(ours, plain, args, ([0], [1]), half, **options)
+
+
+def _dot(x, w):
+    return lax.dot_general(x, w, (((0,), (2,)), ((1,), (0,))))
+
+
+def _convolution(x, w):
+    return lax.conv_general_dilated(x, w, (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+
+
+def _float8_matmul(plain, args, weights):
+    matmul = Matmul.of(_equation(plain, *args), BFLOAT16, weights)
+
+    def ours(*operands):
+        values, exponents = zip(*(scaled.quantize(x, E4M3) for x in operands), strict=True)
+        return float8_matmul_p.bind(*operands, *values, *exponents, matmul=matmul, sides=(0, 1))
+
+    cannot = {
+        r"(jvp|grad).*(jvp|grad)": "no second derivative",
+        r"linear_transpose(?!\[[23,]+\]\(jvp)": "not linear",  # but for its tangents, 2 and 3
+    }
+    return Case(ours, plain, args, ([0], [1]), BFLOAT16, cannot)
+
+
+def _max_pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 3), (1, 2), "SAME")
+
+
+def _half_max_pool(x):
+    return half_max_pool_p.bind(x.astype(BFLOAT16), **_equation(_max_pool, x).params)
+
+
+def _softmax(*operands):
+    return half_softmax_p.bind(*operands, axes=(1,), half=FLOAT16, are_scores=False)
+
+
+class _Site:
+    """That of an integer matmul, of which `watch` only counts the runs."""
+
+    reason, dtype, has_wider_result, values = None, np.dtype("int32"), False, ()
+    runs, rounding_error = 0, 0.0
+
+
+_SCALE, _FILL = 0.75, -1e9
+
+
+def _attention(ours, masked, *masks, keys=5):
+    """`ours` takes half arrays, and `masked` changes the scores."""
+
+    def in_half(q, k, v, *masks):
+        return ours(*(x.astype(FLOAT16) for x in (q, k, v)), *masks)
+
+    def plain(q, k, v, *masks):
+        scores = masked(_SCALE * jnp.einsum("qhgf,khf->hgqk", q, k), *masks)
+        return jnp.einsum("hgqk,khf->qhgf", jax.nn.softmax(scores), v)
+
+    args = [grid(0, 4, 2, 2, 3), grid(1, keys, 2, 3), grid(2, keys, 2, 6), *masks]
+    return Case(in_half, plain, args, ([2],), FLOAT16)
+
+
+def _kernel(q, k, v, *masks, is_causal=False):
+    masks = (x if x.dtype == bool else x.astype(FLOAT16) for x in masks)
+    return rules.bind(Attention(_SCALE, is_causal), q, k, v, *masks)
+
+
+def _blind(q, k, v, kept, *bias, are_lost):
+    sees = kept.any(-1, keepdims=True)
+    mask = kept | ~sees
+    for each in bias:
+        offsets = each + jnp.where(kept, 0, _FILL)
+        offsets -= lax.stop_gradient(offsets.max(-1, keepdims=True))
+        mask = jnp.maximum(offsets, lowest_bias(FLOAT16)).astype(FLOAT16)
+    sees = jnp.moveaxis(sees, -2, -4)
+    loses = ~sees if are_lost else None
+    return blind_rows.attend(Attention(_SCALE, False), sees, loses, q, k, v, mask)
+
+
+X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
+BIAS, LEFT_PADDED = grid(3, 2, 1, 4, 5), np.tri(4, 5, dtype=bool)[None, None] & (np.arange(5) > 1)
+DOT = [grid(0, 5, 2, 3), grid(1, 2, 4, 5)]
+
+CASES = {
+    "matmul": _matmul(_dot, DOT, FLOAT16, FLOAT16),
+    "matmul to fp32": _matmul(_dot, DOT, BFLOAT16, FLOAT32),
+    "matmul of half operands": _matmul(_dot, DOT, FLOAT16, FLOAT32, stored=FLOAT16),
+    "convolution": _matmul(_convolution, [grid(0, 2, 6, 3), grid(1, 3, 3, 4)], FLOAT16, FLOAT16),
+    "ragged matmul": _matmul(
+        lax.ragged_dot,
+        [X, grid(1, 2, 7, 3), np.int32([1, 3])],
+        FLOAT16,
+        FLOAT16,
+        jax_lacks_rules=True,
+    ),
+    "fp8 matmul": _float8_matmul(jnp.dot, [X, grid(1, 7, 3)], (False, True)),
+    "fp8 matmul with batch axes": _float8_matmul(_dot, DOT, (True, False)),
+    "dequantize": Case(
+        lambda x, exponent: scaled.dequantize_p.bind(x.astype(E4M3), exponent, dtype=BFLOAT16),
+        lambda x, exponent: x * 2.0**exponent,
+        [X, np.int32([[-3]])],
+        ([0],),
+        cannot={r"jvp|grad|linear_transpose": "stored in fp8"},
+    ),
+    "max pool": Case(_half_max_pool, _max_pool, [X], rounds_to=BFLOAT16),
+    "softmax": Case(_softmax, jax.nn.softmax, [X], rounds_to=FLOAT16),
+    "softmax where": Case(
+        _softmax, lambda x, where: jax.nn.softmax(x, where=where), [X, WHERE], rounds_to=FLOAT16
+    ),
+    "sum": Case(
+        functools.partial(half_sum_p.bind, half=FLOAT16),
+        lambda x, bias, stream: x + bias + stream,
+        [X, grid(1, 1, 7), grid(2, 4, 7)],
+        ([0, 1, 2],),
+        FLOAT16,
+    ),
+    "relu": Case(relu_p.bind, jax.nn.relu, [X - 0.25]),
+    "scale": Case(functools.partial(scale_p.bind, factor=0.3), lambda x: 0.3 * x, [X], ([0],)),
+    "barrier": Case(
+        functools.partial(remat_barrier_p.bind, raised=False), lambda x: x, [X], ([0],)
+    ),
+    "half cotangent": Case(
+        functools.partial(half_cotangent_p.bind, half=FLOAT16), lambda x: x, [X], ([0],), FLOAT16
+    ),
+    "with tangent": Case(
+        lambda x: with_tangent_p.bind(x.astype(FLOAT16), x), lambda x: x, [X], ([0],), FLOAT16
+    ),
+    "mark": Case(
+        functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),
+        lambda x: x,
+        [X],
+        ([0],),
+    ),
+    "watch": Case(
+        functools.partial(probes.watch_p.bind, site=_Site()),
+        lambda x: x,
+        [X],
+        ([0],),
+        cannot={r"jvp|grad|linear_transpose|vmap\[\d": "mpjax's primitive 'watch'"},
+    ),
+    "attention": _attention(_kernel, lambda s: s),
+    "causal attention": _attention(
+        functools.partial(_kernel, is_causal=True),
+        lambda s: jnp.where(np.tri(4, dtype=bool), s, -jnp.inf),
+        keys=4,
+    ),
+    "attention with a mask": _attention(
+        _kernel, lambda s, kept: jnp.where(kept, s, -jnp.inf), np.tri(4, 5, 1, bool)[None, None]
+    ),
+    "attention with a bias": _attention(_kernel, jnp.add, BIAS),
+    "attention with replaced rows": _attention(
+        functools.partial(_blind, are_lost=False),
+        lambda s, kept: jnp.where(kept, s, _FILL),
+        LEFT_PADDED,
+    ),
+    "attention with lost rows": _attention(
+        functools.partial(_blind, are_lost=True),
+        lambda s, kept: s + jnp.where(kept, 0, _FILL),
+        LEFT_PADDED,
+    ),
+    "attention with lost rows and a bias": _attention(
+        functools.partial(_blind, are_lost=True),
+        lambda s, kept, bias: s + bias + jnp.where(kept, 0, _FILL),
+        LEFT_PADDED,
+        BIAS,
+    ),
+}

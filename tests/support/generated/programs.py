@@ -1,0 +1,228 @@
+"""A program crosses the patterns of the passes, foreign ingredients and transformations.
+
+Its model is a matmul, a few steps and another matmul. Ingredients stand at the joints of the steps
+and around them, and a stack of transformations stands around the policy.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import random
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mpjax
+from mpjax._engine import pipeline
+from mpjax._engine.editor import Editor
+from mpjax._engine.jaxprs import float8_layers
+from support.generated import attention_steps, steps
+from support.generated.draw import Draw, Setting
+from support.generated.ingredients import INGREDIENTS, WRAPPERS
+from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS
+from support.oracle.comparison import Reference, on_grid
+
+PASSES = [run.__module__.rpartition(".")[2] for run in pipeline.PASSES]
+# (vmap, batch, time, features). Equal sizes hide wrong axes, and different ones expose them.
+SHAPES = [(8, 8, 8, 8), (3, 5, 6, 8), (3, 5, 6, 8)]
+# Each option with how often it is drawn, and the steps in which it has an effect.
+OPTIONS = {
+    "activations=half": (0.35, [steps.stream, steps.stacked_scan]),
+    "attention=fused": (0.4, attention_steps.STEPS),
+    "compute=float8": (0.1, [steps.wide]),
+    "params=keep": (0.15, [steps.often_read, steps.recurrent_scan, steps.dense, steps.norm]),
+    "output=half": (0.2, []),
+    "passes=minimal": (0.15, []),
+}
+
+
+def _options(rng):
+    drawn = [option for option, (rate, _) in OPTIONS.items() if rng.random() < rate]
+    is_optimised = "activations=half" in drawn or "attention=fused" in drawn
+    return [option for option in drawn if option != "passes=minimal" or not is_optimised]
+
+
+def _wrapper(rng, step):
+    name = rng.choice([*[""] * 9, *WRAPPERS])
+    # The sums in a backward rule are the model's own arithmetic, which stays as it is written.
+    return "" if (name, step) == ("custom_vjp", steps.often_read) else name
+
+
+def _stack(rng, most_derivatives):
+    """Innermost first."""
+    stack = [rng.choice(list(OTHERS)) for _ in range(rng.choice([0, 0, 1, 1, 1, 2]))]
+    for _ in range(min(rng.choice([0, 1, 1, 1, 1, 1, 2]), most_derivatives)):
+        place = rng.choice([len(stack), len(stack), rng.randint(0, len(stack))])
+        stack.insert(place, rng.choice(["grad", "grad", "grad", "jvp"]))
+    return stack
+
+
+class Program:
+    def __init__(self, seed, attempt=0):
+        rng = random.Random(f"{seed}/{attempt}")
+        self.seed, self.name, self.options = seed, f"{seed}/{attempt}", _options(rng)
+        is_float8 = "compute=float8" in self.options
+        self.half = jnp.dtype("bfloat16" if is_float8 or rng.random() < 0.55 else "float16")
+        self.policy = ",".join([f"mixed_{self.half}", *self.options]).replace(
+            "output=half", f"output={self.half}"
+        )
+        self.stack = _stack(rng, 1 if is_float8 else 2)  # fp8 has no second derivative
+        self.setting = Setting(
+            tuple(rng.sample(list(INGREDIENTS), rng.choice([1, 2, 2]))),
+            rng.choice([0, 0.15, 0.4]),
+            derivatives=sum(name in DERIVATIVES for name in self.stack),
+            sums_in_float32=not {"params=keep", "passes=minimal"} <= set(self.options),
+        )
+        wanted = [rng.choice(each) for option in self.options if (each := OPTIONS[option][1])]
+        others = rng.choices([*steps.STEPS, *attention_steps.STEPS], k=2)
+        chosen = [*wanted[::-1], *others][: max(len(wanted), rng.choice([1, 2, 2]))]
+        self.plan = [
+            (step, _wrapper(rng, step), rng.randrange(n + 1)) for n, step in enumerate(chosen)
+        ]
+        self.mapped, *self.shape = rng.choice(SHAPES)
+        self.axis = rng.choice([*[None] * 8, 0, 1, 2, 3])  # of a vmap inside the policy
+        self.stem = rng.choice(["", "", "relu"])
+        self.memory = rng.choice([None, None, None, None, "returned", "written"])
+        # Under `params=keep`, half inputs would make all the model's own arithmetic half.
+        is_kept = "params=keep" in self.options
+        self.half_inputs = not is_kept and rng.random() < (0.7 if self.memory else 0.15)
+        self.half_weights = is_kept or rng.random() < 0.1
+        self.logs = collections.defaultdict(list)
+
+    @classmethod
+    def valid(cls, seed):
+        """The seed's first program that JAX itself can run, with its reference."""
+        for attempt in itertools.count():
+            program = cls(seed, attempt)
+            args = program.args()
+            try:
+                return program, Reference(program.transformed(program.plain), args)
+            except Exception:  # such as forward mode through a custom_vjp, or a NaN
+                if attempt == 20:
+                    raise
+
+    def __str__(self):
+        halves = [name for name in ("half_inputs", "half_weights") if getattr(self, name)]
+        mapped = [] if self.axis is None else [f"vmap({self.axis}) inside"]
+        around = " of ".join([*self.stack[::-1], self.policy])
+        lines = [
+            f"seed {self.name}: {', '.join([around, f'x{self.shape}', *halves, *mapped])}",
+            f"v0 = {self.stem}(x @ first)",
+        ]
+        for n, (step, wrapper, earlier) in enumerate(self.plan):
+            name = f"{wrapper}({step.__name__})" if wrapper else step.__name__
+            lines.append(f"v{n + 1} = {name}(v{n}, v{earlier})  # {', '.join(self.logs[n])}")
+        if self.memory:
+            lines.append(f"memory is {self.memory}  # {', '.join(self.logs['memory'])}")
+        return "\n  ".join(lines)
+
+    def check(self, reference, **options):
+        """Returns the largest error as a share of the error allowed, and the passes that fired."""
+        has_island = any(step is steps.island for step, *_ in self.plan)
+        also = ["f32"] * has_island + ["f8E4M3FN", "f8E5M2"] * ("compute=float8" in self.options)
+        with _watching_passes() as fired, warnings.catch_warnings():
+            warnings.filterwarnings("error", "mpjax found")
+            warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fp8")
+            converted = self.transformed(self.converted)
+            return reference.judge(converted, self.policy, also=also, **options), fired
+
+    def transformed(self, fn):
+        for name in self.stack:
+            fn = TRANSFORMATIONS[name](fn)
+        return fn
+
+    def converted(self, weights, inputs):
+        setting, inputs = dataclasses.replace(self.setting, is_converted=True), dict(inputs)
+        results = mpjax.autocast(self._model, self.policy)(setting, weights, inputs)
+        return {**results, **({"memory": inputs["memory"]} if self.memory == "written" else {})}
+
+    def plain(self, weights, inputs):
+        weights, wide = _cast((weights, inputs), jnp.float32)
+        results = self._model(self.setting, weights, wide)
+        results = _cast(results, self.half if "output=half" in self.options else jnp.float32)
+        if self.memory == "written":
+            results["memory"] = wide["memory"].astype(inputs["memory"].dtype)
+        return results
+
+    def args(self):
+        weights = {
+            "first": on_grid(self.seed + 1, (8, 8), 1 / 4, 3),
+            "last": on_grid(self.seed + 2, (8, 6), 1 / 4, 2),
+        }
+        value = jax.ShapeDtypeStruct(self.shape, np.float32)
+        for n in range(len(self.plan)):
+            created = weights[f"v{n + 1}"] = []
+            jax.eval_shape(lambda x, n=n, w=created: self._step(self.setting, n)(w, x, x, x), value)
+        shape = self.shape if self.axis is None else [self.mapped, *self.shape]
+        inputs = {"x": on_grid(self.seed, shape, 1 / 2, 2)}
+        if self.memory:
+            inputs["memory"], weights["memory"] = on_grid(self.seed + 3, self.shape, 1 / 2, 2), []
+            jax.eval_shape(lambda x: self._remember(self.setting, weights, x, x, x), value)
+        return (
+            _cast(weights, self.half if self.half_weights else np.float32),
+            _cast(inputs, self.half if self.half_inputs else np.float32),
+        )
+
+    def _model(self, setting, weights, inputs):
+        def all_steps(data, x):
+            values = [x]
+            for n, (_, wrapper, earlier) in enumerate(self.plan):
+                step = WRAPPERS[wrapper](self._step(setting, n))
+                values.append(step(weights[f"v{n + 1}"], data, values[-1], values[earlier]))
+            return values[-1]
+
+        data = inputs["x"]
+        x = data @ weights["first"]  # exact in half, so this ReLU needs no offset
+        if self.stem:
+            # In a second derivative of a scan, JAX 0.10 itself drops ReLU's rule for a tie.
+            x = jax.nn.relu(x + 1 / 16 if setting.derivatives > 1 else x)
+        if self.axis is None:
+            x = all_steps(data, x)
+        else:
+            x = jax.vmap(all_steps, (0, self.axis))(data, jnp.moveaxis(x, 0, self.axis))
+        results = {"result": x @ weights["last"]}
+        if self.memory:
+            data, x = (data, x) if self.axis is None else (data[0], x[0])
+            memory, results["read"] = self._remember(setting, weights, data, x, inputs["memory"])
+            (inputs if self.memory == "written" else results)["memory"] = memory
+        return results
+
+    def _draw(self, setting, name, weights, data):
+        draw = Draw(f"{self.name}/{name}", weights, data, setting)
+        self.logs[name] = draw.log
+        return draw
+
+    def _step(self, setting, n):
+        def step(weights, data, x, y):
+            draw = self._draw(setting, n, weights, data)
+            return draw.closed(self.plan[n][0])(draw, x, y)
+
+        return step
+
+    def _remember(self, setting, weights, data, x, memory):
+        draw = self._draw(setting, "memory", weights["memory"], data)
+        return draw.closed(steps.remember)(draw, x, memory)
+
+
+def _cast(tree, dtype):
+    return jax.tree.map(lambda x: x.astype(dtype), tree)
+
+
+@contextlib.contextmanager
+def _watching_passes():
+    """Yields the names of the passes that change a jaxpr."""
+    fired, finish = set(), Editor.finish
+
+    def watched(editor):
+        graph = finish(editor)
+        fired.update([editor._name] if graph is not editor.graph else [])
+        return graph
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Editor, "finish", watched)
+        patch.setattr(float8_layers, "LEAST_WIDTH", steps.WIDE)
+        yield fired

@@ -1,0 +1,125 @@
+"""Running a jaxpr in NumPy, since XLA takes seconds to compile what runs in milliseconds.
+
+Primitives that NumPy lacks are left to JAX.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from mpjax._compat.jax_rules import Devices
+from mpjax._engine.primitives.attention import rules
+from support.oracle.primitives import IN_NUMPY
+
+CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_MATMULS = {"dot_general", "conv_general_dilated"}
+_CALLBACKS = {"debug_callback", "io_callback"}
+_ONE_DEVICE = Devices(1, None, None, False)
+# Run eagerly, these would be compiled.
+ATTENTION_BODIES = {
+    "attention": functools.partial(rules._forward, None, _ONE_DEVICE),
+    "attention_jvp": rules._unfused_jvp,
+    "attention_vjp": functools.partial(rules._backward, None, _ONE_DEVICE),
+}
+
+
+def evaluate(jaxpr, args, rounding=None, effects=None):
+    """Applies `rounding(eqn)`, if given, to the operands and the result of each fp32 matmul.
+
+    Callbacks do not run. They are counted in `effects`.
+    """
+    body = getattr(jaxpr, "jaxpr", jaxpr)
+    known = [*getattr(jaxpr, "consts", ()), *args]
+    values = dict(zip([*body.constvars, *body.invars], map(_to_numpy, known), strict=True))
+
+    def read(atom):
+        return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+
+    with np.errstate(all="ignore"):
+        for eqn in body.eqns:
+            results = _equation(eqn, [read(atom) for atom in eqn.invars], rounding, effects)
+            values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def _equation(eqn, operands, rounding, effects):
+    name, params = eqn.primitive.name, eqn.params
+    run = functools.partial(evaluate, rounding=rounding, effects=effects)
+    if name in CALLS or (name == "shard_map" and params["mesh"].size == 1):
+        return run(params.get("call_jaxpr") or params["jaxpr"], operands)
+    if name == "cond":
+        return run(params["branches"][int(operands[0])], operands[1:])
+    if name == "scan":
+        return _scan(params, operands, run)
+    if name in _CALLBACKS and not eqn.outvars:
+        if effects is not None:
+            effects[name] += 1
+        return []
+    if rounding and name in _MATMULS and all(x.dtype == np.float32 for x in operands):
+        return map(rounding(eqn), _primitive(eqn, list(map(rounding(eqn), operands))))
+    return _primitive(eqn, operands)
+
+
+def _scan(params, operands, run):
+    if "ft_in" in params:
+        fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
+    else:
+        fixed, carried = params["num_consts"], params["num_carry"]
+    consts, carry, xs = operands[:fixed], operands[fixed:][:carried], operands[fixed + carried :]
+    order, ys = -1 if params["reverse"] else 1, []
+    for step in range(params["length"])[::order]:
+        results = run(params["jaxpr"], [*consts, *carry, *(x[step] for x in xs)])
+        carry = results[:carried]
+        ys.append(results[carried:])
+    stacks = zip(*ys[::order], strict=True)
+    return [*carry, *((np if _are_numpy(y) else jnp).stack(y) for y in stacks)]
+
+
+def _primitive(eqn, operands):
+    primitive, params = eqn.primitive, eqn.params
+    if eqn.outvars and all(var.aval.dtype == jax.dtypes.float0 for var in eqn.outvars):
+        return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
+    if primitive.name in IN_NUMPY and _are_numpy(operands):
+        results = IN_NUMPY[primitive.name](*map(_widened, operands), **params)
+    elif primitive.name in ATTENTION_BODIES or _is_plain_jax(eqn):
+        types = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)
+        return evaluate(_expanded(primitive, types, tuple(params.items())), operands)
+    else:
+        results = primitive.bind(*operands, **params)
+    results = results if primitive.multiple_results else [results]
+    return [_as_declared(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _is_plain_jax(eqn):
+    """Whether it is a library's own primitive, which runs eagerly as a JAX function."""
+    function = getattr(eqn.primitive.impl, "func", eqn.primitive.impl)
+    return not function.__module__.startswith("jax.") and not list(jaxprs_in_params(eqn.params))
+
+
+@functools.lru_cache(maxsize=4096)
+def _expanded(primitive, types, params):
+    run = ATTENTION_BODIES.get(primitive.name, primitive.impl)
+    return jax.make_jaxpr(lambda *operands: run(*operands, **dict(params)))(*types)
+
+
+def _are_numpy(values):
+    return all(isinstance(x, np.ndarray) for x in values)
+
+
+def _to_numpy(x):
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.extended)
+    return x if is_key else np.asarray(x)
+
+
+def _widened(x):
+    is_narrow = x.dtype.itemsize < 4 and x.dtype.kind not in "biu"
+    return x.astype(np.float32) if is_narrow else x
+
+
+def _as_declared(x, declared):
+    x = _to_numpy(x)
+    assert x.shape == declared.shape, (x.shape, declared)
+    return x if x.dtype == declared.dtype else x.astype(declared.dtype)
