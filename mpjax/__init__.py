@@ -1,11 +1,11 @@
-"""Mixed-precision training for JAX: one call converts an unedited Flax model."""
+"""Mixed-precision training for JAX: one call converts an unedited model."""
 
 from mpjax._audit.findings import Row
 from mpjax._audit.non_finite import NonFinite
 from mpjax._audit.report import Report
 from mpjax._audit.run import audit
 from mpjax._functions import autocast, full_precision
-from mpjax._gradients.differentiate import grad, value_and_grad
+from mpjax._gradients import grad, value_and_grad
 from mpjax._inference.freeze import for_inference
 from mpjax._inference.frozen import Frozen
 from mpjax._modules import policy_of, with_policy

@@ -1,23 +1,26 @@
-"""What Linen's and NNX's BatchNorm share under a policy."""
+"""What the BatchNorms of all frameworks share under a policy."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from mpjax._boundary import region, widening
-from mpjax._dtypes import HALF, is_float, widen
+from mpjax._dtypes import HALF, PyTree, is_float, widen
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._policy import FLOAT32_POLICY
+from mpjax._trees import Args, Function, Kwargs
 
 
-def without_half(dtype: Any) -> Any:
+def without_half(dtype: DTypeLike | None) -> DTypeLike | None:
     return jnp.float32 if dtype is not None and jnp.dtype(dtype) in HALF else dtype
 
 
-def result_dtype(layer_dtype: Any, inputs: Any, own_dtypes: Sequence[Any]) -> Any:
+def result_dtype(
+    layer_dtype: DTypeLike | None, inputs: PyTree, own_dtypes: Sequence[DTypeLike]
+) -> DTypeLike | None:
     """Under `params=keep`, the rest of the model must get what it gets without a policy."""
     if layer_dtype is not None or widening.is_on():
         return layer_dtype
@@ -25,13 +28,19 @@ def result_dtype(layer_dtype: Any, inputs: Any, own_dtypes: Sequence[Any]) -> An
     return None if first is None else functools.reduce(jnp.promote_types, own_dtypes, first.dtype)
 
 
-def call_in_float32(method: Callable[..., Any], args: Any, kwargs: Any, layer_dtype: Any) -> Any:
+def call_in_float32(
+    method: Function,
+    args: Args,
+    kwargs: Kwargs,
+    dtype: DTypeLike | None,
+    is_held: Callable[[object], bool] = lambda _: False,
+) -> PyTree:
     return region.call_in_region(
-        method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, layer_dtype
+        method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_held
     )
 
 
-def last_finite(new: Any, old: Any) -> Any:
+def last_finite(new: PyTree, old: PyTree) -> PyTree:
     if not is_float(new) or jnp.shape(new) != jnp.shape(old):
         return new
     new = widen(new)

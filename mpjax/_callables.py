@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import flax.linen as nn
-
-from mpjax._compat.flax_internals import is_nnx_object
+from mpjax import _frameworks
+from mpjax._trees import Args, Function, Kwargs
 
 _USAGE = {
     "autocast": "autocast(fn, policy)(x)",
@@ -17,13 +15,11 @@ _USAGE = {
 }
 
 
-def require_function(fn: Any, name: str) -> None:
-    if isinstance(fn, nn.Module) and fn.scope is None:
-        repair = " For a policy on the model, use mpjax.with_policy." * (name == "autocast")
-        raise TypeError(
-            f"{name} takes a function, and an unbound Linen module cannot be called. Pass "
-            f"`model.apply`.{repair}"
-        )
+def require_function(fn: object, name: str) -> None:
+    adapter = _frameworks.owner_of(fn)
+    if problem := adapter and adapter.why_not_callable(fn):
+        repair = " For a policy on the model, use mpjax.with_policy." if name == "autocast" else ""
+        raise TypeError(f"{name} takes a function, and {problem}{repair}")
     if isinstance(fn, type):
         raise TypeError(
             f"{name} takes a function, not the class {fn.__name__}. For a policy on a module "
@@ -35,16 +31,21 @@ def require_function(fn: Any, name: str) -> None:
         )
 
 
-def split(fn: Any) -> tuple[Any, Any, Any]:
-    """(function, args, kwargs), which brings to light the NNX objects that `fn` is bound to."""
-    if type(fn) is functools.partial:
-        inner, args, kwargs = split(fn.func)
-        return inner, (*args, *fn.args), {**kwargs, **fn.keywords}
-    if inspect.ismethod(fn) and is_nnx_object(fn.__self__):
-        return fn.__func__, (fn.__self__,), {}
-    return fn, (), {}
+class Callee(NamedTuple):
+    """A function taken apart, which brings to light the lent objects that it is bound to."""
 
+    fn: Function
+    args: Args
+    kwargs: Kwargs
 
-def join(callee: tuple[Any, Any, Any]) -> Callable[..., Any]:
-    fn, args, kwargs = callee
-    return functools.partial(fn, *args, **kwargs)
+    @classmethod
+    def of(cls, fn: Function) -> "Callee":
+        if type(fn) is functools.partial:
+            inner, args, kwargs = cls.of(fn.func)
+            return cls(inner, (*args, *fn.args), {**kwargs, **fn.keywords})
+        if inspect.ismethod(fn) and _frameworks.is_lent(fn.__self__):
+            return cls(fn.__func__, (fn.__self__,), {})
+        return cls(fn, (), {})
+
+    def joined(self) -> Function:
+        return functools.partial(self.fn, *self.args, **self.kwargs)

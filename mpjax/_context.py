@@ -3,12 +3,15 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import Generic, TypeVar
 
 import jax
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Hashable)
+
+# One for all. An adapter may be imported inside a trace, where a new one would change jit's key.
+_key = jax.make_user_context(frozenset[Hashable]())
 
 
 class TraceContext(Generic[T]):
@@ -18,7 +21,7 @@ class TraceContext(Generic[T]):
     """
 
     def __init__(self, default: T) -> None:
-        self._key = jax.make_user_context(default)
+        self._default = default
         self._value = contextvars.ContextVar("value", default=default)
 
     @property
@@ -27,14 +30,15 @@ class TraceContext(Generic[T]):
 
     @contextlib.contextmanager
     def __call__(self, value: T) -> Iterator[None]:
+        key = (_key.value - {(self, self.value)} | {(self, value)}) - {(self, self._default)}
         token = self._value.set(value)
         try:
-            with self._key(_first_equal(value)):
+            with _key(_first_equal(key)):
                 yield
         finally:
             self._value.reset(token)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _first_equal(value: Any) -> Any:
-    return value
+@functools.lru_cache(maxsize=1024)
+def _first_equal(key: frozenset[Hashable]) -> frozenset[Hashable]:
+    return key

@@ -1,35 +1,37 @@
 """Policies on functions."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable
-from typing import Any, overload
+from typing import overload
 
-import flax.linen as nn
 import jmp
 
-from mpjax import _callables
+from mpjax import _callables, _frameworks
 from mpjax._boundary import call, region
-from mpjax._compat.flax_internals import is_nnx_object
-from mpjax._dtypes import HALF
+from mpjax._callables import Callee
+from mpjax._dtypes import HALF, PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, looks_like_policy
-
-Function = Callable[..., Any]
+from mpjax._stand_in import StandIn
+from mpjax._trees import Args, Function, Kwargs, is_tree_node
 
 
 @overload
 def autocast(fn: Function, policy: PolicyLike) -> Function: ...
 @overload
 def autocast(*, policy: PolicyLike) -> Callable[[Function], Function]: ...
-def autocast(fn: Any = None, policy: Any = None) -> Any:
+def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Function:
     """Returns `fn` with its matmuls and convolutions in the policy's compute dtype.
 
     All other arithmetic stays in fp32, and floating outputs take the output dtype. `fn` is traced
     as under `jax.jit`, but arguments that are not arrays stay static. Changes to its arguments
-    reach the caller. Policies nest, and the innermost wins.
+    reach the caller. Policies nest, and the innermost wins. If `fn` is a pytree, such as a layer,
+    the result is one with the same leaves.
 
     >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "mixed_bfloat16")
     >>> layer(jnp.ones((8, 4)), jnp.ones((2, 8))).dtype
@@ -53,7 +55,8 @@ def full_precision(fn: Function) -> Function:
     """Returns `fn` as an fp32 island under any outer policy.
 
     Half inputs are widened, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
-    Use it for a loss, or for one matmul that half precision cannot hold.
+    Use it for a loss, or for one matmul that half precision cannot hold. If `fn` is a pytree, the
+    result is one with the same leaves.
 
     >>> square = full_precision(lambda x: x @ x)
     >>> float(square(jnp.full(2, 300.0, jnp.float16)))
@@ -64,22 +67,38 @@ def full_precision(fn: Function) -> Function:
 
 def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
     _callables.require_function(fn, origin.value)
+    runner = _UnderPolicy(policy, origin)
+    if is_tree_node(fn) or _frameworks.is_lent(fn):
+        return StandIn(fn, runner)
 
-    def in_region(callee: Any, args: Any, kwargs: Any) -> Any:
-        return region.call_in_region(
-            _callables.join(callee), args, kwargs, policy, origin, policy.output_dtype
-        )
+    def under_policy(*args: object, **kwargs: object) -> PyTree:
+        return runner(fn, args, kwargs)
 
-    def under_policy(*args: Any, **kwargs: Any) -> Any:
-        inputs = _callables.split(fn), args, kwargs
-        if regions.mode().deferred:
-            return call.on_loan(in_region, inputs, policy)
-        if policy.compute_dtype in HALF:
-            return call.converted(in_region, inputs, policy)
-        with regions.untraced_island() if origin is Origin.ISLAND else contextlib.nullcontext():
-            return call.untraced(lambda: call.on_loan(in_region, inputs, policy), inputs)
-
-    if isinstance(fn, nn.Module) or is_nnx_object(fn):
+    if _frameworks.is_bound(fn):
         return under_policy
-    # A function's attributes may be marks such as `nn.compact`; an object's are its state.
-    return functools.update_wrapper(under_policy, fn, updated=["__dict__"] * inspect.isfunction(fn))
+    # A function's attributes may be a framework's marks; an object's are its state.
+    updated = ["__dict__"] if inspect.isfunction(fn) else []
+    return functools.update_wrapper(under_policy, fn, updated=updated)
+
+
+@dataclasses.dataclass(frozen=True)
+class _UnderPolicy:
+    policy: jmp.Policy
+    origin: Origin
+
+    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        if is_tree_node(fn) and not _frameworks.is_lent(fn):  # its leaves are inputs too
+            fn, args = operator.call, (fn, *args)
+        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        if regions.mode().deferred:
+            return call.on_loan(self._in_region, inputs, policy)
+        if policy.compute_dtype in HALF:
+            return call.converted(self._in_region, inputs, policy)
+        is_island = self.origin is Origin.ISLAND
+        with regions.untraced_island() if is_island else contextlib.nullcontext():
+            return call.untraced(lambda: call.on_loan(self._in_region, inputs, policy), inputs)
+
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> PyTree:
+        return region.call_in_region(
+            callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
+        )

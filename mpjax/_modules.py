@@ -1,20 +1,14 @@
-"""Policies on modules, Linen and NNX alike."""
+"""Policies on the models of any framework."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
-import flax.linen as nn
 import jmp
-from flax import nnx
 
-from mpjax import _bridges, _subclasses
-from mpjax._linen import position as linen_position
-from mpjax._linen import wrap as linen_wrap
-from mpjax._nnx import assignment as nnx_plan
-from mpjax._nnx import wrap as nnx_wrap
+from mpjax import _frameworks
 from mpjax._policy import PolicyLike, get_policy, looks_like_policy
-from mpjax._rules import Carried, RulesLike, parse_rules
+from mpjax._rules import RulesLike
 
 M = TypeVar("M")
 
@@ -23,15 +17,17 @@ M = TypeVar("M")
 def with_policy(module: M, policy: PolicyLike, *, rules: RulesLike | None = None) -> M: ...
 @overload
 def with_policy(*, policy: PolicyLike, rules: RulesLike | None = None) -> Callable[[M], M]: ...
-def with_policy(module: Any = None, policy: Any = None, *, rules: RulesLike | None = None) -> Any:
-    """Returns a Linen or NNX module, or module class, that carries a policy.
+def with_policy(
+    module: object = None, policy: PolicyLike | None = None, *, rules: RulesLike | None = None
+) -> object:
+    """Returns a model that carries a policy.
 
     The original is unchanged, and the variable tree is the same. An NNX result shares the
     original's Variables, except those whose dtype changes. A policy and rules that the module
     already carries are replaced. Without `module` it is a class decorator.
 
     Args:
-      module: a module or module class.
+      module: a Linen, NNX or Equinox module or module class, or a transformed Haiku function.
       policy: anything that `get_policy` takes. Submodules inherit its compute and param dtypes.
       rules: maps a module class, or an `fnmatch` pattern for paths like `"encoder/block_3"`, to
         the policy for the modules it matches. The first match wins. A rule that matches nothing is
@@ -51,22 +47,13 @@ def with_policy(module: Any = None, policy: Any = None, *, rules: RulesLike | No
     chosen = get_policy(policy)
     if module is None:
         return functools.partial(with_policy, policy=chosen, rules=rules)
-    if type(module) is functools.partial and _family(module.func):
+    if type(module) is functools.partial and _frameworks.owner_of(module.func):
         wrapped = with_policy(module.func, chosen, rules=rules)
         return functools.partial(wrapped, *module.args, **module.keywords)
-    family = _require_family(module, "with_policy")
-    families: tuple[type, ...] = (family,)
-    if rules and _bridges.is_bridged(module):
-        families += (nn.Module, nnx.Module)
-    parsed = tuple(
-        (selector if isinstance(selector, str) else _subclasses.original(selector), rule)
-        for selector, rule in parse_rules(rules, families)
-    )
-    adapter = linen_wrap if family is nn.Module else nnx_wrap
-    return adapter.with_policy(module, Carried(chosen, parsed))
+    return _owner_of(module, "with_policy").with_policy(module, chosen, rules)
 
 
-def policy_of(module: Any) -> jmp.Policy | None:
+def policy_of(module: object) -> jmp.Policy | None:
     """Returns the policy that `with_policy` gave a module or class, or `None`.
 
     A submodule that only inherits a policy, or takes one from a rule, carries none.
@@ -74,26 +61,20 @@ def policy_of(module: Any) -> jmp.Policy | None:
     >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
     p=full,c=bf16,o=full None
     """
-    is_linen = _require_family(module, "policy_of") is nn.Module
-    carried = (linen_position if is_linen else nnx_plan).carried_by(module)
+    carried = _owner_of(module, "policy_of").carried_by(module)
     return carried and carried.policy
 
 
-def _family(module: Any) -> type | None:
-    cls = module if isinstance(module, type) else type(module)
-    return next((base for base in (nn.Module, nnx.Module) if issubclass(cls, base)), None)
-
-
-def _require_family(module: Any, name: str) -> type:
-    if family := _family(module):
-        return family
-    if isinstance(getattr(module, "module", None), nn.Module):
+def _owner_of(module: object, name: str) -> _frameworks.Adapter:
+    if adapter := _frameworks.owner_of(module):
+        return adapter
+    if _frameworks.owner_of(getattr(module, "module", None)):
         repair = "This object holds one: pass its `.module`."
     elif callable(module):
         repair = "For a function, use mpjax.autocast(fn, policy)."
     else:
         repair = "Pass the model itself, not its variables or its train state."
+    kinds = ", or ".join(sorted({adapter.name for adapter in _frameworks.adapters()}))
     raise TypeError(
-        f"{name} takes a Flax Linen or NNX module or module class, not {type(module).__name__}. "
-        f"{repair}"
+        f"{name} takes {kinds or 'the model of a framework'}, not {type(module).__name__}. {repair}"
     )

@@ -10,7 +10,7 @@ import itertools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -32,7 +32,7 @@ _CLOSED_PACKAGES = (sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}) - {
 }
 
 
-def contents(value: Any) -> Contents:
+def contents(value: object) -> Contents:
     """What an object holds directly. A function holds its closure and defaults, not its globals."""
     if issubclass(type(value), _ATOMS):
         return {}
@@ -41,12 +41,12 @@ def contents(value: Any) -> Contents:
     return held
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: object) -> bool:
     """False for functions and iterators, whose contents serve only their own code."""
     return type(value) is set or not issubclass(type(value), (*_CODE, *_SEALED))
 
 
-def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+def _items(value: Any) -> Iterable[tuple[object, object]]:
     cls = type(value)
     if issubclass(cls, dict):
         return list(value.items() if cls is collections.OrderedDict else dict.items(value))
@@ -63,8 +63,8 @@ def _items(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(gc.get_referents(value) if issubclass(cls, _SEALED) else ())
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    cls: Any = type(value)
+def _attributes(value: object) -> dict[str, object]:
+    cls: type = type(value)
     is_closed = str(cls.__module__).partition(".")[0] in _CLOSED_PACKAGES
     found = dict(_own(value))
     for name in _slots(cls):
@@ -75,11 +75,11 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _is_tracer(value: Any) -> bool:
+def _is_tracer(value: object) -> bool:
     return issubclass(type(value), jax.core.Tracer)
 
 
-def _own(value: Any) -> dict[str, Any]:
+def _own(value: object) -> dict[str, object]:
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -97,7 +97,7 @@ def _slots(cls: type) -> tuple[str, ...]:
     return built_in.get(cls) or tuple(declared)
 
 
-def _put(holder: Any, key: Key, value: Any) -> None:
+def _put(holder: Any, key: Key, value: object) -> None:
     """Goes past `__setattr__` and `__setitem__`, which a frozen class refuses."""
     kind, name = key
     if kind == ATTRIBUTE and name in _own(holder):
@@ -135,13 +135,13 @@ def update(holder: Any, new: Contents) -> None:
             _put(holder, key, value)
 
 
-def mapped(fn: Callable[[Key, Any], Any], holder: Any) -> Any:
+def mapped(fn: Callable[[Key, object], object], holder: Any) -> Any:
     """A copy with `fn` applied to its contents, or the object itself if that changes nothing."""
     old = contents(holder)
     new = {key: fn(key, value) for key, value in old.items()}
     if are_same(old, new):
         return holder
-    items = [value for (kind, _), value in new.items() if kind == ITEM]
+    items: list[Any] = [value for (kind, _), value in new.items() if kind == ITEM]
     if isinstance(holder, types.MethodType):
         return types.MethodType(*items)
     twin = tuple.__new__(type(holder), items) if isinstance(holder, tuple) else copy.copy(holder)
@@ -153,14 +153,14 @@ def are_same(first: Contents, second: Contents) -> bool:
     return list(first) == list(second) and all(map(operator.is_, first.values(), second.values()))
 
 
-def _without_scalars(held: Contents) -> Iterator[tuple[Key, Any]]:
+def _without_scalars(held: Contents) -> Iterator[tuple[Key, object]]:
     """At the speed of C, since a vocabulary has many."""
     is_scalar = map(_SCALARS.__contains__, map(type, held.values()))
     return itertools.compress(held.items(), map(operator.not_, is_scalar))
 
 
 def reachable(
-    root: Any, contents_of: Callable[[Any], Contents] = contents
+    root: object, contents_of: Callable[[object], Contents] = contents
 ) -> Iterator[tuple[Any, Contents]]:
     """Each object once, depth first, with its contents. Strings and numbers are left out."""
     seen, todo = {}, [root]
@@ -174,7 +174,7 @@ def reachable(
 class Snapshot:
     """The contents of all the mutable objects that can be reached from one."""
 
-    def __init__(self, root: Any, contents_of: Callable[[Any], Contents] = contents) -> None:
+    def __init__(self, root: object, contents_of: Callable[[object], Contents] = contents) -> None:
         self._contents_of = contents_of
         self._before = {
             id(holder): (holder, held)
@@ -182,10 +182,10 @@ class Snapshot:
             if is_data(holder)
         }
 
-    def of(self, holder: Any) -> Contents:
+    def of(self, holder: object) -> Contents:
         return self._before[id(holder)][1] if id(holder) in self._before else {}
 
-    def changed(self) -> list[Any]:
+    def changed(self) -> list[object]:
         return [h for h, held in self._before.values() if not are_same(held, self._contents_of(h))]
 
     def restore(self) -> None:
@@ -200,9 +200,9 @@ class Search:
 
     def __init__(
         self,
-        roots: list[Any],
-        is_target: Callable[[Any], bool],
-        contents_of: Callable[[Any], Contents] = contents,
+        roots: Sequence[object],
+        is_target: Callable[[object], bool],
+        contents_of: Callable[[object], Contents] = contents,
     ) -> None:
         reached = list(reachable(roots, lambda x: {} if is_target(x) else contents_of(x)))
         self.targets = {id(value): value for value, _ in reached if is_target(value)}
@@ -214,15 +214,15 @@ class Search:
             if not (key[0] == ITEM and isinstance(holder, _REBUILT)) and self._is_stale(value)
         ]
 
-    def sealed(self) -> list[Any]:
+    def sealed(self) -> list[object]:
         """The holders that Python gives no way to change, such as generators."""
         return [h for h, (kind, _), _ in self._places if kind == ITEM and isinstance(h, _SEALED)]
 
-    def replace(self, new: Mapping[int, Any]) -> None:
+    def replace(self, new: Mapping[int, object]) -> None:
         """Puts `new[id(target)]` for each target, where it can. Tuples on the way are made anew."""
         sealed = set(map(id, self.sealed()))
 
-        def replaced(key: Key, value: Any) -> Any:
+        def replaced(key: Key, value: object) -> object:
             if id(value) in self.targets:
                 return new[id(value)]
             return mapped(replaced, value) if issubclass(type(value), _REBUILT) else value
@@ -231,7 +231,7 @@ class Search:
             if id(holder) not in sealed and (after := replaced(key, value)) is not value:
                 _put(holder, key, after)
 
-    def _is_stale(self, value: Any) -> bool:
+    def _is_stale(self, value: object) -> bool:
         if id(value) in self.targets:
             return True
         is_rebuilt = issubclass(type(value), _REBUILT)

@@ -4,10 +4,11 @@ import dataclasses
 import difflib
 import fnmatch
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jmp
 
+from mpjax import _subclasses
 from mpjax._policy import PolicyLike, get_policy
 
 Selector = str | type
@@ -41,16 +42,34 @@ class RuleSet:
         if self.path is None:
             return self.rules
         text = "".join(f"{name}/" for name in self.path)
-        patterns = [selector for selector, _ in self.rules if isinstance(selector, str)]
-        starts = (pattern[:end] for pattern in patterns for end in range(len(pattern) + 1))
+        texts = [selector for selector, _ in self.rules if isinstance(selector, str)]
+        starts = (pattern[:end] for pattern in texts for end in range(len(pattern) + 1))
         return self.rules, tuple(fnmatch.fnmatchcase(text, start) for start in starts)
 
     def matches(self, cls: type | None) -> Iterable[tuple[Selector, jmp.Policy]]:
         return (rule for rule in self.rules if selects(rule[0], self.path, cls))
 
 
+class InForce(NamedTuple):
+    """The rules and the policy that hold at a path."""
+
+    path: Path = ()
+    rule_sets: tuple[RuleSet, ...] = ()
+    policy: jmp.Policy | None = None
+
+    def below(self, names: Path) -> "InForce":
+        rule_sets = tuple(rule_set.below(names) for rule_set in self.rule_sets)
+        return InForce(self.path + names, rule_sets, self.policy)
+
+    def at(self, cls: type | None, carried: Carried | None) -> tuple["InForce", jmp.Policy | None]:
+        """What holds in the module there, and its own policy if it does not inherit one."""
+        given = (RuleSet(carried.rules),) if carried and carried.rules else ()
+        own = choose(self.rule_sets + given, cls, carried)
+        return InForce(self.path, self.rule_sets + given, own or self.policy), own
+
+
 def parse_rules(rules: RulesLike | None, module_types: tuple[type, ...]) -> Rules:
-    example = "rules={'encoder/block_0': 'float32', nn.Embed: 'float32'}"
+    example = "rules={'encoder/block_0': 'float32', Attention: 'float32'}"
     if rules is None:
         return ()
     if not isinstance(rules, Mapping):
@@ -59,19 +78,19 @@ def parse_rules(rules: RulesLike | None, module_types: tuple[type, ...]) -> Rule
             f"{type(rules).__name__}. For example: {example}."
         )
     parsed = []
-    for selector, policy in rules.items():
-        is_class = isinstance(selector, type) and issubclass(selector, module_types)
-        if not is_class and not isinstance(selector, str):
-            shown = selector if isinstance(selector, type | tuple) else type(selector)
+    for key, policy in rules.items():
+        is_class = isinstance(key, type) and issubclass(key, module_types)
+        if not is_class and not isinstance(key, str):
+            name = module_types[0].__module__.partition("._")[0].removesuffix(".module")
+            shown = key if isinstance(key, type | tuple) else type(key)
             raise TypeError(
-                f"A key of `rules` must be a path pattern or a subclass of "
-                f"{module_types[0].__module__}.Module, but one is {shown!r}. Patterns reach "
-                f"through Flax's bridges too. For example: {example}."
+                f"A key of `rules` must be a path pattern or a subclass of {name}.Module, but one "
+                f"is {shown!r}. A pattern reaches modules of any kind. For example: {example}."
             )
         try:
-            parsed.append((selector, get_policy(policy)))
+            parsed.append((_subclasses.original(key) if is_class else key, get_policy(policy)))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"In the rule for {selector!r}: {error}") from None
+            raise type(error)(f"In the rule for {key!r}: {error}") from None
     return tuple(parsed)
 
 
@@ -91,16 +110,24 @@ def choose(
     return carried and carried.policy
 
 
-def enter(rule_sets: tuple[RuleSet, ...], carried: Carried | None) -> tuple[RuleSet, ...]:
-    return (*rule_sets, RuleSet(carried.rules)) if carried and carried.rules else rule_sets
-
-
 def unmatched(rules: Rules, modules: Collection[tuple[Path, type | None]]) -> list[Selector]:
     return [s for s, _ in rules if not any(selects(s, path, cls) for path, cls in modules)]
 
 
+def patterns(rules: Rules) -> Rules:
+    """What can be checked in one call, where a branch not taken may hide the module of a class."""
+    return tuple(rule for rule in rules if isinstance(rule[0], str))
+
+
+def require_matched(
+    rules: Rules, owner: str, modules: Collection[tuple[Path, type | None]]
+) -> None:
+    for selector in unmatched(rules, modules):
+        raise unmatched_error(selector, owner, modules)
+
+
 def unmatched_error(
-    selector: Selector, owner: type, modules: Collection[tuple[Path, type | None]]
+    selector: Selector, owner: str, modules: Collection[tuple[Path, type | None]]
 ) -> ValueError:
     if isinstance(selector, str):
         wanted, hint = selector, "Patterns are case-sensitive, and join names with '/'."
@@ -125,6 +152,6 @@ def unmatched_error(
         f"Nearest paths: {', '.join(map(repr, nearest))}" if nearest else "It has no submodules"
     )
     return ValueError(
-        f"The rule for {wanted!r} matches no module in {owner.__name__}. {hint} {listing}. "
+        f"The rule for {wanted!r} matches no module in {owner}. {hint} {listing}. "
         "Correct the rule or remove it."
     )

@@ -1,15 +1,16 @@
-"""The subclasses through which Linen and NNX modules carry a policy.
+"""The subclasses through which modules carry a policy.
 
 One subclass serves each (class, tag), so equal modules are equal and share jit's cache. It keeps
-the name of its base, and with it Linen's automatic names and random streams.
+the name of its base, and with it automatic names and random streams.
 """
 
 import copyreg
 import functools
 import importlib
+import inspect
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
 
 Populate = Callable[[type, type], None]
@@ -19,7 +20,7 @@ _subclasses: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDict
 _made: weakref.WeakKeyDictionary[type, Populate] = weakref.WeakKeyDictionary()
 
 
-def tag_of(module_or_class: Any) -> Any:
+def tag_of(module_or_class: object) -> Any:
     cls = module_or_class if isinstance(module_or_class, type) else type(module_or_class)
     return getattr(cls, "_mpjax_tag", None)
 
@@ -29,21 +30,45 @@ def original(cls: type) -> type:
 
 
 def subclass(cls: type, tag: Hashable, populate: Populate, **class_kwargs: Any) -> type:
-    """The subclass of `cls`'s original with this tag. `populate(new, base)` adds its methods."""
+    """The subclass of `cls`'s original with this tag. `populate(new, base)` adds its methods.
+
+    Of `class_kwargs`, `namespace` is a function that gives what the class's body is to hold.
+    """
     base = original(cls)
     with _lock:
         if (existing := _subclasses.get((base, tag))) is not None:
             return existing
-        namespace = {
-            name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")
-        }
-        new = _metaclass(type(base))(base.__name__, (base,), namespace, **class_kwargs)
+        kwargs = dict(class_kwargs)
+        body = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+        body |= kwargs.pop("namespace", dict)()
+        new = _metaclass(type(base))(base.__name__, (base,), body, **kwargs)
         new._mpjax_tag = tag
         new._mpjax_class_kwargs = class_kwargs
         new.__reduce_ex__ = _reduce_instance
         populate(new, base)
         _made[new], _subclasses[base, tag] = populate, new
         return new
+
+
+def model_methods(cls: type, excluded: Container[str]) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """Those that may compute: `__call__`, and all others but generators and special ones."""
+    for name in dir(cls):
+        method = inspect.getattr_static(cls, name)
+        is_special = name.startswith("__") and name.endswith("__")
+        if name != "__call__" and (is_special or name in excluded):
+            continue
+        if _binds_like_a_function(method) and not inspect.isgeneratorfunction(method):
+            yield name, method
+
+
+def _binds_like_a_function(attribute: object) -> bool:
+    """True for plain methods, and for those decorated with `jax.jit` or its like."""
+    return inspect.isfunction(attribute) or (
+        callable(attribute)
+        and hasattr(attribute, "__get__")
+        and hasattr(attribute, "__wrapped__")
+        and not isinstance(attribute, staticmethod | classmethod | type)
+    )
 
 
 @functools.cache
@@ -56,10 +81,10 @@ def _metaclass(base: type) -> Any:
     return metaclass
 
 
-def _reduce_class(cls: Any) -> Any:
+def _reduce_class(cls: Any) -> str | tuple[Any, ...]:
     if cls not in _made:
         return cls.__qualname__
-    base: Any = original(cls)
+    base = original(cls)
     name = base.__module__, base.__qualname__
     try:
         is_shadowed = _find(*name) is not base and original(_find(*name)) is base
@@ -77,14 +102,16 @@ def _find(module: str, qualname: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
-def _restore_class(base: Any, tag: Hashable, populate: Populate, class_kwargs: Any) -> type:
+def _restore_class(
+    base: type | tuple[str, str], tag: Hashable, populate: Populate, class_kwargs: dict[str, object]
+) -> type:
     # A decorator puts the subclass where its base would be found.
     return subclass(
         _find(*base) if isinstance(base, tuple) else base, tag, populate, **class_kwargs
     )
 
 
-def _reduce_instance(self: Any, protocol: int) -> Any:
+def _reduce_instance(self: object, protocol: int) -> object:
     # cloudpickle ignores the metaclass, so an instance names its class by recipe too.
     reduced = object.__reduce_ex__(self, max(protocol, 2))
     if type(self) not in _made:
@@ -92,5 +119,5 @@ def _reduce_instance(self: Any, protocol: int) -> Any:
     return _new_instance, _reduce_class(type(self))[1], *reduced[2:]
 
 
-def _new_instance(*recipe: Any) -> Any:
+def _new_instance(*recipe: Any) -> object:
     return object.__new__(_restore_class(*recipe))

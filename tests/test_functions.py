@@ -1,6 +1,8 @@
 """What `autocast` converts, and what it leaves alone."""
 
+import dataclasses
 import functools
+import pickle
 import traceback
 
 import flax.linen as nn
@@ -237,3 +239,51 @@ def test_a_repeated_eager_gradient_compiles_nothing():
     with counting_compilations() as jitted:
         jax.jit(step)(W, X)
     assert jitted  # the control: a new function has to be compiled
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Convolving:
+    kernel: jax.Array
+
+    def twice(self, x):
+        return self(self(x))
+
+    def __call__(self, x):
+        return jax.lax.conv(x, self.kernel, (1,), "SAME")
+
+
+WRAPPERS = pytest.mark.parametrize(
+    ("wrap", "dtype"),
+    [(mpjax.full_precision, "f32"), (mpjax.autocast(policy="mixed_float16"), "f16")],
+)
+
+
+@WRAPPERS
+def test_a_callable_pytree_keeps_its_leaves_paths_and_attributes(wrap, dtype):
+    plain, x = Convolving(normal(0, 8, 8, 3).astype(jnp.bfloat16)), normal(1, 2, 8, 5)
+    layer = pickle.loads(pickle.dumps(jax.tree.map(jnp.copy, wrap(plain))))
+    assert jax.tree.leaves_with_path(layer)[0][0] == jax.tree.leaves_with_path(plain)[0][0]
+    assert isinstance(layer, Convolving) and layer.kernel.dtype == jnp.bfloat16
+    assert operand_dtypes(lambda layer: layer.twice(x), layer) == [dtype] * 2
+    gradient = jax.grad(lambda layer: jnp.mean(layer(x) ** 2))
+    assert relative_error(gradient(layer), gradient(Convolving(jnp.float32(plain.kernel)))) < 1e-2
+
+
+@WRAPPERS
+def test_a_wrapped_nnx_layer_stays_in_its_model(wrap, dtype):
+    class Model(nnx.Module):
+        def __init__(self, wrap, rngs):
+            self.layer = wrap(
+                nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs))
+            )
+
+    @nnx.jit
+    def step(model):
+        return nnx.grad(lambda model: jnp.mean(model.layer(normal(0, 16, 8)) ** 3))(model)
+
+    model, plain = Model(wrap, nnx.Rngs(0)), Model(lambda layer: layer, nnx.Rngs(0))
+    assert relative_error(step(model), step(plain)) < 1e-2
+    assert relative_error(*(nnx.state(each, nnx.BatchStat) for each in (model, plain))) < 1e-4
+    model.eval()
+    assert model.layer.layers[1].use_running_average

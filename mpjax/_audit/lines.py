@@ -6,13 +6,12 @@ import sysconfig
 import traceback
 from typing import NamedTuple
 
-import flax
 from jax.extend.core import JaxprEqn
 
+from mpjax import _frameworks
 from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs.regions import Region
 
-_FLAX = os.path.dirname(flax.__file__) + os.sep
 _MPJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -24,11 +23,12 @@ class Location(NamedTuple):
 
 def locate(eqn: JaxprEqn, region: Region) -> Location:
     line = library = None
+    frameworks = _frameworks.folders()
     for file, number in jax_internals.source_lines(eqn):
-        if not _is_installed(file):
+        if not (_is_installed(file) or file.startswith(frameworks)):
             line = _shortened(file, number)
             break
-        if library is None and not file.startswith(_FLAX):
+        if library is None and not file.startswith(frameworks):
             library = _shortened(file, number)
     if line is None or library is None:
         line = line or library or _caller()
@@ -46,7 +46,7 @@ def _caller() -> str:
 @functools.lru_cache(maxsize=1024)
 def _is_installed(file: str) -> bool:
     in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return in_packages or file.startswith((_FLAX, _MPJAX, _STANDARD_LIBRARY, "<frozen"))
+    return in_packages or file.startswith((_MPJAX, _STANDARD_LIBRARY, "<frozen"))
 
 
 def _shortened(file: str, number: int) -> str:

@@ -4,28 +4,25 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 
-from mpjax import _callables, _objects
-from mpjax._boundary import call, region
+from mpjax import _frameworks, _objects
+from mpjax._boundary import call
 from mpjax._boundary.arguments import data_in
-from mpjax._compat import flax_internals, jax_internals
+from mpjax._callables import Callee
+from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import FLOAT32, is_array, is_float, widen
+from mpjax._dtypes import FLOAT32, PyTree, is_array, is_float, widen
 from mpjax._engine.jaxprs import calls, equations, kinds, regions
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.walk import Context, Pass, Rewritten, Walk
-from mpjax._linen import methods as linen_methods
-from mpjax._nnx import wrap as nnx_wrap
-from mpjax._nnx_graph import Copier, nodes
 from mpjax._rules import Rules
+from mpjax._trees import Args, Function, Kwargs
 
 _UNREADABLE = jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, AttributeError
 
@@ -34,7 +31,7 @@ class Run(NamedTuple):
     """A jaxpr to evaluate, which nothing will differentiate by its own rules again."""
 
     jaxpr: AnyJaxpr
-    args: Sequence[Any]
+    args: Sequence[jax.Array]
     results: Sequence[int]  # the outputs that count
 
 
@@ -43,7 +40,7 @@ class Program:
     jaxpr: AnyJaxpr  # it takes no arguments: all arrays are constants
     results: Sequence[int]  # the outputs that the function returns. The others are state
     has_loss: bool  # the first result
-    weights: Sequence[Any]  # the constants with respect to which gradients are taken
+    weights: Sequence[jax.Array]  # the constants with respect to which gradients are taken
     context: Context  # for derivative rules, which JAX traces only when it needs them
 
     def rewritten(self, passes: Sequence[Pass]) -> Rewritten:
@@ -58,8 +55,8 @@ class Program:
     def backward(self) -> Run:
         """The gradients of the weights. Its one argument is the loss scale."""
 
-        def gradients(scale: Any, weights: Sequence[Any]) -> list[Any]:
-            def loss(weights: Sequence[Any]) -> Any:
+        def gradients(scale: jax.Array, weights: Sequence[jax.Array]) -> list[jax.Array]:
+            def loss(weights: Sequence[jax.Array]) -> jax.Array:
                 new = dict(zip(map(id, self.weights), weights, strict=True))
                 consts = [new.get(id(old), old) for old in jax_internals.consts_of(self.jaxpr)]
                 return scale * widen(self._results_on(consts)[0])
@@ -76,8 +73,8 @@ class Program:
         varied = [n for n, x in enumerate(jax_internals.consts_of(self.jaxpr)) if id(x) in weights]
         sizes = {}
 
-        def measure(*consts: Any) -> list[Any]:
-            def floats(new: dict[int, Any]) -> list[Any]:
+        def measure(*consts: jax.Array) -> list[jax.Array]:
+            def floats(new: dict[int, PyTree]) -> list[jax.Array]:
                 results = self._results_on([new.get(n, old) for n, old in enumerate(consts)])
                 return list(filter(is_float, results))
 
@@ -92,7 +89,7 @@ class Program:
             jax_internals.trace_on_types(measure, [var.aval for var in body.constvars], body)
         return sum(sizes.values())
 
-    def _results_on(self, consts: Sequence[Any]) -> list[Any]:
+    def _results_on(self, consts: Sequence[jax.Array]) -> list[jax.Array]:
         outputs = jax_internals.evaluate(self.jaxpr, consts=consts)
         return [outputs[n] for n in self.results]
 
@@ -100,19 +97,21 @@ class Program:
 class Subject:
     """A function and its arguments, to be traced as often as needed. Nothing is changed."""
 
-    def __init__(self, fn: Any, args: Any, kwargs: Any) -> None:
-        inputs = region.map_arrays(nnx_wrap.with_paths, (_callables.split(fn), args, kwargs))
+    def __init__(self, fn: Function, args: Args, kwargs: Kwargs) -> None:
+        inputs = Callee.of(fn), args, kwargs
+        for adapter in _frameworks.adapters():
+            inputs = _frameworks.map_arrays(adapter.with_paths, inputs)
         self._abstract = _leaves(inputs, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
         # A NumPy array would become a new constant at each use, and have no one gradient.
         self._inputs = _mapped(lambda x: jnp.asarray(x) if is_float(x) else x, inputs)
         self._weights = _weights_among(self._inputs)
         try:
-            self.marked = self._trace(marking)
+            self.marked = self._trace(_marking)
         except _UNREADABLE:
             if self.is_abstract:
                 raise
             self._inputs, self._weights = inputs, []  # the function reads their values itself
-            self.marked = self._trace(marking)
+            self.marked = self._trace(_marking)
         self.marked = dataclasses.replace(
             self.marked, weights=_weights_of(self.marked, self._inputs)
         )
@@ -133,16 +132,16 @@ class Subject:
         """As it would run outside `audit`, perhaps with more rules than its models have."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "mpjax (found|runs)")  # the report says it all
-            real = self._trace(lambda: _converting(rules))
+            real = self._trace(lambda: _inspecting(rules))
         return dataclasses.replace(real, weights=self.marked.weights)
 
     def _trace(self, context: Context) -> Program:
         # As tracers they are operands of each jitted helper that closes over them.
         lifted = list({id(x): x for x in (*self._weights, *self._abstract)}.values())
-        values: dict[int, Any] = {}
-        traced: list[Any] = []
+        values: dict[int, PyTree] = {}
+        traced: list[PyTree] = []
 
-        def with_tracers(*tracers: Any) -> None:
+        def with_tracers(*tracers: jax.Array) -> None:
             by_id = dict(zip(map(id, lifted), tracers, strict=True))
             values.update(zip(map(id, tracers), lifted, strict=True))
             inputs = _mapped(lambda leaf: by_id.get(id(leaf), leaf), self._inputs)
@@ -150,7 +149,8 @@ class Subject:
 
         with jax.check_tracer_leaks(False):
             jax.make_jaxpr(with_tracers)(*lifted)
-        jaxpr, (results, has_loss), outputs, _ = traced
+        trace, (results, has_loss), _ = traced
+        jaxpr, outputs = trace.jaxpr, trace.outputs
         consts = [values.get(id(const), const) for const in jax_internals.consts_of(jaxpr)]
         places = {id(output): n for n, output in enumerate(outputs)}
         closed = ClosedJaxpr(jax_internals.body_of(jaxpr), consts)
@@ -158,76 +158,58 @@ class Subject:
 
 
 @contextlib.contextmanager
-def marking() -> Iterator[None]:
-    with regions.inspecting(), regions.deferring(), linen_methods.intercepting():
+def _inspecting(rules: Rules = ()) -> Iterator[None]:
+    adapters = _frameworks.adapters()
+    with regions.inspecting(rules), _frameworks.entering(a.marking_paths() for a in adapters):
         yield
 
 
 @contextlib.contextmanager
-def _converting(rules: Rules) -> Iterator[None]:
-    with regions.inspecting(rules), nn.intercept_methods(_mark_path):
+def _marking() -> Iterator[None]:
+    with regions.deferring(), _inspecting():
         yield
 
 
-def _mark_path(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    """For Linen modules under no `with_policy`. Our own interceptor would change how they run."""
-    if context.module.scope is None or linen_methods.current_position() is not None:
-        return method(*args, **kwargs)
-    with regions.mark_path("/".join(context.module.path)):
-        return method(*args, **kwargs)
-
-
-def _call(callee: Any, args: Any, kwargs: Any) -> tuple[list[Any], bool]:
+def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], bool]:
     """The arrays in the function's result, each an output of its own, and whether one is a loss."""
-    result = _callables.join(callee)(*args, **kwargs)
-    arrays: list[Any] = []
-    for leaf in jax.tree.leaves(result, flax_internals.is_nnx_object):
+    result = callee.joined()(*args, **kwargs)
+    arrays: list[PyTree] = []
+    for leaf in jax.tree.leaves(result, _frameworks.is_lent):
         arrays += _objects.Search([leaf], is_array, data_in).targets.values()
     numbers = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
     first = result[0] if isinstance(result, tuple | list) and result else result
     return list(map(jnp.copy, numbers)), is_float(first) and first.shape == ()
 
 
-def _mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """With copies of the NNX objects, in which what was shared stays so."""
-    done: dict[int, Any] = {}
+def _mapped(fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """A leaf that stands twice is mapped once."""
+    done: dict[int, PyTree] = {}
 
-    def once(leaf: Any) -> Any:
+    def once(leaf: PyTree) -> PyTree:
         return (done.get(id(leaf)) or done.setdefault(id(leaf), (fn(leaf), leaf)))[0]
 
-    def variable(old: Any) -> Any:
-        return flax_internals.copy_variable(old, jax.tree.map(once, old.get_raw_value()))
-
-    copier = Copier(variable, array=once)
-    return region.map_arrays(
-        lambda x: (copier if flax_internals.is_nnx_object(x) else once)(x), tree
-    )
+    return _frameworks.map_state(once, tree)
 
 
-def _leaves(tree: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    _mapped(note, tree)
+def _leaves(tree: PyTree, is_wanted: Callable[[PyTree], bool]) -> list[jax.Array]:
+    found: list[PyTree] = []
+    _mapped(lambda leaf: found.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
     return list(filter(is_wanted, found))
 
 
-def _is_floating(leaf: Any) -> bool:
+def _is_floating(leaf: PyTree) -> bool:
     is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
     return jnp.issubdtype(leaf.dtype, jnp.floating) if is_abstract else is_float(leaf)
 
 
-def _weights_among(inputs: Any) -> list[Any]:
-    """Those that `nnx.grad` or `jax.grad` would take: the Params, or the first argument's."""
-    params = [node for node in nodes(inputs) if isinstance(node, nnx.Param)]
+def _weights_among(inputs: PyTree) -> list[jax.Array]:
+    """Those that would be differentiated: a framework's parameters, or the first argument's."""
+    params = [each.value for each in _frameworks.variables(inputs) if each.is_parameter]
     _, args, kwargs = inputs
     return next(filter(None, (_leaves(x, _is_floating) for x in (params, *args, kwargs))), [])
 
 
-def _weights_of(program: Program, inputs: Any) -> list[Any]:
+def _weights_of(program: Program, inputs: PyTree) -> list[PyTree]:
     """A model that the function closes over, or takes later, has its parameters marked."""
     body, consts = jax_internals.body_of(program.jaxpr), jax_internals.consts_of(program.jaxpr)
     marked = _marked_inputs(body)

@@ -2,33 +2,38 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from mpjax import _objects
-from mpjax._compat import flax_internals, jax_internals
-from mpjax._compat.flax_internals import is_nnx_object
-from mpjax._dtypes import Pairs, is_array, is_half, is_tree_node, map_leaves
+from mpjax._compat import jax_internals
+from mpjax._dtypes import PyTree, is_array, is_half
 from mpjax._engine.jaxprs import regions
+from mpjax._frameworks import is_bound, is_lent
+from mpjax._trees import Pairs, is_tree_node, map_leaves
 
 
 class Arguments:
     """`lent` is `tree` with `fn` applied to its leaves. Containers that this changes are copies."""
 
     def __init__(
-        self, fn: Callable[[Any], Any], tree: Any, pairs: Pairs | None = None, callee: Any = None
+        self,
+        fn: Callable[[PyTree], object],
+        tree: PyTree,
+        pairs: Pairs | None = None,
+        callee: object = None,
+        is_leaf: Callable[[object], bool] = is_lent,
     ) -> None:
         """`fn` may record in `pairs` the containers that it copies itself."""
         self._pairs: Pairs = {} if pairs is None else pairs
-        self.lent = map_leaves(fn, tree, is_nnx_object, changed=self._pairs)
+        self.lent = map_leaves(fn, tree, is_leaf, changed=self._pairs)
         self._originals = {id(copy): original for original, copy in self._pairs.values()}
         self._copies = [copy for _, copy in self._pairs.values() if _is_container(copy)]
         self.containers = {id(copy): self._originals[id(copy)] for copy in self._copies}
         self._before = _objects.Snapshot(self._copies, self._data_in)
         self._given = [tree, callee]
         has_halves = any(is_half(original) for original, _ in self._pairs.values())
-        found = _objects.reachable(self._given, _outside_linen) if has_halves else ()
+        found = _objects.reachable(self._given, _outside_running_models) if has_halves else ()
         self._existing = {id(value): value for value, _ in found}
 
     def write_back(self) -> None:
@@ -44,17 +49,17 @@ class Arguments:
         """Puts the originals where the call left copies, in the holders that were not copied."""
         if self._originals:
             search = _objects.Search(
-                self._given, lambda x: id(x) in self._originals, _outside_linen
+                self._given, lambda x: id(x) in self._originals, _outside_running_models
             )
             search.replace(self._originals)
 
-    def _data_in(self, value: Any) -> _objects.Contents:
+    def _data_in(self, value: object) -> _objects.Contents:
         return _objects.contents(value) if id(value) in self.containers else data_in(value)
 
-    def _written(self, copy: Any, original: Any, changed: set[int]) -> _objects.Contents:
+    def _written(self, copy: object, original: object, changed: set[int]) -> _objects.Contents:
         old, lent, now = _objects.contents(original), self._before.of(copy), _objects.contents(copy)
 
-        def is_written(key: _objects.Key, value: Any) -> bool:
+        def is_written(key: _objects.Key, value: object) -> bool:
             if key not in lent or lent[key] is not value:
                 return True
             # A pytree of the user's may have put its leaves into new containers of its own.
@@ -68,10 +73,12 @@ class Arguments:
             if key in old or is_written(key, value)
         }
 
-    def _overwritten(self, holder: Any, old: _objects.Contents, now: _objects.Contents) -> Any:
+    def _overwritten(
+        self, holder: object, old: _objects.Contents, now: _objects.Contents
+    ) -> _objects.Contents:
         return overwritten(holder, old, {k: self._originals.get(id(x), x) for k, x in now.items()})
 
-    def returned(self, new: Any, old: Any) -> Any:
+    def returned(self, new: PyTree, old: PyTree) -> PyTree:
         """What the caller gets for a value that the call has put in the place of `old`."""
         if id(new) in self._originals:
             return self._originals[id(new)]
@@ -84,13 +91,15 @@ class Arguments:
         return regions.stored(new, old.dtype) if is_over_half else new
 
 
-def _may_be_computed(value: Any) -> bool:
+def _may_be_computed(value: object) -> bool:
     """In a trace, a concrete array can only have been moved, perhaps from a global."""
     is_traced = regions.mode().deferred and not jax_internals.is_eager()
     return not is_traced or isinstance(value, jax.core.Tracer)
 
 
-def overwritten(holder: Any, old: _objects.Contents, now: _objects.Contents) -> _objects.Contents:
+def overwritten(
+    holder: object, old: _objects.Contents, now: _objects.Contents
+) -> _objects.Contents:
     """`old`, or nothing if a sequence has shifted so that its indices say nothing of dtypes."""
     if not isinstance(holder, list | tuple | collections.deque):
         return old
@@ -99,19 +108,18 @@ def overwritten(holder: Any, old: _objects.Contents, now: _objects.Contents) -> 
     return old if all(_dtypes_in(x) == _dtypes_in(before) for x, before in moved) else {}
 
 
-def _dtypes_in(value: Any) -> list[Any]:
+def _dtypes_in(value: object) -> list[object]:
     return [x.dtype for x, _ in _objects.reachable(value, data_in) if is_array(x)]
 
 
-def _is_container(value: Any) -> bool:
-    return not is_nnx_object(value) and is_tree_node(value)
+def _is_container(value: object) -> bool:
+    return not is_lent(value) and is_tree_node(value)
 
 
-def _outside_linen(value: Any) -> _objects.Contents:
-    is_linens = flax_internals.is_flax_object(value) and not is_nnx_object(value)
-    return {} if is_linens else _objects.contents(value)
+def _outside_running_models(value: object) -> _objects.Contents:
+    return {} if is_bound(value) else _objects.contents(value)
 
 
-def data_in(value: Any) -> _objects.Contents:
-    is_closed = flax_internals.is_flax_object(value) or not _objects.is_data(value)
+def data_in(value: object) -> _objects.Contents:
+    is_closed = is_lent(value) or is_bound(value) or not _objects.is_data(value)
     return {} if is_closed else _objects.contents(value)

@@ -1,57 +1,54 @@
-"""Tracing a call and writing back what it changed: one sequence for functions, Linen and NNX.
+"""Tracing a call and writing back what it changed: one sequence for functions and all frameworks.
 
-Inside the trace, the call runs on lent NNX objects. Every array of the trace that can then be
-reached from its result, its inputs or Linen's variables becomes an output of the jaxpr. Afterwards
+Inside the trace, the call runs on state that the frameworks lend. Every array of the trace that can
+then be reached from its result, its inputs or that state becomes an output of the jaxpr. Afterwards
 each is replaced by its value where it stands, so results and arguments need not be pytrees.
 """
 
 import contextlib
+import functools
 import inspect
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeVar
 
-import flax.linen as nn
 import jax
 import jmp
-from flax import nnx
 
-from mpjax import _objects
+from mpjax import _frameworks, _objects
 from mpjax._boundary import arguments, widening
-from mpjax._boundary.loan import Choice, Loan
-from mpjax._boundary.scopes import ScopeWatcher
-from mpjax._compat import flax_internals, jax_internals
-from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import is_half
+from mpjax._compat import jax_internals
+from mpjax._dtypes import PyTree, is_half
 from mpjax._engine import convert
 from mpjax._engine.jaxprs import regions, tracing
 from mpjax._engine.walk import Context
-from mpjax._policy import FLOAT32_POLICY
+from mpjax._frameworks import Loan
+from mpjax._trees import Args, Function, Pairs
 
-Function = Callable[..., Any]
+T = TypeVar("T")
 
 
 def converted(
     fn: Function,
-    inputs: Sequence[Any],
+    inputs: Args,
     policy: jmp.Policy,
     *,
     context: Context = contextlib.nullcontext,
     repair: str = "",
-) -> Any:
+) -> PyTree:
     """Returns `fn(*inputs)`, with every region that it marks converted.
 
     Args:
       fn: runs the model. It must take all that is the user's through `inputs`.
       inputs: the user's function or module, and its arguments.
-      policy: says whether NNX objects that have no policy of their own are widened.
+      policy: says whether lent objects that have no policy of their own are widened.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
     """
     calls: list[_Call] = []
 
-    def attempt() -> Any:
+    def attempt() -> PyTree:
         call, resume = _Call(fn, inputs, policy), widening.current_attempt()
         calls[:] = [call]
 
@@ -65,107 +62,116 @@ def converted(
         return call.finish(values)
 
     return widening.trying_half_state(
-        attempt, inputs, is_traced=lambda: any(call.has_returned for call in calls)
+        attempt, inputs, is_traced=lambda: any(call.results for call in calls)
     )
 
 
-def inspected(fn: Function, inputs: Sequence[Any], context: Context) -> tuple[AnyJaxpr, Any, Any]:
-    """The jaxpr of a call, its abstract result, and its outputs. Nothing is changed."""
+def inspected(fn: Function, inputs: Args, context: Context) -> tuple[tracing.Traced, PyTree]:
+    """The trace of a call, and its abstract result. Nothing is changed."""
 
-    def attempt() -> Any:
-        call = _Call(fn, inputs, FLOAT32_POLICY, widens=lambda *_: False)
+    def attempt() -> tuple[tracing.Traced, PyTree]:
+        call = _Call(fn, inputs, None)
         with _undone_on_error(call.undo), context():
             traced = tracing.trace(call.in_trace)
         call.undo()
-        return traced.jaxpr, call.result, traced.outputs
+        return traced, call.results[0]
 
     return widening.trying_half_state(attempt, inputs)
 
 
-def untraced(fn: Callable[[], Any], inputs: Sequence[Any]) -> Any:
+def untraced(fn: Callable[[], T], inputs: Args) -> T:
     """`fn()`, for a call that converts nothing, but may have to try its half arrays another way."""
 
-    def attempt() -> Any:
+    def attempt() -> T:
         with undoing_errors(inputs):
             return fn()
 
     return widening.trying_half_state(attempt, inputs, runs=True)
 
 
-def undoing_errors(inputs: Sequence[Any]) -> AbstractContextManager[None]:
+def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
     """Puts the inputs back as they are now, if an error is raised."""
     return _undone_on_error(_objects.Snapshot(inputs, _may_be_written).restore)
 
 
-def on_loan(
-    fn: Function, inputs: Sequence[Any], policy: jmp.Policy, widens: Choice | None = None
-) -> Any:
-    """`fn(*inputs)` on lent NNX objects, at the current trace level."""
-    loan = Loan(policy, widens)
-    results = [fn(*loan.lend(inputs))]
-    if loan.originals:
-        loan.collect()
-        roots = [results, inputs, loan.changes]
-        search = _objects.Search(roots, lambda x: id(x) in loan.originals, _may_hold_arrays)
+def on_loan(fn: Function, inputs: Args, policy: jmp.Policy | None) -> PyTree:
+    """`fn(*inputs)` on lent objects, at the current trace level."""
+    return with_loans(fn, inputs, _loans(inputs, policy, is_traced=False))
+
+
+def with_loans(fn: Function, inputs: Args, loans: Sequence[Loan]) -> PyTree:
+    results: list[PyTree] = []
+    originals, written = _run(fn, inputs, loans, results)
+    if originals:
+        roots = [results, inputs, written]
+        search = _objects.Search(roots, lambda x: id(x) in originals, _frameworks.contents)
         _require_open(search)
-        search.replace(loan.originals)
-        loan.take_back()
+        search.replace(originals)
+        for loan in loans:
+            loan.take_back()
     return results[0]
 
 
+def _loans(inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> list[Loan]:
+    return [each.loan(inputs, policy, is_traced=is_traced) for each in _frameworks.adapters()]
+
+
+def _run(
+    fn: Function, inputs: Args, loans: Sequence[Loan], results: list[PyTree]
+) -> tuple[dict[int, object], list[object]]:
+    """Adds the result to a list. Returns the original of each copy, and what holds the writes."""
+    pairs: Pairs = {}
+
+    def lend(leaf: object) -> object:
+        return functools.reduce(lambda value, loan: loan.lend(value, pairs), loans, leaf)
+
+    lent = arguments.Arguments(lend, inputs, pairs)
+    with _frameworks.entering(loan.running() for loan in loans):
+        results.append(fn(*lent.lent))
+    lent.write_back()
+    originals = lent.containers | {key: x for loan in loans for key, x in loan.originals.items()}
+    return originals, [loan.collect(lent.returned) for loan in loans]
+
+
 class _Call:
-    def __init__(
-        self, fn: Function, inputs: Sequence[Any], policy: jmp.Policy, widens: Choice | None = None
-    ) -> None:
-        self._fn, self._inputs, self._policy = fn, inputs, policy
-        self._loan = Loan(policy, widens)
-        self._scopes = ScopeWatcher(x for x in inputs if isinstance(x, nn.Module))
+    def __init__(self, fn: Function, inputs: Args, policy: jmp.Policy | None) -> None:
+        self._fn, self._inputs = fn, inputs
+        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
+        self._loans = _loans(inputs, policy, is_traced=True)
         self._before = _objects.Snapshot(inputs, _may_be_written)
-        self._results: list[Any] = []
+        self.results: list[PyTree] = []  # one, once the model's code has returned
 
-    @property
-    def has_returned(self) -> bool:
-        return bool(self._results)
-
-    @property
-    def result(self) -> Any:
-        return self._results[0]
-
-    def in_trace(self) -> list[Any]:
+    def in_trace(self) -> list[jax.Array]:
         """Runs the call, and returns the arrays that outlive it, those of its result first."""
-        trace, loan = jax_internals.current_trace(), self._loan
-        with self._scopes.watching():
-            self._results.append(self._fn(*loan.lend(self._inputs)))
-        loan.collect()
-        keeps_dtypes = widening.is_asked_by(self._policy)
-        variables = self._scopes.written(keep_dtypes=keeps_dtypes)
-        for holder in self._before.changed() if keeps_dtypes else ():
+        trace, loans = jax_internals.current_trace(), self._loans
+        originals, written = _run(self._fn, self._inputs, loans, self.results)
+        for holder in self._before.changed() if self._keeps_dtypes else ():
             _store_over_halves(holder, self._before.of(holder))
         self._search = search = _objects.Search(
-            [self._results, self._inputs, loan.changes, variables, flax_internals.interceptors()],
-            lambda x: jax_internals.belongs_to(x, trace) or id(x) in loan.originals,
-            lambda x: {} if self._scopes.accounts_for(x) else _may_hold_arrays(x),
+            [self.results, self._inputs, written],
+            lambda x: jax_internals.belongs_to(x, trace) or id(x) in originals,
+            lambda x: (
+                {} if any(loan.accounts_for(x) for loan in loans) else _frameworks.contents(x)
+            ),
         )
         _require_open(search)
-        self._created = list(filter(flax_internals.belongs_to_this_trace, search.others))
-        self._tracers = [x for key, x in search.targets.items() if key not in loan.originals]
+        for loan in loans:
+            loan.note_reached(search.others)
+        self._originals = originals
+        self._tracers = [x for key, x in search.targets.items() if key not in originals]
         return list(self._tracers)
 
-    def finish(self, values: Sequence[Any]) -> Any:
+    def finish(self, values: Sequence[jax.Array]) -> PyTree:
         by_id = dict(zip(map(id, self._tracers), values, strict=True))
-        clones = self._loan.cloned_values(self._created)
-        self._search.replace(by_id | self._loan.originals)
-        self._scopes.store()
-        for item in self._created:
-            flax_internals.move_to_this_trace(item)
-        for variable, stored in clones:
-            variable.set_raw_value(stored)
-        self._loan.take_back()
-        return self.result
+        self._search.replace({**by_id, **self._originals})
+        for loan in self._loans:
+            loan.take_back()
+        return self.results[0]
 
     def undo(self) -> None:
         self._before.restore()
-        self._scopes.roll_back()
+        for loan in self._loans:
+            loan.roll_back()
 
 
 @contextlib.contextmanager
@@ -177,7 +183,7 @@ def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
         raise
 
 
-def _store_over_halves(holder: Any, before: _objects.Contents) -> None:
+def _store_over_halves(holder: object, before: _objects.Contents) -> None:
     """For the objects among the arguments that are no pytrees, and so were not copied."""
     now, trace = _objects.contents(holder), jax_internals.current_trace()
     for key, old in arguments.overwritten(holder, before, now).items():
@@ -186,22 +192,12 @@ def _store_over_halves(holder: Any, before: _objects.Contents) -> None:
     _objects.update(holder, now)
 
 
-def _may_hold_arrays(value: Any) -> _objects.Contents:
-    """Of a Linen module only its fields and scope, since its `setup` will run again."""
-    if not issubclass(type(value), nn.Module):
-        return _objects.contents(value)
-    own, names = vars(value), (*flax_internals.field_names(value), "scope")
-    return {(_objects.ATTRIBUTE, name): own[name] for name in names if name in own}
-
-
-def _may_be_written(value: Any) -> _objects.Contents:
-    """Without what Flax keeps, and without the callee, which may lead to a whole trainer."""
-    if issubclass(type(value), nn.Module | nnx.Pytree):
-        held = _may_hold_arrays(value).items()
-        return {key: item for key, item in held if flax_internals.is_users_attribute(key[1])}
+def _may_be_written(value: object) -> _objects.Contents:
+    """Without what a framework keeps, and without the callee, which may lead to a whole trainer."""
+    if _frameworks.is_lent(value) or _frameworks.is_bound(value):
+        return _frameworks.contents(value, users_only=True)
     is_callee = callable(value) and not inspect.isbuiltin(value)
-    is_closed = is_callee or flax_internals.is_flax_object(value) or type(value) is queue.Queue
-    return {} if is_closed else _may_hold_arrays(value)
+    return {} if is_callee or type(value) is queue.Queue else _objects.contents(value)
 
 
 def _require_open(search: _objects.Search) -> None:

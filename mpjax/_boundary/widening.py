@@ -12,22 +12,22 @@ import dataclasses
 import enum
 import functools
 import itertools
-import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import jmp
 
-from mpjax import _objects
-from mpjax._compat import flax_internals, jax_internals
+from mpjax import _frameworks, _objects
+from mpjax._compat import jax_internals
 from mpjax._context import TraceContext
-from mpjax._dtypes import HALF, DType, cast, is_float, is_half, is_tree_node, map_leaves, widen
+from mpjax._dtypes import HALF, DType, PyTree, cast, is_float, is_half, widen
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
+from mpjax._trees import is_tree_node, map_leaves, with_leaves
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
@@ -102,7 +102,7 @@ _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideSta
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _met = contextvars.ContextVar[_Met]("met")
-_widened_by_grad = contextvars.ContextVar[dict[int, tuple[Any, DType]]]("widened_by_grad")
+_widened_by_grad = contextvars.ContextVar[dict[int, tuple[jax.Array, DType]]]("widened_by_grad")
 
 
 def is_asked_by(policy: jmp.Policy) -> bool:
@@ -115,12 +115,12 @@ def is_on() -> bool | None:
     return _is_on.value
 
 
-def under(policy: jmp.Policy) -> AbstractContextManager[Any]:
+def under(policy: jmp.Policy) -> AbstractContextManager[object]:
     _met.get(_Met()).keep |= not is_asked_by(policy)
     return _is_on(is_asked_by(policy))
 
 
-def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[Any], Any]:
+def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
     """What gives each input as the model is to see it. Call it before the policy begins."""
     if not is_asked_by(policy):
         return functools.partial(of_parameter, widens=False)
@@ -128,7 +128,7 @@ def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[Any], Any]:
     inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
     rank = _Inputs.OUTERMOST if is_on() is None else inner
 
-    def of_input(leaf: Any) -> Any:
+    def of_input(leaf: PyTree) -> PyTree:
         if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
             met.widened_for_float32 = True
         elif is_half(leaf):
@@ -145,7 +145,7 @@ def note_parameter(was_widened: bool) -> None:
     _met.get(_Met()).widened |= was_widened
 
 
-def of_parameter(leaf: Any, widens: bool) -> Any:
+def of_parameter(leaf: PyTree, widens: bool) -> PyTree:
     """A parameter as the model is to see it."""
     if widens:
         note_parameter(is_half(leaf))
@@ -155,7 +155,7 @@ def of_parameter(leaf: Any, widens: bool) -> Any:
 
 
 @contextlib.contextmanager
-def done_by_grad(leaves: list[tuple[Any, DType]]) -> Iterator[None]:
+def done_by_grad(leaves: list[tuple[jax.Array, DType]]) -> Iterator[None]:
     """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
     token = _widened_by_grad.set({**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
     try:
@@ -164,7 +164,7 @@ def done_by_grad(leaves: list[tuple[Any, DType]]) -> Iterator[None]:
         _widened_by_grad.reset(token)
 
 
-def of_state(leaf: Any, widens: bool, owner: Any) -> Any:
+def of_state(leaf: PyTree, widens: bool, owner: object) -> PyTree:
     """An array of a module's state as the model is to see it."""
     if not is_half(leaf):
         return leaf
@@ -175,33 +175,49 @@ def of_state(leaf: Any, widens: bool, owner: Any) -> Any:
     return widen(leaf) if state is _WideState.ALL else leaf
 
 
-def _has_half_dtype(module: Any) -> bool:
+def read_parameters(tree: PyTree) -> PyTree:
+    """As the running policy is to see them, and marked."""
+    widens = is_on() is not False
+    return map_leaves(lambda leaf: regions.as_parameters(of_parameter(leaf, widens)), tree)
+
+
+def read_state(tree: PyTree, owner: object) -> PyTree:
+    if not any(map(is_half, jax.tree.leaves(tree))):
+        return tree
+    return map_leaves(lambda leaf: of_state(leaf, bool(is_on()), owner), tree)
+
+
+def written_state(old: PyTree, new: PyTree, owner: object) -> PyTree:
+    """`new` as it is to be stored in the place of `old`."""
+    halves = [leaf for leaf in jax.tree.leaves(old) if is_half(leaf)]
+    was_widened = halves and (is_on() or not is_half(read_state(halves[0], owner)))
+    return stored_like(old, new) if was_widened else new
+
+
+def _has_half_dtype(module: object) -> bool:
     dtype = getattr(module, "__dict__", {}).get("dtype")
     return str(getattr(dtype, "__name__", dtype)) in ("bfloat16", "float16")
 
 
-def stored_like(old: Any, new: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+def stored_like(
+    old: PyTree, new: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> PyTree:
     """The new value of some state in the old one's dtypes. What has only moved is not cast."""
     if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
         return new
     own = set(map(id, jax.tree.leaves(old, is_leaf)))
 
-    def store(before: Any, after: Any) -> Any:
+    def store(before: PyTree, after: PyTree) -> PyTree:
         casts = is_float(before) and id(after) not in own
         return regions.stored(after, before.dtype) if casts else after
 
-    news = jax.tree.leaves(new, is_leaf)
-    stored = list(map(store, jax.tree.leaves(old, is_leaf), news))
-    if all(map(operator.is_, stored, news)):
-        return new
-    # `unflatten` would sort mappings. Each place gets a marker, as an array may stand in several.
-    places = map_leaves(lambda _: object(), new, is_leaf)
-    return map_leaves(dict(zip(jax.tree.leaves(places), stored, strict=True)).get, places)
+    stored = map(store, jax.tree.leaves(old, is_leaf), jax.tree.leaves(new, is_leaf))
+    return with_leaves(new, list(stored), is_leaf)
 
 
 def trying_half_state(
     trace: Callable[[], T],
-    inputs: Any = (),
+    inputs: object = (),
     *,
     is_traced: Callable[[], bool] = lambda: False,
     runs: bool = False,
@@ -240,7 +256,7 @@ def trying_half_state(
     raise errors[0]
 
 
-def may_repeat(error: Exception, inputs: Any, *, runs: bool) -> bool:
+def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
     """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
     if isinstance(error, _HOPELESS):
         return False
@@ -263,12 +279,12 @@ def _add_notes(error: Exception, notes: list[str]) -> None:
             error.add_note(note)
 
 
-def _given(value: Any) -> _objects.Contents:
-    is_open = is_tree_node(value) or flax_internals.is_nnx_object(value)
+def _given(value: object) -> _objects.Contents:
+    is_open = is_tree_node(value) or _frameworks.is_lent(value)
     return _objects.contents(value) if is_open else {}
 
 
-def current_attempt() -> Callable[[], AbstractContextManager[Any]]:
+def current_attempt() -> Callable[[], AbstractContextManager[object]]:
     """A context that resumes it, for derivative rules that JAX traces later."""
     attempt, met = _attempt.value, _met.get(_Met())
 

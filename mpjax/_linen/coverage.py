@@ -7,16 +7,16 @@ import inspect
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import flax.linen as nn
 import jax
 
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
-from mpjax._dtypes import map_leaves
+from mpjax._dtypes import PyTree
 from mpjax._linen.lineage import Step, is_within
 from mpjax._rules import Path
+from mpjax._trees import map_leaves
 
 
 @dataclasses.dataclass
@@ -71,7 +71,7 @@ def _seen_inside(step: Step, fields: int) -> set[Step]:
 def _described(module: nn.Module, known: dict[int, int]) -> int:
     """Equal for modules of one class with equal fields, which need not be hashable."""
 
-    def field(value: Any) -> Any:
+    def field(value: object) -> object:
         return _described(value, known) if isinstance(value, nn.Module) else value
 
     if id(module) not in known:
@@ -103,10 +103,9 @@ def check(owner: nn.Module, rules: _rules.Rules, log: Sightings, *, is_whole_cal
     """Raises if a rule can match nothing in `owner`, counting the parts that did not run."""
     steps, ran = _steps(owner, log), {step.path for step in log.ran}
     if not owner.is_initializing():
-        # In `apply`, a branch not taken may hide the only module of a class.
-        rules = tuple(rule for rule in rules if isinstance(rule[0], str))
+        rules = _rules.patterns(rules)
     depth = len(owner.path)
-    modules: set[tuple[Path, Any]] = {
+    modules: set[tuple[Path, type | None]] = {
         (path[depth:], cls) for path, cls in steps if is_within(path, owner.path)
     }
     if not _rules.unmatched(rules, modules):
@@ -120,17 +119,17 @@ def check(owner: nn.Module, rules: _rules.Rules, log: Sightings, *, is_whole_cal
             unopened.append("/".join(path) + "/")
     for selector in _rules.unmatched(rules, modules):
         if not any(_may_match_below(selector, prefix, is_whole_call) for prefix in unopened):
-            raise _rules.unmatched_error(selector, type(owner), modules)
+            raise _rules.unmatched_error(selector, type(owner).__name__, modules)
 
 
-def _module_paths(tree: Any, path: Path = ()) -> Iterator[Path]:
+def _module_paths(tree: PyTree, path: Path = ()) -> Iterator[Path]:
     for name, value in tree.items():
         if isinstance(value, Mapping):
             yield (*path, name)
             yield from _module_paths(value, (*path, name))
 
 
-def _declared(owner: Any) -> list[Step]:
+def _declared(owner: PyTree) -> list[Step]:
     """The modules that `setup` makes, at any depth, with their paths from `owner`."""
     found: list[Step] = []
 
@@ -154,10 +153,11 @@ def _declared_descendants(module: nn.Module) -> Iterator[nn.Module]:
 
 def _may_build_modules(cls: type) -> bool:
     cls = _subclasses.original(cls)
-    leaf_layers = ("linear", "normalization", "stochastic", "activation")
-    if cls.__module__ in {f"flax.linen.{name}" for name in leaf_layers}:
+    if cls in flax_internals.LEAF_LAYERS:
         return False
-    return any(hasattr(value, "compact") for base in cls.__mro__ for value in vars(base).values())
+    return any(
+        map(flax_internals.is_compact, (x for base in cls.__mro__ for x in vars(base).values()))
+    )
 
 
 def _may_match_below(selector: _rules.Selector, prefix: str, is_whole_call: bool) -> bool:

@@ -1,32 +1,32 @@
 """The stock Linen layers that need more than their policy: BatchNorm, WeightNorm, SpectralNorm."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 from flax.core.scope import Variable
+from jax.typing import DTypeLike
 
 from mpjax import _batchnorm
+from mpjax._boundary import widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import widen
+from mpjax._dtypes import PyTree, widen
+from mpjax._frameworks import Training
 from mpjax._linen import state
 from mpjax._linen.position import Position
 from mpjax._linen.shadowing import shadowing
-
-Method = Callable[..., Any]
+from mpjax._trees import Args, Function, Kwargs
 
 
 @functools.singledispatch
-def adapted(module: nn.Module, name: str, method: Method, position: Position) -> Method:
-    """The method of a module, as it is to run at a position. `_bridges` adds a case."""
+def adapted(module: nn.Module, name: str, method: Function, position: Position) -> Function:
+    """The method of a module, as it is to run at a position. `bridges` adds a case."""
     return method
 
 
 @adapted.register
-def _batch_norm(module: nn.BatchNorm, name: str, method: Method, position: Position) -> Method:
-    def run(*args: Any, **kwargs: Any) -> Any:
+def _batch_norm(module: nn.BatchNorm, name: str, method: Function, position: Position) -> Function:
+    def run(*args: object, **kwargs: object) -> PyTree:
         stored = jax.tree.leaves(module.variables.get("params", {}))
         own = [leaf.dtype for leaf in stored]
         if (module.use_scale or module.use_bias) and (not own or _is_half(module.param_dtype)):
@@ -46,14 +46,16 @@ def _batch_norm(module: nn.BatchNorm, name: str, method: Method, position: Posit
 
 @adapted.register(nn.WeightNorm)
 @adapted.register(nn.SpectralNorm)
-def _weight_norm(module: Any, name: str, method: Method, position: Position) -> Method:
+def _weight_norm(module: nn.Module, name: str, method: Function, position: Position) -> Function:
     """These two read their layer's parameters past `param`, and at `init` store the results."""
 
-    def normalise(path: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def normalise(path: PyTree, value: PyTree, *args: object, **kwargs: object) -> PyTree:
         is_parameter = path[0].key == "params"
-        return method(path, state.as_parameters(value) if is_parameter else value, *args, **kwargs)
+        return method(
+            path, widening.read_parameters(value) if is_parameter else value, *args, **kwargs
+        )
 
-    def initialise(*args: Any, **kwargs: Any) -> Any:
+    def initialise(*args: object, **kwargs: object) -> PyTree:
         with state.rounding_afterwards(module):
             return method(*args, **kwargs)
 
@@ -62,25 +64,38 @@ def _weight_norm(module: Any, name: str, method: Method, position: Position) -> 
     return initialise if name == "__call__" and module.is_initializing() else method
 
 
-def _is_half(dtype: Any) -> bool:
+def refuse_updated_statistics(
+    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+) -> PyTree:
+    module = context.module
+    if not (isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean")):
+        return method(*args, **kwargs)
+    before: object = module.get_variable("batch_stats", "mean")
+    result = method(*args, **kwargs)
+    if module.get_variable("batch_stats", "mean") is not before:
+        raise Training(f"{'/'.join(module.path)!r} updates its statistics", changes_state=False)
+    return result
+
+
+def _is_half(dtype: DTypeLike) -> bool:
     return _batchnorm.without_half(dtype) is not dtype
 
 
-class _Statistic(Variable[Any]):
+class _Statistic(Variable[PyTree]):
     """Reads as fp32, even from a checkpoint in half, and takes no value that is not finite."""
 
     @property
-    def value(self) -> Any:
+    def value(self) -> PyTree:
         return jax.tree.map(widen, Variable.value.fget(self))  # type: ignore[attr-defined]
 
     @value.setter
-    def value(self, new: Any) -> None:
+    def value(self, new: PyTree) -> None:
         kept = jax.tree.map(_batchnorm.last_finite, new, self.value)
         Variable.value.fset(self, kept)  # type: ignore[attr-defined]
 
 
-def _guarded_variable(module: nn.Module) -> Callable[..., Any]:
-    def variable(collection: str, *args: Any, **kwargs: Any) -> Any:
+def _guarded_variable(module: nn.Module) -> Function:
+    def variable(collection: str, *args: PyTree, **kwargs: PyTree) -> PyTree:
         found = type(module).variable(module, collection, *args, **kwargs)
         if collection == "batch_stats":
             found.__class__ = _Statistic

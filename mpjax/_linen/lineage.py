@@ -7,12 +7,13 @@ are in `nn.jit`'s cache key, so where paths matter each scope gets its lineage a
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
-from flax.core import freeze
+from flax.core import Scope, freeze
 
 from mpjax._compat import flax_internals
+from mpjax._dtypes import PyTree
 from mpjax._linen.shadowing import shadowing
 from mpjax._rules import Path
 
@@ -36,7 +37,7 @@ def is_within(path: Path, ancestor: Path) -> bool:
     return path[: len(ancestor)] == ancestor
 
 
-def ancestors(module: nn.Module) -> list[Any]:
+def ancestors(module: nn.Module) -> list[nn.Module]:
     """Outermost first, ending with the module itself."""
     chain = [module]
     while isinstance(chain[0].parent, nn.Module):
@@ -44,34 +45,34 @@ def ancestors(module: nn.Module) -> list[Any]:
     return chain
 
 
-def steps_to(module: Any) -> list[Step]:
+def steps_to(module: nn.Module) -> list[Step]:
     chain = ancestors(module)
     steps = [Step(each.path, type(each)) for each in chain]
-    flag = chain[0].scope.flags.get(_FLAG)
+    flag = flax_internals.scope_of(chain[0]).flags.get(_FLAG)
     if flag is not None and flag.steps[-1].path == steps[0].path:
         return flag.steps + steps[1:]
     return steps
 
 
 @contextlib.contextmanager
-def flagging_children(module: Any, note: Callable[[Step, nn.Module], None]) -> Iterator[None]:
+def flagging_children(module: nn.Module, note: Callable[[Step, nn.Module], None]) -> Iterator[None]:
     """Flags the scopes of the submodules that exist, and of those made meanwhile."""
-    scope, steps = module.scope, steps_to(module)
+    scope, steps = flax_internals.scope_of(module), steps_to(module)
 
-    def flag(child_scope: Any, child: nn.Module, above: list[Step]) -> None:
+    def flag(child_scope: Scope, child: nn.Module, above: list[Step]) -> None:
         own = [*above, Step(child_scope.path, type(child))]
         note(own[-1], child)
         child_scope.flags = freeze({**child_scope.flags, _FLAG: _Flag(own)})
         for grandchild in flax_internals.bound_children(child):
-            flag(grandchild.scope, grandchild, own)
+            flag(flax_internals.scope_of(grandchild), grandchild, own)
 
-    def push(name: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def push(name: str | None = None, *args: PyTree, **kwargs: PyTree) -> Scope:
         pushed = type(scope).push(scope, name, *args, **kwargs)
-        if (child := flax_internals.child_named(module, name)) is not None:
+        if name and (child := flax_internals.child_named(module, name)) is not None:
             flag(pushed, child, steps)
         return pushed
 
     for child in flax_internals.bound_children(module):
-        flag(child.scope, child, steps)
+        flag(flax_internals.scope_of(child), child, steps)
     with shadowing(scope, push=push):
         yield

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,11 +11,13 @@ from mpjax import _subclasses
 from mpjax._boundary import call, region
 from mpjax._compat import flax_internals
 from mpjax._context import TraceContext
+from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._linen import coverage, layers, lineage, state
 from mpjax._linen.lineage import Step
 from mpjax._linen.position import Position, carried_by, descend
+from mpjax._trees import Args, Function, Kwargs
 
 # `None` while the interceptor is not installed.
 _position = TraceContext[Position | None](None)
@@ -37,7 +38,21 @@ def intercepting(start: Position | None = None) -> Iterator[None]:
             yield
 
 
-def enter(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def marking_paths() -> contextlib.AbstractContextManager[None]:
+    """Where the model really runs, our own interceptor would change how it does."""
+    return intercepting() if regions.mode().deferred else nn.intercept_methods(_mark_path)
+
+
+def _mark_path(
+    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+) -> PyTree:
+    if context.module.scope is None or _position.value is not None:
+        return method(*args, **kwargs)
+    with regions.mark_path("/".join(context.module.path)):
+        return method(*args, **kwargs)
+
+
+def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
     """Calls a method of a module that has a policy. The outermost such call traces the rest."""
     if module.scope is None:
         return method(*args, **kwargs)
@@ -52,13 +67,17 @@ def enter(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any)
     )
 
 
-def call_unintercepted(module: nn.Module, name: str, method: Any, args: Any, kwargs: Any) -> Any:
+def call_unintercepted(
+    module: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs
+) -> PyTree:
     """For the methods that Linen does not show to interceptors."""
     context = nn.module.InterceptorContext(module, name, method)
     return enter(module, lambda *a, **k: _intercept(method, a, k, context), args, kwargs)
 
 
-def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(
+    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+) -> PyTree:
     module, outer = context.module, _position.value or Position()
     if module.scope is None:
         return method(*args, **kwargs)
@@ -85,7 +104,7 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
         if begun is None:
             return method(*args, **kwargs)
         carried = carried_by(module)
-        output_dtype = carried and carried.policy.output_dtype
+        output_dtype = carried.policy.output_dtype if carried else None
         return region.call_in_region(method, args, kwargs, begun, Origin.MODULE, output_dtype)
 
 

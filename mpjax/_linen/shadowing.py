@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 
 @contextlib.contextmanager
-def shadowing(bound: Any, **attributes: Any) -> Iterator[None]:
+def shadowing(bound: object, **attributes: object) -> Iterator[None]:
     own = vars(bound)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)

@@ -7,20 +7,21 @@ from typing import Any
 
 import flax.linen as nn
 
-from mpjax import _objects, _subclasses
+from mpjax import _frameworks, _objects, _subclasses
 from mpjax._boundary import call, widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import map_leaves
+from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._linen import lineage, methods
 from mpjax._linen.lineage import is_within
 from mpjax._linen.position import Inherited, Position, descend
 from mpjax._rules import Carried
+from mpjax._trees import Args, Function, Kwargs, map_leaves
 
 _HANDED_OUT = "_mpjax_handed_out"
 
 
-def with_policy(module: Any, carried: Carried) -> Any:
+def with_policy(module: nn.Module | type, carried: Carried) -> object:
     if isinstance(module, type):
         return _subclass(module, carried)
     return _recast(module, carried)
@@ -36,7 +37,7 @@ def _subclass(cls: type, tag: Hashable) -> type:
     return _subclasses.subclass(cls, tag, _populate)
 
 
-def _populate(cls: Any, base: Any) -> None:
+def _populate(cls: Any, base: type[nn.Module]) -> None:
     # Linen has just generated these anew, over any that the model's author wrote.
     for name in ("__init__", "__eq__", "__hash__"):
         setattr(cls, name, getattr(base, name))
@@ -54,8 +55,8 @@ def _populate(cls: Any, base: Any) -> None:
 
 
 @functools.wraps(nn.Module.init)
-def _init(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    def initialise() -> Any:
+def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def initialise() -> PyTree:
         # `init` drops the outputs. Converting nothing keeps data-dependent initial values exact.
         with regions.deferring():
             return nn.Module.init(self, *args, **kwargs)
@@ -64,19 +65,19 @@ def _init(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.wraps(nn.Module.apply)
-def _apply_as_stored(self: nn.Module, variables: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
     # Inside `nn.scan` and its like, nothing would tell what `mpjax.grad` has widened.
     stored = map_leaves(lambda leaf: widening.of_parameter(leaf, widens=False), variables)
     return nn.Module.apply(self, stored, *args, **kwargs)
 
 
-def _enter(module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+def _enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
     return _returned(module, methods.enter(module, method, args, kwargs))
 
 
-def _covered(name: str, method: Any) -> Any:
+def _covered(name: str, method: Function) -> Function:
     @functools.wraps(method)
-    def covered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def covered(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if self.scope is None:
             return method(self, *args, **kwargs)
         bound = functools.partial(method, self)
@@ -85,17 +86,17 @@ def _covered(name: str, method: Any) -> Any:
     return covered
 
 
-def _getattribute(self: nn.Module, name: str) -> Any:
+def _getattribute(self: nn.Module, name: str) -> PyTree:
     value = object.__getattribute__(self, name)
     return _handed_out(self, name, value) if name in _vars(self) else value
 
 
-def _vars(module: nn.Module) -> dict[str, Any]:
+def _vars(module: nn.Module) -> dict[str, PyTree]:
     return object.__getattribute__(module, "__dict__")
 
 
-def _getattr(base: Any) -> Any:
-    def __getattr__(self: nn.Module, name: str) -> Any:
+def _getattr(base: type[nn.Module]) -> Function:
+    def __getattr__(self: nn.Module, name: str) -> PyTree:
         return _handed_out(self, name, base.__getattr__(self, name))
 
     return __getattr__
@@ -107,10 +108,10 @@ def _is_called_from_outside(owner: nn.Module) -> bool:
     return is_bound and methods.current_position() is None and not flax_internals.is_in_setup(owner)
 
 
-def _handed_out(owner: nn.Module, name: str, value: Any) -> Any:
+def _handed_out(owner: nn.Module, name: str, value: PyTree) -> PyTree:
     """An attribute of a bound module, with its submodules made to inherit when called directly."""
     if (
-        name in ("parent", "_parent_ref", "_compact_name_scope_modules", _HANDED_OUT)
+        name in (*flax_internals.LINKS, _HANDED_OUT)
         or not isinstance(value, nn.Module | tuple | list | dict | nn.FrozenDict)
         or not _is_called_from_outside(owner)
     ):
@@ -118,28 +119,28 @@ def _handed_out(owner: nn.Module, name: str, value: Any) -> Any:
     return map_leaves(functools.partial(_inheriting, owner), value)
 
 
-def _returned(owner: nn.Module, result: Any) -> Any:
+def _returned(owner: nn.Module, result: PyTree) -> PyTree:
     """The result of a method, with the submodules in it made to inherit."""
     if not _is_called_from_outside(owner):
         return result
 
-    def inheriting(leaf: Any) -> Any:
+    def inheriting(leaf: PyTree) -> PyTree:
         return _set_up_anew(owner, leaf) or _inheriting(owner, leaf) if _is_bound(leaf) else leaf
 
-    results = [map_leaves(inheriting, result, flax_internals.is_nnx_object)]
+    results = [_frameworks.map_arrays(inheriting, result)]
     search = _objects.Search(results, flax_internals.is_flax_object)
     if not search.sealed():
         search.replace({key: inheriting(target) for key, target in search.targets.items()})
     return results[0]
 
 
-def _is_bound(value: Any) -> bool:
+def _is_bound(value: object) -> bool:
     return isinstance(value, nn.Module) and value.scope is not None
 
 
-def _set_up_anew(owner: nn.Module, old: Any) -> nn.Module | None:
+def _set_up_anew(owner: nn.Module, old: nn.Module) -> nn.Module | None:
     """The module in the place of one that a traced `setup` made, and so has lost its parents."""
-    scopes = (flax_internals.top_scope(module.scope) for module in (owner, old))
+    scopes = (flax_internals.top_scope(flax_internals.scope_of(module)) for module in (owner, old))
     above = [each for each in lineage.ancestors(owner) if is_within(old.path, each.path)]
     if len({id(flax_internals.variables_of(scope)) for scope in scopes}) > 1 or not above:
         return None
@@ -151,7 +152,7 @@ def _set_up_anew(owner: nn.Module, old: Any) -> nn.Module | None:
     return found if issubclass(type(found), _subclasses.original(type(old))) else None
 
 
-def _inheriting(owner: nn.Module, child: Any) -> Any:
+def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
     if not _is_bound(child) or _subclasses.tag_of(child):
         return child
     # The owner keeps the copy alive, since its own submodules hold it only weakly.

@@ -2,52 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import jmp
 from flax import nnx
+from jax.typing import DTypeLike
 
-from mpjax import _nnx_graph, _rules, _subclasses
+from mpjax import _subclasses
 from mpjax._boundary import region, widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import HALF, cast, is_float, is_half, map_leaves
+from mpjax._dtypes import HALF, PyTree, is_half, stored_as
+from mpjax._nnx import graph
 from mpjax._nnx.methods import Label, Resolved
-from mpjax._rules import Carried, Path, RuleSet
+from mpjax._rules import Carried, InForce, Path
+from mpjax._trees import map_leaves
 
 CONTAINERS = (nnx.List, nnx.Dict)
 # These make their submodules as they run, so they keep the rules that are in force.
 _LAZY = (nnx.bridge.ToNNX, nnx.bridge.Module)
 
 
-class Start(NamedTuple):
-    """What is in force above a module."""
-
-    path: Path = ()
-    rule_sets: tuple[RuleSet, ...] = ()
-    policy: jmp.Policy | None = None
-
-    def below(self, names: Path) -> "Start":
-        rule_sets = tuple(rule_set.below(names) for rule_set in self.rule_sets)
-        return Start(self.path + names, rule_sets, self.policy)
-
-    def at(self, cls: type | None, carried: Carried | None) -> tuple["Start", jmp.Policy | None]:
-        """What is in force in the module, and its own policy if it does not inherit one."""
-        rule_sets = _rules.enter(self.rule_sets, carried)
-        own = _rules.choose(rule_sets, cls, carried)
-        return Start(self.path, rule_sets, own or self.policy), own
-
-
 @dataclasses.dataclass(frozen=True)
 class _Visit:
-    node: Any
+    node: nnx.Pytree
     path: Path
     tag: Resolved
 
 
-def carried_by(module: Any) -> Carried | None:
+def carried_by(module: object) -> Carried | None:
     tag = _subclasses.tag_of(module)
     return tag and tag.carried
 
@@ -55,26 +39,26 @@ def carried_by(module: Any) -> Carried | None:
 class Assignment:
     """`modules` has the path and class of each module; of Linen's, the class is not known."""
 
-    def __init__(self, root: Any, carried: Carried | None, start: Start) -> None:
+    def __init__(self, root: nnx.Pytree, carried: Carried | None, start: InForce) -> None:
         self.modules: list[tuple[Path, type | None]] = []
         self._root = root
         self._chosen: dict[int, _Visit] = {}
-        self._dtypes: dict[int, Any] = {}
+        self._dtypes: dict[int, DTypeLike | None] = {}
         self._revisits: set[Hashable] = set()
         self._ancestors: set[int] = set()
         self._has_widened = False
         self._visit(root, carried, start)
 
-    def copy(self, subclass: Callable[[type, Resolved], type], *, in_place: bool = False) -> Any:
+    def copy(self, subclass: Callable[[type, Resolved], type], *, in_place: bool = False) -> PyTree:
         """With `in_place` the root itself is changed, and only what it holds is copied."""
 
-        def class_of(node: Any) -> type:
+        def class_of(node: nnx.Pytree) -> type:
             if not _is_covered(node):
                 return type(node)
             return subclass(type(node), self._chosen[id(node)].tag)
 
         root = self._root
-        copier = _nnx_graph.Copier(self._variable, class_of)
+        copier = graph.Copier(self._variable, class_of)
         copy = copier.into_itself(root) if in_place else copier(root)
         for visit in self._chosen.values():
             if _is_covered(visit.node):
@@ -82,7 +66,7 @@ class Assignment:
                 flax_internals.set_label(copier.copies[id(visit.node)], label)
         return copy
 
-    def _visit(self, node: Any, carried: Carried | None, above: Start) -> None:
+    def _visit(self, node: nnx.Pytree, carried: Carried | None, above: InForce) -> None:
         here, own = above.at(type(node), carried)
         self.modules.append((here.path, type(node)))
         # A module at several paths is one object: the first path that gives it a policy decides.
@@ -94,7 +78,7 @@ class Assignment:
             return
         variables = {}
         self._ancestors.add(id(node))
-        for names, child in _nnx_graph.children(node):
+        for names, child in graph.children(node):
             if isinstance(child, nnx.Variable):
                 variables[names] = child
             elif id(child) not in self._ancestors:
@@ -107,7 +91,7 @@ class Assignment:
             for variable in variables.values():
                 self._choose(variable, here.policy, isinstance(node, nnx.BatchNorm), overrules)
 
-    def _is_nothing_new(self, node: Any, here: Start) -> bool:
+    def _is_nothing_new(self, node: nnx.Pytree, here: InForce) -> bool:
         """Whether the rules stand as on an earlier path to it. There may be very many paths."""
         key = id(node), here.policy, tuple(rule_set.progress() for rule_set in here.rule_sets)
         is_known = key in self._revisits
@@ -115,7 +99,11 @@ class Assignment:
         return is_known
 
     def _visit_linen(
-        self, module: nn.Module, variables: dict[Path, Any], start: Start, overrules: bool
+        self,
+        module: nn.Module,
+        variables: dict[Path, nnx.Variable[PyTree]],
+        start: InForce,
+        overrules: bool,
     ) -> None:
         """Its submodules exist only while it runs, but its variables have their paths."""
         tag = _subclasses.tag_of(module)
@@ -133,7 +121,11 @@ class Assignment:
                 _require_same_storage(here, here.policy)
 
     def _choose(
-        self, variable: Any, policy: jmp.Policy | None, in_batchnorm: bool, overrules: bool
+        self,
+        variable: nnx.Variable[PyTree],
+        policy: jmp.Policy | None,
+        in_batchnorm: bool,
+        overrules: bool,
     ) -> None:
         if policy is None:
             return
@@ -144,23 +136,21 @@ class Assignment:
         elif isinstance(variable, nnx.Param) and (overrules or id(variable) not in self._dtypes):
             self._dtypes[id(variable)] = policy.param_dtype
 
-    def _variable(self, variable: Any) -> Any:
+    def _variable(self, variable: nnx.Variable[PyTree]) -> PyTree:
         if (dtype := self._dtypes.get(id(variable))) is None:
             return variable
-        raw = variable.get_raw_value()
-        old = raw[...] if isinstance(raw, jax.Ref) else raw
-        new = map_leaves(lambda leaf: _stored_as(leaf, dtype), old)
+        raw, old = variable.get_raw_value(), graph.read(variable)
+        new = map_leaves(lambda leaf: stored_as(leaf, dtype), old)
         if isinstance(variable, nnx.Param) and jnp.dtype(dtype) not in HALF:
             self._has_widened |= any(map(is_half, jax.tree.leaves(old)))
-        is_same = all(
-            a is b for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-        )
-        if is_same:
+        if new is old:
             return variable
         return flax_internals.copy_variable(variable, new) if old is raw else variable.copy(new)
 
 
-def _tag(node: Any, here: Start, own: jmp.Policy | None, carried: Carried | None) -> Resolved:
+def _tag(
+    node: nnx.Pytree, here: InForce, own: jmp.Policy | None, carried: Carried | None
+) -> Resolved:
     tag = Resolved(here.policy, own is None, carried)
     if isinstance(node, _LAZY):
         return dataclasses.replace(tag, rule_sets=here.rule_sets)
@@ -172,7 +162,7 @@ def _tag(node: Any, here: Start, own: jmp.Policy | None, carried: Carried | None
     return tag
 
 
-def _require_same_storage(here: Start, policy: jmp.Policy) -> None:
+def _require_same_storage(here: InForce, policy: jmp.Policy) -> None:
     for rule_set in here.rule_sets:
         for selector, rule in rule_set.rules:
             is_linen = isinstance(selector, type) and issubclass(selector, nn.Module)
@@ -186,12 +176,5 @@ def _require_same_storage(here: Start, policy: jmp.Policy) -> None:
                 )
 
 
-def _stored_as(value: Any, dtype: Any) -> Any:
-    is_abstract = isinstance(value, jax.ShapeDtypeStruct)  # from `nnx.eval_shape`
-    if is_abstract and value.dtype != dtype and is_float(jnp.zeros((), value.dtype)):
-        return value.update(dtype=dtype)
-    return cast(value, dtype)
-
-
-def _is_covered(node: Any) -> bool:
+def _is_covered(node: nnx.Pytree) -> bool:
     return isinstance(node, nnx.Module) and type(node) not in CONTAINERS

@@ -8,16 +8,18 @@ from typing import Any
 import jax
 from flax import nnx
 
-from mpjax import _nnx_graph, _rules, _subclasses
+from mpjax import _rules, _subclasses
 from mpjax._boundary import call, widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import cast, is_half
+from mpjax._dtypes import PyTree, cast, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._nnx.assignment import Assignment, Start, carried_by
+from mpjax._nnx import graph
+from mpjax._nnx.assignment import Assignment, carried_by
 from mpjax._nnx.methods import Resolved
 from mpjax._policy import FLOAT32_POLICY
-from mpjax._rules import Path
+from mpjax._rules import InForce, Path
+from mpjax._trees import Function
 
 _made = contextvars.ContextVar[list[tuple[Path, type | None]]]("made")
 
@@ -25,18 +27,20 @@ _made = contextvars.ContextVar[list[tuple[Path, type | None]]]("made")
 def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) -> None:
     tag: Resolved = _subclasses.tag_of(cls)
 
-    def attach(parent: Any, name: str, value: Any) -> None:
+    def attach(parent: nnx.bridge.Module, name: str, value: object) -> None:
         if (label := flax_internals.label_of(parent)) is None or parent.scope is None:
             return
-        here = Start(label.names, tag.rule_sets, tag.policy)
-        for names, child in _nnx_graph.held_as(name, value):
+        here = InForce(label.names, tag.rule_sets, tag.policy)
+        for names, child in graph.held_as(name, value):
             if isinstance(child, nnx.Module):
                 assignment = Assignment(child, carried_by(child), here.below(names))
                 assignment.copy(subclass, in_place=True)
                 _made.get([]).extend(assignment.modules)
 
-    def param(self: Any, name: str, init_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def draw(*args: Any, **kwargs: Any) -> Any:
+    def param(
+        self: nnx.bridge.Module, name: str, init_fn: Function, *args: object, **kwargs: object
+    ) -> PyTree:
+        def draw(*args: object, **kwargs: object) -> PyTree:
             with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
                 drawn, dtype = init_fn(*args, **kwargs), tag.policy and tag.policy.param_dtype
                 return drawn if dtype is None else jax.tree.map(lambda x: cast(x, dtype), drawn)
@@ -47,10 +51,10 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
             return flax_internals.copy_variable(variable, widening.of_parameter(raw, True))
         return variable
 
-    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_init = kwargs.get("_initialize", False)
+    def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> PyTree:
+        is_init = flax_internals.is_initialising(kwargs)
 
-        def run() -> Any:
+        def run() -> PyTree:
             with regions.deferring() if is_init else contextlib.nullcontext():
                 return base.apply(self, *args, **kwargs)
 
@@ -61,7 +65,7 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
     cls.param, cls.apply = param, apply
 
 
-def require_own_name(module: Any) -> None:
+def require_own_name(module: nnx.Module) -> None:
     """Flax counts automatic names for each class, and ours has the name of its base."""
     cls = type(module)
     if isinstance(module, nnx.bridge.Module) and not flax_internals.share_automatic_names(
@@ -73,20 +77,20 @@ def require_own_name(module: Any) -> None:
         )
 
 
-def _is_set_up(module: Any) -> bool:
+def _is_set_up(module: nnx.bridge.Module) -> bool:
     return not hasattr(module, "setup") or flax_internals.has_run_setup(module)
 
 
 @contextlib.contextmanager
-def _checking_rules(module: Any, is_init: bool, is_whole_call: bool) -> Iterator[None]:
-    token = _made.set(made := Assignment(module, None, Start()).modules)
+def _checking_rules(
+    module: nnx.bridge.Module, is_init: bool, is_whole_call: bool
+) -> Iterator[None]:
+    token = _made.set(made := Assignment(module, None, InForce()).modules)
     try:
         yield
     finally:
         _made.reset(token)
     carried = carried_by(module)
     if carried and is_whole_call:
-        # In `apply`, a branch not taken may hide the only module of a class.
-        rules = tuple(rule for rule in carried.rules if is_init or isinstance(rule[0], str))
-        for selector in _rules.unmatched(rules, made):
-            raise _rules.unmatched_error(selector, type(module), made)
+        rules = carried.rules if is_init else _rules.patterns(carried.rules)
+        _rules.require_matched(rules, type(module).__name__, made)

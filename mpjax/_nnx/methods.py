@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jmp
@@ -14,13 +12,13 @@ from mpjax import _batchnorm, _subclasses
 from mpjax._boundary import call, region, widening
 from mpjax._compat.flax_internals import label_of
 from mpjax._context import TraceContext
-from mpjax._dtypes import DType, cast
+from mpjax._dtypes import DType, PyTree, cast
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
+from mpjax._nnx.loan import ObjectLoan
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import Carried, Path, RuleSet
-
-Method = Callable[..., Any]
+from mpjax._trees import Args, Function, Kwargs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,24 +69,23 @@ class _Running:
 _running = TraceContext(_Running())
 
 
-def inheriting(policy: jmp.Policy | None) -> AbstractContextManager[Any]:
+def inheriting(policy: jmp.Policy | None) -> AbstractContextManager[object]:
     """For modules that are made under a policy which has begun elsewhere."""
     return _running(_Running(frozenset([policy])))
 
 
-def covered(method: Method) -> Method:
+def covered(method: Function) -> Function:
     """`method`, run under the policy of the module that it is called on."""
 
     @functools.wraps(method)
-    def covered_method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def covered_method(self: nnx.Module, /, *args: object, **kwargs: object) -> PyTree:
         if label_of(self) is None:
             return method(self, *args, **kwargs)
         inputs, policy = (self, method, args, kwargs), _subclasses.tag_of(self).policy
         if regions.mode().deferred or not policy:
             if _running.value.is_lent:
                 return _call(*inputs)
-            widens = None if policy else lambda *_: False
-            return call.on_loan(_call, inputs, policy or FLOAT32_POLICY, widens)
+            return call.on_loan(_call, inputs, policy)
         repair = (
             f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
         )
@@ -98,7 +95,7 @@ def covered(method: Method) -> Method:
     return covered_method
 
 
-def _call(module: Any, method: Method, args: Any, kwargs: Any) -> Any:
+def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
     tag, outer = _subclasses.tag_of(module), _running.value
     identity = type(module), label_of(module).path
     widening.note_parameter(label_of(module).was_half)
@@ -120,32 +117,32 @@ def _call(module: Any, method: Method, args: Any, kwargs: Any) -> Any:
 
 
 @functools.singledispatch
-def adapted(module: nnx.Module, method: Method) -> Method:
-    """The bound method, as it is to run under a policy. `_bridges` adds a case."""
+def adapted(module: nnx.Module, method: Function) -> Function:
+    """The bound method, as it is to run under a policy. `bridges` adds a case."""
     return functools.partial(method, module)
 
 
 @adapted.register
-def _batch_norm(module: nnx.BatchNorm, method: Method) -> Method:
+def _batch_norm(module: nnx.BatchNorm, method: Function) -> Function:
     tag = _subclasses.tag_of(module)
     if method.__name__ != "__call__" or not tag.policy:
         return functools.partial(method, module)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> PyTree:
         held = (v.get_raw_value() for v in vars(module).values() if isinstance(v, nnx.Variable))
         own = [tag.half] if tag.half else [x.dtype for x in held if hasattr(x, "dtype")]
         result_dtype = _batchnorm.result_dtype(module.dtype, (args, kwargs), own)
 
-        def in_float32(layer: Any) -> Any:
+        def in_float32(layer: nnx.BatchNorm) -> PyTree:
             bound = functools.partial(_guarded, method, layer)
             return _batchnorm.call_in_float32(bound, args, kwargs, result_dtype)
 
-        return call.on_loan(in_float32, [module], FLOAT32_POLICY, lambda *_: True)
+        return call.with_loans(in_float32, [module], [ObjectLoan(FLOAT32_POLICY, lambda *_: True)])
 
     return run
 
 
-def _guarded(method: Method, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _guarded(method: Function, layer: nnx.BatchNorm, /, *args: object, **kwargs: object) -> PyTree:
     statistics = [v for v in vars(layer).values() if isinstance(v, nnx.BatchStat)]
     before = [(v.get_raw_value(), v.get_value()) for v in statistics]
     dtype = vars(layer)["dtype"]

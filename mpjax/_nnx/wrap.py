@@ -1,8 +1,6 @@
 """Giving an NNX module or class a policy."""
 
 import functools
-import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -10,16 +8,17 @@ from flax import nnx
 
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
+from mpjax._dtypes import PyTree
 from mpjax._nnx import bridge_module
-from mpjax._nnx.assignment import CONTAINERS, Assignment, Start
+from mpjax._nnx.assignment import CONTAINERS, Assignment
 from mpjax._nnx.methods import Resolved, covered
-from mpjax._rules import Carried
+from mpjax._rules import Carried, InForce
 
 _LIBRARY = (nnx.Module, nnx.bridge.Module, *CONTAINERS)
 _NOT_COMPUTING = frozenset({"set_view", "set_mode"})
 
 
-def with_policy(module: Any, carried: Carried) -> Any:
+def with_policy(module: nnx.Module | type, carried: Carried) -> object:
     if isinstance(module, type):
         return subclass(module, Resolved(carried.policy, False, carried))
     if isinstance(module, nnx.bridge.Module) and module.scope is not None:
@@ -30,20 +29,20 @@ def with_policy(module: Any, carried: Carried) -> Any:
     return _checked(module, carried).copy(subclass)
 
 
-def with_paths(value: Any) -> Any:
+def with_paths(value: PyTree) -> object:
     """For audit: an NNX module without a policy, made to report its paths."""
     is_plain = isinstance(value, nnx.Module) and _subclasses.tag_of(value) is None
-    return Assignment(value, None, Start()).copy(subclass) if is_plain else value
+    return Assignment(value, None, InForce()).copy(subclass) if is_plain else value
 
 
-def _checked(module: Any, carried: Carried) -> Assignment:
-    assignment = Assignment(module, carried, Start())
+def _checked(module: nnx.Module, carried: Carried) -> Assignment:
+    assignment = Assignment(module, carried, InForce())
     if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
         return assignment
     # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
     rules = tuple(rule for rule in carried.rules if not _is_linen_class(rule[0]))
     for selector in _rules.unmatched(rules, assignment.modules):
-        error = _rules.unmatched_error(selector, type(module), assignment.modules)
+        error = _rules.unmatched_error(selector, type(module).__name__, assignment.modules)
         if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in assignment.modules):
             error.add_note(
                 "Inside a ToNNX, a pattern must name a module that has variables: call "
@@ -53,7 +52,7 @@ def _checked(module: Any, carried: Carried) -> Assignment:
     return assignment
 
 
-def _is_linen_class(selector: Any) -> bool:
+def _is_linen_class(selector: object) -> bool:
     return isinstance(selector, type) and issubclass(selector, nn.Module)
 
 
@@ -67,7 +66,7 @@ def _populate(cls: Any, base: Any) -> None:
         bridge_module.populate(cls, base, subclass)
     _cover_methods(cls)
 
-    def init_subclass(derived: Any, **kwargs: Any) -> None:
+    def init_subclass(derived: Any, **kwargs: object) -> None:
         super(cls, derived).__init_subclass__(**kwargs)
         _cover_methods(derived)
 
@@ -75,13 +74,13 @@ def _populate(cls: Any, base: Any) -> None:
 
 
 def _cover_methods(cls: Any) -> None:
-    for name, method in _model_methods(cls):
+    for name, method in _subclasses.model_methods(cls, _library_names(cls)):
         if not hasattr(method, "mpjax_covers"):
             setattr(cls, name, covered(method))
     construct = cls.__init__
 
     @functools.wraps(construct)
-    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(self: nnx.Module, /, *args: object, **kwargs: object) -> None:
         construct(self, *args, **kwargs)
         tag = _subclasses.tag_of(self)
         if type(self) is cls and tag.policy:  # the outermost `__init__` has ended
@@ -92,24 +91,6 @@ def _cover_methods(cls: Any) -> None:
     cls.__init__ = init
 
 
-def _model_methods(cls: type) -> Iterator[tuple[str, Any]]:
-    library = {name for base in _LIBRARY if issubclass(cls, base) for name in dir(base)}
-    if issubclass(cls, nnx.bridge.Module):
-        library.add("setup")
-    for name in dir(cls):
-        method = inspect.getattr_static(cls, name)
-        is_special = name.startswith("__") and name.endswith("__")
-        if name != "__call__" and (is_special or name in library or name in _NOT_COMPUTING):
-            continue
-        if _binds_like_a_function(method) and not inspect.isgeneratorfunction(method):
-            yield name, method
-
-
-def _binds_like_a_function(attribute: Any) -> bool:
-    """True for plain methods, and for those decorated with `jax.jit` or `nnx.jit`."""
-    return inspect.isfunction(attribute) or (
-        callable(attribute)
-        and hasattr(attribute, "__get__")
-        and hasattr(attribute, "__wrapped__")
-        and not isinstance(attribute, staticmethod | classmethod | type)
-    )
+def _library_names(cls: type) -> set[str]:
+    names = {name for base in _LIBRARY if issubclass(cls, base) for name in dir(base)}
+    return names | _NOT_COMPUTING | ({"setup"} if issubclass(cls, nnx.bridge.Module) else set())

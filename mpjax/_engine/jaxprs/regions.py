@@ -10,7 +10,7 @@ import enum
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,12 @@ import jmp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
 
 from mpjax import _policy, _rules
 from mpjax._compat import jax_internals
 from mpjax._context import TraceContext
-from mpjax._dtypes import HALF, DType, cast, is_float
+from mpjax._dtypes import HALF, DType, PyTree, cast, is_float
 from mpjax._rules import Path, Rules, RuleSet
 
 MINIMAL = "its policy has passes=minimal"  # as a reason to decline
@@ -101,21 +102,21 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
     )
 
 
-def mark_policy(policy: jmp.Policy, origin: Origin) -> AbstractContextManager[Any]:
+def mark_policy(policy: jmp.Policy, origin: Origin) -> AbstractContextManager[object]:
     text = _policy.spelling(policy).translate(_TO_SCOPE)
     return jax.named_scope(f"{_PREFIX}{origin.value}.{text}")
 
 
-def mark_path(path: str) -> AbstractContextManager[Any]:
+def mark_path(path: str) -> AbstractContextManager[object]:
     return (
         jax.named_scope(f"{_PREFIX}path.{path}") if mode().inspecting else contextlib.nullcontext()
     )
 
 
-def as_parameters(tree: Any) -> Any:
+def as_parameters(tree: PyTree) -> PyTree:
     """Marks each floating leaf with an unused equation, so that its value stays as it is."""
 
-    def mark(leaf: Any) -> Any:
+    def mark(leaf: PyTree) -> PyTree:
         if isinstance(leaf, np.ndarray):  # which would become a new constant at each use
             leaf = jnp.asarray(leaf)
         with jax.named_scope(_PARAMETER):
@@ -129,7 +130,7 @@ def marks_a_parameter(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "stop_gradient" and _PARAMETER in jax_internals.scope_names(eqn)
 
 
-def stored(value: Any, dtype: Any) -> Any:
+def stored(value: PyTree, dtype: DTypeLike) -> PyTree:
     """A marked cast, of state or an output. So the engine knows that this rounding is ours."""
     with jax.named_scope(_STORE):
         return cast(value, dtype)
@@ -145,7 +146,7 @@ class Mode:
     inspecting: bool = False  # module paths are marked too, and state changes are dropped
     trial_rules: Rules = ()  # for audit to try, by those paths, before any of the model's own
     in_untraced_island: bool = False
-    precision_outside_island: Any = None
+    precision_outside_island: str | None = None
 
 
 _mode = TraceContext(Mode())
@@ -160,7 +161,7 @@ def outermost() -> Region:
     return Region(least_precision=lax.Precision.HIGHEST if mode().in_untraced_island else None)
 
 
-def inspecting(trial_rules: Rules = ()) -> AbstractContextManager[Any]:
+def inspecting(trial_rules: Rules = ()) -> AbstractContextManager[object]:
     return _mode(dataclasses.replace(mode(), inspecting=True, trial_rules=trial_rules))
 
 

@@ -1,4 +1,4 @@
-"""Deciding what becomes of each matmul. The engine, audit and inference all read these treatments."""
+"""Deciding what becomes of each matmul. The engine, audit and inference all read this."""
 
 from __future__ import annotations
 

@@ -16,13 +16,13 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import map_leaves
 from mpjax._engine.editor import Editor, essential
 from mpjax._engine.jaxprs import calls, flags, float8_layers, kinds, tracing
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.walk import Walk
+from mpjax._trees import map_leaves
 
 
 @essential

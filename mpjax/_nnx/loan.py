@@ -5,8 +5,9 @@ from other threads and from errors, and are written only where something changed
 `jax.jit` has closed over may be called, as long as it changes nothing.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import jax
 import jmp
@@ -14,23 +15,25 @@ from flax import errors, nnx
 
 from mpjax import _subclasses
 from mpjax._boundary import widening
-from mpjax._boundary.arguments import Arguments
 from mpjax._compat import flax_internals
 from mpjax._compat.flax_internals import attributes_of, copy_variable, is_nnx_object
-from mpjax._dtypes import Pairs, is_array, is_half, map_leaves
+from mpjax._dtypes import PyTree, is_array, is_half
 from mpjax._engine.jaxprs import regions
-from mpjax._nnx_graph import Copier
+from mpjax._frameworks import Loan
+from mpjax._nnx import graph
+from mpjax._trees import Pairs, map_leaves
 
 # Whether to widen a Variable or array, given the nodes that hold it, outermost first.
-Choice: TypeAlias = Callable[[Any, Sequence[Any]], bool]
+Widens: TypeAlias = Callable[[object, Sequence[object]], bool]
+_Flat: TypeAlias = tuple[list[object], object]
 _REMOVED = object()
 
 
-def asked_by_owners(default: bool) -> Choice:
+def asked_by_owners(default: bool) -> Widens:
     """As the policy says under which each module will run."""
     inherited_policies_begin = widening.is_on() is None
 
-    def widens(_: Any, owners: Sequence[Any]) -> bool:
+    def widens(_: object, owners: Sequence[object]) -> bool:
         for tag in filter(None, map(_subclasses.tag_of, reversed(owners))):
             if tag.policy and (inherited_policies_begin or not tag.is_inherited):
                 return widening.is_asked_by(tag.policy)
@@ -39,56 +42,64 @@ def asked_by_owners(default: bool) -> Choice:
     return widens
 
 
-class Loan:
-    """Call `lend` and `collect` inside the trace, and `take_back` outside it."""
-
-    def __init__(self, policy: jmp.Policy, widens: Choice | None = None) -> None:
-        self._keeps_dtypes = widening.is_asked_by(policy)
-        self._widens = widens or asked_by_owners(self._keeps_dtypes)
-        self._copier = Copier(self._variable, array=self._array)
-        self._before: dict[int, dict[str, Any]] = {}
+class ObjectLoan(Loan):
+    def __init__(self, policy: jmp.Policy | None, widens: Widens | None = None) -> None:
+        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
+        self._widens = widens or (
+            asked_by_owners(self._keeps_dtypes) if policy else lambda *_: False
+        )
+        self._copier = graph.Copier(self._variable, leaf=self._leaf)
+        self._before: dict[int, dict[str, _Flat]] = {}
         self._widened: set[int] = set()
         self._stored_values: Pairs = {}
-        self._changed: list[Any] = []
-        self.originals: dict[int, Any] = {}  # by the id of each copy
-        self.changes: list[dict[str, Any]] = []
+        self._changed: list[PyTree] = []
+        self._changes: list[dict[str, object]] = []
+        self._created: list[PyTree] = []
+        self._clones: list[tuple[nnx.Variable[PyTree], object]] = []
 
-    def lend(self, tree: Any) -> Any:
-        copier = self._copier
-        self._arguments = Arguments(
-            lambda x: copier(x) if is_nnx_object(x) else x, tree, copier.changed
-        )
-        self.originals.update(self._arguments.containers)
-        for original, copy in self._copier.pairs:
-            self.originals[id(copy)], self._before[id(copy)] = original, _snapshot(copy)
-        return self._arguments.lent
+    def lend(self, leaf: object, pairs: Pairs) -> object:
+        self._copier.changed = pairs
+        return self._copier(leaf) if is_nnx_object(leaf) else leaf
 
-    def collect(self) -> None:
-        """Fills `changes`, in which the caller must then replace tracers and copies."""
-        self._arguments.write_back()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self.originals = {id(copy): original for original, copy in self._copier.pairs}
+        self._before = {id(copy): _flattened(copy) for _, copy in self._copier.pairs}
+        yield
+
+    def collect(self, returned: Callable[[object, object], object]) -> object:
         for original, copy in self._copier.pairs:
-            before, after, now = self._before[id(copy)], _snapshot(copy), _contents(copy)
-            names = [n for n in before | after if not _same(before.get(n), after.get(n))]
-            if names:
+            before, after, now = self._before[id(copy)], _flattened(copy), _contents(copy)
+            if names := [n for n in before | after if not _same(before.get(n), after.get(n))]:
                 self._changed.append(original)
-                self.changes.append({n: self._stored(original, n, now) for n in names})
+                self._changes.append(
+                    {n: self._stored(original, n, now.get(n, _REMOVED), returned) for n in names}
+                )
+        return self._changes
+
+    def note_reached(self, objects: Sequence[object]) -> None:
+        self._created = list(filter(flax_internals.belongs_to_this_trace, objects))
+        # A new Variable that holds a widened value, as a clone does, gets the stored one.
+        values = ((x, id(x.get_raw_value())) for x in self._created if graph.is_variable(x))
+        self._clones = [
+            (x, self._stored_values[n][1]) for x, n in values if n in self._stored_values
+        ]
 
     def take_back(self) -> None:
-        for original, changes in zip(self._changed, self.changes, strict=True):
+        for item in self._created:
+            flax_internals.move_to_this_trace(item)
+        for variable, stored in self._clones:
+            variable.set_raw_value(stored)
+        for original, changes in zip(self._changed, self._changes, strict=True):
             for name, value in changes.items() if _may_write(original) else ():
-                if isinstance(original, nnx.Variable):
+                if graph.is_variable(original):
                     _write_variable(original, name, value)
                 elif value is _REMOVED:
                     del vars(original)[name]
                 else:
                     vars(original)[name] = value
 
-    def cloned_values(self, created: Sequence[Any]) -> list[tuple[Any, Any]]:
-        """Each new Variable that holds a widened value, as a clone does, with the stored one."""
-        values = ((v, id(v.get_raw_value())) for v in created if isinstance(v, nnx.Variable))
-        return [(v, self._stored_values[key][1]) for v, key in values if key in self._stored_values]
-
-    def _variable(self, variable: Any) -> Any:
+    def _variable(self, variable: nnx.Variable[PyTree]) -> PyTree:
         raw, owners = variable.get_raw_value(), self._copier.owners
         owner, widens = owners[-1] if owners else None, self._widens(variable, owners)
         tag = _subclasses.tag_of(owner)
@@ -111,53 +122,54 @@ class Loan:
         self._stored_values.update({id(value): (value, raw)} if is_half(raw) else {})
         return copy_variable(variable, value) if read is raw else variable.copy(value, ref=False)
 
-    def _array(self, array: Any) -> Any:
+    def _leaf(self, array: object) -> object:
         """One that a module holds without a Variable."""
+        if not is_half(array):
+            return array
         owners = self._copier.owners
         seen = widening.of_state(array, self._widens(array, owners), owners[-1])
         if seen is not array:
             self._widened.add(id(array))
         return seen
 
-    def _stored(self, original: Any, name: str, now: dict[str, Any]) -> Any:
-        new, old = now.get(name, _REMOVED), _contents(original).get(name)
+    def _stored(
+        self, original: PyTree, name: str, new: object, returned: Callable[[object, object], object]
+    ) -> object:
+        old = _contents(original).get(name)
         if not isinstance(original, nnx.Variable):
             was_widened = any(id(x) in self._widened for x in jax.tree.leaves(old, is_nnx_object))
-            return self._arguments.returned(new, old) if was_widened or is_array(new) else new
+            return returned(new, old) if was_widened or is_array(new) else new
         casts = name == "value" and (self._keeps_dtypes or id(original) in self._widened)
         old = jax.numpy.zeros((), old.dtype) if isinstance(old, jax.Ref) else old
         return widening.stored_like(old, new, is_nnx_object) if casts else new
 
 
-def _contents(item: Any) -> dict[str, Any]:
+def _contents(item: PyTree) -> dict[str, PyTree]:
     if isinstance(item, nnx.Variable):
         return {"value": item.get_raw_value(), "metadata": dict(item.get_metadata())}
     return attributes_of(item)
 
 
-def _snapshot(item: Any) -> dict[str, Any]:
+def _flattened(item: object) -> dict[str, _Flat]:
     """A Variable's is flat, so that changes inside a list or dict show too."""
     is_leaf = is_nnx_object if isinstance(item, nnx.Variable) else lambda _: True
     return {name: jax.tree.flatten(value, is_leaf) for name, value in _contents(item).items()}
 
 
-def _same(before: Any, after: Any) -> bool:
+def _same(before: _Flat | None, after: _Flat | None) -> bool:
     if before is None or after is None or before[1] != after[1]:
         return False
     return all(a is b for a, b in zip(before[0], after[0], strict=True))
 
 
-def _write_variable(variable: Any, name: str, value: Any) -> None:
-    stored = variable.get_raw_value()
+def _write_variable(variable: nnx.Variable[PyTree], name: str, value: PyTree) -> None:
     if name == "metadata":
         variable.set_metadata({**value, "ref": variable.ref})
-    elif not isinstance(stored, jax.Ref):
-        variable.set_raw_value(value)
-    elif value is not stored:
-        stored[...] = value
+    else:
+        graph.write(variable, value)
 
 
-def _may_write(item: Any) -> bool:
+def _may_write(item: PyTree) -> bool:
     if flax_internals.may_change(item):
         return True
     if regions.mode().inspecting:

@@ -4,37 +4,43 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import flax.linen as nn
+import jmp
+from flax.core import Scope
 
 from mpjax._boundary import widening
 from mpjax._compat import flax_internals
+from mpjax._dtypes import PyTree
+from mpjax._frameworks import Loan
+from mpjax._trees import Args, Function, Kwargs
 
+_Dict = dict[str, PyTree]
 _ABSENT = object()
 _ABSENTS = itertools.repeat(_ABSENT)
 
 
-class ScopeWatcher:
+class ScopeLoan(Loan):
     """Finds the scopes that a traced call uses, so that their tracers can be replaced afterwards.
 
     It watches every module that runs, so a sibling or parent that the call closes over is safe too.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, inputs: Args, policy: jmp.Policy | None) -> None:
+        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
         self._trees: dict[int, _Tree] = {}
         self._undo_setups: list[Callable[[], None]] = []
         self._undo_names: dict[int, tuple[nn.Module, Callable[[], None]]] = {}
-        self._places: list[tuple[dict[str, Any], str]] = []
-        self._values: list[Any] = []
-        for known in filter(None, (*modules, flax_internals.running_module())):
-            self._watch(known)
+        self._places: list[tuple[_Dict, str]] = []
+        self._values: list[object] = []
+        for known in (*inputs, flax_internals.running_module()):
+            if isinstance(known, nn.Module):
+                self._watch(known)
         self._watched_throughout = set(self._trees)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Goes around the whole trace."""
+    def running(self) -> Iterator[None]:
         try:
             with nn.intercept_methods(self._intercept):
                 yield
@@ -49,23 +55,22 @@ class ScopeWatcher:
         for _, undo in self._undo_names.values():
             undo()
 
-    def accounts_for(self, value: Any) -> bool:
-        """True for a scope that need not be searched, which would take in the whole model."""
-        return flax_internals.is_scope(value) and _key(value) in self._watched_throughout
+    def accounts_for(self, value: PyTree) -> bool:
+        """A search of a scope would take in the whole model."""
+        return issubclass(type(value), Scope) and _key(value) in self._watched_throughout
 
-    def written(self, *, keep_dtypes: bool) -> list[Any]:
-        """What may hold new values. Call it inside the trace, last, and `store` outside it."""
-        found: list[Any] = [self._values]
+    def collect(self, returned: Callable[[object, object], object]) -> object:
+        found: list[object] = [self._values, flax_internals.interceptors()]
         for key, tree in self._trees.items():
             for collection, parent, name, old in tree.changes():
-                if keep_dtypes and collection != "batch_stats" and old is not _ABSENT:
+                if self._keeps_dtypes and collection != "batch_stats" and old is not _ABSENT:
                     parent[name] = widening.stored_like(old, parent[name])
                 self._places.append((parent, name))
                 self._values.append(parent[name])
             found += tree.lists() if key in self._watched_throughout else tree.mutable().values()
         return found
 
-    def store(self) -> None:
+    def take_back(self) -> None:
         for (parent, name), value in zip(self._places, self._values, strict=True):
             parent[name] = value
 
@@ -77,35 +82,37 @@ class ScopeWatcher:
         if (key := _key(module.scope)) not in self._trees:
             self._trees[key] = _Tree(flax_internals.top_scope(module.scope))
 
-    def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def _intercept(
+        self, method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+    ) -> PyTree:
         self._watch(context.module)
         if context.method_name == "setup":
             self._undo_setups.append(flax_internals.setup_undoer(context.module))
         return method(*args, **kwargs)
 
 
-def _key(scope: Any) -> int:
+def _key(scope: Scope) -> int:
     return id(flax_internals.variables_of(flax_internals.top_scope(scope)))
 
 
 class _Tree:
     """The mutable variables and the random counters of a whole model, as they were."""
 
-    def __init__(self, scope: Any) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._counters = _Dicts(scope.rng_counters)
         self._collections = {name: _Dicts(tree) for name, tree in self.mutable().items()}
 
-    def mutable(self) -> dict[str, Any]:
+    def mutable(self) -> _Dict:
         collections = flax_internals.variables_of(self._scope).items()
         is_mutable = self._scope.is_mutable_collection
         return {n: tree for n, tree in collections if is_mutable(n) and isinstance(tree, dict)}
 
-    def lists(self) -> Iterator[Any]:
+    def lists(self) -> Iterator[object]:
         """The variables that may have been changed in place."""
         return itertools.chain.from_iterable(each.lists for each in self._collections.values())
 
-    def changes(self) -> list[tuple[str, dict[str, Any], str, Any]]:
+    def changes(self) -> list[tuple[str, _Dict, str, object]]:
         """(collection, dict, key, old value) of each variable that has been written."""
         found = []
         for collection, tree in self.mutable().items():
@@ -140,9 +147,9 @@ class _Dicts:
     of it. No Python code runs for an entry here, which makes that cheap beside tracing the layer.
     """
 
-    def __init__(self, root: dict[Any, Any]) -> None:
-        self._dicts: list[dict[Any, Any]] = []
-        self.lists: list[Any] = []
+    def __init__(self, root: _Dict) -> None:
+        self._dicts: list[_Dict] = []
+        self.lists: list[object] = []
         level = [root]
         while level:
             self._dicts += level
@@ -151,11 +158,11 @@ class _Dicts:
             level = list(filter(dict.__instancecheck__, values))
         self._copies = list(map(dict.copy, self._dicts))
 
-    def changed(self) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+    def changed(self) -> list[tuple[_Dict, _Dict]]:
         """Each dict that holds other values now, with its copy."""
         differs = map(operator.ne, _ids(self._dicts), _ids(self._copies))
         return list(itertools.compress(zip(self._dicts, self._copies, strict=True), differs))
 
 
-def _ids(dicts: list[dict[Any, Any]]) -> Iterator[tuple[Any, ...]]:
+def _ids(dicts: list[_Dict]) -> Iterator[tuple[int, ...]]:
     return map(tuple, map(functools.partial(map, id), map(dict.values, dicts)))

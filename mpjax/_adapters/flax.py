@@ -1,0 +1,124 @@
+"""Flax's two kinds of module. Each may hold the other, so they are loaded together."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import flax.linen as nn
+import jmp
+from flax import errors, nnx
+
+from mpjax import _objects, _rules
+from mpjax._compat import flax_internals
+from mpjax._dtypes import PyTree
+from mpjax._flax import bridges, guard
+from mpjax._frameworks import Adapter, Guard, Loan, Training, Variable
+from mpjax._linen import layers, methods, position
+from mpjax._linen import wrap as linen_wrap
+from mpjax._linen.loan import ScopeLoan
+from mpjax._nnx import assignment, gradients, graph
+from mpjax._nnx import wrap as nnx_wrap
+from mpjax._nnx.loan import ObjectLoan
+from mpjax._rules import Carried, RulesLike
+from mpjax._stand_in import StandIn
+from mpjax._trees import Args, Function, Kwargs
+
+
+class _Flax(Adapter):
+    name = "a Flax Linen or NNX module"
+    base: type
+
+    def owns(self, model: object) -> bool:
+        return issubclass(model if isinstance(model, type) else type(model), self.base)
+
+    def guard(self, state: object, primals: Args, inputs: PyTree) -> Guard | None:
+        return guard.of(state, primals, inputs)
+
+    def _carried(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> Carried:
+        classes = (nn.Module, nnx.Module) if rules and bridges.is_bridged(model) else (self.base,)
+        return Carried(policy, _rules.parse_rules(rules, classes))
+
+
+class Linen(_Flax):
+    base = nn.Module
+    bound_types = flax_internals.LINEN_TYPES
+
+    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
+        return linen_wrap.with_policy(model, self._carried(model, policy, rules))
+
+    def carried_by(self, model: PyTree) -> Carried | None:
+        return position.carried_by(model)
+
+    def why_not_callable(self, fn: object) -> str | None:
+        is_unbound = isinstance(fn, nn.Module) and fn.scope is None
+        return (
+            "an unbound Linen module cannot be called. Pass `model.apply`." if is_unbound else None
+        )
+
+    def variables(self, node: PyTree) -> Iterable[Variable] | None:
+        return [Variable((), node)] if isinstance(node, nn.meta.AxisMetadata) else None
+
+    def marking_paths(self) -> AbstractContextManager[object]:
+        return methods.marking_paths()
+
+    def contents(self, value: object, *, users_only: bool) -> _objects.Contents:
+        """Of a module only its fields and scope, since its `setup` will run again."""
+        if not isinstance(value, nn.Module):
+            return super().contents(value, users_only=users_only)
+        names = flax_internals.field_names(value) + ([] if users_only else ["scope"])
+        own = vars(value)
+        return {(_objects.ATTRIBUTE, name): own[name] for name in names if name in own}
+
+    def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
+        return ScopeLoan(inputs, policy) if is_traced else Loan()
+
+    @contextlib.contextmanager
+    def refusing_training(self) -> Iterator[None]:
+        try:
+            with nn.intercept_methods(layers.refuse_updated_statistics):
+                yield
+        except errors.InvalidRngError as error:
+            text = "it draws random numbers, as dropout does"
+            raise Training(text, changes_state=False) from error
+        except (errors.ModifyScopeVariableError, errors.TraceContextError) as error:
+            raise Training("the call changes its state", changes_state=True) from error
+
+
+class NNX(_Flax):
+    base = nnx.Module
+    lent_types = flax_internals.NNX_TYPES
+
+    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
+        return nnx_wrap.with_policy(model, self._carried(model, policy, rules))
+
+    def carried_by(self, model: PyTree) -> Carried | None:
+        return assignment.carried_by(model)
+
+    def variables(self, node: PyTree) -> Iterable[Variable] | None:
+        return graph.described(node) if flax_internals.is_nnx_object(node) else None
+
+    def with_paths(self, leaf: object) -> object:
+        return nnx_wrap.with_paths(leaf)
+
+    def contents(self, value: object, *, users_only: bool) -> _objects.Contents:
+        held = super().contents(value, users_only=users_only and isinstance(value, nnx.Variable))
+        is_users = flax_internals.is_users_attribute
+        return {key: item for key, item in held.items() if not users_only or is_users(key[1])}
+
+    def copier(self, fn: Callable[[PyTree], object]) -> Callable[[object], object]:
+        return graph.Copier(lambda old: graph.mapped(fn, old), leaf=fn)
+
+    def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
+        return ObjectLoan(policy)
+
+    def value_and_grad(
+        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+    ) -> PyTree | None:
+        if not graph.objects_in((args, kwargs)):
+            return None
+        return gradients.value_and_grad(fn, argnums, args, kwargs, widens=widens)
+
+
+# Or a module would refuse `full_precision(layer)` as an attribute, for holding data.
+nnx.register_data_type(StandIn)
+ADAPTERS = Linen(), NNX()

@@ -1,0 +1,1 @@
+"""What concerns Linen and NNX together."""

@@ -1,0 +1,174 @@
+"""Gradients computed with a scaled loss, and returned unscaled."""
+
+import contextlib
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from mpjax import _frameworks
+from mpjax._boundary import call, widening
+from mpjax._compat import jax_internals
+from mpjax._dtypes import DType, PyTree, is_array, is_float, is_half, widen
+from mpjax._rules import Path
+from mpjax._scaling import good_steps
+from mpjax._scaling.state import scaling_metrics
+from mpjax._trees import Args, Function, Kwargs
+
+
+class _Selection(Protocol):
+    """A framework's choice of some variables in one argument."""
+
+    @property
+    def argnum(self) -> int: ...
+
+
+Argnums: TypeAlias = int | _Selection | Sequence[int | _Selection]
+
+
+def value_and_grad(
+    fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = False
+) -> Function:
+    """As `jax.value_and_grad`, with loss scaling.
+
+    It takes NNX arguments as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`.
+    The loss is widened to fp32 and scaled for the backward pass. The value and the gradients come
+    back unscaled, so they can be logged, clipped and accumulated as usual. Half parameters get
+    fp32 gradients. If the gradients are bad, so that the optimizer will skip the step, every
+    `nnx.BatchStat` and `nnx.Param` in the arguments is left as it was before the call.
+
+    Args:
+      fn: returns a scalar loss, or `(loss, aux)` with `has_aux`.
+      state: anything that holds the state of `with_loss_scaling`: the optax state, a `TrainState`
+        or an `nnx.Optimizer`.
+      argnums: which positional arguments to differentiate. For NNX it takes `nnx.DiffState` too.
+      has_aux: whether `fn` returns a pair.
+
+    >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
+    >>> loss, grads = value_and_grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0]))
+    >>> float(loss), grads.tolist()
+    (10.0, [2.0, 6.0])
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"The loss function comes first, but it is a {type(fn).__name__}. Write "
+            "mpjax.value_and_grad(loss_fn, state)(params)."
+        )
+    scaling_metrics(state)  # refuses a bad state here, on the caller's line
+    chosen = argnums if isinstance(argnums, Sequence) else [argnums]
+    positions: list[PyTree] = [getattr(n, "argnum", n) for n in chosen]
+    if not all(isinstance(n, numbers.Integral) for n in positions):
+        raise TypeError(
+            f"argnums={argnums!r} must be the position of an argument, such as 0, or a tuple of "
+            "positions. An argument cannot be chosen by name: pass it by position."
+        )
+
+    @functools.wraps(fn, updated=())
+    def loss_and_grads(*args: object, **kwargs: object) -> PyTree:
+        wanted = [n % len(args) for n in positions if -len(args) <= n < len(args)]
+        halves = {n: found for n in wanted if (found := _half_parameters(args[n]))}
+        try:
+            with call.undoing_errors((args, kwargs)) if halves else contextlib.nullcontext():
+                return differentiate(wanted, halves, args, kwargs)
+        except Exception as error:
+            if not (halves and widening.may_repeat(error, (args, kwargs), runs=True)):
+                raise
+            first = error
+        try:  # The model may need its parameters as they are stored.
+            return differentiate(wanted, {}, args, kwargs)
+        except Exception as error:
+            widening.copy_advice(error, first)
+        raise first
+
+    def differentiate(
+        wanted: list[int], halves: dict[int, dict[Path, DType]], args: Args, kwargs: Kwargs
+    ) -> PyTree:
+        scale, adapters = scaling_metrics(state).scale, _frameworks.adapters()
+
+        def scaled(*args: object, **kwargs: object) -> PyTree:
+            widened = [
+                (variable.value, dtypes[variable.path])
+                for n, dtypes in halves.items()
+                for variable in _frameworks.variables(args[n])
+                if variable.path in dtypes and is_float(variable.value)
+            ]
+            with widening.done_by_grad(widened):
+                loss, aux = _split_result(fn(*args, **kwargs), has_aux)
+            return loss * jnp.asarray(scale, loss.dtype), (loss, aux)
+
+        def judge(grads: PyTree) -> jax.Array:
+            return good_steps.is_good(grads, good_steps.axes_of(state, scale), scale)
+
+        # In fp32, half parameters get fp32 gradients. Under `params=keep` the model sees them half.
+        args = [_frameworks.map_arrays(widen, x) if n in halves else x for n, x in enumerate(args)]
+        primals = [args[n] for n in wanted]
+        guard = next(
+            filter(None, (a.guard(state, primals, (args, kwargs)) for a in adapters)), None
+        )
+        own = (
+            a.value_and_grad(scaled, argnums, args, kwargs, widens=bool(halves)) for a in adapters
+        )
+        if (result := next(filter(None, own), None)) is None:
+            # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
+            is_mixed = all(any(map(is_float, jax.tree.leaves(primal))) for primal in primals)
+            transform = jax.value_and_grad(scaled, argnums, has_aux=True, allow_int=is_mixed)  # type: ignore[arg-type]
+            result = transform(*args, **kwargs)
+        (_, (loss, aux)), found = result
+        is_single = not isinstance(argnums, Sequence)
+        found = (found,) if is_single else found
+        grads = jax.tree.map(functools.partial(_unscaled, scale), found)
+        grads = guard(found, grads, judge) if guard else grads
+        return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)
+
+    return loss_and_grads
+
+
+def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """As `value_and_grad`, but returns only the gradients, or `(grads, aux)` with `has_aux`.
+
+    >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
+    >>> grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0])).tolist()
+    [2.0, 6.0]
+    """
+    both = value_and_grad(fn, state, argnums=argnums, has_aux=has_aux)
+
+    @functools.wraps(fn, updated=())
+    def grads_only(*args: object, **kwargs: object) -> PyTree:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grads_only
+
+
+def _half_parameters(tree: PyTree) -> dict[Path, DType]:
+    found = (each for each in _frameworks.variables(tree) if each.is_parameter is not False)
+    return {each.path: each.value.dtype for each in found if is_half(each.value)}
+
+
+def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not is_pair:
+        raise TypeError("With has_aux=True the function must return a pair, (loss, aux).")
+    loss, aux = result if has_aux else (result, None)
+    if not (is_array(loss) or isinstance(loss, float)):
+        repair = "Pass has_aux=True if it returns (loss, aux)."
+        raise TypeError(f"The loss must be a scalar, not a {type(loss).__name__}. {repair}")
+    loss = jnp.asarray(loss)
+    if loss.shape != () or not is_float(loss):
+        raise TypeError(
+            f"The loss must be a floating scalar, but it has shape {loss.shape} and dtype "
+            f"{loss.dtype}. Reduce it, for example with .mean()."
+        )
+    return widen(loss), aux
+
+
+def _unscaled(scale: jax.Array, leaf: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return leaf
+    factor = jnp.asarray(scale, widen(leaf).dtype)
+    if jax_internals.is_unreduced(jax.typeof(leaf)):  # JAX 0.10 cannot divide such a value
+        return widen(leaf) * jax_internals.reduced_for(1 / factor, leaf)
+    return widen(leaf) / factor

@@ -1,1 +1,0 @@
-"""Gradients with a scaled loss, and the state that a bad step must leave alone."""
