@@ -15,13 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
 
 from mpjax._audit import lines
 from mpjax._audit.lines import Location
 from mpjax._audit.program import Run
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._engine import environment
 from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
@@ -96,23 +97,13 @@ class Interpreter:
         scope: Scope,
         consts: Sequence[Any] | None = None,
     ) -> list[Any]:
-        body = jax_internals.body_of(jaxpr)
-        given = *(jax_internals.consts_of(jaxpr) if consts is None else consts), *args
-        values: dict[Var, Any] = dict(zip((*body.constvars, *body.invars), given, strict=True))
-        readers = equations.readers(body.eqns, body.outvars)
+        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            if eqn.primitive.name in _PRINTS:
+                return []
+            return self.apply(eqn, list(map(self.admit, eqn.invars, operands)), scope)
 
-        def read(atoms: Sequence[Atom]) -> list[Any]:
-            return [self.admit(x, x.val if isinstance(x, Literal) else values[x]) for x in atoms]
-
-        for eqn in body.eqns:
-            if eqn.primitive.name not in _PRINTS:
-                values.update(
-                    zip(eqn.outvars, self.apply(eqn, read(eqn.invars), scope), strict=True)
-                )
-            for var in {*equations.variables(eqn.invars), *eqn.outvars}:
-                if not readers[var] or readers[var][-1] is eqn:
-                    values.pop(var, None)
-        return read(body.outvars)
+        outputs = environment.evaluate(jaxpr, args, apply, consts)
+        return list(map(self.admit, jax_internals.body_of(jaxpr).outvars, outputs))
 
     def admit(self, atom: Atom, value: Any) -> Any:
         """A value as equations are to see it."""

@@ -12,11 +12,12 @@ from jax._src import config, core, sharding_impls, source_info_util, traceback_u
 from jax._src.interpreters import partial_eval
 from jax._src.lib import cuda_versions
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import batching
 
 # JAX 0.10 has a separate class for a jaxpr with constants; later versions alias it.
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+Atom: TypeAlias = Var | Literal
 # The parameters in which equations keep rules that JAX traces only when it needs them.
 JAXPR_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thunk")
 PYTHON_RULES = ("bwd", "rule")

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._engine.environment import Environment
 from mpjax._engine.jaxprs import equations, inlining
 from mpjax._engine.jaxprs.equations import Atom
 
@@ -38,11 +39,8 @@ def _compiled(keyed: _Keyed) -> Callable[..., list[Any]]:
 def evaluate(jaxpr: AnyJaxpr) -> list[Any]:
     """Also serves a transformed call under `jax.debug_nans`, to name the line at fault."""
     body = jax_internals.body_of(jaxpr)
-    values: dict[Var, Any] = dict(zip(body.constvars, jax_internals.consts_of(jaxpr), strict=True))
+    values = Environment(body.constvars, jax_internals.consts_of(jaxpr))
     readers = equations.readers(body.eqns, body.outvars)
-
-    def read(atoms: Sequence[Atom]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
     for name, group in itertools.groupby(body.eqns, _compiled_with):
         for eqns in [list(group)] if name else ([eqn] for eqn in group):
@@ -51,14 +49,13 @@ def evaluate(jaxpr: AnyJaxpr) -> list[Any]:
             outputs = [var for var in made if not inside.issuperset(readers[var])]
             run = _as_one_program(eqns, outputs, body) if name else None
             if run is None:
-                for eqn in eqns:
-                    values.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars)), strict=True))
+                values.run(eqns, _apply)
             else:
-                values.update(zip(outputs, run[0](*read(run[1])), strict=True))
+                values.write(outputs, run[0](*values.read(run[1])))
             for var in equations.inputs_of(eqns):
                 if readers[var][-1] in inside:
                     del values[var]
-    return read(body.outvars)
+    return values.read(body.outvars)
 
 
 def checks_values() -> bool:

@@ -10,12 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, FLOAT32, HALF
-from mpjax._engine.jaxprs import calls, flags, inlining, matmuls, normal_form, regions, treatments
+from mpjax._engine.environment import Environment
+from mpjax._engine.jaxprs import (
+    calls,
+    equations,
+    flags,
+    inlining,
+    matmuls,
+    normal_form,
+    regions,
+    treatments,
+)
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.regions import MINIMAL
 from mpjax._engine.primitives import scaled
@@ -62,6 +72,11 @@ class Runner:
         return frame.evaluate(jax_internals.consts_of(jaxpr), inputs)
 
 
+class _Values(Environment):
+    def literal(self, atom: Literal) -> Known:
+        return known.constant(atom.val, atom.aval)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Frame(Runner):
     """The run of one jaxpr. The engine's graph says which of its matmuls will be converted."""
@@ -70,21 +85,15 @@ class _Frame(Runner):
 
     def evaluate(self, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         flat = self.graph.original
-        values: dict[Var, Any] = dict(zip(flat.invars, inputs, strict=True))
+        values = _Values(flat.invars, inputs)
         for var, const in zip(flat.constvars, consts, strict=True):
             is_live = isinstance(const, jax.core.Tracer | jax.Ref)
             values[var] = const if is_live else known.constant(const, var.aval)
-
-        def read(atom: Any) -> Any:
-            return (
-                known.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
-            )
-
         varying = []
         for eqn in flat.eqns:
-            operands = [read(a) if isinstance(a, Literal) else values.get(a) for a in eqn.invars]
-            if _is_pure(eqn) and all(isinstance(operand, Known) for operand in operands):
-                values.update(zip(eqn.outvars, self._known_results(eqn, operands), strict=True))
+            is_known = (isinstance(values.get(v), Known) for v in equations.variables(eqn.invars))
+            if _is_pure(eqn) and all(is_known):
+                values.run([eqn], self._known_results)
             else:
                 varying.append(eqn)
         norms = {}
@@ -96,11 +105,10 @@ class _Frame(Runner):
         absorbed = {eqn for norm in norms.values() for eqn in (*norm.eqns, norm.matmul)}
         for eqn in varying:
             if eqn in norms:
-                values[eqn.outvars[0]] = self._normalise(norms[eqn], read)
+                values[eqn.outvars[0]] = self._normalise(norms[eqn], values)
             elif eqn not in absorbed:
-                results = self._apply(eqn, [read(atom) for atom in eqn.invars])
-                values.update(zip(eqn.outvars, results, strict=True))
-        return [self._array(read(atom)) for atom in flat.outvars]
+                values.run([eqn], self._apply)
+        return list(map(self._array, values.read(flat.outvars)))
 
     def _array(self, value: Any) -> Any:
         if not isinstance(value, Known):
@@ -184,13 +192,13 @@ class _Frame(Runner):
         treatment = self.graph.treatment(eqn)
         return treatment and treatment.half
 
-    def _normalise(self, norm: Norm, read: Any) -> Any:
+    def _normalise(self, norm: Norm, values: _Values) -> Any:
         scale: Known | None = norm.scale
         if norm.matmul is None:
             self.survey.norms.append((norm, None, None))
-            result = read(norm.source)
+            (result,) = values.read([norm.source])
         else:
-            operands = [read(atom) for atom in norm.matmul.invars]
+            operands = values.read(norm.matmul.invars)
             kernel, half = operands[norm.side], self._half_of(norm.matmul)
             if self._float8_weight(norm.matmul, operands) is not None:
                 half = E4M3

@@ -11,11 +11,11 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
+from mpjax._compat.jax_internals import Atom
 from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import kinds
 from mpjax._engine.jaxprs.kinds import Kind
 
-Atom: TypeAlias = Var | Literal
 Readers: TypeAlias = dict[Atom, list[JaxprEqn | None]]
 
 _SYMBOLIC_SIZE = 128  # stands in for a dimension of unknown size when sizes are compared

@@ -17,12 +17,13 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
 from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import BFLOAT16, FLOAT32, DType
+from mpjax._engine import environment
 from mpjax._engine.primitives.define import define, to
 
 
@@ -63,23 +64,13 @@ def _replay(jaxpr: AnyJaxpr, args: Sequence[Array], half: DType, like: Matmul) -
 
     The rules' other equations only move data, so they take any dtype.
     """
-    body = jax_internals.body_of(jaxpr)
-    values = dict(
-        zip((*body.constvars, *body.invars), (*jax_internals.consts_of(jaxpr), *args), strict=True)
-    )
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+    def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+        if "preferred_element_type" not in eqn.params:
+            return jax_internals.apply_equation(eqn, operands)
+        return [bind(Matmul.of(eqn, like.result, like.weights, like.is_gradient), half, *operands)]
 
-    for eqn in body.eqns:
-        operands = [read(atom) for atom in eqn.invars]
-        if "preferred_element_type" in eqn.params:
-            matmul = Matmul.of(eqn, like.result, like.weights, like.is_gradient)
-            results = [bind(matmul, half, *operands)]
-        else:
-            results = jax_internals.apply_equation(eqn, operands)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in body.outvars]
+    return environment.evaluate(jaxpr, args, apply)
 
 
 def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matmul) -> Array:

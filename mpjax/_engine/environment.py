@@ -1,0 +1,53 @@
+"""Evaluating equations one by one, with a say in how each is applied."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AnyJaxpr, Atom
+
+Apply: TypeAlias = Callable[[JaxprEqn, list[Any]], Sequence[object]]
+
+
+class Environment(dict[Var, Any]):
+    """The values of variables: arrays, Refs, tokens, or whatever an interpreter puts for them."""
+
+    def __init__(self, variables: Iterable[Var], values: Iterable[object]) -> None:
+        self.write(variables, values)
+
+    def write(self, variables: Iterable[Var], values: Iterable[object]) -> None:
+        self.update(zip(variables, values, strict=True))
+
+    def read(self, atoms: Iterable[Atom]) -> list[Any]:
+        return [self.literal(atom) if isinstance(atom, Literal) else self[atom] for atom in atoms]
+
+    def literal(self, atom: Literal) -> object:
+        return atom.val
+
+    def run(self, eqns: Iterable[JaxprEqn], apply: Apply = jax_internals.apply_equation) -> None:
+        """`apply(eqn, operands)` gives the results of an equation. It may change the list."""
+        for eqn in eqns:
+            self.write(eqn.outvars, apply(eqn, self.read(eqn.invars)))
+
+
+def evaluate(
+    jaxpr: AnyJaxpr, args: Sequence[object], apply: Apply, consts: Sequence[object] | None = None
+) -> list[Any]:
+    """`jax.core.eval_jaxpr` with a hook. It too lets go of each value after its last use."""
+    body = jax_internals.body_of(jaxpr)
+    consts = jax_internals.consts_of(jaxpr) if consts is None else consts
+    values = Environment((*body.constvars, *body.invars), (*consts, *args))
+    last_use: dict[Var, JaxprEqn | None] = {var: eqn for eqn in body.eqns for var in _touched(eqn)}
+    last_use.update((atom, None) for atom in body.outvars if isinstance(atom, Var))
+    for eqn in body.eqns:
+        values.run([eqn], apply)
+        for var in _touched(eqn):
+            if last_use[var] is eqn:
+                del values[var]
+    return values.read(body.outvars)
+
+
+def _touched(eqn: JaxprEqn) -> set[Var]:
+    return {atom for atom in (*eqn.invars, *eqn.outvars) if isinstance(atom, Var)}
