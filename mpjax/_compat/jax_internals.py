@@ -4,20 +4,30 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
-from jax._src import config, core, sharding_impls, source_info_util, traceback_util
-from jax._src.interpreters import partial_eval
+from jax._src import config, core, custom_derivatives, sharding_impls, traceback_util
+from jax._src.interpreters.ad import LinearizeTrace
+from jax._src.interpreters.batching import AxisData
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+from jax._src.lax import other
 from jax._src.lib import cuda_versions
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
-from jax.interpreters import batching
+from jax._src.nn import functions
+from jax._src.ops import special
+from jax._src.source_info_util import Transform, is_user_filename, user_frames
+from jax.core import AbstractValue, ShapedArray, Trace
+from jax.experimental.jet import JetTrace
+from jax.extend import linear_util, source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, find_top_trace
+from jax.interpreters import ad, batching, partial_eval
 
 # JAX 0.10 has a separate class for a jaxpr with constants; later versions alias it.
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 Atom: TypeAlias = Var | Literal
+StoredRule: TypeAlias = linear_util.WrappedFun | Callable[..., object]
 # The parameters in which equations keep rules that JAX traces only when it needs them.
 JAXPR_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thunk")
 PYTHON_RULES = ("bwd", "rule")
@@ -35,12 +45,11 @@ traceback_util.register_exclusion(_PACKAGE)
 def user_stacklevel() -> int:
     """For `warnings.warn`: the nearest caller outside JAX and mpjax."""
     frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
-    is_user = source_info_util.is_user_filename
-    return next((level for level, (frame, _) in frames if is_user(frame.f_code.co_filename)), 1)
+    return next((n for n, (frame, _) in frames if is_user_filename(frame.f_code.co_filename)), 1)
 
 
-def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+def is_jaxpr(value: object) -> TypeGuard[AnyJaxpr]:
+    return isinstance(value, AnyJaxpr)
 
 
 def body_of(jaxpr: AnyJaxpr) -> Jaxpr:
@@ -52,17 +61,20 @@ def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
 
 
-def with_body(jaxpr: Any, body: Jaxpr) -> Any:
+def with_body(jaxpr: AnyJaxpr, body: Jaxpr) -> AnyJaxpr:
     """`body`, with the constants and in the form of `jaxpr`."""
     return body if body_of(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
-def evaluate(jaxpr: AnyJaxpr, *args: Any, consts: Sequence[Any] | None = None) -> list[Any]:
+def evaluate(jaxpr: AnyJaxpr, *args: object, consts: Sequence[object] | None = None) -> list[Any]:
     """Runs a jaxpr, on its own constants or on others."""
-    return core.eval_jaxpr(body_of(jaxpr), consts_of(jaxpr) if consts is None else consts, *args)
+    consts = consts_of(jaxpr) if consts is None else consts
+    return jax.core.eval_jaxpr(body_of(jaxpr), consts, *args)
 
 
-def trace_on_types(fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr) -> Any:
+def trace_on_types(
+    fn: Callable[..., Sequence[object]], avals: Sequence[AbstractValue], like: Jaxpr
+) -> ClosedJaxpr:
     """The jaxpr, with its constants, of a function of flat arguments. `like` lends its name."""
     wrapped = linear_util.wrap_init(fn, debug_info=like.debug_info.with_unknown_names())
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
@@ -78,7 +90,7 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
             yield
 
 
-def apply_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def apply_equation(eqn: JaxprEqn, operands: Sequence[object]) -> list[jax.Array]:
     with context_of(eqn):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
@@ -91,7 +103,7 @@ def scope_names(eqn: JaxprEqn) -> Iterator[str]:
 
 def source_lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
     """The lines outside JAX and mpjax that made an equation, innermost first."""
-    frames = source_info_util.user_frames(eqn.source_info.traceback)
+    frames = user_frames(eqn.source_info.traceback)
     return ((frame.file_name, frame.start_line) for frame in frames)
 
 
@@ -118,7 +130,7 @@ def places_nothing(eqn: JaxprEqn) -> bool:
     )
 
 
-def hijax_primitive(eqn: JaxprEqn) -> Any:
+def hijax_primitive(eqn: JaxprEqn) -> object:
     return eqn.params.get("_prim")
 
 
@@ -128,7 +140,7 @@ def is_hijax(eqn: JaxprEqn) -> bool:
     return any(aval.is_high for aval in avals) or eqn.primitive.is_high(*avals, **eqn.params)
 
 
-def expand_hijax(eqn: JaxprEqn, *operands: Any) -> Any:
+def expand_hijax(eqn: JaxprEqn, *operands: object) -> list[jax.Array]:
     return jax.tree.leaves(eqn.primitive.to_lojax(*operands, **eqn.params))
 
 
@@ -137,12 +149,12 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     return getattr(hijax_primitive(eqn) or eqn, "params", {})
 
 
-def with_params(eqn: JaxprEqn, params: dict[str, Any]) -> JaxprEqn:
+def with_params(eqn: JaxprEqn, params: dict[str, object]) -> JaxprEqn:
     hijax = hijax_primitive(eqn)
     return eqn.replace(params=params if hijax is None else {"_prim": type(hijax)(**params)})
 
 
-def wrap_rule(rule: Any, around: Callable[..., Any]) -> Any:
+def wrap_rule(rule: StoredRule, around: Callable[..., object]) -> StoredRule:
     """A stored rule that runs `around(call_rule, *args)` in place of `rule`."""
     if not isinstance(rule, linear_util.WrappedFun):
         return lambda *args: around(rule, *args)
@@ -162,16 +174,16 @@ def transparent_higher_order_primitives() -> Iterator[None]:
         yield
 
 
-def batched_in_front(axis: Any, value: Any, dim: int | None) -> Any:
+def batched_in_front(axis: AxisData, value: jax.Array, dim: int | None) -> jax.Array:
     """For batching rules: `value` with the mapped axis first, broadcast if it has none."""
     return batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
 
 
-def current_trace() -> Any:
-    return core.trace_ctx.trace
+def current_trace() -> Trace:
+    return find_top_trace(())
 
 
-def belongs_to(value: Any, trace: Any) -> bool:
+def belongs_to(value: object, trace: Trace) -> bool:
     return isinstance(value, jax.core.Tracer) and value._trace is trace
 
 
@@ -179,7 +191,7 @@ def is_eager() -> bool:
     return current_trace() is core.eval_trace
 
 
-def varying_axes(value: Any) -> frozenset[Any]:
+def varying_axes(value: object) -> frozenset[Hashable]:
     """The `shard_map` axes along which a value is known to differ."""
     return frozenset(jax.typeof(value).manual_axis_type.varying)
 
@@ -197,10 +209,8 @@ def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
 @contextlib.contextmanager
 def as_when_traced(eqn: JaxprEqn) -> Iterator[None]:
     """The mesh and the `shard_map` of an equation, for tracing what is to take its place."""
-    avals: list[Any] = [var.aval for var in eqn.outvars]
-    is_checked = any(
-        getattr(aval, "manual_axis_type", None) and aval.manual_axis_type.varying for aval in avals
-    )
+    types = (getattr(var.aval, "manual_axis_type", None) for var in eqn.outvars)
+    is_checked = any(each and each.varying for each in types)
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
         sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
@@ -223,7 +233,7 @@ def is_unreduced(aval: Any) -> bool:
     return bool(aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced)
 
 
-def defers_a_sum(aval: Any) -> bool:
+def defers_a_sum(aval: ShapedArray) -> bool:
     """Whether the value is unreduced, or its cotangent is."""
     return is_unreduced(aval) or bool(aval.sharding.spec.reduced or aval.manual_axis_type.reduced)
 
@@ -238,7 +248,7 @@ def reduced_for(scalar: jax.Array, value: jax.Array) -> jax.Array:
     return scalar
 
 
-def has_typed_sharding(aval: Any) -> bool:
+def has_typed_sharding(aval: AbstractValue) -> bool:
     """Whether a type says how its value is spread: on explicit axes, or under `shard_map`."""
     sharding = getattr(aval, "sharding", None)
     return sharding is not None and bool(sharding.mesh.explicit_axes or sharding.mesh.manual_axes)
@@ -246,47 +256,73 @@ def has_typed_sharding(aval: Any) -> bool:
 
 def is_under_jet() -> bool:
     """Whether `jax.experimental.jet` is running, which knows only JAX's commonest primitives."""
-    return "JetTrace" in _running_traces()
+    return any(isinstance(trace, JetTrace) for trace in _running_traces())
 
 
 def derivative_order() -> int:
     """How many derivatives are being taken of the code that is running."""
-    return sum(name in ("JVPTrace", "LinearizeTrace") for name in _running_traces())
+    return sum(isinstance(trace, ad.JVPTrace | LinearizeTrace) for trace in _running_traces())
 
 
-def _running_traces() -> Iterator[str]:
+def _running_traces() -> Iterator[Trace]:
     """It stops at a jaxpr under construction, which may be cached and run later without them."""
-    trace = current_trace()
-    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
-        yield type(trace).__name__
+    trace: Trace | None = current_trace()
+    while trace is not None and not isinstance(trace, DynamicJaxprTrace):
+        yield trace
         trace = getattr(trace, "parent_trace", None)
 
 
 def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
-    return source_info_util.Transform("transpose") in eqn.source_info.name_stack.stack
+    return Transform("transpose") in eqn.source_info.name_stack.stack
 
 
 def is_from_jax(jaxpr: AnyJaxpr) -> bool:
-    """Whether it was traced from a function of JAX's own."""
+    """Whether its lines are JAX's own. This only serves to show users theirs."""
     return body_of(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_JAX)
 
 
 def is_jax_function(eqn: JaxprEqn, name: str) -> bool:
-    """Whether an equation is a call of the `jax.nn` function `name`, with JAX's own derivative."""
-    if eqn.primitive.name != "custom_jvp_call" or len(eqn.outvars) != 1:  # checkify adds results
-        return False
-    body = body_of(eqn.params["call_jaxpr"])
+    """Whether an equation is a call of JAX's function `name`, with JAX's own derivative rule."""
     return (
-        body.debug_info.func_name == name
-        and is_from_jax(body)
-        and f" at {_JAX}" in eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
-        and not _holds_a_custom_jvp(body)  # as a user's rule around JAX's function would
-    )
-
-
-def _holds_a_custom_jvp(jaxpr: Jaxpr) -> bool:
-    return any(
         eqn.primitive.name == "custom_jvp_call"
-        or any(map(_holds_a_custom_jvp, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
+        and body_of(eqn.params["call_jaxpr"]).debug_info.func_name == name
+        and _as_written(eqn.params["jvp_jaxpr_fun"]) is _JAX_RULES.get(name)
     )
+
+
+def _as_written(rule: object) -> object:
+    """The function that was given to `defjvp`, or else the first wrapper that we do not know."""
+    while isinstance(rule, linear_util.WrappedFun) or _home(rule) in _STAGING_MODULES:
+        if isinstance(rule, linear_util.WrappedFun):
+            rule = rule.f
+        elif len(inner := _enclosed(rule, "fn", "jvp", "jvp_jaxpr_fun", "rule")) == 1:
+            rule = inner[0]
+        else:
+            break
+    return rule
+
+
+def _home(fn: object) -> str | None:
+    """The module that defines a function. `functools.wraps` would copy `__module__`."""
+    return fn.__globals__.get("__name__") if isinstance(fn, FunctionType) else None
+
+
+def _enclosed(fn: Any, *names: str) -> list[Any]:
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return [cell.cell_contents for name, cell in cells if name in names]
+
+
+def _has_its_own_rule(fn: jax.custom_jvp) -> bool:
+    """A program may have given one of JAX's functions another, as guided backprop does."""
+    parts = _enclosed(fn.jvp, "jvps") if _home(fn.jvp) == custom_derivatives.__name__ else []
+    return all(_home(part) == fn.__module__ for part in (parts[0] if parts else [fn.jvp]))
+
+
+# Each time that one of these stages or transforms a call, it puts the rule into another closure.
+_STAGING_MODULES = DynamicJaxprTrace.__module__, custom_derivatives.__name__, __name__
+_JAX_RULES = {
+    name: fn.jvp
+    for module in (functions, other, special)
+    for name, fn in vars(module).items()
+    if isinstance(fn, jax.custom_jvp) and _has_its_own_rule(fn)
+}

@@ -53,11 +53,11 @@ def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> 
         return reason
     if any(equations.dtype(operand) not in (*HALF, FLOAT32) for operand in eqn.invars):
         return "an operand holds integers"
-    if any(jax_internals.defers_a_sum(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+    if any(jax_internals.defers_a_sum(equations.aval(x)) for x in (*eqn.invars, *eqn.outvars)):
         return "its shardings are reduced or unreduced"
     if jax_internals.is_in_a_backward_pass(eqn):
         return "it belongs to a gradient that is taken inside the policy"
-    device = devices.of(eqn.invars[side].aval)
+    device = devices.of(equations.aval(eqn.invars[side]))
     # A CPU emulates fp8, so that its numerics can be tried anywhere.
     has_no_units = device.platform != "cpu" and not device.has_float8_units
     return region.why_not_float8 or (NO_UNITS if has_no_units else None)

@@ -61,7 +61,7 @@ _TABLE = {
     K.POOLING | K.PINNED: "reduce_window_sum",
     K.POOLING | K.PINNED | K.SELECTION: "half_max_pool reduce_window_max",
     K.DECISION: "approx_top_k argmax argmin sort top_k",
-    K.CALL | K.PLAIN: "call closed_call core_call eval_jaxpr jaxpr_call jit",
+    K.CALL | K.PLAIN: "call closed_call eval_jaxpr jaxpr_call jit",
     K.CALL | K.REMAT: "remat2 RematTraced",
     K.CALL: """
         compute_on cond custom_jvp_call custom_vjp_call custom_vmap_call linear_call

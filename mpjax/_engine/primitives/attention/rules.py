@@ -66,7 +66,7 @@ def _backward(
 
 
 def _on(devices: Devices, run: Callable[..., Any], operands: Sequence[Array], *kinds: Any) -> Any:
-    if devices.size == 1:
+    if devices.size == 1 or devices.mesh is None:
         return run(*operands)
     return partitioning.over_the_mesh(run, operands, kinds, devices.mesh, devices.first_spec)
 
