@@ -3,15 +3,17 @@
 import dataclasses
 import itertools
 import warnings
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import jmp
+from jax.typing import DTypeLike
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import HALF
 
 PolicyLike: TypeAlias = jmp.Policy | str
+T = TypeVar("T")
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), jnp.bfloat16),
@@ -46,10 +48,10 @@ class PolicyWithOptions(jmp.Policy):
     float8: bool = False  # the compute dtype is then bfloat16, for all that is not fp8
     minimal_passes: bool = False
 
-    def cast_to_param(self, x: Any) -> Any:
+    def cast_to_param(self, x: T) -> T:
         return x if self.param_dtype is None else super().cast_to_param(x)
 
-    def cast_to_output(self, x: Any) -> Any:
+    def cast_to_output(self, x: T) -> T:
         return x if self.output_dtype is None else super().cast_to_output(x)
 
     def __str__(self) -> str:
@@ -88,7 +90,7 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     return policy
 
 
-def looks_like_policy(value: Any) -> bool:
+def looks_like_policy(value: object) -> bool:
     return isinstance(value, PolicyLike)
 
 
@@ -197,7 +199,7 @@ def _named(name: str, spec: str) -> str:
     return jnp.dtype(_DTYPES.get(name) or jmp.half_dtype()).name
 
 
-def _dtype_name(dtype: Any, field: str) -> str:
+def _dtype_name(dtype: DTypeLike | None, field: str) -> str:
     try:
         name = "None" if dtype is None else jnp.dtype(dtype).name
     except TypeError:

@@ -5,7 +5,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 
@@ -13,9 +13,11 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import is_float
 from mpjax._engine import devices, eager, pipeline, walk
 from mpjax._engine.editor import Note
-from mpjax._engine.jaxprs import float8_layers, kinds, regions, tracing, treatments
+from mpjax._engine.jaxprs import equations, float8_layers, kinds, regions, tracing, treatments
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
+
+T = TypeVar("T")
 
 _cache: walk.Cache = weakref.WeakKeyDictionary()
 _told_of: set[devices.Device] = set()
@@ -24,7 +26,7 @@ _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'
 _UNFUSED = "The call runs as it does without attention=fused."
 
 
-def run(call: Callable[[], Any], *, context: walk.Context = contextlib.nullcontext) -> Any:
+def run(call: Callable[[], T], *, context: walk.Context = contextlib.nullcontext) -> T:
     """Returns `call()`, with every region that it marks converted.
 
     Args:
@@ -54,12 +56,11 @@ def run(call: Callable[[], Any], *, context: walk.Context = contextlib.nullconte
         return traced.result(eager.evaluate(jaxpr))
     inputs = jax_internals.consts_of(jaxpr)
     if jax_internals.derivative_order():
-        inputs = [_with_varying_tangent(x) if _varies(x) else x for x in inputs]
+        inputs = [
+            _with_varying_tangent(x) if is_float(x) and jax_internals.varying_axes(x) else x
+            for x in inputs
+        ]
     return traced.result(jax_internals.evaluate(jaxpr, consts=inputs))
-
-
-def _varies(value: Any) -> bool:
-    return is_float(value) and bool(jax_internals.varying_axes(value))
 
 
 @jax.custom_jvp
@@ -100,7 +101,7 @@ def _shortfalls(notes: Sequence[Note]) -> Iterator[str]:
         repair = "Remove `precision=` from the model and unset jax_default_matmul_precision. "
         yield (
             f"mpjax found {outcomes.total()} matmul(s) under a half policy and could convert "
-            f"none, because {reasons}. {repair * ('precision=' in reasons)}{_FLOAT32}"
+            f"none, because {reasons}. {repair if 'precision=' in reasons else ''}{_FLOAT32}"
         )
 
 
@@ -113,7 +114,7 @@ def _float8_shortfalls(notes: Sequence[Note]) -> Iterator[str]:
             f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' does here "
             "what 'mixed_bfloat16' does. mpjax.audit has the reason for each layer."
         )
-    for device in {devices.of(note.eqn.invars[1].aval) for note in wide} - _told_of:
+    for device in {devices.of(equations.aval(note.eqn.invars[1])) for note in wide} - _told_of:
         if not device.has_float8_units:
             _told_of.add(device)
             how = "is emulated, slowly" if device.platform == "cpu" else "runs as 'mixed_bfloat16'"

@@ -1,9 +1,10 @@
 """The device that a program is being traced for, and what it can do."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.core import ShapedArray
 
 _BEFORE_AMPERE = re.compile(r"\b(K\d0|[MP]\d+0|V100|T4)|GTX|RTX 20|Quadro|TITAN", re.IGNORECASE)
 _AMPERE = re.compile(r"\bA\d|RTX 30[5-9]0|Orin")
@@ -29,7 +30,7 @@ class Device(NamedTuple):
         return self.platform == "cuda" and self.compute_capability >= 8.9
 
 
-def of(aval: Any) -> Device:
+def of(aval: ShapedArray) -> Device:
     """That of the mesh that the value is on, if it is on one, or else the default one."""
     device = aval.sharding.mesh.abstract_device
     return _described(device) if device else default_device()
@@ -39,7 +40,7 @@ def default_device() -> Device:
     return _described(jax.local_devices()[0])
 
 
-def _described(device: Any) -> Device:
+def _described(device: jax.Device | jax.sharding.AbstractDevice) -> Device:
     platform = device.platform
     if platform == "gpu":
         platform = "cuda" if re.search("NVIDIA|Tesla|Quadro", device.device_kind) else "rocm"

@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import traceback
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import numpy as np
@@ -32,11 +31,11 @@ class _Keyed:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(keyed: _Keyed) -> Callable[..., list[Any]]:
+def _compiled(keyed: _Keyed) -> Callable[..., list[jax.Array]]:
     return jax.jit(functools.partial(jax_internals.evaluate, keyed.jaxpr))
 
 
-def evaluate(jaxpr: AnyJaxpr) -> list[Any]:
+def evaluate(jaxpr: AnyJaxpr) -> list[jax.Array]:
     """Also serves a transformed call under `jax.debug_nans`, to name the line at fault."""
     body = jax_internals.body_of(jaxpr)
     values = Environment(body.constvars, jax_internals.consts_of(jaxpr))
@@ -47,11 +46,11 @@ def evaluate(jaxpr: AnyJaxpr) -> list[Any]:
             inside = set(eqns)
             made = (var for eqn in eqns for var in eqn.outvars)
             outputs = [var for var in made if not inside.issuperset(readers[var])]
-            run = _as_one_program(eqns, outputs, body) if name else None
-            if run is None:
-                values.run(eqns, _apply)
+            if name and (program := _as_one_program(eqns, outputs, body)):
+                run, operands = program
+                values.write(outputs, run(*values.read(operands)))
             else:
-                values.write(outputs, run[0](*values.read(run[1])))
+                values.run(eqns, _apply)
             for var in equations.inputs_of(eqns):
                 if readers[var][-1] in inside:
                     del values[var]
@@ -69,7 +68,7 @@ def _compiled_with(eqn: JaxprEqn) -> Hashable:
     return inlining.outermost_call(eqn) or (eqn if eqn.primitive.name in _CONTROL_FLOW else None)
 
 
-def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _apply(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
     try:
         return jax_internals.apply_equation(eqn, operands)
     except FloatingPointError as error:
@@ -81,7 +80,7 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
 
 def _as_one_program(
     eqns: list[JaxprEqn], outputs: list[Var], like: Jaxpr
-) -> tuple[Callable[..., list[Any]], list[Atom]] | None:
+) -> tuple[Callable[..., list[jax.Array]], list[Atom]] | None:
     """A jitted function and its operands. Literals are among them, as they may change."""
     binders = equations.inputs_of(eqns)
     operands: list[Atom] = list(binders)
@@ -109,14 +108,14 @@ def _equation_key(eqn: JaxprEqn) -> Hashable:
     return eqn.primitive, eqn.ctx, tuple(params)
 
 
-def _constant_key(value: Any) -> Hashable:
+def _constant_key(value: object) -> Hashable:
     """The cache keeps the object alive, but a NumPy array may have been changed in place."""
     if isinstance(value, jax.Array) or not hasattr(value, "__array__"):
         return id(value), None
     return id(value), hashlib.blake2b(np.asarray(value).tobytes()).digest()
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: object) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_key, value))
     if not jax_internals.is_jaxpr(value):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from jax import Array
+from jax.core import AbstractValue
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._compat import jax_internals
@@ -21,10 +22,10 @@ from mpjax._engine.jaxprs.regions import Region
 if TYPE_CHECKING:
     from mpjax._engine.walk import Walk
 
-Run = TypeVar("Run", bound=Callable[..., None])
+PassT = TypeVar("PassT", bound=Callable[..., None])
 
 
-def essential(run: Run) -> Run:
+def essential(run: PassT) -> PassT:
     """Marks a pass that is no optimisation, and so runs under `passes=minimal` too."""
     vars(run)["is_essential"] = True
     return run
@@ -55,7 +56,7 @@ class Replacement:
     def add(self, *eqns: JaxprEqn) -> None:
         self.eqns += eqns
 
-    def emit(self, primitive: Primitive, inputs: Sequence[Atom], out: Var, **params: Any) -> Var:
+    def emit(self, primitive: Primitive, inputs: Sequence[Atom], out: Var, **params: object) -> Var:
         self.add(equations.beside(self.original, primitive, inputs, out, **params))
         return out
 
@@ -146,7 +147,7 @@ class Editor:
             self._eqns = eqns
 
     def trace(
-        self, fn: Callable[..., Sequence[Array]], avals: Sequence[Any], site: JaxprEqn
+        self, fn: Callable[..., Sequence[Array]], avals: Sequence[AbstractValue], site: JaxprEqn
     ) -> AnyJaxpr:
         """A jaxpr to splice in at `site`, traced as that was."""
         with jax_internals.as_when_traced(site):

@@ -1,9 +1,9 @@
 """Running a list of passes over a jaxpr. One of them, `bodies`, comes back here for nested ones."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
@@ -12,15 +12,17 @@ from mpjax._engine.jaxprs import calls, normal_form
 from mpjax._engine.jaxprs.graph import Graph, Place
 
 Pass: TypeAlias = Callable[[Graph, Editor], None]
-Context: TypeAlias = Callable[[], AbstractContextManager[Any]]
+Context: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
 class Rewritten(NamedTuple):
-    jaxpr: Any  # in the form of the original, with the same types at its boundary
+    jaxpr: AnyJaxpr  # in the form of the original, with the same types at its boundary
     notes: tuple[Note, ...]  # of nested jaxprs too
 
 
-Cache: TypeAlias = weakref.WeakKeyDictionary[AnyJaxpr, dict[Any, Rewritten]]
+# With `None` for no change: a cached value that held its own key would never be collected.
+_Cached: TypeAlias = tuple[AnyJaxpr | None, tuple[Note, ...]]
+Cache: TypeAlias = weakref.WeakKeyDictionary[AnyJaxpr, dict[Hashable, _Cached]]
 
 
 class Walk:
@@ -41,10 +43,10 @@ class Walk:
         known, key = self._cache.setdefault(jaxpr, {}), (self._passes, place)
         if key not in known:
             known[key] = self._rewrite(jaxpr, Graph.of(normal_form.of(jaxpr, place.region), place))
-        done = known[key]
-        return done._replace(jaxpr=jaxpr) if done.jaxpr is None else done
+        new, notes = known[key]
+        return Rewritten(jaxpr if new is None else new, notes)
 
-    def _rewrite(self, jaxpr: AnyJaxpr, original: Graph) -> Rewritten:
+    def _rewrite(self, jaxpr: AnyJaxpr, original: Graph) -> _Cached:
         graph, notes = original, list[Note]()
         may_optimise = any(
             region.origin is not None and not region.is_minimal
@@ -60,6 +62,5 @@ class Walk:
             run(graph, editor)
             graph = editor.finish()
             notes += editor.notes
-        # `None` for no change: a cached value that held its own key would never be collected.
         new = None if graph is original else jax_internals.with_body(jaxpr, graph.jaxpr)
-        return Rewritten(new, tuple(notes))
+        return new, tuple(notes)

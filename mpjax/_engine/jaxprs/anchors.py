@@ -6,7 +6,7 @@ effect of its own that its equation does not show.
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -16,16 +16,17 @@ from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.jaxprs import calls, kinds
 from mpjax._engine.jaxprs.kinds import Kind
 
-Anchor: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
+Nesting: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
+F = TypeVar("F", bound=Callable[..., object])
 
 _OURS = "mpjax.rule"
 _RULES = frozenset({*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES})
 # JAX's own rules for these are pure, and true derivatives.
 _PLAIN_FUNCTIONS = "_softmax", "logaddexp", "relu", "relu6"
-_cache: weakref.WeakKeyDictionary[AnyJaxpr, tuple[Anchor, ...]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[AnyJaxpr, tuple[Nesting, ...]] = weakref.WeakKeyDictionary()
 
 
-def with_our_rule(fn: Callable[..., Any]) -> Callable[..., Any]:
+def with_our_rule(fn: F) -> F:
     """For a function that a pass splices in, and whose custom rule is a true derivative."""
     return jax.named_scope(_OURS)(fn)
 
@@ -39,12 +40,12 @@ def has_own_rule(eqn: JaxprEqn) -> bool:
     )
 
 
-def of(eqns: Iterable[JaxprEqn]) -> tuple[Anchor, ...]:
+def of(eqns: Iterable[JaxprEqn]) -> tuple[Nesting, ...]:
     """In order, at any depth."""
     return tuple(anchor for eqn in eqns for anchor in _of_equation(eqn))
 
 
-def _of_equation(eqn: JaxprEqn) -> Iterable[Anchor]:
+def _of_equation(eqn: JaxprEqn) -> Iterable[Nesting]:
     if not kinds.is_a(eqn, Kind.CALL):
         may_hide_one = kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE)
         return [(kinds.name_of(eqn),)] if eqn.effects or may_hide_one or has_own_rule(eqn) else []
@@ -53,7 +54,7 @@ def _of_equation(eqn: JaxprEqn) -> Iterable[Anchor]:
     return [call, *inner] if has_own_rule(eqn) else inner
 
 
-def _of_jaxpr(jaxpr: AnyJaxpr) -> tuple[Anchor, ...]:
+def _of_jaxpr(jaxpr: AnyJaxpr) -> tuple[Nesting, ...]:
     if jaxpr not in _cache:
         _cache[jaxpr] = of(jax_internals.body_of(jaxpr).eqns)
     return _cache[jaxpr]

@@ -29,7 +29,7 @@ def shape(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def count(dimensions: Iterable[Any]) -> int:
+def count(dimensions: Iterable[object]) -> int:
     return math.prod(
         int(n) if isinstance(n, int | np.integer) else _SYMBOLIC_SIZE for n in dimensions
     )
@@ -72,7 +72,7 @@ def retyped(atom: Atom, new_dtype: DType) -> Var:
 
 
 def beside(
-    eqn: JaxprEqn, primitive: Primitive, inputs: Sequence[Atom], *outputs: Var, **params: Any
+    eqn: JaxprEqn, primitive: Primitive, inputs: Sequence[Atom], *outputs: Var, **params: object
 ) -> JaxprEqn:
     """A pure equation with the source line and region of `eqn`."""
     return eqn.replace(

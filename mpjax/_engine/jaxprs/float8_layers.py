@@ -11,6 +11,7 @@ from mpjax._engine import devices
 from mpjax._engine.jaxprs import equations, matmuls
 from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.regions import Region
+from mpjax._engine.primitives.half_matmul import free_axes
 
 # The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
 # traffic of quantising with their sum.
@@ -64,10 +65,9 @@ def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> 
 
 
 def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
-    summed, batch = (axes[side] for axes in matmuls.dot_dimensions(eqn))
-    shape = equations.shape(eqn.invars[side])
-    inputs = equations.count(shape[n] for n in summed)
-    outputs = equations.count(size for n, size in enumerate(shape) if n not in (*summed, *batch))
+    dimensions, shape = matmuls.dot_dimensions(eqn), equations.shape(eqn.invars[side])
+    inputs = equations.count(shape[n] for n in dimensions[0][side])
+    outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
     if not inputs * outputs or 2 * inputs * outputs < LEAST_WIDTH * (inputs + outputs):
         return "its weight is too narrow to gain"
     if inputs % _TILE or outputs % _TILE:

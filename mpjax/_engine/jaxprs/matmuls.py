@@ -1,7 +1,5 @@
 """The shapes of matmuls and convolutions."""
 
-from typing import Any
-
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -12,7 +10,7 @@ def is_convolution(eqn: JaxprEqn) -> bool:
     return eqn.primitive is lax.conv_general_dilated_p
 
 
-def dot_dimensions(eqn: JaxprEqn) -> Any:
+def dot_dimensions(eqn: JaxprEqn) -> lax.DotDimensionNumbers:
     ragged = eqn.params.get("ragged_dot_dimension_numbers")
     return ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
 

@@ -6,7 +6,7 @@ d = custom_jvp_call[name=relu] c  -> d = relu c
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
@@ -22,7 +22,7 @@ COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})
 class NormalForm(NamedTuple):
     jaxpr: Jaxpr
     parameters: frozenset[Var]
-    consts: Mapping[Var, Any]
+    consts: Mapping[Var, object]
 
 
 _cache: weakref.WeakKeyDictionary[AnyJaxpr, dict[bool, NormalForm]] = weakref.WeakKeyDictionary()

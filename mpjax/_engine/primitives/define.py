@@ -2,24 +2,31 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AxisData
+
+Tangent: TypeAlias = Array | ad.Zero  # or a cotangent
+Linear: TypeAlias = Array | ad.UndefinedPrimal  # an operand, as a transpose rule sees it
+Dims: TypeAlias = Sequence[int | None]  # the mapped axis of each operand
 
 
-def define(name: str, run: Callable[..., Array], abstract_eval: Callable[..., Any]) -> Primitive:
+def define(
+    name: str, run: Callable[..., Array], abstract_eval: Callable[..., ShapedArray]
+) -> Primitive:
     """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu".
 
-    It refuses each transformation until it is given a rule. `tests/test_conformance.py` needs a
-    case for it.
+    It refuses each transformation until it is given a rule. It needs a conformance case.
     """
     primitive = Primitive(name)
     primitive.def_impl(lambda *args, **params: run(jax.default_backend(), *args, **params))
@@ -38,24 +45,38 @@ def define(name: str, run: Callable[..., Array], abstract_eval: Callable[..., An
 def refusal(message: str) -> Callable[..., NoReturn]:
     """A rule for what a primitive cannot do. The message gives the cause and the repair."""
 
-    def refuse(*_: Any, **__: Any) -> NoReturn:
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise NotImplementedError(message)
 
     return refuse
 
 
+def batch_with(primitive: Primitive, rule: Callable[..., tuple[object, object]]) -> None:
+    """Gives it `rule(axis, args, dims, **params)`, for the calls with a mapped operand."""
+
+    def batch(axis: AxisData, args: Sequence[Array], dims: Dims, **params: object) -> object:
+        if any(dim is not None for dim in dims):
+            return rule(axis, args, dims, **params)
+        out = primitive.bind(*args, **params)
+        return out, [None] * len(out) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
 def batch_in_front(primitive: Primitive) -> None:
     """Gives the batching rule to a primitive whose operands have one rank. `axes` move along."""
 
-    def rule(axis: Any, args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
-        if all(dim is None for dim in dims):
-            return primitive.bind(*args, **params), None
+    def rule(axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any) -> tuple[Array, int]:
         args = [jax_internals.batched_in_front(axis, *x) for x in zip(args, dims, strict=True)]
         if "axes" in params:
             params["axes"] = tuple(n + 1 for n in params["axes"])
         return primitive.bind(*args, **params), 0
 
-    batching.fancy_primitive_batchers[primitive] = rule
+    batch_with(primitive, rule)
+
+
+def no_tangent(value: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
 def refuse_jet(primitive: Primitive) -> None:

@@ -15,38 +15,44 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AxisData
 from mpjax._dtypes import BFLOAT16, E5M2, FLOAT32
 from mpjax._engine.primitives import half_matmul, scaled
-from mpjax._engine.primitives.define import define, pinned, refusal, to
-from mpjax._engine.primitives.half_matmul import Matmul
+from mpjax._engine.primitives.define import (
+    Dims,
+    Tangent,
+    batch_with,
+    define,
+    no_tangent,
+    pinned,
+    refusal,
+    to,
+)
+from mpjax._engine.primitives.half_matmul import Matmul, free_axes
 from mpjax._engine.primitives.scaled import Scaled, power_of_two
 
 Sides = tuple[int, ...]  # 0 is the left operand
 
 
-def _copies(operands: Sequence[Any]) -> tuple[Scaled, Scaled]:
+def _copies(operands: Sequence[Array]) -> tuple[Scaled, Scaled]:
     return Scaled(*operands[-4::2]), Scaled(*operands[-3::2])
 
 
-class _Axes:
+class _ResultAxes:
     """Where the axes of each operand stand in the result."""
 
     def __init__(self, matmul: Matmul, copies: Sequence[Scaled]) -> None:
-        self._summed, self._batch = dict(matmul.params)["dimension_numbers"]
-        self._free = [
-            [n for n in range(each.values.ndim) if n not in (*summed, *batch)]
-            for each, summed, batch in zip(copies, self._summed, self._batch, strict=True)
-        ]
-
-    def first_free(self, side: int) -> int:
-        return len(self._batch[0]) + side * len(self._free[0])
+        self._summed, self._batch = dimensions = dict(matmul.params)["dimension_numbers"]
+        self._free = [free_axes(dimensions, side, x.values.ndim) for side, x in enumerate(copies)]
 
     def free(self, side: int) -> tuple[int, ...]:
-        return tuple(self.first_free(side) + n for n in range(len(self._free[side])))
+        first = len(self._batch[0]) + side * len(self._free[0])
+        return tuple(range(first, first + len(self._free[side])))
 
     def in_result(self, exponent: Array, side: int) -> Array:
         order, kept = self._order(side)
@@ -65,7 +71,7 @@ class _Axes:
 
 def product(matmul: Matmul, lhs: Scaled, rhs: Scaled) -> Array:
     """With JAX's own primitive, which checkpoint policies recognise."""
-    axes = _Axes(matmul, (lhs, rhs))
+    axes = _ResultAxes(matmul, (lhs, rhs))
     exponent = axes.in_result(lhs.exponent, 0) + axes.in_result(rhs.exponent, 1)
     return _rescaled(matmul(lhs.values, rhs.values), exponent)
 
@@ -77,15 +83,16 @@ def _rescaled(result: Array, exponent: Array) -> Array:
     return result
 
 
-def _jvp(primals: Any, tangents: Any, *, matmul: Matmul, sides: Sides) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, matmul: Matmul, sides: Sides
+) -> tuple[Array, Tangent]:
     exponents = list(map(_last_derivative_p.bind, primals[4:], primals[:2]))
     copies = *primals[2:4], *exponents
     out = product(matmul, *_copies(copies))
     if not (moving := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
-        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-    return out, _tangent_p.bind(
-        *(tangents[n] for n in moving), *copies, matmul=matmul, sides=moving
-    )
+        return out, no_tangent(out)
+    changes = [tangents[n] for n in moving]
+    return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=moving)
 
 
 def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> Array:
@@ -98,24 +105,24 @@ def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> 
     return functools.reduce(operator.add, terms)
 
 
-def _transpose(cotangent: Any, *operands: Any, matmul: Matmul, sides: Sides) -> list[Any]:
-    if any(map(ad.is_undefined_primal, operands[-4:])):
+def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> list[Array | None]:
+    if any(map(ad.is_undefined_primal, args[-4:])):
         _refuse_transpose()
-    gradients: list[Any] = [None] * len(operands)
-    wanted = [n for n in range(len(sides)) if ad.is_undefined_primal(operands[n])]
-    if not isinstance(cotangent, ad.Zero):
-        avals = tuple((sides[n], operands[n].aval) for n in wanted)
-        found = _gradients(matmul, avals, cotangent, _copies(operands))
-        for n, gradient in zip(wanted, found, strict=True):
-            gradients[n] = gradient
-    return gradients
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    avals = tuple((sides[n], x.aval) for n, x in enumerate(args) if ad.is_undefined_primal(x))
+    gradients = iter(_gradients(matmul, avals, cotangent, _copies(args)))
+    return [next(gradients) if ad.is_undefined_primal(x) else None for x in args]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)  # so that each is traced once
 def _gradients(
-    matmul: Matmul, avals: Any, cotangent: Array, copies: tuple[Scaled, Scaled]
+    matmul: Matmul,
+    avals: Sequence[tuple[int, ShapedArray]],
+    cotangent: Array,
+    copies: Sequence[Scaled],
 ) -> list[Array]:
-    axes, cotangent = _Axes(matmul, copies), pinned(cotangent)
+    axes, cotangent = _ResultAxes(matmul, copies), pinned(cotangent)
     exponents = [axes.in_result(each.exponent, side) for side, each in enumerate(copies)]
     mapped = tuple(n for n in range(cotangent.ndim) if any(e.shape[n] != 1 for e in exponents))
     shared, gradients = scaled.quantize(cotangent, E5M2, mapped), []
@@ -136,12 +143,10 @@ def _gradients(
 
 
 def _batch(
-    primitive: Primitive, axis: Any, args: Any, dims: Any, *, matmul: Matmul, sides: Sides
-) -> tuple[Any, Any]:
+    op: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, matmul: Matmul, sides: Sides
+) -> tuple[Array, int]:
     owners = (*sides, 0, 1, 0, 1)
     mapped = {side for side, dim in zip(owners, dims, strict=True) if dim is not None}
-    if not mapped:
-        return primitive.bind(*args, matmul=matmul, sides=sides), None
     args = [
         jax_internals.batched_in_front(axis, arg, dim) if side in mapped else arg
         for side, arg, dim in zip(owners, args, dims, strict=True)
@@ -151,10 +156,10 @@ def _batch(
     place = 0 if len(mapped) == 2 else len(batch[0]) if 0 in mapped else lhs.ndim - len(summed[0])
     in_axes = tuple(0 if side in mapped else None for side in (0, 1))
     (eqn,) = jax.make_jaxpr(jax.vmap(matmul, in_axes, place))(*args[-4:-2]).eqns
-    return primitive.bind(*args, matmul=matmul.with_params(**eqn.params), sides=sides), place
+    return op.bind(*args, matmul=matmul.with_params(**eqn.params), sides=sides), place
 
 
-def _abstract_eval(*avals: Any, matmul: Matmul, sides: Sides) -> Any:
+def _abstract_eval(*avals: ShapedArray, matmul: Matmul, sides: Sides) -> ShapedArray:
     return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
 
 
@@ -177,7 +182,7 @@ ad.primitive_transposes[float8_matmul_p] = _refuse_transpose
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 for _each in (float8_matmul_p, _tangent_p):
-    batching.fancy_primitive_batchers[_each] = functools.partial(_batch, _each)
+    batch_with(_each, functools.partial(_batch, _each))
 
 # Returns its first operand, which comes from quantising the second. The fp8 values carry no
 # tangent, so if that tensor were differentiated again, a term would be silently missing.

@@ -18,13 +18,13 @@ import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import BFLOAT16, FLOAT32, DType
 from mpjax._engine import environment
-from mpjax._engine.primitives.define import define, to
+from mpjax._engine.primitives.define import Dims, Tangent, batch_with, define, no_tangent, to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Matmul:
         params = {**eqn.params, "precision": None, "preferred_element_type": result}
         return cls(eqn.primitive, tuple(params.items()), result, weights, is_gradient)
 
-    def with_params(self, **params: Any) -> "Matmul":
+    def with_params(self, **params: object) -> "Matmul":
         return dataclasses.replace(self, params=tuple({**dict(self.params), **params}.items()))
 
-    def params_for(self, result: DType) -> dict[str, Any]:
+    def params_for(self, result: DType) -> dict[str, object]:
         return {**dict(self.params), "preferred_element_type": result}
 
-    def __call__(self, *half_operands: Any) -> Any:
+    def __call__(self, *half_operands: Array) -> Array:
         return self.op.bind(*half_operands, **dict(self.params))
 
     def __repr__(self) -> str:
@@ -57,6 +57,12 @@ class Matmul:
 
 def bind(matmul: Matmul, half: DType, lhs: Array, rhs: Array, *others: Array) -> Array:
     return half_matmul_p.bind(lhs, rhs, to(lhs, half), to(rhs, half), *others, matmul=matmul)
+
+
+def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list[int]:
+    """Those of an operand that are neither summed nor batched."""
+    summed, batch = dimensions
+    return [n for n in range(rank) if n not in (*summed[side], *batch[side])]
 
 
 def _replay(jaxpr: AnyJaxpr, args: Sequence[Array], half: DType, like: Matmul) -> list[Array]:
@@ -86,12 +92,12 @@ def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matm
     return to(matmul.op.bind(*operands, **matmul.params_for(result)), matmul.result)
 
 
-def _dot_in_plain_layout(*operands: Array, dimension_numbers: Any, **params: Any) -> Array:
+def _dot_in_plain_layout(
+    lhs: Array, rhs: Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: object
+) -> Array:
     """On a CPU, bf16 x bf16 = f32 fails at run time if XLA folds a transpose into it."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
-    lhs, rhs = operands
-    lhs_free = [n for n in range(lhs.ndim) if n not in (*lhs_summed, *lhs_batch)]
-    rhs_free = [n for n in range(rhs.ndim) if n not in (*rhs_summed, *rhs_batch)]
+    lhs_free, rhs_free = (free_axes(dimension_numbers, n, x.ndim) for n, x in enumerate((lhs, rhs)))
     lhs = lax.optimization_barrier(lax.transpose(lhs, (*lhs_batch, *lhs_free, *lhs_summed)))
     rhs = lax.optimization_barrier(lax.transpose(rhs, (*rhs_batch, *rhs_summed, *rhs_free)))
     batch, terms = tuple(range(len(lhs_batch))), len(lhs_summed)
@@ -104,33 +110,34 @@ def _abstract_eval(*avals: ShapedArray, matmul: Matmul) -> ShapedArray:
     return matmul.op.abstract_eval(*avals[2:], **dict(matmul.params))[0]
 
 
-def _jvp(primals: Any, tangents: Any, *, matmul: Matmul) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, matmul: Matmul
+) -> tuple[Array, Tangent]:
     _, _, lhs, rhs, *others = primals
     if matmul.result == lhs.dtype:
         out = matmul(lhs, rhs, *others)  # JAX's primitive, which checkpoint policies recognise
     else:
         out = half_matmul_p.bind(*primals, matmul=matmul)
     terms = [
-        bind(matmul, lhs.dtype, *operands, *others)
-        for operands in ((tangents[0], rhs), (lhs, tangents[1]))
-        if not any(isinstance(operand, ad.Zero) for operand in operands)
+        bind(matmul, lhs.dtype, left, right, *others)
+        for left, right in ((tangents[0], rhs), (lhs, tangents[1]))
+        if not isinstance(left, ad.Zero) and not isinstance(right, ad.Zero)
     ]
-    if not terms:
-        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
-    return out, functools.reduce(ad.add_tangents, terms)
+    return out, functools.reduce(ad.add_tangents, terms) if terms else no_tangent(out)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each is traced once
-def jax_transpose(matmul: Matmul, side: int, aval: Any, cotangent: Any, *known: Any) -> Any:
-    operands = list(known)
-    operands.insert(side, ad.UndefinedPrimal(aval))
+def jax_transpose(
+    matmul: Matmul, side: int, aval: ShapedArray, cotangent: Array, *known: Array
+) -> Array:
+    operands = *known[:side], ad.UndefinedPrimal(aval), *known[side:]
     rule = ad.get_primitive_transpose(matmul.op)
     gradient = rule(cotangent, *operands, **matmul.params_for(aval.dtype))[side]
     return ad.instantiate_zeros(gradient)
 
 
-def _transpose(cotangent: Any, *args: Any, matmul: Matmul) -> list[Any]:
-    gradients: list[Any] = [None] * len(args)
+def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | None]:
+    gradients: list[Array | None] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return gradients
     if all(map(ad.is_undefined_primal, args[:2])):
@@ -142,9 +149,8 @@ def _transpose(cotangent: Any, *args: Any, matmul: Matmul) -> list[Any]:
     known = [args[3 - side], *args[4:]]
     half, aval = known[0].dtype, args[side].aval
     operands = [to(cotangent, half), *known]
-    jaxpr = jax_transpose.trace(
-        matmul, side, aval.update(dtype=half, weak_type=False), *operands
-    ).jaxpr
+    narrow = aval.update(dtype=half, weak_type=False)
+    jaxpr = jax_transpose.trace(matmul, side, narrow, *operands).jaxpr
     result = FLOAT32 if matmul.weights[side] else half
     weights = False, matmul.weights[1 - side]
     like = dataclasses.replace(matmul, result=result, weights=weights, is_gradient=True)
@@ -153,17 +159,12 @@ def _transpose(cotangent: Any, *args: Any, matmul: Matmul) -> list[Any]:
     return gradients
 
 
-def _batch(_axis: Any, args: Any, dims: Any, *, matmul: Matmul) -> tuple[Any, Any]:
-    if all(dim is None for dim in dims):
-        return half_matmul_p.bind(*args, matmul=matmul), None
+def _batch(
+    _axis: object, args: Sequence[Array], dims: Dims, *, matmul: Matmul
+) -> tuple[Array, int]:
     half = args[2].dtype
     operands, in_axes = [*args[:2], *args[4:]], (*dims[:2], *dims[4:])
-
-    def batched(*operands: Any) -> Any:
-        return jax.vmap(functools.partial(matmul.op.bind, **matmul.params_for(half)), in_axes)(
-            *operands
-        )
-
+    batched = jax.vmap(functools.partial(matmul.op.bind, **matmul.params_for(half)), in_axes)
     jaxpr = jax.make_jaxpr(batched)(to(args[0], half), to(args[1], half), *args[4:])
     return _replay(jaxpr, operands, half, matmul)[0], 0
 
@@ -171,5 +172,5 @@ def _batch(_axis: Any, args: Any, dims: Any, *, matmul: Matmul) -> tuple[Any, An
 half_matmul_p = define("half_matmul", _run, _abstract_eval)
 ad.primitive_jvps[half_matmul_p] = _jvp
 ad.primitive_transposes[half_matmul_p] = _transpose
-batching.fancy_primitive_batchers[half_matmul_p] = _batch
+batch_with(half_matmul_p, _batch)
 jax_rules.stand_in(half_matmul_p, lambda matmul: (matmul.op, slice(2, None), dict(matmul.params)))

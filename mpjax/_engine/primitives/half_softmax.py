@@ -1,7 +1,6 @@
 """A softmax with a half result, differentiated through that result."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax import Array
 from jax.interpreters import ad
 
 from mpjax._dtypes import BFLOAT16, DType
-from mpjax._engine.primitives.define import as_stored, batch_in_front, define, to
+from mpjax._engine.primitives.define import Tangent, as_stored, batch_in_front, define, to
 
 Axes = tuple[int, ...]
 
@@ -40,7 +39,12 @@ def _less_maximum(logits: Array, axes: Axes) -> Array:
 
 
 def _softmax_jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, axes: Axes, half: DType, **params: Any
+    primals: Sequence[Array],
+    tangents: Sequence[Tangent],
+    *,
+    axes: Axes,
+    half: DType,
+    **params: object,
 ) -> tuple[Array, Array]:
     stored = half_softmax_p.bind(*primals, axes=axes, half=half, **params)
     return stored, to(_jacobian_p.bind(stored, ad.instantiate_zeros(tangents[0]), axes=axes), half)
@@ -67,7 +71,7 @@ def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: 
     return jax.jvp(product, (stored,), (stored_tangent,))[1]
 
 
-def _jacobian_transpose(cotangent: Any, stored: Array, _vector: Any, *, axes: Axes) -> list[Any]:
+def _transpose(cotangent: Tangent, stored: Array, _: object, *, axes: Axes) -> list[Array | None]:
     # The Jacobian is symmetric.
     return [None, _jacobian_p.bind(stored, ad.instantiate_zeros(cotangent), axes=axes)]
 
@@ -85,6 +89,6 @@ ad.defjvp(
     _jacobian_jvp,
     lambda tangent, stored, _, axes: _jacobian_p.bind(stored, tangent, axes=axes),
 )
-ad.primitive_transposes[_jacobian_p] = _jacobian_transpose
+ad.primitive_transposes[_jacobian_p] = _transpose
 batch_in_front(half_softmax_p)
 batch_in_front(_jacobian_p)

@@ -29,7 +29,7 @@ Layout: TypeAlias = tuple[tuple[Axis, ...], ...]
 
 
 def fresh(shape: Iterable[int]) -> Layout:
-    return tuple((Axis(size),) * (size != 1) for size in shape)
+    return tuple(() if size == 1 else (Axis(size),) for size in shape)
 
 
 def of(dimensions: Iterable[Iterable[Axis]]) -> list[Axis]:
@@ -43,22 +43,16 @@ def size(axes: Iterable[Axis]) -> int:
 
 def broadcast_from(layout: Layout, shape: Sequence[int]) -> Layout:
     """The layout of an operand of an elementwise step, given that of its result."""
-    return tuple(axes * (n != 1) for axes, n in zip(layout, shape, strict=False))
+    return tuple(() if n == 1 else axes for axes, n in zip(layout, shape, strict=False))
 
 
 def after(eqn: JaxprEqn, layout: Layout) -> Layout | None:
     """The layout of an equation's result, if it only rearranges its operand."""
-    name, (before, result) = (
-        eqn.primitive.name,
-        map(equations.shape, (eqn.invars[0], eqn.outvars[0])),
-    )
-    if name == "transpose":
+    if eqn.primitive.name == "transpose":
         return tuple(layout[n] for n in eqn.params["permutation"])
-    return (
-        _reshaped(layout, result)
-        if _keeps_order(eqn) and math.prod(before) == math.prod(result)
-        else None
-    )
+    old, new = equations.shape(eqn.invars[0]), equations.shape(eqn.outvars[0])
+    keeps_all = _keeps_order(eqn) and math.prod(old) == math.prod(new)
+    return _reshaped(layout, new) if keeps_all else None
 
 
 def before(eqn: JaxprEqn, layout: Layout) -> Layout | None:
@@ -107,7 +101,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 def rearranged(x: Array, old: Layout, new: Layout, *, repeat: bool = True) -> Array:
     """Without `repeat`, a dimension of which `x` has no axis at all gets the size 1."""
     present, dimensions = of(old), [of([axes]) for axes in new]
-    dimensions = [axes * (repeat or any(a in present for a in axes)) for axes in dimensions]
+    dimensions = [axes if repeat or set(axes) & set(present) else [] for axes in dimensions]
     wanted = of(dimensions)
     x = x.reshape([axis.size for axis in present])
     x = x.transpose([present.index(axis) for axis in wanted if axis in present])

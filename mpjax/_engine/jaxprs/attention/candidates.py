@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from mpjax._engine.jaxprs import equations, kinds, softmaxes
@@ -40,8 +41,8 @@ def find(graph: Graph) -> Iterator[Candidate]:
             if not _may_be_softmax(graph, eqn):
                 continue
             softmax = Softmax(eqn.invars[0], [], (), [])
-        before = _from_scores(with_body(graph, softmax), softmax.logits, _MOST_STEPS)
-        after = _to_result(graph, eqn.outvars[0], _MOST_STEPS)
+        before = _from_scores(with_body(graph, softmax), softmax.logits)
+        after = _to_result(graph, eqn.outvars[0])
         if before and after and before[0].eqn not in seen:
             seen.add(before[0].eqn)
             yield Candidate(before[1:], softmax, after[:-1], before[0].eqn, after[-1])
@@ -69,10 +70,6 @@ class _Joined(View):
         return super().producer(atom) or self._outer.producer(atom)
 
 
-def _is_dot(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "dot_general"
-
-
 def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
     if eqn.primitive.name in ("concatenate", "slice", "scatter"):  # to be reported, not followed
         return atom is eqn.invars[0]
@@ -84,14 +81,14 @@ def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
     )
 
 
-def _from_scores(view: View, atom: Atom, depth: int) -> list[Link] | None:
+def _from_scores(view: View, atom: Atom) -> list[Link] | None:
     """The shortest way from a matmul to a value."""
     todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
-        if (eqn := view.producer(value)) is None or eqn in seen or len(steps) > depth:
+        if (eqn := view.producer(value)) is None or eqn in seen or len(steps) > _MOST_STEPS:
             continue
-        if _is_dot(eqn):
+        if eqn.primitive is lax.dot_general_p:
             return [Link(eqn, 0), *steps]
         seen.add(eqn)
         todo += [
@@ -100,15 +97,15 @@ def _from_scores(view: View, atom: Atom, depth: int) -> list[Link] | None:
     return None
 
 
-def _to_result(graph: Graph, atom: Atom, depth: int) -> list[Link] | None:
+def _to_result(graph: Graph, atom: Atom) -> list[Link] | None:
     todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
         for eqn in filter(None, graph.readers(value)):
             way = [*steps, Link(eqn, next(n for n, x in enumerate(eqn.invars) if x is value))]
-            if _is_dot(eqn):
+            if eqn.primitive is lax.dot_general_p:
                 return way
-            if _passes_on(eqn, value) and eqn not in seen and len(steps) < depth:
+            if _passes_on(eqn, value) and eqn not in seen and len(steps) < _MOST_STEPS:
                 seen.add(eqn)
                 todo.append((eqn.outvars[0], way))
     return None

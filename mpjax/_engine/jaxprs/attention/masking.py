@@ -170,12 +170,8 @@ def evaluate(
         overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
     if masking.form is Form.BOOLEAN:
         return Rows(shifted == 0, see_scores, lose_scores, overrides)
-    return Rows(
-        to(jnp.maximum(shifted, lowest_bias(attention.half)), attention.half),
-        see_scores,
-        lose_scores,
-        overrides,
-    )
+    bias = to(jnp.maximum(shifted, lowest_bias(attention.half)), attention.half)
+    return Rows(bias, see_scores, lose_scores, overrides)
 
 
 def _may_be_empty(masking: Masking) -> bool:

@@ -41,7 +41,7 @@ class Triangle(NamedTuple):
 
 Fact: TypeAlias = Ramp | Triangle | None
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., object]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},

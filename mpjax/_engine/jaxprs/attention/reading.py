@@ -21,6 +21,7 @@ from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.view import View
+from mpjax._engine.primitives.half_matmul import free_axes
 
 # On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
 _ANNOTATIONS = ("name", "sharding_constraint")
@@ -100,9 +101,8 @@ def read(graph: Graph, found: Candidate) -> Reading:
         raise Declined("its softmax is not over the keys alone")
     if any(graph.role(each.atom).is_parameter for each in (key, value)):
         raise Declined("its keys or values are parameters, whose gradients are wanted in fp32")
-    _require_private(
-        found, derived, [value, where, *(s.operand for s in stages if s.name != "shift")]
-    )
+    others = [value, where, *(stage.operand for stage in stages if stage.name != "shift")]
+    _require_private(found, derived, others)
     treatment = graph.treatment(dot)
     factors = treatment.prescales if treatment else (1.0, 1.0)
     prescales = factors if query is sides[0] else factors[::-1]
@@ -122,9 +122,8 @@ def _half_dtype(graph: Graph, found: Candidate) -> DType:
         elif treatment and treatment.half is not None:
             halves.add(treatment.half)
         else:
-            raise Declined(
-                f"one of its matmuls stays as written, since {treatment and treatment.reason}"
-            )
+            reason = treatment and treatment.reason
+            raise Declined(f"one of its matmuls stays as written, since {reason}")
     eqns = [found.scores, *(step.eqn for step in (*found.before, *found.after, found.result))]
     regions = [graph.region(eqn) for eqn in eqns]
     if len(halves) > 1 or not all(r.is_half and r.policy.fused_attention for r in regions):
@@ -139,21 +138,12 @@ def _of_scores(dot: JaxprEqn) -> tuple[list[Operand], Layout, list[Axis]]:
     for left, right in zip((*lhs_summed, *lhs_batch), (*rhs_summed, *rhs_batch), strict=True):
         rhs[right] = lhs[left]
     sides = [Operand(dot.invars[0], tuple(lhs)), Operand(dot.invars[1], tuple(rhs))]
-    return (
-        sides,
-        _dot_layout(dot, *(side.layout for side in sides)),
-        axes.of(lhs[n] for n in lhs_summed),
-    )
+    return sides, _dot_layout(dot, tuple(lhs), tuple(rhs)), axes.of(lhs[n] for n in lhs_summed)
 
 
 def _dot_layout(dot: JaxprEqn, *operands: Layout) -> Layout:
-    summed, batch = dot.params["dimension_numbers"]
-    free = (
-        held
-        for side, layout in enumerate(operands)
-        for n, held in enumerate(layout)
-        if n not in (*summed[side], *batch[side])
-    )
+    _, batch = dimensions = dot.params["dimension_numbers"]
+    free = (x[n] for side, x in enumerate(operands) for n in free_axes(dimensions, side, len(x)))
     return *(operands[0][n] for n in batch[0]), *free
 
 
@@ -164,9 +154,8 @@ def _of_result(step: Link, weights: Layout, keys: list[Axis]) -> tuple[Operand, 
     if set(axes.of(weights[n] for n in summed[own])) != set(axes.of([keys])):
         raise Declined("its second matmul does not sum over the axis of its softmax")
     layout = list(axes.fresh(equations.shape(dot.invars[other])))
-    for mine, theirs in zip(
-        (*summed[own], *batch[own]), (*summed[other], *batch[other]), strict=True
-    ):
+    shared = ((*summed[side], *batch[side]) for side in (own, other))
+    for mine, theirs in zip(*shared, strict=True):
         layout[theirs] = weights[mine]
     features = [axis for axis in axes.of(layout) if axis not in axes.of(weights)]
     operands = (weights, tuple(layout)) if own == 0 else (tuple(layout), weights)
@@ -188,34 +177,29 @@ def _moved(step: Link, layout: Layout) -> Layout:
 def _stages(view: View, step: Link, layout: Layout) -> list[Stage]:
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
-        return [Stage("cast", dtype=dtype)] * equations.is_conversion(eqn)
+        return [Stage("cast", dtype=dtype)] if equations.is_conversion(eqn) else []
     others = [atom for n, atom in enumerate(eqn.invars) if n != step.side]
-    first = others and Operand(others[0], axes.broadcast_from(layout, equations.shape(others[0])))
-    if (
-        first
-        and name == "select_n"
-        and len(others) == 2
-        and equations.dtype(others[0]) == jnp.bool_
-    ):
+    if not others:
+        raise _unknown_step(eqn)
+    first = Operand(others[0], axes.broadcast_from(layout, equations.shape(others[0])))
+    if name == "select_n" and len(others) == 2 and equations.dtype(first.atom) == jnp.bool_:
         if (fill := _number(view, others[1])) is None:
             raise Declined("what takes the place of a masked score is not a constant")
         return [Stage("keep", _source(view, first), fill, dtype, step.side == 2, others[1])]
-    if (
-        first
-        and name == "sub"
-        and step.side == 0
-        and _is_maximum_of(view, first.atom, eqn.invars[0])
-    ):
+    if name == "sub" and step.side == 0 and _is_maximum_of(view, first.atom, eqn.invars[0]):
         return [Stage("shift", first)]
-    if first and (name in ("add", "mul") or (name in ("sub", "div") and step.side == 0)):
+    if name in ("add", "mul") or (name in ("sub", "div") and step.side == 0):
         number = view.constant(first.atom)
         if name in ("mul", "div") and number is not None and 0 < number < math.inf:
             return [Stage("scale", number=number if name == "mul" else 1 / number, dtype=dtype)]
         return [Stage(name, _source(view, first), dtype=dtype)]
-    is_cap = kinds.is_a(eqn, Kind.BOUNDED) or name in ("clamp", "max", "min")
-    raise Declined(
-        "its scores are capped" if is_cap else f"its scores pass through {kinds.name_of(eqn)}"
-    )
+    raise _unknown_step(eqn)
+
+
+def _unknown_step(eqn: JaxprEqn) -> Declined:
+    if kinds.is_a(eqn, Kind.BOUNDED) or eqn.primitive.name in ("clamp", "max", "min"):
+        return Declined("its scores are capped")
+    return Declined(f"its scores pass through {kinds.name_of(eqn)}")
 
 
 def _number(view: View, atom: Atom) -> float | None:

@@ -3,25 +3,29 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Var
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AnyJaxpr, Atom
 from mpjax._dtypes import FLOAT32
 from mpjax._engine.devices import Device
 from mpjax._engine.primitives.attention import unfused
 from mpjax._engine.primitives.attention.unfused import Attention, lowest_bias
 from mpjax._engine.primitives.define import to
 
+Shaped: TypeAlias = Array | ShapedArray
+
 _LANES, _MOST_KEY_BLOCKS = 128, 8
 
 
-def obstacle(device: Device, query: Any, key: Any, value: Any, *mask: Any) -> str | None:
+def obstacle(device: Device, *operands: Shaped) -> str | None:
     """Why the device's kernel cannot take operands of these types. A CPU stands in for both."""
-    operands = query, key, value, *mask
     if device.platform == "cpu":
         return _for_splash(*operands) and _for_cudnn(Device("cuda"), *operands)
     if device.platform == "tpu":
@@ -31,7 +35,7 @@ def obstacle(device: Device, query: Any, key: Any, value: Any, *mask: Any) -> st
     return _for_cudnn(device, *operands) if jax_internals.has_cudnn() else "cuDNN is not installed"
 
 
-def _for_cudnn(device: Device, query: Any, key: Any, value: Any, *mask: Any) -> str | None:
+def _for_cudnn(device: Device, query: Shaped, key: Shaped, value: Shaped, *_: Shaped) -> str | None:
     queries, keys, size = query.shape[-4], key.shape[-3], query.shape[-1]
     capability = device.compute_capability
     largest = 256 if capability >= 9 else 128
@@ -46,7 +50,7 @@ def _for_cudnn(device: Device, query: Any, key: Any, value: Any, *mask: Any) -> 
     return None
 
 
-def _for_splash(query: Any, key: Any, value: Any, *mask: Any) -> str | None:
+def _for_splash(query: Shaped, key: Shaped, value: Shaped, *mask: Shaped) -> str | None:
     queries, keys = query.shape[-4], key.shape[-3]
     if queries % _LANES or keys % _LANES:
         return f"splash attention takes lengths that are multiples of 128, not {queries} and {keys}"
@@ -74,7 +78,7 @@ class Kernel(NamedTuple):
         return x[:, : shape[batch_rank]].reshape(shape)
 
 
-def _even(x: Array, axis: int, fill: Any = 0) -> Array:
+def _even(x: Array, axis: int, fill: float = 0) -> Array:
     """JAX refuses to train cuDNN's kernel on an odd length, such as the 197 of a ViT."""
     widths = [(0, size % 2 if n == axis % x.ndim else 0) for n, size in enumerate(x.shape)]
     return jnp.pad(x, widths, constant_values=fill) if x.shape[axis] % 2 else x
@@ -99,9 +103,8 @@ def backward(kernel: Kernel, attention: Attention, of_bias: bool, *operands: Arr
     *inputs, result, logsumexp, cotangent = operands
     if of_bias and math.prod(inputs[3].shape[:-4]) > 1:  # cuDNN may not have that gradient
         return unfused.backward(attention, of_bias, *operands)
-    gradients = _backward(
-        kernel, attention, of_bias, *_without_lost_scores(*inputs), result, logsumexp, cotangent
-    )
+    operands = *_without_lost_scores(*inputs), result, logsumexp, cotangent
+    gradients = _backward(kernel, attention, of_bias, *operands)
     if len(inputs) > 4:
         gradients[1] = _with_lost_rows(kernel, attention, gradients[1], cotangent, *inputs)
     return gradients
@@ -138,23 +141,23 @@ def _backward(kernel: Kernel, attention: Attention, of_bias: bool, *operands: Ar
     *arrays, result, cotangent = (
         kernel.to_own(x, rank) for x in (*operands[:3], result, cotangent)
     )
-    gradients = _pullback(run, [*arrays, *mask * of_bias], result, _even(logsumexp, -1))(cotangent)
+    varied = [*arrays, *mask] if of_bias else arrays
+    gradients = _pullback(run, varied, result, _even(logsumexp, -1))(cotangent)
     pairs = zip(gradients, (query, key, value), strict=False)
     return [*(kernel.from_own(gradient, x.shape, rank) for gradient, x in pairs), *gradients[3:]]
 
 
-def _is_logsumexp(residual: Any) -> bool:
+def _is_logsumexp(residual: Array) -> bool:
     return jnp.ndim(residual) == 3 and residual.dtype == FLOAT32
 
 
-def _pullback(run: Callable[..., Array], arrays: Any, result: Array, logsumexp: Array) -> Any:
+def _pullback(
+    run: Callable[..., Array], arrays: list[Array], result: Array, logsumexp: Array
+) -> Callable[[Array], Sequence[Array]]:
     """The kernel's own, with these two among its residuals. Its forward pass is then unread."""
-    traced, (_, abstract) = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)(
-        *arrays
-    )
-    output, *residuals = map(
-        functools.partial(_origin, traced), jax_internals.body_of(traced).outvars
-    )
+    trace = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)
+    traced, (_, abstract) = trace(*arrays)
+    output, *residuals = (_origin(traced, var) for var in jax_internals.body_of(traced).outvars)
     values = jax_internals.evaluate(traced, *arrays)[1:]
     saved = [
         result if origin is output else logsumexp.reshape(x.shape) if _is_logsumexp(x) else x
@@ -163,10 +166,10 @@ def _pullback(run: Callable[..., Array], arrays: Any, result: Array, logsumexp: 
     return jax.tree.unflatten(jax.tree.structure(abstract), saved)
 
 
-def _origin(jaxpr: Any, var: Any) -> Any:
+def _origin(jaxpr: AnyJaxpr, var: Atom) -> Atom:
     """The variable that it is, inside any jitted functions that return it."""
     for eqn in jax_internals.body_of(jaxpr).eqns:
-        if eqn.primitive.name == "jit" and any(out is var for out in eqn.outvars):
+        if eqn.primitive.name == "jit" and isinstance(var, Var) and var in eqn.outvars:
             inner = eqn.params["jaxpr"]
             return _origin(inner, jax_internals.body_of(inner).outvars[eqn.outvars.index(var)])
     return var
@@ -184,9 +187,8 @@ def _in_four_dimensions(mask: Array, query_shape: Sequence[int], per_head: bool)
 def _cudnn(attention: Attention, query: Array, key: Array, *mask: Array) -> Callable[..., Array]:
     options: dict[str, Any] = {"scale": attention.scale, "is_causal": attention.is_causal}
     for each in mask:
-        name, kept, masked = (
-            ("mask", True, False) if each.dtype == bool else ("bias", 0, lowest_bias(each.dtype))
-        )
+        name, kept = ("mask", True) if each.dtype == bool else ("bias", 0)
+        masked = False if each.dtype == bool else lowest_bias(each.dtype)
         # The form in which every version of cuDNN has a gradient for a bias.
         per_head = name == "bias" and math.prod(each.shape[:-4]) == 1
         each = _in_four_dimensions(each, query.shape, per_head)
@@ -211,7 +213,7 @@ def _splash(
         sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **backward}
         blocks = splash.BlockSizes(rows, columns, **sizes, use_fused_bwd_kernel=is_one)
 
-        def make(pattern: Any) -> Any:
+        def make(pattern: Array | splash.MultiHeadMask) -> Callable[..., Array]:
             made = splash.make_splash_mha_single_device(
                 pattern, block_sizes=blocks, interpret=interpret
             )
@@ -221,9 +223,8 @@ def _splash(
 
         query = to(to(query, FLOAT32) * attention.scale, query.dtype)
         if not mask:
-            pattern = (splash.CausalMask if attention.is_causal else splash.FullMask)(
-                (queries, keys)
-            )
+            kind = splash.CausalMask if attention.is_causal else splash.FullMask
+            pattern = kind((queries, keys))
             return jax.vmap(make(splash.MultiHeadMask([pattern] * heads)))(query, key, value)
         kept = _in_four_dimensions(mask[0], like.shape, per_head=False)
         if len(kept) == 1:

@@ -22,7 +22,7 @@ _MODEL_AXIS = re.compile(r"model|tensor|head|^(tp|mp|mdl)$", re.IGNORECASE)
 def over_the_mesh(
     fn: Callable[..., list[Array]],
     operands: Sequence[Array],
-    kinds: tuple[Sequence[str], Sequence[str]],
+    kinds: Sequence[Sequence[str]],
     mesh: AbstractMesh,
     query_spec: PartitionSpec,
 ) -> list[Array]:

@@ -11,22 +11,30 @@ All three are also linear in the values.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from mpjax._compat import jax_internals, jax_rules
+from mpjax._compat.jax_internals import AxisData
 from mpjax._compat.jax_rules import Devices
 from mpjax._dtypes import FLOAT32
 from mpjax._engine.devices import Device, default_device
 from mpjax._engine.primitives import define
 from mpjax._engine.primitives.attention import kernels, partitioning, unfused
+from mpjax._engine.primitives.attention.kernels import Kernel
 from mpjax._engine.primitives.attention.partitioning import KEY, MASK, QUERY, ROWS
 from mpjax._engine.primitives.attention.unfused import Attention
+from mpjax._engine.primitives.define import Dims, Linear, Tangent
 
+Gradients: TypeAlias = list[Array | None]
+Unfused: TypeAlias = Callable[..., list[Array]]
+
+_INPUTS = QUERY, KEY, KEY, MASK, QUERY
 _VALUE = 2  # its place among the inputs
 
 
@@ -35,7 +43,7 @@ def bind(attention: Attention, query: Array, key: Array, value: Array, *mask: Ar
     return attention_p.bind(*operands, attention=attention, saves=False)[0]
 
 
-def _kernel_for(platform: str | None, devices: Devices, operands: Sequence[Array]) -> Any:
+def _kernel_for(platform: str | None, devices: Devices, operands: Sequence[Array]) -> Kernel | None:
     """The pass has asked already, but a program may be lowered for another device than it saw."""
     if platform is None or (devices.size > 1 and devices.mesh is None):
         return None
@@ -65,7 +73,12 @@ def _backward(
     return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias])
 
 
-def _on(devices: Devices, run: Callable[..., Any], operands: Sequence[Array], *kinds: Any) -> Any:
+def _on(
+    devices: Devices,
+    run: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    *kinds: Sequence[str],
+) -> list[Array]:
     if devices.size == 1 or devices.mesh is None:
         return run(*operands)
     return partitioning.over_the_mesh(run, operands, kinds, devices.mesh, devices.first_spec)
@@ -87,20 +100,19 @@ def _unfused_vjp(*operands: Array, attention: Attention, of_bias: bool) -> list[
     return list(jax.vjp(_result_of(attention, inputs, count), *inputs[:count])[1](operands[-1]))
 
 
-def _forward_types(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> list[Any]:
-    spec = list(query.sharding.spec)
-
-    def picked(order: Sequence[int], **changes: Any) -> Any:
-        batch = range(query.ndim - 4)
-        sharding = query.sharding.update(spec=jax.P(*(spec[n] for n in (*batch, *order))))
-        shape = [query.shape[n] for n in (*batch, *order)]
-        return query.update(shape=tuple(shape), sharding=sharding, **changes)
-
-    result = query.update(shape=(*query.shape[:-1], value.shape[-1]))
-    return [result, picked((-3, -2, -4), dtype=FLOAT32)]
+def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
+    query, spec = inputs[0], list(inputs[0].sharding.spec)
+    rows = *range(query.ndim - 4), -3, -2, -4
+    sharding = query.sharding.update(spec=jax.P(*(spec[n] for n in rows)))
+    return [
+        query.update(shape=(*query.shape[:-1], inputs[_VALUE].shape[-1])),
+        query.update(shape=tuple(query.shape[n] for n in rows), sharding=sharding, dtype=FLOAT32),
+    ]
 
 
-def _forward_jvp(primals: Any, tangents: Any, *, attention: Attention, saves: bool) -> Any:
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
+) -> tuple[list[Array], list[Tangent]]:
     result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
     of_bias = len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and primals[3].dtype != bool
     varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
@@ -108,33 +120,29 @@ def _forward_jvp(primals: Any, tangents: Any, *, attention: Attention, saves: bo
         *primals, result, logsumexp, *varied, attention=attention, of_bias=of_bias
     )
     # The other two primitives read the logsumexp only where nothing differentiates them.
-    return [result, logsumexp], [tangent, ad.Zero(jax.typeof(logsumexp).to_tangent_aval())]
+    return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
 
 
-def _of(fn: Callable[..., Any], operands: Sequence[Array], chosen: list[int]) -> Callable[..., Any]:
+def _of(fn: Unfused, operands: Sequence[Array], chosen: list[int]) -> Unfused:
     """As a function of the chosen operands alone."""
 
-    def partial(*values: Array) -> Any:
+    def partial(*values: Array) -> list[Array]:
         given = dict(zip(chosen, values, strict=True))
         return fn(*(given.get(n, x) for n, x in enumerate(operands)))
 
     return partial
 
 
-def _through(unfused_form: Callable[..., list[Array]]) -> Callable[..., Any]:
-    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-        moving = [
-            n
-            for n, t in enumerate(tangents)
-            if not isinstance(t, ad.Zero) and primals[n].dtype != bool
-        ]
-        fn = _of(functools.partial(unfused_form, **params), primals, moving)
-        return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
-
-    return jvp
+def _jvp_through(
+    form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
+) -> tuple[list[Array], list[Array]]:
+    present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    moving = [n for n in present if primals[n].dtype != bool]
+    fn = _of(functools.partial(form, **params), primals, moving)
+    return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
 
-def _with_zeros(operands: Sequence[Any], linear: Sequence[int]) -> list[Array]:
+def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array]:
     """Zeros for the operands to be transposed, which must be among those that are `linear`."""
     if any(ad.is_undefined_primal(x) for n, x in enumerate(operands) if n not in linear):
         raise NotImplementedError(
@@ -142,11 +150,14 @@ def _with_zeros(operands: Sequence[Any], linear: Sequence[int]) -> list[Array]:
             "them. Use jax.vjp."
         )
     return [
-        ad.instantiate_zeros(ad.Zero(x.aval)) if ad.is_undefined_primal(x) else x for x in operands
+        ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, ad.UndefinedPrimal) else x
+        for x in operands
     ]
 
 
-def _forward_transpose(cotangents: Any, *operands: Any, attention: Attention, saves: bool) -> Any:
+def _forward_transpose(
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, saves: bool
+) -> Gradients:
     """The values' gradient does not depend on the values, so the kernels give it at zero."""
     inputs = _with_zeros(operands, [_VALUE])
     saved = attention_p.bind(*inputs, attention=attention, saves=True)
@@ -156,8 +167,8 @@ def _forward_transpose(cotangents: Any, *operands: Any, attention: Attention, sa
 
 
 def _transposed_in_values(
-    unfused_form: Callable[..., list[Array]], cotangents: Any, operands: Any, count: int
-) -> Any:
+    unfused_form: Unfused, cotangents: Sequence[Tangent], operands: Sequence[Linear], count: int
+) -> Gradients:
     """For a derivative with `count` inputs. The unfused form does not read the two after them."""
     tangent = count + 2 + _VALUE
     known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
@@ -167,7 +178,9 @@ def _transposed_in_values(
     return [None if n in (count, count + 1) else gradients.get(n) for n in range(len(operands))]
 
 
-def _jvp_transpose(cotangents: Any, *operands: Any, attention: Attention, of_bias: bool) -> Any:
+def _jvp_transpose(
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, of_bias: bool
+) -> Gradients:
     fixed, tangents = operands[: -3 - of_bias], operands[-3 - of_bias :]
     if any(map(ad.is_undefined_primal, fixed)):
         form = functools.partial(_unfused_jvp, attention=attention, of_bias=of_bias)
@@ -178,7 +191,7 @@ def _jvp_transpose(cotangents: Any, *operands: Any, attention: Attention, of_bia
     return [*[None] * len(fixed), *(g if ad.is_undefined_primal(t) else None for g, t in wanted)]
 
 
-def _vjp_transpose(cotangents: Any, *operands: Any, **params: Any) -> Any:
+def _vjp_transpose(cotangents: Sequence[Tangent], *operands: Linear, **params: Any) -> Gradients:
     if any(map(ad.is_undefined_primal, operands[:-1])):
         form = functools.partial(_unfused_vjp, **params)
         return _transposed_in_values(form, cotangents, operands, len(operands) - 3)
@@ -186,11 +199,10 @@ def _vjp_transpose(cotangents: Any, *operands: Any, **params: Any) -> Any:
     return [*[None] * (len(operands) - 1), tangent]
 
 
-def _batch(primitive: Primitive, axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+def _batch(
+    primitive: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
+) -> tuple[list[Array], list[int]]:
     """The mapped axis becomes the first of the batch."""
-    if all(dim is None for dim in dims):
-        results = primitive.bind(*args, **params)
-        return results, [None] * len(results)
     others = {attention_p: 0, _vjp_p: 3, _jvp_p: 5 + params.get("of_bias", 0)}[primitive]
     shares_mask = len(args) - others >= 4 and dims[3] is None and not params.get("of_bias")
     args = [
@@ -201,17 +213,16 @@ def _batch(primitive: Primitive, axis: Any, args: Any, dims: Any, **params: Any)
     return results, [0] * len(results)
 
 
-def _defined(name: str, abstract_eval: Callable[..., Any]) -> Primitive:
+def _defined(name: str, abstract_eval: Callable[..., list[ShapedArray]]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
     jax_rules.compile_when_eager(primitive)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    define.batch_with(primitive, functools.partial(_batch, primitive))
     define.refuse_jet(primitive)
     return primitive
 
 
-_INPUTS = QUERY, KEY, KEY, MASK, QUERY
 attention_p = _defined("attention", _forward_types)
 _jvp_p = _defined("attention_jvp", lambda *avals, **_: _forward_types(*avals)[:1])
 _vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: list(avals[: 3 + of_bias]))
@@ -220,8 +231,8 @@ for _platform in ("cuda", "tpu", None):
     jax_rules.lower_partitioned(_vjp_p, functools.partial(_backward, _platform), _platform)
 mlir.register_lowering(_jvp_p, mlir.lower_fun(_unfused_jvp))
 ad.primitive_jvps[attention_p] = _forward_jvp
-ad.primitive_jvps[_jvp_p] = _through(_unfused_jvp)
-ad.primitive_jvps[_vjp_p] = _through(_unfused_vjp)
+ad.primitive_jvps[_jvp_p] = functools.partial(_jvp_through, _unfused_jvp)
+ad.primitive_jvps[_vjp_p] = functools.partial(_jvp_through, _unfused_vjp)
 ad.primitive_transposes[attention_p] = _forward_transpose
 ad.primitive_transposes[_jvp_p] = _jvp_transpose
 ad.primitive_transposes[_vjp_p] = _vjp_transpose

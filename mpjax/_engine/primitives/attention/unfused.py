@@ -12,7 +12,6 @@ A mask is boolean, or a half bias. Each of its rows keeps at least one key. It m
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +80,11 @@ def _dot(subscripts: str, lhs: Array, rhs: Array, half: DType) -> Array:
     """An einsum of half operands with an fp32 result."""
 
     def dot_general(
-        lhs: Array, rhs: Array, dimension_numbers: Any, *_: object, **__: object
+        lhs: Array,
+        rhs: Array,
+        dimension_numbers: jax.lax.DotDimensionNumbers,
+        *_: object,
+        **__: object,
     ) -> Array:
         stock = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
         eqn = jax.make_jaxpr(stock)(to(lhs, half), to(rhs, half)).eqns[-1]
