@@ -89,10 +89,12 @@ def described(group: Sequence[Source]) -> str:
         Cause.STORAGE: "Storing the value",
         Cause.MODEL: f"Working in {first.dtype.name}",
     }[first.cause]
-    module = f", in the module {first.name}" + f" and {others} like it" * bool(others) + ","
+    modules = f"{first.name} and {others} like it" if others else first.name
     # Outside modules, the name also has the line in a library that the user's line leads to.
     place = first.name if first.name.startswith(first.line) else first.line
-    return f"{what} at {place}{module * first.is_module}"
+    return (
+        f"{what} at {place}, in the module {modules}," if first.is_module else f"{what} at {place}"
+    )
 
 
 def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
@@ -103,8 +105,9 @@ def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
         return "That comes from the model's `dtype` or the policy's output dtype: make it float32."
     if first.dtype == E4M3:
         return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
-    option = ", or leave out activations=half" * first.policy.half_activations
-    return f"Wrap it in mpjax.full_precision{option * (first.cause is Cause.STORAGE)}."
+    if first.cause is Cause.STORAGE and first.policy.half_activations:
+        return "Wrap it in mpjax.full_precision, or leave out activations=half."
+    return "Wrap it in mpjax.full_precision."
 
 
 def takes_a_rule(source: Source, sites: Sequence[Site]) -> bool:

@@ -5,13 +5,16 @@ see a choice that flips, or an effect that saturates. So where the error is larg
 are then rounded alone and measured, and the worst group is halved again and again.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from mpjax._audit import comparison, segments
 from mpjax._audit.comparison import Reference
@@ -39,11 +42,9 @@ class Limits(NamedTuple):
         spacing = max((float(jnp.finfo(source.dtype).eps) for source in sources), default=0.0)
         spacing = min(spacing, _COARSEST)
         smooth = max(4 * spacing, 0.01)
-        return (
-            cls(2 * smooth, max(2 * spacing**0.5, 2 * smooth))
-            if is_gradient
-            else cls(smooth, smooth)
-        )
+        if is_gradient:
+            return cls(2 * smooth, max(2 * spacing**0.5, 2 * smooth))
+        return cls(smooth, smooth)
 
 
 class Blame(NamedTuple):
@@ -56,7 +57,7 @@ class Blame(NamedTuple):
         return dict(zip(self.errors, map(float, parts), strict=True))
 
 
-def find(reference: Reference, args: Sequence[Any], error: float, limits: Limits) -> Blame:
+def find(reference: Reference, args: Sequence[object], error: float, limits: Limits) -> Blame:
     """`error` is the policy's real one, and `args` are the arguments that it ran on."""
     sources, run = list(reference.sources), reference.run._replace(args=args)
     if not sources or not error or not reference.is_finite:
@@ -82,38 +83,36 @@ def find(reference: Reference, args: Sequence[Any], error: float, limits: Limits
     )
 
 
-def _traced(kind: type[Simulation], reference: Reference, run: Run) -> Any:
+def _traced(kind: type[Simulation], reference: Reference, run: Run) -> ClosedJaxpr:
     """A jaxpr from the switches to the floating results."""
 
-    def simulate(switches: Any) -> list[Any]:
+    def simulate(switches: Array) -> list[Array]:
         results = kind(reference.sources, switches, reference.log.turns)(run)
         return reference.counted(results)
 
     return jax.make_jaxpr(simulate)(_switches(reference, []))
 
 
-def _switches(reference: Reference, on: Any) -> np.ndarray:
+def _switches(reference: Reference, on: Sequence[int] | np.ndarray) -> np.ndarray:
     switches = np.zeros((len(reference.sources), 2), FLOAT32)
     switches[on] = 1
     return switches
 
 
 @jax.jit
-def _projection(signs: Any, result: Any) -> Any:
+def _projection(signs: Array, result: Array) -> Array:
     return jnp.sum(signs * jnp.real(result).astype(FLOAT32))
 
 
 def _to_first_order(reference: Reference, run: Run) -> np.ndarray | None:
     """`None` if the program has a step that JAX cannot differentiate, such as a callback."""
-    size, random = (
-        comparison.norm(reference.counted(reference.results)) or 1.0,
-        np.random.default_rng(0),
-    )
+    size = comparison.norm(reference.counted(reference.results)) or 1.0
+    random = np.random.default_rng(0)
 
-    def projections(switches: Any, *signs: Any) -> list[Any]:
+    def projections(switches: Array, *signs: Array) -> list[Array]:
         return list(map(_projection, signs, jax_internals.evaluate(jaxpr, switches)))
 
-    def total(*args: Any) -> Any:
+    def total(*args: Array) -> Array | float:
         return sum(jax_internals.evaluate(projected, *args)) / size
 
     try:
@@ -134,14 +133,16 @@ def _measured(
 ) -> np.ndarray:
     """Shares out the error, after splitting the groups above `limit` in O(log n) runs."""
     groups = [(error, np.argsort(-linear, kind="stable"))]
-    measure = _measurer(reference, run)
+    simulation = functools.cache(lambda: _traced(Simulation, reference, run))
+    expected = reference.counted(reference.results)
     for _ in range(math.ceil(math.log2(len(linear))) + 3):
         worst = max(range(len(groups)), key=lambda n: groups[n][0] if len(groups[n][1]) > 1 else -1)
         if len(groups[worst][1]) == 1 or groups[worst][0] <= limit:
             break
         whole, members = groups.pop(worst)
         for part in np.split(members, [_middle(linear[members], whole)]):
-            found = measure(part)
+            results = jax_internals.evaluate(simulation(), _switches(reference, part))
+            found = comparison.distance(results, expected) or 0.0
             groups.append((found if found < math.inf else error, part))
     errors = np.zeros(len(linear))
     for whole, members in groups:
@@ -154,19 +155,6 @@ def _middle(linear: np.ndarray, measured: float) -> int:
     if np.linalg.norm(linear) <= measured / 4:
         return len(linear) // 2
     return min(int(np.searchsorted(np.cumsum(_normalised(linear**2)), 0.5)) + 1, len(linear) - 1)
-
-
-def _measurer(reference: Reference, run: Run) -> Callable[[np.ndarray], float]:
-    traced: list[Any] = []
-    expected = reference.counted(reference.results)
-
-    def measure(members: np.ndarray) -> float:
-        if not traced:
-            traced.append(_traced(Simulation, reference, run))
-        results = jax_internals.evaluate(traced[0], _switches(reference, members))
-        return comparison.distance(results, expected) or 0.0
-
-    return measure
 
 
 def _normalised(weights: np.ndarray) -> np.ndarray:

@@ -3,10 +3,12 @@
 import collections
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from mpjax._audit.interpreter import Interpreter, Log
 from mpjax._audit.program import Run
@@ -70,7 +72,7 @@ class Reference:
         self.is_finite = distance(self.results, self.results) != math.inf
         self.part: Part | None = None
 
-    def counted(self, results: Sequence[Any]) -> list[Any]:
+    def counted(self, results: Sequence[Array]) -> list[Array]:
         """What errors are measured on."""
         if self.part is None:
             return list(filter(is_inexact, results))
@@ -108,7 +110,7 @@ def compare_scaled(run: Run, reference: Reference, scale: float) -> Comparison:
         scale = max(scale / _BACKOFF, 1)
 
 
-def distance(actual: Sequence[Any], expected: Sequence[Any]) -> float | None:
+def distance(actual: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float | None:
     """The relative L2 error over all floating arrays; infinite if it is not a number."""
     pairs = [pair for pair in zip(actual, expected, strict=True) if is_inexact(pair[1])]
     if not pairs:
@@ -119,19 +121,19 @@ def distance(actual: Sequence[Any], expected: Sequence[Any]) -> float | None:
     return math.sqrt(error / size) if size else math.inf if error else 0.0
 
 
-def norm(arrays: Sequence[Any]) -> float:
+def norm(arrays: Sequence[ArrayLike]) -> float:
     return math.sqrt(sum(_squares(x, x)[1] for x in map(_on_host, filter(is_inexact, arrays))))
 
 
-def is_finite(arrays: Sequence[Any]) -> bool:
+def is_finite(arrays: Sequence[ArrayLike]) -> bool:
     return all(np.isfinite(_on_host(x)).all() for x in filter(is_inexact, arrays))
 
 
-def is_inexact(value: Any) -> bool:
+def is_inexact(value: ArrayLike) -> bool:
     return jnp.issubdtype(jnp.result_type(value), jnp.inexact)
 
 
-def _on_host(value: Any) -> np.ndarray:
+def _on_host(value: ArrayLike) -> np.ndarray:
     array = np.asarray(value).ravel()
     return array.astype(FLOAT32) if array.itemsize < FLOAT32.itemsize else array
 
@@ -145,7 +147,9 @@ def _squares(actual: np.ndarray, expected: np.ndarray) -> list[float]:
     return [float(np.einsum("i,i", x, x, dtype=np.float64)) for x in sizes]
 
 
-def _hidden(actual: Sequence[Any], expected: Sequence[Any], error: float) -> Part | None:
+def _hidden(
+    actual: Sequence[ArrayLike], expected: Sequence[ArrayLike], error: float
+) -> Part | None:
     """A mask's fill, or a large result beside it, can hide a wrong result in the pooled error."""
     parts = []
     for place, pair in enumerate(zip(actual, expected, strict=True)):
@@ -163,7 +167,7 @@ def _loops(log: Log, reference: Log) -> Iterator[Loop]:
 
 
 def _choices(log: Log, reference: Log) -> Iterator[Choices]:
-    totals, changes = collections.Counter[Any](), collections.Counter[Any]()
+    totals, changes = collections.Counter[tuple[str, str]](), collections.Counter[tuple[str, str]]()
     for key, runs in reference.choices.items():
         for expected, actual in zip(runs, log.choices.get(key, ()), strict=False):
             # Their order within a row does not count. An index that both chose stands twice.
@@ -175,7 +179,7 @@ def _choices(log: Log, reference: Log) -> Iterator[Choices]:
         yield Choices(name, operation, total, changes[name, operation] / total)
 
 
-def _integers(actual: Sequence[Any], expected: Sequence[Any]) -> Iterator[Choices]:
+def _integers(actual: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> Iterator[Choices]:
     pairs = zip(actual, expected, strict=True)
     differ = [np.asarray(a) != np.asarray(b) for a, b in pairs if not is_inexact(b)]
     if total := sum(each.size for each in differ):

@@ -58,7 +58,7 @@ def _head(report: Report) -> list[str]:
 
 
 def _table(report: Report, most: int | None) -> list[Sequence[str]]:
-    columns = *_FROM_SHAPES, *_FROM_VALUES * report.has_values
+    columns = (*_FROM_SHAPES, *_FROM_VALUES) if report.has_values else _FROM_SHAPES
     shown = sorted(report.rows, key=_concern)[:most]
     return [(*columns, ""), *([*_cells(row)[: len(columns)], _remarks(row)] for row in shown)]
 
@@ -91,15 +91,16 @@ def _cells(row: Row) -> list[str]:
 
 
 def _remarks(row: Row) -> str:
-    return "; ".join(["OVERFLOWS"] * (row.headroom < 1) + list(row.reasons))
+    return "; ".join(("OVERFLOWS", *row.reasons) if row.headroom < 1 else row.reasons)
 
 
 def _notes(report: Report, most: int | None) -> Iterator[str]:
     if most is not None and (hidden := len(report.rows) - most) > 0:
         yield f"{hidden} more rows: print(report.table(max_rows=None))"
     if shares := [row.error_share for row in report.rows if row.error_share is not None]:
-        rest = f" Casts and stored values outside these rows cause {1 - sum(shares):.0%}."
-        yield f"Blame is the share of the {report.blamed}s' error.{rest * (sum(shares) < 0.99)}"
+        note = f"Blame is the share of the {report.blamed}s' error."
+        rest = f"Casts and stored values outside these rows cause {1 - sum(shares):.0%}."
+        yield f"{note} {rest}" if sum(shares) < 0.99 else note
     if report.differentiated:
         yield f"The gradients are those of {report.differentiated}."
     elif report.has_values and report.output_error is not None:
@@ -143,10 +144,9 @@ def _on_passes(report: Report, most: int | None) -> Iterator[str]:
         ours, plain = map(_in_units, report.saved_bytes)
         yield f"The backward pass keeps {ours}, and {plain} without the policy."
     for name, reason, places in report.passes if most is None or not report.has_values else ():
-        where = places[0] + f" and {len(places) - 1} more" * (len(places) > 1)
-        yield f"Pass {name}: " + (
-            f"declined at {where}: {reason}." if reason else f"ran at {where}."
-        )
+        where = f"{places[0]} and {len(places) - 1} more" if len(places) > 1 else places[0]
+        outcome = f"declined at {where}: {reason}" if reason else f"ran at {where}"
+        yield f"Pass {name}: {outcome}."
 
 
 def _on_loss_scales(low: float, high: float) -> str:

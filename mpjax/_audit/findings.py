@@ -48,10 +48,6 @@ def float8_share(sites: Sequence[Site]) -> float:
     return _flops(in_float8) / (_flops(sites) or 1)
 
 
-def _reason(site: Site) -> str | None:
-    return site.why_not_float8 if site.is_narrow else site.reason
-
-
 def _flops(sites: Sequence[Site]) -> int:
     return sum(site.flops_per_run * site.runs for site in sites)
 
@@ -60,12 +56,13 @@ def _row(name: str, sites: list[Site], error_share: float | None) -> Row:
     values = [each for site in sites for each in site.values]
     nonzero = sum(each.nonzero for each in values) or 1
     gradients = [each.largest for site in sites for each in site.gradients if each.nonzero]
+    reasons = (site.why_not_float8 if site.is_narrow else site.reason for site in sites)
     return Row(
         name=name,
         dtype="+".join(dict.fromkeys(site.dtype.name for site in sites)),
         flops=_flops(sites),
         half_share=half_share(sites),
-        reasons=tuple(dict.fromkeys(filter(None, map(_reason, sites)))),
+        reasons=tuple(dict.fromkeys(filter(None, reasons))),
         smallest=min((each.smallest for each in values if each.nonzero), default=0.0),
         typical=math.sqrt(sum(each.sum_of_squares for each in values) / nonzero),
         largest=max(site.largest for site in sites),
@@ -88,6 +85,5 @@ def loss_scales(sites: Sequence[Site]) -> tuple[float, float] | None:
     if not bounds:
         return None
     lowest, highest = max(low for low, _ in bounds), min(high for _, high in bounds)
-    return 2.0 ** max(math.ceil(math.log2(lowest)), -126), 2.0 ** min(
-        math.floor(math.log2(highest)), 126
-    )
+    low, high = math.ceil(math.log2(lowest)), math.floor(math.log2(highest))
+    return 2.0 ** max(low, -126), 2.0 ** min(high, 126)

@@ -9,12 +9,12 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from mpjax._audit import lines
@@ -29,6 +29,11 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
 
+T = TypeVar("T")
+Fn: TypeAlias = Callable[..., list[Array]]
+State: TypeAlias = tuple[Array, Array, list[Array]]  # of a loop: its turns, its test and its carry
+Turn: TypeAlias = Callable[[State], State]
+
 lock = threading.Lock()  # callbacks come from XLA's threads
 _PRINTS = frozenset({"debug_callback", "debug_print"})
 _CHOICES = frozenset({"approx_top_k", "argmax", "argmin", "top_k"})
@@ -39,7 +44,7 @@ class Scope(NamedTuple):
 
     region: Region = Region()
     caller: JaxprEqn | None = None  # of a helper of JAX's, whose own lines lead to its first caller
-    axes: tuple[Any, ...] = ()  # of the `shard_map`s around it
+    axes: tuple[Hashable, ...] = ()  # of the `shard_map`s around it
 
     def locate(self, eqn: JaxprEqn) -> Location:
         return lines.locate(self.caller or eqn, self.region.of(eqn))
@@ -81,7 +86,7 @@ class Interpreter:
     ) -> None:
         self._log, self._reference = log, reference
 
-    def __call__(self, run: Run) -> list[Any]:
+    def __call__(self, run: Run) -> list[Array]:
         consts = jax_internals.consts_of(run.jaxpr)
         private = [jax.new_ref(c[...]) if isinstance(c, jax.Ref) else c for c in consts]
         outputs = self.evaluate(run.jaxpr, run.args, Scope(), private)
@@ -93,11 +98,11 @@ class Interpreter:
     def evaluate(
         self,
         jaxpr: AnyJaxpr,
-        args: Sequence[Any],
+        args: Sequence[object],
         scope: Scope,
-        consts: Sequence[Any] | None = None,
-    ) -> list[Any]:
-        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        consts: Sequence[object] | None = None,
+    ) -> list[Array]:
+        def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
             if eqn.primitive.name in _PRINTS:
                 return []
             return self.apply(eqn, list(map(self.admit, eqn.invars, operands)), scope)
@@ -105,19 +110,19 @@ class Interpreter:
         outputs = environment.evaluate(jaxpr, args, apply, consts)
         return list(map(self.admit, jax_internals.body_of(jaxpr).outvars, outputs))
 
-    def admit(self, atom: Atom, value: Any) -> Any:
+    def admit(self, atom: Atom, value: Array) -> Array:
         """A value as equations are to see it."""
         return value
 
-    def bind(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         """Runs an equation that is not entered."""
         return jax_internals.apply_equation(eqn, operands)
 
-    def repeated(self, body: Callable[..., Any]) -> Callable[..., Any]:
+    def repeated(self, body: Callable[..., T]) -> Callable[..., T]:
         """Goes around the body of a scan or of a checkpoint."""
         return body
 
-    def apply(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def apply(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if not enters(eqn):
             results = self.bind(eqn, operands, scope)
             if self._log and eqn.primitive.name in _CHOICES and equations.is_inexact(eqn.invars[0]):
@@ -126,7 +131,7 @@ class Interpreter:
         if eqn.primitive.name == "shard_map":
             scope = scope._replace(axes=(*scope.axes, *eqn.params["newly_manual_axes"]))
 
-        def run(body: Body, *given: Any) -> list[Any]:
+        def run(body: Body, *given: Array) -> list[Array]:
             args = [given[n] for n in body.operands or ()]
             return self.evaluate(body.jaxpr, args, scope.inside(eqn, body))
 
@@ -140,21 +145,21 @@ class Interpreter:
                 case "scan":
                     return self._scan(eqn, functions[0], operands)
                 case "while":
-                    return self._while(eqn, *functions, operands=operands, at=scope.locate(eqn))
+                    return self._while(eqn, functions[0], functions[1], operands, scope.locate(eqn))
                 case "shard_map":
-                    return _shard_map(functions[0], **eqn.params)(*operands)
+                    return _shard_map(eqn, functions[0])(*operands)
             is_checkpoint = kinds.is_a(eqn, Kind.REMAT) and not eqn.effects
             return (self.repeated(functions[0]) if is_checkpoint else functions[0])(*operands)
 
     def loop(
-        self, goes_on: Callable[..., Any], turn: Callable[..., Any], state: Any, at: Location
-    ) -> Any:
+        self, goes_on: Callable[[State], Array], turn: Turn, state: State, at: Location
+    ) -> State:
         return lax.while_loop(goes_on, turn, state)
 
-    def _scan(self, eqn: JaxprEqn, body: Callable[..., Any], operands: list[Any]) -> list[Any]:
+    def _scan(self, eqn: JaxprEqn, body: Fn, operands: list[Array]) -> list[Array]:
         fixed, carried = jax_internals.scan_operand_counts(eqn)
 
-        def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        def turn(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
             outputs = body(*operands[:fixed], *carry, *xs)
             return outputs[:carried], outputs[carried:]
 
@@ -167,19 +172,19 @@ class Interpreter:
         return [*carry, *ys]
 
     def _while(
-        self, eqn: JaxprEqn, *functions: Callable[..., Any], operands: list[Any], at: Location
-    ) -> list[Any]:
-        (body, test), count = functions, len(operands) - len(eqn.outvars)
+        self, eqn: JaxprEqn, body: Fn, test: Fn, operands: list[Array], at: Location
+    ) -> list[Array]:
+        count = len(operands) - len(eqn.outvars)
         fixed, first, limit = operands[:count], operands[count:], self._limit(at.line)
 
-        def turn(state: Any) -> Any:
+        def turn(state: State) -> State:
             turns, unfinished, old = state
             new = body(*fixed, *old)
             if jnp.ndim(unfinished):  # under `vmap`, each example has its own end
                 new = [_select_rows(unfinished, *pair) for pair in zip(new, old, strict=True)]
             return turns + 1, test(*fixed, *new)[0], new
 
-        def goes_on(state: Any) -> Any:
+        def goes_on(state: State) -> Array:
             return jnp.any(state[1]) & (state[0] < limit)
 
         start = jnp.int32(0), test(*fixed, *first)[0], first
@@ -206,29 +211,29 @@ def enters(eqn: JaxprEqn) -> bool:
     return is_known and any(body.gives_results for body in bodies)
 
 
-def _shard_map(body: Callable[..., Any], *, newly_manual_axes: Any, **params: Any) -> Any:
-    own = {name: params[name] for name in ("mesh", "in_specs", "check_vma")}
-    out_specs = list(params["out_specs"])
-    return jax.jit(jax.shard_map(body, axis_names=newly_manual_axes, out_specs=out_specs, **own))
+def _shard_map(eqn: JaxprEqn, body: Fn) -> Fn:
+    own = {name: eqn.params[name] for name in ("mesh", "in_specs", "check_vma")}
+    axes, out_specs = eqn.params["newly_manual_axes"], list(eqn.params["out_specs"])
+    return jax.jit(jax.shard_map(body, axis_names=axes, out_specs=out_specs, **own))
 
 
-def _select_rows(rows: Any, new: Any, old: Any) -> Any:
+def _select_rows(rows: Array, new: Array, old: Array) -> Array:
     return lax.select(lax.broadcast_in_dim(rows, jnp.shape(new), range(rows.ndim)), new, old)
 
 
-def _count(record: Turns, turns: Any, is_unfinished: Any) -> None:
+def _count(record: Turns, turns: Array, is_unfinished: Array) -> None:
     with lock:
         record.total += int(turns)
         record.most = max(record.most, int(turns))
         record.was_stopped |= bool(is_unfinished)
 
 
-def _note_choices(log: Log, eqn: JaxprEqn, indices: Any, scope: Scope) -> None:
+def _note_choices(log: Log, eqn: JaxprEqn, indices: Array, scope: Scope) -> None:
     at, params = scope.locate(eqn), eqn.params
     log.names.setdefault(key := (at.line, eqn.primitive.name, indices.shape), at.name)
     axis = params.get("axis", params.get("reduction_dimension"))
 
-    def record(indices: Any, *device: Any) -> None:
+    def record(indices: Array, *device: Array) -> None:
         chosen = np.array(indices)
         with lock:
             rows = chosen[..., None] if axis is None else np.moveaxis(chosen, axis, -1)

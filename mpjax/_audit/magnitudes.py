@@ -3,26 +3,25 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from mpjax._dtypes import E4M3
+from mpjax._audit.interpreter import lock
+from mpjax._dtypes import E4M3, DType
 from mpjax._engine.primitives import scaled
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def summarise(values: Any, dtype: Any) -> jax.Array:
+def summarise(values: jax.Array, dtype: DType) -> jax.Array:
     """The input of `Magnitudes.add`, for values that are to be stored as `dtype`."""
     sizes = jnp.abs(values).astype(jnp.float32)
-    is_finite = jnp.isfinite(sizes)
-    sizes = jnp.where(is_finite, sizes, 0)
+    sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
     largest = sizes.max(initial=0)
-    vanishing: Any = float(jnp.finfo(dtype).smallest_subnormal) / 2
+    vanishing: float | jax.Array = float(jnp.finfo(dtype).smallest_subnormal) / 2
     if dtype == E4M3:
         vanishing *= scaled.power_of_two(scaled.quantize(largest, dtype).exponent)
-    counts = (sizes > 0, (sizes > 0) & (sizes <= vanishing), ~is_finite)
+    counts = sizes > 0, (sizes > 0) & (sizes <= vanishing)
     return jnp.stack([
         largest,
         sizes.min(initial=jnp.inf, where=sizes > 0),
@@ -40,16 +39,15 @@ class Magnitudes:
     sum_of_squares: float = 0.0
     nonzero: float = 0.0
     underflowing: float = 0.0
-    not_finite: float = 0.0
 
-    def add(self, summary: Any) -> None:
-        largest, smallest, squares, nonzero, underflowing, not_finite = map(float, summary)
-        self.largest = max(self.largest, largest)
-        self.smallest = min(self.smallest, smallest)
-        self.sum_of_squares += squares * largest**2
-        self.nonzero += nonzero
-        self.underflowing += underflowing
-        self.not_finite += not_finite
+    def add(self, summary: jax.Array) -> None:
+        largest, smallest, squares, nonzero, underflowing = summary.tolist()
+        with lock:
+            self.largest = max(self.largest, largest)
+            self.smallest = min(self.smallest, smallest)
+            self.sum_of_squares += squares * largest**2
+            self.nonzero += nonzero
+            self.underflowing += underflowing
 
     @property
     def typical(self) -> float:

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from mpjax._audit.interpreter import Interpreter, Scope, Turns
 from mpjax._audit.program import Run
 from mpjax._audit.reference import Float32
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import Atom
 from mpjax._dtypes import is_array
 from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.kinds import Kind
@@ -73,43 +74,49 @@ class _Event(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class _Ancestor:
+    """An equation, or the boundary of a call."""
+
     parents: list["_Ancestor"]
-    site: tuple[JaxprEqn, Scope] | None = None  # `None` for the boundary of a call
     events: set[_Event] = dataclasses.field(default_factory=set)
 
 
 class _Found(NamedTuple):
-    step: _Ancestor
+    eqn: JaxprEqn
+    scope: Scope
     value: str
     is_given: bool
+
+    @property
+    def line(self) -> str:
+        return self.scope.locate(self.eqn).line
 
 
 class _Finder(Interpreter):
     def __init__(self, reference: Mapping[str, Turns]) -> None:
         super().__init__(None, reference)
-        self.steps: list[_Ancestor] = []
+        self.steps: dict[_Ancestor, tuple[JaxprEqn, Scope]] = {}
         self._makers: dict[Var, _Ancestor] = {}
 
-    def makers(self, atoms: Iterable[Any]) -> list[_Ancestor]:
+    def makers(self, atoms: Iterable[Atom]) -> list[_Ancestor]:
         return [self._makers[var] for var in equations.variables(atoms) if var in self._makers]
 
-    def apply(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def apply(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if interpreter.enters(eqn):
             return self._enter(eqn, operands, scope)
         results = super().apply(eqn, operands, scope)
-        self.steps.append(step := _Ancestor(self.makers(eqn.invars), (eqn, scope)))
+        step = _Ancestor(self.makers(eqn.invars))
+        self.steps[step] = eqn, scope
         self._makers.update(dict.fromkeys(eqn.outvars, step))
         with eqn.ctx.manager:
             _observe(step, operands, results)
         return results
 
-    def _enter(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def _enter(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         inputs = [_Ancestor(self.makers([atom])) for atom in eqn.invars]
         bodies = [(jax_internals.body_of(body.jaxpr), body) for body in calls.bodies(eqn)]
         for jaxpr, body in bodies:
-            self._makers.update(
-                zip(jaxpr.invars, (inputs[n] for n in body.operands or ()), strict=True)
-            )
+            given = (inputs[n] for n in body.operands or ())
+            self._makers.update(zip(jaxpr.invars, given, strict=True))
         results = super().apply(eqn, operands, scope)
         for n, var in enumerate(eqn.outvars):
             made = (jaxpr.outvars[n] for jaxpr, body in bodies if body.gives_results)
@@ -133,27 +140,17 @@ def find(
     usual = _search(_Float32Finder(turns), reference.run, counts_masks)
     if (found := own or usual) is None:
         return None
-
-    def line(found: _Found) -> str:
-        eqn, scope = _site(found.step)
-        return scope.locate(eqn).line
-
-    eqn, scope = _site(found.step)
+    eqn = found.eqn
     matmul = eqn.params.get("matmul")
     return NonFinite(
         value=found.value,
         operation=matmul.op.name if matmul else kinds.name_of(eqn).removeprefix("half_"),
-        module=scope.region.of(eqn).path or None,
-        line=line(found),
+        module=found.scope.region.of(eqn).path or None,
+        line=found.line,
         direction=direction,
-        in_float32=usual is not None and line(usual) == line(found),
+        in_float32=usual is not None and usual.line == found.line,
         is_given=found.is_given,
     )
-
-
-def _site(step: _Ancestor) -> tuple[JaxprEqn, Scope]:
-    assert step.site is not None
-    return step.site
 
 
 def _search(finder: _Finder, run: Run, counts_masks: bool) -> _Found | None:
@@ -162,7 +159,7 @@ def _search(finder: _Finder, run: Run, counts_masks: bool) -> _Found | None:
     todo = finder.makers(outvars[n] for n, result in results if _worst([result]) != _FINITE)
     reached = set()
     while todo:
-        if (last := todo.pop()) not in reached and (last.events or last.site is None):
+        if (last := todo.pop()) not in reached and (last.events or last not in finder.steps):
             reached.add(last)
             todo += last.parents
     chain = [step for step in finder.steps if step in reached]
@@ -171,23 +168,25 @@ def _search(finder: _Finder, run: Run, counts_masks: bool) -> _Found | None:
         return next((step for step in chain if step.events.intersection(events)), None)
 
     if step := first(_Event.MAKES_INF, _Event.MAKES_NAN):
-        return _Found(step, "inf" if _Event.MAKES_INF in step.events else "NaN", False)
+        return _Found(
+            *finder.steps[step], "inf" if _Event.MAKES_INF in step.events else "NaN", False
+        )
     # What is left was given. An inf may be a mask's, unless a matmul reads it.
     infinite = [step for step in chain if step.events - {_Event.PASSES_NAN}]
-    may_be_mask = not any(_is_matmul(_site(step)[0]) for step in infinite)
+    may_be_mask = not any(_is_matmul(finder.steps[step][0]) for step in infinite)
     if may_be_mask and (step := first(_Event.TURNS_INF_TO_NAN)):
-        return _Found(step, "NaN", False)
+        return _Found(*finder.steps[step], "NaN", False)
     if not chain or (may_be_mask and not counts_masks and not first(_Event.PASSES_NAN)):
         return None
-    return _Found(chain[0], "inf" if chain[0] in infinite else "NaN", True)
+    return _Found(*finder.steps[chain[0]], "inf" if chain[0] in infinite else "NaN", True)
 
 
 def _is_matmul(eqn: JaxprEqn) -> bool:
     return kinds.is_a(eqn, Kind.MATMUL) or "matmul" in eqn.params
 
 
-def _observe(step: _Ancestor, operands: Sequence[Any], results: Sequence[Any]) -> None:
-    def record(before: Any, after: Any) -> None:
+def _observe(step: _Ancestor, operands: Sequence[Array], results: Sequence[Array]) -> None:
+    def record(before: Array | int, after: Array | int) -> None:
         step.events.add(_Event((min(int(before), int(after)), int(after))))
 
     after = _worst(results)
@@ -201,7 +200,7 @@ def _observe(step: _Ancestor, operands: Sequence[Any], results: Sequence[Any]) -
         record(_worst(operands), after)
 
 
-def _worst(values: Sequence[Any]) -> Any:
+def _worst(values: Sequence[Array]) -> Array | int:
     numbers = (x for x in values if is_array(x) or hasattr(x, "__array__") or isinstance(x, float))
     states = [_state(x) for x in numbers if not isinstance(x, jax.Ref) and comparison.is_inexact(x)]
     return functools.reduce(jnp.maximum, states) if states else _FINITE

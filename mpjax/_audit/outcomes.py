@@ -40,12 +40,8 @@ def fused_scores(notes: Sequence[Note]) -> set[Hashable]:
 
 def key_of(eqn: JaxprEqn, region: Region) -> Hashable:
     """The same for a matmul in each walk over the program, which may copy its equation."""
-    return (
-        id(eqn.source_info.traceback),
-        region,
-        eqn.outvars[0].aval,
-        eqn.params.get("dimension_numbers"),
-    )
+    numbers = eqn.params.get("dimension_numbers")
+    return id(eqn.source_info.traceback), region, eqn.outvars[0].aval, numbers
 
 
 def _name(note: Note) -> str:

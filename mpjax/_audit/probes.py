@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,9 +65,8 @@ class Probes:
     def mark(self, graph: Graph, edit: Editor) -> None:
         stored = sites.stored(graph)
         for eqn in graph.eqns:
-            if (treatment := graph.treatment(eqn)) and (
-                site := self._site(graph, eqn)
-            ).is_quantized:
+            treatment = graph.treatment(eqn)
+            if treatment and (site := self._site(graph, eqn)).is_quantized:
                 _mark_float8_matmul(edit.replace(eqn), eqn, site.source)
             elif treatment and site.dtype in HALF:
                 _mark_matmul(edit.replace(eqn), eqn, site, treatment)
@@ -119,7 +117,7 @@ def _mark_float8_matmul(new: Replacement, eqn: JaxprEqn, source: Source) -> None
 
 
 def _then(
-    new: Replacement, eqn: JaxprEqn, probe: Primitive, others: Sequence[Atom], **params: Any
+    new: Replacement, eqn: JaxprEqn, probe: Primitive, others: Sequence[Atom], **params: object
 ) -> None:
     out, *rest = eqn.outvars
     new.add(eqn.replace(outvars=[raw := new.like(out), *rest]))
@@ -140,14 +138,9 @@ def watched(jaxpr: AnyJaxpr) -> Iterator[tuple[Site, int]]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _exact_and_error(
-    matmul: Matmul,
-    half: DType,
-    prescale: float,
-    result: Array,
-    lhs: Array,
-    rhs: Array,
-    *others: Array,
+    matmul: Matmul, half: DType, prescale: float, result: Array, *operands: Array
 ) -> tuple[Array, Array]:
+    lhs, rhs, *others = operands
     if lhs.dtype in HALF and rhs.dtype in HALF:  # the model's own half matmul may have overflowed
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
@@ -159,9 +152,8 @@ def _exact_and_error(
     result = result.astype(FLOAT32)
     unit = jnp.maximum(jnp.abs(result).max(initial=0), 1e-30)
     difference = (as_stored(rounded) / prescale - result) / unit
-    return result, jnp.sqrt(
-        jnp.square(difference).sum() / jnp.maximum(jnp.square(result / unit).sum(), 1)
-    )
+    size = jnp.maximum(jnp.square(result / unit).sum(), 1)
+    return result, jnp.sqrt(jnp.square(difference).sum() / size)
 
 
 def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array:
@@ -176,14 +168,13 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
             )
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 
-    def record(summaries: Any, error: Any) -> None:
+    def record(summaries: list[Array], error: Array) -> None:
+        for magnitudes, summary in zip(site.values, summaries, strict=False):
+            magnitudes.add(summary)
         with lock:
             site.runs += 1
-            site.rounding_error = max(
-                site.rounding_error, math.inf if math.isnan(error) else float(error)
-            )
-            for magnitudes, summary in zip(site.values, summaries, strict=False):
-                magnitudes.add(summary.tolist())
+            found = math.inf if math.isnan(error) else float(error)
+            site.rounding_error = max(site.rounding_error, found)
 
     dtypes = [FLOAT32 if site.has_wider_result else site.dtype, site.dtype, site.dtype]
     jax.debug.callback(record, list(map(summarise, tensors, dtypes)), error)
@@ -191,13 +182,9 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
 
 
 def record_gradient(mark: Mark, gradient: Array) -> None:
-    def record(magnitudes: Magnitudes, summary: Any) -> None:
-        with lock:
-            magnitudes.add(summary.tolist())
-
     if mark.gradients is not None:
         summary = summarise(gradient, mark.source.dtype)
-        jax.debug.callback(functools.partial(record, mark.gradients), summary)
+        jax.debug.callback(functools.partial(Magnitudes.add, mark.gradients), summary)
 
 
 # Each returns its first operand. It is for the interpreters in `reference` to act on a mark.

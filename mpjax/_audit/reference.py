@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from mpjax._audit import probes, sites
-from mpjax._audit.interpreter import Interpreter, Log, Scope, Turns
+from mpjax._audit.interpreter import Interpreter, Log, Scope, State, T, Turn, Turns
 from mpjax._audit.lines import Location
 from mpjax._audit.probes import Mark
 from mpjax._audit.sites import Cause, Source
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, E5M2, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import calls, equations, kinds, treatments
 from mpjax._engine.jaxprs.calls import Body
@@ -36,14 +35,14 @@ class Float32(Interpreter):
         super().__init__(log, reference)
         self.sources: dict[Source, int] = {}
 
-    def admit(self, atom: Atom, value: Any) -> Any:
+    def admit(self, atom: Atom, value: Array) -> Array:
         return lax.convert_element_type(value, FLOAT32) if _is_half(atom) else value
 
     def rounded(self, value: Array, source: Source, dtype: DType, prescale: float = 1.0) -> Array:
         self.sources.setdefault(source, len(self.sources))
         return value
 
-    def bind(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if eqn.primitive is probes.mark_p:
             return [self._marked(*operands, **eqn.params)]
         if kinds.is_a(eqn, Kind.MATMUL) and _is_plain(eqn):  # or a GPU would use TF32
@@ -92,21 +91,21 @@ class Linearization(Simulation):
     gradient is the sum of `g * d` and the sum of its squares.
     """
 
-    def bind(self, eqn: JaxprEqn, operands: list[Any], scope: Scope) -> list[Any]:
+    def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         # An error goes on where a gradient stops.
         is_barrier = eqn.primitive.name == "stop_gradient"
         return operands if is_barrier else super().bind(eqn, operands, scope)
 
-    def repeated(self, body: Callable[..., Any]) -> Callable[..., Any]:
+    def repeated(self, body: Callable[..., T]) -> Callable[..., T]:
         return jax.checkpoint(body, prevent_cse=False)
 
     def loop(
-        self, goes_on: Callable[..., Any], turn: Callable[..., Any], state: Any, at: Location
-    ) -> Any:
+        self, goes_on: Callable[[State], Array], turn: Turn, state: State, at: Location
+    ) -> State:
         """Reverse mode needs a length, and the reference has found it. Two levels save memory."""
         side = int((self._reference or {})[at.line].most ** 0.5) + 1
 
-        def several(step: Callable[..., Any]) -> Callable[..., Any]:
+        def several(step: Turn) -> Turn:
             body = self.repeated(lambda state, _: (step(state), None))
             return lambda state: lax.scan(body, state, length=side)[0]
 
@@ -114,14 +113,13 @@ class Linearization(Simulation):
 
 
 def _is_half(atom: Atom) -> bool:
-    return isinstance(atom.aval, ShapedArray) and equations.dtype(atom) in HALF
+    return equations.is_array(atom) and equations.dtype(atom) in HALF
 
 
 def _is_plain(matmul: JaxprEqn) -> bool:
     is_real = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in matmul.invars[:2])
-    return is_real and all(
-        each in treatments.PLAIN_PRECISIONS for each in treatments.precisions(matmul)
-    )
+    precisions = treatments.precisions(matmul)
+    return is_real and all(each in treatments.PLAIN_PRECISIONS for each in precisions)
 
 
 def _takes_any_float(eqn: JaxprEqn) -> bool:
@@ -133,7 +131,7 @@ def _takes_any_float(eqn: JaxprEqn) -> bool:
 
 
 def _widened(eqn: JaxprEqn) -> JaxprEqn:
-    def widen(body: Body) -> Any:
+    def widen(body: Body) -> AnyJaxpr:
         scalars = jax_internals.body_of(body.jaxpr)
         avals = [
             equations.retyped(x, FLOAT32).aval if _is_half(x) else x.aval for x in scalars.invars

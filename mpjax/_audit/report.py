@@ -3,13 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mpjax._audit import display, plot
 from mpjax._audit.comparison import Choices, Loop
 from mpjax._audit.findings import Row
 from mpjax._audit.non_finite import NonFinite
 from mpjax._audit.outcomes import AttentionOutcome, PassOutcome
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
 
 _SHOWN = 12
 
@@ -93,7 +97,7 @@ class Report:
         """Strings, numbers, lists and dicts, valid as JSON. An infinite figure becomes `None`."""
         return _plain(dataclasses.asdict(self))
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Figure | SubFigure":
         """Draws each module's magnitudes and its share of the error; returns the figure."""
         if not self.has_values:
             raise ValueError("The plot shows values, so audit arrays in place of shapes.")
@@ -105,15 +109,15 @@ class Report:
     def _repr_html_(self) -> str:
         return display.as_html(self, _SHOWN)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_search"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # One from an earlier release lacks some fields.
         vars(self).update(vars(Report(0, [], {}, [], None, [])), **state)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     value = value._asdict() if hasattr(value, "_asdict") else value
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

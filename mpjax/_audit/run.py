@@ -12,7 +12,7 @@ from mpjax._audit.study import Study
 from mpjax._compat import jax_internals
 
 
-def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Reports how far `fn(*args, **kwargs)` is from fp32 under its policies, and what to change.
 
     `fn` should call a model or function that carries a policy. It is run several times, as it

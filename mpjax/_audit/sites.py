@@ -48,6 +48,10 @@ def source(at: Location, region: Region, dtype: DType, cause: Cause) -> Source:
     return Source(*at, dtype, cause, region.policy, is_module)
 
 
+def _three() -> list[Magnitudes]:
+    return [Magnitudes() for _ in range(3)]
+
+
 @dataclasses.dataclass(eq=False)
 class Site:
     """A matmul, a cast to fp16 that the program itself makes, or a value stored in fp16."""
@@ -64,8 +68,8 @@ class Site:
     runs: int = 0
     rounding_error: float = 0.0
     # The result, then the operands.
-    values: list[Magnitudes] = dataclasses.field(default_factory=lambda: _three())
-    gradients: list[Magnitudes] = dataclasses.field(default_factory=lambda: _three())
+    values: list[Magnitudes] = dataclasses.field(default_factory=_three)
+    gradients: list[Magnitudes] = dataclasses.field(default_factory=_three)
 
     @property
     def name(self) -> str:
@@ -114,10 +118,6 @@ class Site:
         return is_ours and self.source.is_module
 
 
-def _three() -> list[Magnitudes]:
-    return [Magnitudes() for _ in range(3)]
-
-
 def narrows(eqn: JaxprEqn) -> bool:
     return (
         eqn.primitive.name == "convert_element_type"
@@ -150,8 +150,9 @@ def _widest_operand(matmul: JaxprEqn) -> DType:
 
 def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
     region, treatment = graph.region(eqn), graph.treatment(eqn)
+    at = locate(eqn, region)
     if treatment is None:
-        return Site(region, locate(eqn, region), FLOAT16, "it is a cast", None)
+        return Site(region, at, FLOAT16, "it is a cast", None)
     dtype, result = _widest_operand(eqn), equations.dtype(eqn.outvars[0])
     if treatment.half is not None:
         dtype, result = treatment.half, FLOAT32 if treatment.has_float32_result else treatment.half
@@ -159,17 +160,9 @@ def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
         dtype, result, treatment = E4M3, region.compute, treatment._replace(reason=None)
     if gives_fused_scores:
         result, treatment = FLOAT32, treatment._replace(prescale=1.0)
-    matmul = Matmul.of(eqn, result, (False, False))
-    site = Site(
-        region,
-        locate(eqn, region),
-        dtype,
-        treatment.reason,
-        matmul,
-        matmuls.flops(eqn),
-        treatment.prescale,
-        why_not_float8=treatment.why_not_float8,
-    )
+    matmul, flops = Matmul.of(eqn, result, (False, False)), matmuls.flops(eqn)
+    site = Site(region, at, dtype, treatment.reason, matmul, flops, treatment.prescale)
+    site.why_not_float8 = treatment.why_not_float8
     if treatment.reason == ALREADY_HALF and region.policy.param_dtype is None:
         makers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(made and narrows(made) for made in makers)

@@ -74,10 +74,8 @@ class Study:
         reference = self.references[measure]
         limits = Limits.of(list(reference.sources), is_gradient=measure == "gradient")
         # One number may be near zero by chance, and then its relative error says little.
-        is_lone_loss = (
-            measure == "output" and len(reference.results) == 1 and "gradient" in self.references
-        )
-        return Limits(0.25, 0.25) if is_lone_loss else limits
+        is_lone = measure == "output" and len(reference.results) == 1
+        return Limits(0.25, 0.25) if is_lone and "gradient" in self.references else limits
 
     def worst(self, found: dict[Measure, Comparison]) -> Measure:
         """The error to explain: the gradients', unless the outputs' is further beyond its limit."""

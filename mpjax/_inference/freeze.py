@@ -3,13 +3,14 @@
 import functools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from mpjax import _callables
-from mpjax._dtypes import E4M3
+from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._dtypes import E4M3, PyTree
 from mpjax._inference import folding, known
 from mpjax._inference.frozen import BatchNormOutcome, Frozen, Recipe, interpret
 from mpjax._inference.interpreter import Plan, Runner, Survey
@@ -17,11 +18,12 @@ from mpjax._inference.known import Evaluator, Known
 from mpjax._inference.model import Model, Skeleton, Weight
 from mpjax._policy import PolicyLike, get_policy
 
-Trace = tuple[Any, list[jax.ShapeDtypeStruct]]
+Shapes: TypeAlias = list[jax.ShapeDtypeStruct]
+Trace: TypeAlias = tuple[AnyJaxpr, Shapes]
 
 
 def for_inference(
-    fn: Callable[..., Any], weights: Any, /, *example_args: Any, policy: PolicyLike
+    fn: Callable[..., object], weights: PyTree, /, *example_args: PyTree, policy: PolicyLike
 ) -> Frozen:
     """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
 
@@ -56,7 +58,7 @@ def for_inference(
     traces = [(model.trace(call, shapes)[0], shapes), *_other_shapes(model, call, shapes)]
     table = {known.weight(n, model.shapes[n]).key: leaf.value for n, leaf in enumerate(leaves)}
 
-    def compute(value: Known) -> Any:
+    def compute(value: Known) -> jax.Array:
         return Evaluator(table).for_all_steps(value)
 
     plan, outcomes = _plan([_survey(model, Plan(), trace) for trace in traces], leaves, compute)
@@ -66,7 +68,7 @@ def for_inference(
     return Frozen(Recipe(uuid.uuid4().hex, model, plan, tuple(stored), outcomes), arrays)
 
 
-def _other_shapes(model: Model, call: Skeleton, shapes: list[Any]) -> Iterator[Trace]:
+def _other_shapes(model: Model, call: Skeleton, shapes: Shapes) -> Iterator[Trace]:
     """Traces with each size changed in turn, which show what depends on the input's shape."""
     places = [(n, axis) for n, each in enumerate(shapes) for axis in range(len(each.shape))]
     groups = dict.fromkeys(
@@ -80,15 +82,10 @@ def _other_shapes(model: Model, call: Skeleton, shapes: list[Any]) -> Iterator[T
     )
     for group in groups:
         for resize in (lambda n: 2 * n, lambda n: n // 2):
-            other = [
-                each.update(
-                    shape=tuple(
-                        resize(size) if (n, axis) in group else size
-                        for axis, size in enumerate(each.shape)
-                    )
-                )
-                for n, each in enumerate(shapes)
-            ]
+            sizes = [list(each.shape) for each in shapes]
+            for n, axis in group:
+                sizes[n][axis] = resize(sizes[n][axis])
+            other = [each.update(shape=tuple(new)) for each, new in zip(shapes, sizes, strict=True)]
             if any(0 in each.shape for each in other):
                 continue
             try:
@@ -105,7 +102,7 @@ def _survey(model: Model, plan: Plan, trace: Trace) -> Survey:
 
 
 def _plan(
-    surveys: Sequence[Survey], leaves: Sequence[Weight], compute: Callable[[Known], Any]
+    surveys: Sequence[Survey], leaves: Sequence[Weight], compute: Callable[[Known], jax.Array]
 ) -> tuple[Plan, tuple[BatchNormOutcome, ...]]:
     folded, rebalanced, outcomes = set(), set(), {}
     for survey in surveys:
@@ -116,10 +113,8 @@ def _plan(
                 continue
             reason = norm.obstacle
             if kernel is not None and scaled is not None:
-                if (
-                    len(survey.uses[kernel.without_layout().key]) > 1
-                    or norm.scale.loops - kernel.loops
-                ):
+                has_other_uses = len(survey.uses[kernel.without_layout().key]) > 1
+                if has_other_uses or norm.scale.loops - kernel.loops:
                     reason = "its kernel is shared"
                 elif half == E4M3:
                     reason = "its kernel is in fp8, with one scale for all channels"
@@ -156,10 +151,8 @@ def _worth_storing(needs: Sequence[list[Known]]) -> dict[str, Known]:
 
     def is_stored(value: Known) -> bool:
         is_plain = not value.is_view and value.op not in ("step", "widen")
-        is_weight_or_its_cast = value.compute is None or (
-            value.op == "cast" and value.inputs[0].compute is None
-        )
-        return is_weight_or_its_cast or (is_plain and value.key in common)
+        source = value.inputs[0] if value.op == "cast" else value
+        return source.compute is None or (is_plain and value.key in common)
 
     for needed in needs:
         for value in _ancestry(needed, stop=is_stored):

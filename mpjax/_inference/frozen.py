@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from mpjax import _text
+from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._dtypes import PyTree
 from mpjax._engine import convert
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.graph import Place
@@ -35,7 +39,7 @@ class Recipe:
 class Frozen:
     """A model ready to serve: a callable pytree whose leaves are the stored arrays."""
 
-    def __init__(self, recipe: Recipe, arrays: Any) -> None:
+    def __init__(self, recipe: Recipe, arrays: Sequence[Array]) -> None:
         self._recipe, self._arrays = recipe, tuple(arrays)
 
     @property
@@ -43,17 +47,13 @@ class Frozen:
         """For each BatchNorm: its `path`, whether it was `folded`, and if not, the `reason`."""
         return self._recipe.batch_norms
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         call, arrays = Skeleton.of((args, kwargs))
         return _run(self._recipe, call, self._arrays, arrays)
 
     def __repr__(self) -> str:
         size = sum(getattr(array, "nbytes", 0) for array in self._arrays)
-        kept = [
-            (each.path, f"not folded: {each.reason}")
-            for each in self.batch_norms
-            if not each.folded
-        ]
+        kept = [(x.path, f"not folded: {x.reason}") for x in self.batch_norms if not x.folded]
         total = len(self.batch_norms)
         summary = (
             f"Frozen model: {len(self._arrays)} arrays, {size / 2**20:.2f} MiB, "
@@ -62,16 +62,20 @@ class Frozen:
         return f"{summary}\n{_text.table(kept, '<<')}" if kept else summary
 
 
-def interpret(interpreter: Runner, model: Model, jaxpr: Any, arrays: Any) -> list[Any]:
+def interpret(
+    interpreter: Runner, model: Model, jaxpr: AnyJaxpr, arrays: Sequence[Array]
+) -> list[Array]:
     weights = [known.weight(index, shape) for index, shape in enumerate(model.shapes)]
     return interpreter.run(jaxpr, [*weights, *arrays], Place())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(recipe: Recipe, call: Skeleton, stored: Any, arrays: Any) -> Any:
+def _run(
+    recipe: Recipe, call: Skeleton, stored: Sequence[Array], arrays: Sequence[Array]
+) -> PyTree:
     jaxpr, outputs = recipe.model.trace(call, arrays)
 
-    def run() -> list[Any]:
+    def run() -> list[Array]:
         evaluator = known.Evaluator(dict(zip(recipe.keys, stored, strict=True)))
         return interpret(Runner(recipe.plan, evaluator), recipe.model, jaxpr, arrays)
 

@@ -3,18 +3,18 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import E4M3, FLOAT32, HALF
+from mpjax._dtypes import E4M3, FLOAT32, HALF, DType
 from mpjax._engine.environment import Environment
 from mpjax._engine.jaxprs import (
     calls,
@@ -33,21 +33,23 @@ from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
 from mpjax._inference.known import Evaluator, Known, Scan
 
+Value: TypeAlias = Known | Array
+
 
 class Plan(NamedTuple):
     """The choices that depend on the values of the weights, each for a key and a half dtype."""
 
-    folded: frozenset[tuple[str, Any]] = frozenset()  # scaled kernels
-    rebalanced: frozenset[tuple[str, Any]] = frozenset()  # those that do not fit
-    half_tables: frozenset[tuple[str, Any]] = frozenset()
+    folded: frozenset[tuple[str, DType | None]] = frozenset()  # scaled kernels
+    rebalanced: frozenset[tuple[str, DType | None]] = frozenset()  # those that do not fit
+    half_tables: frozenset[tuple[str, DType | None]] = frozenset()
 
 
 @dataclasses.dataclass
 class Survey:
     """What a run met and needed."""
 
-    norms: list[tuple[Norm, Known | None, Any]] = dataclasses.field(default_factory=list)
-    tables: list[tuple[Known, Any]] = dataclasses.field(default_factory=list)
+    norms: list[tuple[Norm, Known | None, DType | None]] = dataclasses.field(default_factory=list)
+    tables: list[tuple[Known, DType]] = dataclasses.field(default_factory=list)
     # For each kernel, the scales that it is used with; `None` for a use without one.
     uses: dict[str, set[str | None]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(set)
@@ -64,17 +66,16 @@ class Runner:
     survey: Survey = dataclasses.field(default_factory=Survey)
     depth: int = 0
 
-    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Any], place: Place) -> list[Any]:
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value], place: Place) -> list[Array]:
         form = normal_form.compute(jaxpr, place.region, inlining.is_plain_when_not_differentiated)
-        frame = _Frame(
-            self.plan, self.evaluator, self.survey, self.depth, graph=Graph.of(form, place)
-        )
+        graph = Graph.of(form, place)
+        frame = _Frame(self.plan, self.evaluator, self.survey, self.depth, graph=graph)
         return frame.evaluate(jax_internals.consts_of(jaxpr), inputs)
 
 
 class _Values(Environment):
     def literal(self, atom: Literal) -> Known:
-        return known.constant(atom.val, atom.aval)
+        return known.constant(atom.val, atom)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,12 +84,12 @@ class _Frame(Runner):
 
     graph: Graph
 
-    def evaluate(self, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def evaluate(self, consts: Sequence[object], inputs: Sequence[Value]) -> list[Array]:
         flat = self.graph.original
         values = _Values(flat.invars, inputs)
         for var, const in zip(flat.constvars, consts, strict=True):
             is_live = isinstance(const, jax.core.Tracer | jax.Ref)
-            values[var] = const if is_live else known.constant(const, var.aval)
+            values[var] = const if is_live else known.constant(const, var)
         varying = []
         for eqn in flat.eqns:
             is_known = (isinstance(values.get(v), Known) for v in equations.variables(eqn.invars))
@@ -110,7 +111,7 @@ class _Frame(Runner):
                 values.run([eqn], self._apply)
         return list(map(self._array, values.read(flat.outvars)))
 
-    def _array(self, value: Any) -> Any:
+    def _array(self, value: Value) -> Array:
         if not isinstance(value, Known):
             return value
         if self.evaluator is not None:
@@ -120,24 +121,21 @@ class _Frame(Runner):
         self.survey.needed.append(value)
         return jnp.zeros(value.shape, value.dtype)
 
-    def _known_results(self, eqn: JaxprEqn, operands: list[Any]) -> list[Known]:
+    def _known_results(self, eqn: JaxprEqn, operands: list[Known]) -> list[Known]:
         if (table := self._half_table(eqn, operands)) is None:
             return known.results_of(eqn, operands)
         (rows,) = known.results_of(eqn, [table, *operands[1:]])
         rows = dataclasses.replace(rows, dtype=table.dtype)
-        return [
-            known.derived("widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape, FLOAT32)
-        ]
+        wide = known.derived("widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape, FLOAT32)
+        return [wide]
 
-    def _half_table(self, eqn: JaxprEqn, operands: list[Any]) -> Known | None:
+    def _half_table(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Known | None:
         """The half copy of an embedding table, if the equation looks up rows in one."""
-        if eqn.primitive.name != "gather" or not _has_weights(operands[0]):
+        if eqn.primitive.name != "gather" or not _has_weights(table := operands[0]):
             return None
-        table, region = operands[0], self.graph.region(eqn)
-        takes_rows = len(table.shape) == 2 and tuple(eqn.params["slice_sizes"]) == (
-            1,
-            table.shape[1],
-        )
+        region = self.graph.region(eqn)
+        sizes = tuple(eqn.params["slice_sizes"])
+        takes_rows = len(table.shape) == 2 and sizes == (1, table.shape[1])
         if not (takes_rows and region.is_half and table.dtype == FLOAT32) or region.is_minimal:
             return None
         half = region.compute
@@ -146,11 +144,11 @@ class _Frame(Runner):
         self.survey.tables.append((table, half))
         return known.in_dtype(table, half) if (table.key, half) in self.plan.half_tables else None
 
-    def _apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        name = eqn.primitive.name
-        if _can_enter(eqn) and any(_has_weights(each) for each in operands):
+    def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
+        if _can_enter(eqn) and any(map(_has_weights, operands)):
+            enter = {"cond": self._cond, "scan": self._scan, "while": self._while}
             with jax_internals.context_of(eqn):
-                return list(getattr(self, f"_{name}")(eqn, operands))
+                return enter[eqn.primitive.name](eqn, operands)
         for operand in filter(_has_weights, operands):
             self.survey.uses[operand.without_layout().key].add(None)
         if (table := self._half_table(eqn, operands)) is not None:
@@ -158,13 +156,14 @@ class _Frame(Runner):
             return [jax_internals.apply_equation(eqn, arrays)[0].astype(FLOAT32)]
         return self._call(eqn, operands)
 
-    def _call(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    def _call(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         arrays, in_float8 = [], self._float8_weight(eqn, operands)
         for index, operand in enumerate(operands):
-            is_kernel = index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32)
-            if is_kernel and index == in_float8:
+            if not (index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32)):
+                arrays.append(self._array(operand))
+            elif index == in_float8:
                 arrays.append(regions.as_parameters(self._from_float8(eqn, index, operand)))
-            elif is_kernel and (half := self._half_of(eqn)) is not None:
+            elif (half := self._half_of(eqn)) is not None:
                 # The engine takes the half array back out of this cast.
                 kernel = self._array(known.in_dtype(operand, half)).astype(operand.dtype)
                 arrays.append(regions.as_parameters(kernel))
@@ -172,14 +171,14 @@ class _Frame(Runner):
                 arrays.append(self._array(operand))
         return jax_internals.apply_equation(eqn, arrays)
 
-    def _float8_weight(self, eqn: JaxprEqn, operands: list[Any]) -> int | None:
+    def _float8_weight(self, eqn: JaxprEqn, operands: Sequence[Value]) -> int | None:
         """The graph may not know which operand is a parameter, but the engine will."""
         if self.graph.treatment(eqn) is None:
             return None
         roles = [flags.PARAMETER if _has_weights(each) else flags.INPUT for each in operands]
         return treatments.decide(self.graph, eqn, roles).float8_weight
 
-    def _from_float8(self, eqn: JaxprEqn, side: int, kernel: Known) -> Any:
+    def _from_float8(self, eqn: JaxprEqn, side: int, kernel: Known) -> Array:
         """It is stored with its summed axes last, or XLA would transpose it for every call."""
         summed = matmuls.dot_dimensions(eqn)[0][side]
         order = (*(n for n in range(len(kernel.shape)) if n not in summed), *summed)
@@ -188,11 +187,11 @@ class _Frame(Runner):
             values.transpose(np.argsort(order)), exponent, dtype=kernel.dtype
         )
 
-    def _half_of(self, eqn: JaxprEqn) -> Any:
+    def _half_of(self, eqn: JaxprEqn) -> DType | None:
         treatment = self.graph.treatment(eqn)
-        return treatment and treatment.half
+        return treatment.half if treatment else None
 
-    def _normalise(self, norm: Norm, values: _Values) -> Any:
+    def _normalise(self, norm: Norm, values: _Values) -> Array:
         scale: Known | None = norm.scale
         if norm.matmul is None:
             self.survey.norms.append((norm, None, None))
@@ -216,60 +215,49 @@ class _Frame(Runner):
             if scale is not None:
                 result = result * self._array(scale).reshape(shape)
             result = result + self._array(norm.shift).reshape(shape)
-        return result.reshape(getattr(norm.eqns[-1].outvars[0].aval, "shape", ()))
+        return result.reshape(equations.shape(norm.eqns[-1].outvars[0]))
 
     def _run_body(
-        self,
-        eqn: JaxprEqn,
-        jaxpr: AnyJaxpr,
-        inputs: Sequence[Any],
-        loop: Scan | None = None,
-        step: Any = None,
-    ) -> list[Any]:
+        self, eqn: JaxprEqn, jaxpr: AnyJaxpr, inputs: list[Value], steps: Mapping[Scan, Array]
+    ) -> list[Array]:
         body = next(body for body in calls.bodies(eqn) if body.jaxpr is jaxpr)
-        evaluator = self.evaluator and self.evaluator.inside(loop, step)
+        evaluator = self.evaluator and self.evaluator.inside(steps)
         inner = Runner(self.plan, evaluator, self.survey, self.depth + 1)
         return inner.run(jaxpr, inputs, self.graph.place_inside(eqn, body))
 
-    def _scan(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+    def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         fixed, carried = jax_internals.scan_operand_counts(eqn)
         params, xs = eqn.params, operands[fixed + carried :]
         loop = Scan(self.depth, params["length"])
 
-        def body(carry: Any, sliced: Any) -> Any:
+        def body(
+            carry: list[Array], sliced: tuple[Array, list[Any]]
+        ) -> tuple[list[Array], list[Array]]:
             step, items = sliced
-            items = [
-                known.step_of(x, loop) if item is None else item
-                for x, item in zip(xs, items, strict=True)
-            ]
-            results = self._run_body(
-                eqn, params["jaxpr"], [*operands[:fixed], *carry, *items], loop, step
-            )
+            pairs = zip(xs, items, strict=True)
+            items = [known.step_of(x, loop) if _has_weights(x) else item for x, item in pairs]
+            inputs = [*operands[:fixed], *carry, *items]
+            results = self._run_body(eqn, params["jaxpr"], inputs, {loop: step})
             return results[:carried], results[carried:]
 
         start = [self._array(each) for each in operands[fixed : fixed + carried]]
         arrays = [None if _has_weights(x) else self._array(x) for x in xs]
-        carry, ys = lax.scan(
-            body,
-            start,
-            (jnp.arange(loop.length), arrays),
-            reverse=params["reverse"],
-            unroll=params["unroll"],
-        )
-        return *carry, *ys
+        options = {name: params[name] for name in ("reverse", "unroll")}
+        carry, ys = lax.scan(body, start, (jnp.arange(loop.length), arrays), **options)
+        return [*carry, *ys]
 
-    def _while(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+    def _while(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         params, first = eqn.params, eqn.params["cond_nconsts"]
         second = first + params["body_nconsts"]
         return lax.while_loop(
-            lambda carry: self._run_body(eqn, params["cond_jaxpr"], operands[:first] + carry)[0],
-            lambda carry: self._run_body(eqn, params["body_jaxpr"], operands[first:second] + carry),
+            lambda x: self._run_body(eqn, params["cond_jaxpr"], [*operands[:first], *x], {})[0],
+            lambda x: self._run_body(eqn, params["body_jaxpr"], [*operands[first:second], *x], {}),
             [self._array(each) for each in operands[second:]],
         )
 
-    def _cond(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
+    def _cond(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         branches = [
-            lambda branch=branch: self._run_body(eqn, branch, operands[1:])
+            lambda branch=branch: self._run_body(eqn, branch, operands[1:], {})
             for branch in eqn.params["branches"]
         ]
         if (platforms := eqn.params.get("branches_platforms")) is None:
@@ -288,17 +276,16 @@ def _can_enter(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in ("scan", "cond")
 
 
-def _is_exact(fill_value: Any, half: Any) -> bool:
+def _is_exact(fill_value: float | None, half: DType) -> bool:
     if fill_value is None or math.isnan(fill_value):
         return True
     with np.errstate(over="ignore"):
         return float(np.array(fill_value).astype(half)) == float(fill_value)
 
 
-def _has_weights(value: Any) -> bool:
+def _has_weights(value: Value) -> TypeGuard[Known]:
     return isinstance(value, Known) and bool(value.weights)
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:
-    gives_arrays = all(isinstance(v.aval, jax.core.ShapedArray) for v in eqn.outvars)
-    return gives_arrays and not eqn.effects and known.can_be_known(eqn)
+    return all(map(equations.is_array, eqn.outvars)) and not eqn.effects and known.can_be_known(eqn)

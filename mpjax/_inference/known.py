@@ -7,16 +7,19 @@ the weights are gone, and the keys tell which stored array is which.
 import dataclasses
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import E4M3
-from mpjax._engine.jaxprs import calls
+from mpjax._compat.jax_internals import Atom
+from mpjax._dtypes import E4M3, DType
+from mpjax._engine.jaxprs import calls, equations
 from mpjax._engine.primitives import scaled
 
 _LAYOUTS = frozenset({"reshape", "rev", "squeeze", "transpose"})
@@ -35,8 +38,8 @@ class Scan(NamedTuple):
 class Known:
     key: str  # blind to axes of size 1, which come and go with the rank of the input
     shape: tuple[int, ...]
-    dtype: Any
-    compute: Callable[..., Any] | None = None  # from the values of `inputs`
+    dtype: DType
+    compute: Callable[..., Array] | None = None  # from the values of `inputs`
     inputs: tuple["Known", ...] = ()
     weights: frozenset[int] = frozenset()  # the leaves that it depends on
     loops: frozenset[Scan] = frozenset()  # the scans whose step it depends on
@@ -56,22 +59,23 @@ class Known:
         return self.inputs[0].without_layout() if self.op in _LAYOUTS else self
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
 
 
-def weight(index: int, aval: Any) -> Known:
+def weight(index: int, aval: jax.ShapeDtypeStruct) -> Known:
     return Known(_digest("weight", index), aval.shape, aval.dtype, weights=frozenset({index}))
 
 
-def constant(value: Any, aval: Any) -> Known:
-    return Known(_constant_key(value, aval), aval.shape, aval.dtype, lambda: value)
+def constant(value: Any, atom: Atom) -> Known:
+    aval = equations.aval(atom)
+    return Known(_constant_key(value, aval.dtype), aval.shape, aval.dtype, lambda: value)
 
 
-def _constant_key(value: Any, aval: Any) -> str:
-    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+def _constant_key(value: Any, dtype: DType) -> str:
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     data = np.asarray(jax.random.key_data(value) if is_key else value)
-    return _digest(aval.dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
+    return _digest(dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
 
 
 def can_be_known(eqn: JaxprEqn) -> bool:
@@ -82,11 +86,11 @@ def can_be_known(eqn: JaxprEqn) -> bool:
 
 def derived(
     op: str,
-    detail: Any,
-    compute: Callable[..., Any],
+    detail: object,
+    compute: Callable[..., Array],
     inputs: Sequence[Known],
-    shape: Any,
-    dtype: Any,
+    shape: Sequence[int],
+    dtype: DType,
 ) -> Known:
     """`op` and `detail` must say all that `compute` does."""
     weights = frozenset().union(*(each.weights for each in inputs))
@@ -106,8 +110,8 @@ def derived(
 def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
     name, results = eqn.primitive.name, []
     for index, var in enumerate(eqn.outvars):
-        aval: Any = var.aval
-        detail: Any = index, _described(eqn), [each.shape for each in inputs]
+        aval = equations.aval(var)
+        detail: object = index, _described(eqn), [each.shape for each in inputs]
         if name in _ELEMENTWISE:
             axes = [axis for axis, n in enumerate(aval.shape) if n != 1]
             spans = [[each.shape[axis] for axis in axes if each.shape] for each in inputs]
@@ -122,13 +126,11 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
 
 def step_of(stacked: Known, loop: Scan) -> Known:
     """What a scan's body sees of an array that it scans over."""
-    item = derived(
-        "step", loop, lambda value, index: value[index], [stacked], stacked.shape[1:], stacked.dtype
-    )
+    item = derived("step", loop, operator.getitem, [stacked], stacked.shape[1:], stacked.dtype)
     return dataclasses.replace(item, loops=item.loops | {loop})
 
 
-def in_dtype(value: Known, dtype: Any) -> Known:
+def in_dtype(value: Known, dtype: DType) -> Known:
     """Casts beneath any views, so that a tied table and its transpose are stored once."""
     if value.dtype == dtype:
         return value
@@ -144,7 +146,7 @@ def in_dtype(value: Known, dtype: Any) -> Known:
 def in_float8(kernel: Known, order: tuple[int, ...]) -> Iterator[Known]:
     """Its values, transposed, and its exponent. Each step of a scan has a scale of its own."""
 
-    def part(index: int, value: Any) -> Any:
+    def part(index: int, value: Array) -> Array:
         return scaled.quantize(value.transpose(order), E4M3)[index]
 
     types = ([kernel.shape[n] for n in order], E4M3), ([1] * len(order), np.dtype(np.int32))
@@ -157,31 +159,33 @@ def in_float8(kernel: Known, order: tuple[int, ...]) -> Iterator[Known]:
 class Evaluator:
     """Computes known values, taking those that it can from a table."""
 
-    def __init__(self, table: Mapping[str, Any], steps: Mapping[Scan, Any] | None = None) -> None:
+    def __init__(
+        self, table: Mapping[str, Array], steps: Mapping[Scan, Array] | None = None
+    ) -> None:
         self._table, self._steps = table, dict(steps or {})
-        self._done: dict[Known, Any] = {}
+        self._done: dict[Known, Array] = {}
 
-    def inside(self, loop: Scan | None = None, step: Any = None) -> "Evaluator":
+    def inside(self, steps: Mapping[Scan, Array]) -> "Evaluator":
         """For the body of a loop or branch, whose values must not be used outside it."""
-        inner = Evaluator(self._table, self._steps if loop is None else {**self._steps, loop: step})
+        inner = Evaluator(self._table, {**self._steps, **steps})
         inner._done = dict(self._done)
         return inner
 
-    def __call__(self, value: Known) -> Any:
+    def __call__(self, value: Known) -> Array:
         if value not in self._done:
             self._done[value] = self._evaluate(value)
         return self._done[value]
 
-    def for_all_steps(self, value: Known) -> Any:
+    def for_all_steps(self, value: Known) -> Array:
         """The value with a leading axis for each of its loops."""
         loop = min(value.loops - self._steps.keys(), default=None)
         if loop is None:
             return self(value)
         return jax.lax.map(
-            lambda step: self.inside(loop, step).for_all_steps(value), np.arange(loop.length)
+            lambda step: self.inside({loop: step}).for_all_steps(value), np.arange(loop.length)
         )
 
-    def _evaluate(self, value: Known) -> Any:
+    def _evaluate(self, value: Known) -> Array:
         if value.key in self._table:
             stored = jax.numpy.asarray(self._table[value.key])
             for loop in sorted(value.loops):
@@ -199,30 +203,30 @@ class Evaluator:
         return value.compute(*inputs)
 
 
-def _apply(eqn: JaxprEqn, index: int, *operands: Any) -> Any:
+def _apply(eqn: JaxprEqn, index: int, *operands: Array) -> Array:
     return jax_internals.apply_equation(eqn, operands)[index]
 
 
-def _described(eqn: JaxprEqn) -> list[tuple[str, Any]]:
+def _described(eqn: JaxprEqn) -> list[tuple[str, object]]:
     ignored = ("sharding", "out_sharding", *jax_internals.DERIVATIVE_RULES)
     params = sorted(item for item in eqn.params.items() if item[0] not in ignored)
     return [(name, (str(value), list(_constants_in(value)))) for name, value in params]
 
 
-def _constants_in(param: Any) -> Iterator[str]:
+def _constants_in(param: object) -> Iterator[str]:
     """The keys of the arrays in a parameter, which its text shortens or leaves out."""
     if isinstance(param, np.ndarray):
-        yield _constant_key(param, param)
+        yield _constant_key(param, param.dtype)
     elif isinstance(param, tuple):
         for item in param:
             yield from _constants_in(item)
     elif jax_internals.is_jaxpr(param):
         body = jax_internals.body_of(param)
         for var, const in zip(body.constvars, jax_internals.consts_of(param), strict=False):
-            yield _constant_key(const, var.aval)
+            yield _constant_key(const, equations.dtype(var))
         for atom in (*(atom for eqn in body.eqns for atom in eqn.invars), *body.outvars):
             if isinstance(atom, Literal):
-                yield _constant_key(atom.val, atom.aval)
+                yield _constant_key(atom.val, equations.dtype(atom))
         for eqn in body.eqns:
             yield from _constants_in(tuple(eqn.params.values()))
 
@@ -230,7 +234,7 @@ def _constants_in(param: Any) -> Iterator[str]:
 def _only_changes_unit_axes(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("broadcast_in_dim", "reshape", "squeeze"):
         return False
-    before, after = (getattr(atom.aval, "shape", ()) for atom in (eqn.invars[0], eqn.outvars[0]))
+    before, after = equations.shape(eqn.invars[0]), equations.shape(eqn.outvars[0])
     order = list(eqn.params.get("broadcast_dimensions", eqn.params.get("dimensions")) or ())
     is_permuted = eqn.primitive.name != "squeeze" and order != sorted(order)
     return not is_permuted and [n for n in before if n != 1] == [n for n in after if n != 1]

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from mpjax._compat import jax_internals
+from mpjax._dtypes import PyTree
 
-Axes = tuple[Hashable, ...]
+AxisNames = tuple[Hashable, ...]
 
 # Optimizers square gradients, their differences and their norms, and add those up over steps. So
 # the squared global norm must stay this far below overflow: in fp32 the norm is at most 2**60.
@@ -16,7 +18,7 @@ _HEADROOM = 2.0**8
 _AXES = "mpjax_axes"
 
 
-def is_good(grads: Any, axes: Axes, scale: Any) -> jax.Array:
+def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
     """The same on all devices along `axes`, and on all that share `scale`."""
     shares = [_share_of_range(leaf) for leaf in jax.tree.leaves(grads) if _is_inexact(leaf)]
     is_in_range = sum(shares, jnp.zeros((), jnp.float32)) <= 1  # false for NaN
@@ -36,12 +38,12 @@ def select(is_good: jax.Array, new: Any, old: Any) -> Any:
     return jnp.where(is_good, new, old)
 
 
-def record_axes(update: Any, axes: Axes) -> None:
+def record_axes(update: object, axes: AxisNames) -> None:
     """On the function, because the state is a stored format and holds no settings."""
     setattr(update, _AXES, axes)
 
 
-def axes_of(holder: Any, scale: Any) -> Axes:
+def axes_of(holder: object, scale: jax.Array) -> AxisNames:
     """The axes along which the wrapper whose state is in `holder` makes devices agree."""
     axes = getattr(getattr(getattr(holder, "tx", None), "update", None), _AXES, None)
     if axes is not None:
@@ -52,22 +54,22 @@ def axes_of(holder: Any, scale: Any) -> Axes:
     return tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in separate)
 
 
-def is_float0(leaf: Any) -> bool:
+def is_float0(leaf: object) -> bool:
     return getattr(leaf, "dtype", None) == jax.dtypes.float0
 
 
-def _is_inexact(leaf: Any) -> bool:
+def _is_inexact(leaf: ArrayLike) -> bool:
     return not is_float0(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
-def _share_of_range(leaf: Any) -> jax.Array:
+def _share_of_range(leaf: ArrayLike) -> jax.Array:
     leaf = jnp.asarray(leaf)
     size = jnp.abs(leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf)
     share = jnp.square(size).sum() * (_HEADROOM / float(jnp.finfo(size.dtype).max))
     return share.astype(jnp.float32)
 
 
-def _is_bound(axis: Any) -> bool:
+def _is_bound(axis: Hashable) -> bool:
     try:
         jax.lax.axis_size(axis)
     except NameError:

@@ -1,10 +1,12 @@
 """The state of `with_loss_scaling`, and finding it in whatever holds it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
+
+from mpjax._dtypes import PyTree
 
 
 class LossScalingState(NamedTuple):
@@ -33,7 +35,7 @@ class ScalingMetrics(NamedTuple):
     skips_at_floor: jax.Array
 
 
-def scaling_metrics(state: Any) -> ScalingMetrics:
+def scaling_metrics(state: object) -> ScalingMetrics:
     """Returns the loss scaler's figures as arrays, so it works under `jax.jit`.
 
     Args:
@@ -56,12 +58,12 @@ def scaling_metrics(state: Any) -> ScalingMetrics:
     return ScalingMetrics(*(_array(field) for field in fields))
 
 
-def _array(field: Any) -> Any:
+def _array(field: PyTree) -> jax.Array:
     (leaf,) = jax.tree.leaves(field)
     return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
-def find_state(holder: Any) -> LossScalingState:
+def find_state(holder: object) -> LossScalingState:
     found = list(_search(getattr(holder, "opt_state", holder)))
     if not found and hasattr(holder, "opt_state"):
         found = list(_search(holder))
@@ -85,8 +87,8 @@ def find_state(holder: Any) -> LossScalingState:
     )
 
 
-def refuse_restored_dict(tree: Any) -> None:
-    def is_restored(node: Any) -> bool:
+def refuse_restored_dict(tree: PyTree) -> None:
+    def is_restored(node: object) -> bool:
         return isinstance(node, Mapping) and "loss_scale" in node and "inner_state" in node
 
     if any(map(is_restored, jax.tree.leaves(tree, is_leaf=is_restored))):
@@ -99,7 +101,7 @@ def refuse_restored_dict(tree: Any) -> None:
         )
 
 
-def _search(tree: Any) -> Iterator[LossScalingState]:
+def _search(tree: PyTree) -> Iterator[LossScalingState]:
     wanted = LossScalingState | optax.MultiStepsState
     for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, wanted)):
         if isinstance(node, LossScalingState):

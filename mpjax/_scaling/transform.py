@@ -1,10 +1,10 @@
 """The optax wrapper that owns the loss scale and skips bad steps."""
 
 import dataclasses
+import functools
 import numbers
 import warnings
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +89,10 @@ def with_loss_scaling(
         )
 
     def update(
-        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: object,
     ) -> tuple[optax.Updates, LossScalingState]:
         if not isinstance(state, LossScalingState):
             refuse_restored_dict(state)
@@ -103,9 +106,8 @@ def with_loss_scaling(
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
         # Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
         updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
-        inner_state = jax.tree.map(
-            lambda new, old: good_steps.select(is_good, new, old), inner_state, state.inner_state
-        )
+        select = functools.partial(good_steps.select, is_good)
+        inner_state = jax.tree.map(select, inner_state, state.inner_state)
         return updates, schedule.advance(state, is_good)._replace(inner_state=inner_state)
 
     good_steps.record_axes(update, axes)
@@ -123,17 +125,11 @@ class _Schedule:
     max_scale: float
 
     def __post_init__(self) -> None:
+        scale = "a positive number from 2**-126 to 2**126"
         for name in ("initial_scale", "min_scale", "max_scale"):
-            self._require(
-                name,
-                lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE,
-                "a positive number from 2**-126 to 2**126",
-            )
-        self._require(
-            "growth_interval",
-            lambda n: 1 <= n < 2**31 and n == int(n),
-            "a whole number of steps, 1 or more",
-        )
+            self._require(name, lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE, scale)
+        steps = "a whole number of steps, 1 or more"
+        self._require("growth_interval", lambda n: 1 <= n < 2**31 and n == int(n), steps)
         self._require("growth_factor", lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
         self._require("backoff_factor", lambda x: 0 < x < 1, "a number between 0 and 1")
         if self.dynamic not in (True, False):
@@ -148,7 +144,7 @@ class _Schedule:
                 f"and max_scale={self.max_scale}: change it or them."
             )
 
-    def _require(self, name: str, is_valid: Any, wanted: str) -> None:
+    def _require(self, name: str, is_valid: Callable[[float], bool], wanted: str) -> None:
         value = getattr(self, name)
         is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
         if isinstance(value, bool) or not is_number or not is_valid(float(value)):
@@ -157,7 +153,7 @@ class _Schedule:
     def advance(self, state: LossScalingState, is_good: jax.Array) -> LossScalingState:
         scale = jnp.asarray(state.loss_scale)
         streak = jnp.where(is_good, optax.safe_increment(state.steps_since_change), 0)
-        is_at_floor: Any = True
+        is_at_floor: jax.Array | bool = True
         if self.dynamic:
             is_at_floor = scale <= float(self.min_scale)
             is_due = streak >= int(self.growth_interval)
@@ -176,7 +172,7 @@ class _Schedule:
         )
 
 
-def _refuse_keys(params: Any) -> None:
+def _refuse_keys(params: optax.Params) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             raise TypeError(
@@ -185,17 +181,17 @@ def _refuse_keys(params: Any) -> None:
             )
 
 
-def _count(happened: Any, count: Any) -> jax.Array:
+def _count(happened: jax.Array | bool, count: jax.Array) -> jax.Array:
     return jnp.where(happened, optax.safe_increment(count), count)
 
 
-def _axis_names(axis_name: Any) -> tuple[Hashable, ...]:
+def _axis_names(axis_name: object) -> tuple[Hashable, ...]:
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     if not all(isinstance(name, Hashable) for name in names):
         raise ValueError(f"axis_name must be an axis name or a tuple of them, not {axis_name!r}.")
     return () if axis_name is None else names
 
 
-def _or_no_change(is_good: jax.Array, update: Any) -> Any:
+def _or_no_change(is_good: jax.Array, update: jax.Array) -> jax.Array:
     # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
     return jnp.where(is_good, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))
