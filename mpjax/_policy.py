@@ -140,12 +140,10 @@ def parse(spec: str) -> jmp.Policy:
     output = chosen.get("output", "float32" if is_float8 else compute)
     names = chosen["params"], "bfloat16" if is_float8 else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    optimisations = [
-        f"{key}={chosen[key]}" for key in ("activations", "attention") if key in chosen
-    ]
-    if optimisations and "passes" in chosen:
+    wanted = [f"{key}={chosen[key]}" for key in ("activations", "attention") if key in chosen]
+    if wanted and "passes" in chosen:
         raise ValueError(
-            f"The policy {spec!r} asks for {' and '.join(optimisations)}, but passes=minimal "
+            f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
             "switches every optimisation off. Leave one of them out."
         )
     options = "activations" in chosen, "attention" in chosen, is_float8, "passes" in chosen

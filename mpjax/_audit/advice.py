@@ -9,7 +9,7 @@ from mpjax._audit.blame import NOT_FINITE, Blame
 from mpjax._audit.comparison import Comparison, Loop
 from mpjax._audit.non_finite import NonFinite
 from mpjax._audit.sites import Cause, Site, Source
-from mpjax._audit.study import Measure, Study
+from mpjax._audit.study import Measure, Study, errors_of
 from mpjax._dtypes import E4M3
 from mpjax._text import percent
 
@@ -25,16 +25,15 @@ def verdict(
     culprits: Sequence[str],
     first: NonFinite | None,
 ) -> str:
-    overflows = any(site.headroom < 1 for site in study.sites)
     loops = [loop for each in found.values() for loop in each.loops if loop.is_far_longer]
-    errors = {measure: each.error for measure, each in found.items() if each.error is not None}
+    errors = errors_of(found)
     off = " and ".join(f"its {measure}s by {percent(error)}" for measure, error in errors.items())
     off = f"It differs from fp32: {off}." if off else ""
     if study.why_no_gradients:
         off += f" (The backward pass was not measured: {study.why_no_gradients})"
-    if first and (first.in_float32 or not overflows):
+    if first and (first.in_float32 or not study.overflows):
         return " ".join([f"Do not trust this run. {first}", *culprits[:1]])
-    if overflows:
+    if study.overflows:
         cure = "Use the rules below" if suggest.against_overflow(study.sites) else "See the advice"
         return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
     if not any(reference.sources for reference in study.references.values()):

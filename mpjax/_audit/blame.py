@@ -75,20 +75,16 @@ def find(reference: Reference, args: Sequence[object], error: float, limits: Lim
         limit = np.where(linear > limits.smooth, limits.smooth, limits.rough)
         errors = _measured(reference, run, linear, error, limit.min())
         is_culprit = errors > limit
-    worst_first = (n for n in np.argsort(-errors) if is_culprit[n])
-    return Blame(
-        dict(zip(sources, map(float, errors), strict=True)),
-        [sources[n] for n in worst_first],
-        math.inf if linear is None else math.hypot(*linear),
-    )
+    worst_first = [sources[n] for n in np.argsort(-errors) if is_culprit[n]]
+    by_source = dict(zip(sources, map(float, errors), strict=True))
+    return Blame(by_source, worst_first, math.inf if linear is None else math.hypot(*linear))
 
 
 def _traced(kind: type[Simulation], reference: Reference, run: Run) -> ClosedJaxpr:
     """A jaxpr from the switches to the floating results."""
 
     def simulate(switches: Array) -> list[Array]:
-        results = kind(reference.sources, switches, reference.log.turns)(run)
-        return reference.counted(results)
+        return reference.counted(kind(reference.sources, switches, reference.log.turns)(run))
 
     return jax.make_jaxpr(simulate)(_switches(reference, []))
 

@@ -91,14 +91,10 @@ class Comparison(NamedTuple):
 def compare(run: Run, reference: Reference) -> Comparison:
     results = Interpreter(log := Log(), reference.log.turns)(run)
     error = distance(results, reference.results)
-    return Comparison(
-        run,
-        error,
-        is_finite(results),
-        list(_loops(log, reference.log)),
-        [*_choices(log, reference.log), *_integers(results, reference.results)],
-        None if run.args else _hidden(results, reference.results, error or 0),
-    )
+    loops = list(_loops(log, reference.log))
+    choices = [*_choices(log, reference.log), *_integers(results, reference.results)]
+    hidden = None if run.args else _hidden(results, reference.results, error or 0)
+    return Comparison(run, error, is_finite(results), loops, choices, hidden)
 
 
 def compare_scaled(run: Run, reference: Reference, scale: float) -> Comparison:

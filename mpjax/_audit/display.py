@@ -22,9 +22,8 @@ _FROM_VALUES = ("blame", "largest", "headroom", "underflow", "rounding")
 def as_text(report: Report, most: int | None) -> str:
     cells = _table(report, most)
     table = [_text.table(cells, "<<" + ">" * (len(cells[0]) - 3) + "<")] if report.rows else []
-    head, notes = (
-        "\n".join(map(_text.printable, lines)) for lines in (_head(report), _notes(report, most))
-    )
+    parts = _head(report), _notes(report, most)
+    head, notes = ("\n".join(map(_text.printable, lines)) for lines in parts)
     return "\n\n".join([head, *table, notes]).strip()
 
 

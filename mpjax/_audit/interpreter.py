@@ -62,15 +62,13 @@ class Turns:
     was_stopped: bool = False
 
 
-@dataclasses.dataclass
 class Log:
     """Keyed by the user's line, which is the same however the program was converted."""
 
-    turns: dict[str, Turns] = dataclasses.field(default_factory=dict)
-    names: dict[Hashable, str] = dataclasses.field(default_factory=dict)
-    choices: dict[tuple[Any, ...], list[np.ndarray]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(list)
-    )
+    def __init__(self) -> None:
+        self.turns: dict[str, Turns] = {}
+        self.names: dict[Hashable, str] = {}
+        self.choices: dict[tuple[Any, ...], list[np.ndarray]] = collections.defaultdict(list)
 
 
 class Interpreter:

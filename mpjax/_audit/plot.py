@@ -72,12 +72,9 @@ def _draw_blame(report: Report, rows: Sequence[Row], colours: Sequence[str], ax:
 def _labelled(rows: Sequence[Row]) -> list[int]:
     """The rows to name: worst first, as far as the names do not collide."""
     spacing = 0.6 * len(rows) / _MOST_LABELS
+    concerns = [(min(row.headroom, 8), -(row.error_share or 0)) for row in rows]
     chosen: list[int] = []
-    for place in sorted(range(len(rows)), key=lambda n: _concern(rows[n])):
+    for place in sorted(range(len(rows)), key=concerns.__getitem__):
         if all(abs(place - other) > spacing for other in chosen):
             chosen.append(place)
     return sorted(chosen[:_MOST_LABELS])
-
-
-def _concern(row: Row) -> tuple[float, float]:
-    return min(row.headroom, 8), -(row.error_share or 0)

@@ -133,9 +133,7 @@ def _takes_any_float(eqn: JaxprEqn) -> bool:
 def _widened(eqn: JaxprEqn) -> JaxprEqn:
     def widen(body: Body) -> AnyJaxpr:
         scalars = jax_internals.body_of(body.jaxpr)
-        avals = [
-            equations.retyped(x, FLOAT32).aval if _is_half(x) else x.aval for x in scalars.invars
-        ]
+        avals = [(equations.retyped(x, FLOAT32) if _is_half(x) else x).aval for x in scalars.invars]
         wide = jax_internals.trace_on_types(
             lambda *args: Float32().evaluate(body.jaxpr, args, Scope()), avals, scalars
         )

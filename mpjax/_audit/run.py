@@ -40,7 +40,7 @@ def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Repo
     return Report(
         half_share=findings.half_share(sites),
         float8_share=findings.float8_share(sites),
-        overflows=list(dict.fromkeys(site.name for site in sites if site.headroom < 1)),
+        overflows=study.overflows,
         suggested_rules=suggest.against_overflow(sites),
         attention=outcomes.of_attention(study.notes),
         passes=outcomes.of_passes(study.notes),
@@ -68,8 +68,7 @@ def _from_values(study: Study, real: Program) -> dict[str, Any]:
     culprits = advice.on_culprits(blame, f"the {blamed}s", study.sites)
     if not culprits and (part := found["output"].hidden):
         culprits = advice.on_culprits(study.blame_for(part), part.name, study.sites)
-    overflows = any(site.headroom < 1 for site in study.sites)
-    is_unexplained = first and (first.in_float32 or not (overflows or culprits))
+    is_unexplained = first and (first.in_float32 or not (study.overflows or culprits))
     # The run for the gradients has the loops of both directions.
     loops = found.get("gradient", found["output"]).loops
     lines = [

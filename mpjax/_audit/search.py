@@ -10,7 +10,7 @@ from mpjax import _rules
 from mpjax._audit import advice, suggest
 from mpjax._audit.program import Subject
 from mpjax._audit.sites import Source
-from mpjax._audit.study import Measure, Study
+from mpjax._audit.study import Study, errors_of
 from mpjax._dtypes import BFLOAT16, E4M3
 from mpjax._text import percent
 
@@ -41,11 +41,7 @@ class _RuleSearch:
     def __init__(self, subject: Subject, tolerance: float) -> None:
         self._subject, self._tolerance, self._study = subject, tolerance, Study(subject)
         self._before = self._study.compare(subject.converted())
-        self._errors: dict[Measure, float] = {
-            measure: found.error
-            for measure, found in self._before.items()
-            if found.error is not None
-        }
+        self._errors = errors_of(self._before)
         # Squared errors, which add up: of each source, and of each move that a rule can make.
         self._parts: dict[Source, float] = collections.defaultdict(float)
         self._gains: dict[_Move, float] = collections.defaultdict(float)

@@ -4,6 +4,7 @@ Op by op nothing fuses, and every intermediate would be a residual. With n equat
 sqrt(n) checkpoints, only the values between them are, and those of one checkpoint at a time.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -43,15 +44,10 @@ def _hoisted(eqns: Sequence[JaxprEqn], readers: Readers) -> list[JaxprEqn]:
 
 
 def _segments(eqns: Sequence[JaxprEqn], length: int) -> Iterator[list[JaxprEqn]]:
-    segment: list[JaxprEqn] = []
-    for eqn in eqns:
-        is_alone = eqn.effects or kinds.is_a(eqn, Kind.REMAT) or jax_internals.is_hijax(eqn)
-        if segment and (is_alone or len(segment) == length):
+    for is_alone, group in itertools.groupby(eqns, _stays_alone):
+        while segment := list(itertools.islice(group, 1 if is_alone else length)):
             yield segment
-            segment = []
-        if is_alone:
-            yield [eqn]
-        else:
-            segment.append(eqn)
-    if segment:
-        yield segment
+
+
+def _stays_alone(eqn: JaxprEqn) -> bool:
+    return bool(eqn.effects) or kinds.is_a(eqn, Kind.REMAT) or jax_internals.is_hijax(eqn)

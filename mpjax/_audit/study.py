@@ -22,6 +22,10 @@ Measure = Literal["output", "gradient"]
 _LARGEST_SCALE = 2.0**24  # as in `with_loss_scaling`
 
 
+def errors_of(found: dict[Measure, Comparison]) -> dict[Measure, float]:
+    return {measure: each.error for measure, each in found.items() if each.error is not None}
+
+
 class Study:
     """Whatever needs values is computed when it is first asked for."""
 
@@ -38,6 +42,7 @@ class Study:
         else:
             Reference(watching.forward())
         self.sites = list(dict.fromkeys(site for site, _ in watched if site.runs))
+        self.overflows = list(dict.fromkeys(s.name for s in self.sites if s.headroom < 1))
 
     @functools.cached_property
     def references(self) -> dict[Measure, Reference]:

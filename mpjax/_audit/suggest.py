@@ -36,12 +36,8 @@ def moving(sources: Iterable[Source], sites: Sequence[Site]) -> dict[str, str]:
     moved = {each.name: _spelled(_raised(each, each.name in as_stored)) for each in in_order}
     safe = [site for site in sites if site.matmul and site.region.path and site.name not in moved]
     # A rule on a module reaches its submodules too.
-    spared = {
-        path
-        for site in safe
-        if site.takes_a_rule or site.reason is None
-        for path in _lineage(site.name)
-    }
+    ruled = (site.name for site in safe if site.takes_a_rule or site.reason is None)
+    spared = {path for name in ruled for path in _lineage(name)}
     rules = {}
     for policy in dict.fromkeys(moved.values()):
         paths = [path for path in moved if moved[path] == policy]

@@ -285,6 +285,7 @@ def is_jax_function(eqn: JaxprEqn, name: str) -> bool:
     """Whether an equation is a call of JAX's function `name`, with JAX's own derivative rule."""
     return (
         eqn.primitive.name == "custom_jvp_call"
+        and len(eqn.outvars) == 1  # a transformation may add results
         and body_of(eqn.params["call_jaxpr"]).debug_info.func_name == name
         and _as_written(eqn.params["jvp_jaxpr_fun"]) is _JAX_RULES.get(name)
     )

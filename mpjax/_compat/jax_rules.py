@@ -11,7 +11,7 @@ from jax._src.interpreters.partial_eval import RecomputeType, ensure_enum
 from jax.core import ShapedArray, Trace
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
-from jax.interpreters import mlir, partial_eval, xla
+from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, PartitionSpec
 
 
@@ -65,10 +65,6 @@ def stand_in(
         setattr(primitive, method, functools.partial(forwarded, method))
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = partial_eval_rule
     remat.rules[primitive] = remat3_rule
-
-
-def compile_when_eager(primitive: Primitive) -> None:
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
 
 
 class Devices(NamedTuple):

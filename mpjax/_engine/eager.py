@@ -102,10 +102,8 @@ def _as_one_program(
 
 def _equation_key(eqn: JaxprEqn) -> Hashable:
     # Nothing differentiates an eager call.
-    params = [
-        (k, _key(v)) for k, v in eqn.params.items() if k not in jax_internals.DERIVATIVE_RULES
-    ]
-    return eqn.primitive, eqn.ctx, tuple(params)
+    names = (name for name in eqn.params if name not in jax_internals.DERIVATIVE_RULES)
+    return eqn.primitive, eqn.ctx, tuple((name, _key(eqn.params[name])) for name in names)
 
 
 def _constant_key(value: object) -> Hashable:

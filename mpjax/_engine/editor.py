@@ -167,9 +167,8 @@ class Editor:
         accepted: dict[JaxprEqn, Replacement] = {}
         absorbed: set[JaxprEqn] = set()
         for new in self._proposed:
-            is_claimed = new.original in absorbed or not accepted.keys().isdisjoint(
-                (new.original, *new.absorbs)
-            )
+            taken = new.original, *new.absorbs
+            is_claimed = new.original in absorbed or not accepted.keys().isdisjoint(taken)
             reason = refusals.of_replacement(self.graph, new, is_essential=self._is_essential)
             if is_claimed or reason:
                 self._refuse(new, reason or refusals.CLAIMED)

@@ -69,13 +69,8 @@ def _changes_mesh(eqn: JaxprEqn) -> bool:
 def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
     """The half values that are made from others."""
     steps = (step for eqn in eqns for step in calls.steps(eqn))
-    return {
-        var
-        for step in steps
-        if not all(equations.dtype(atom) in HALF for atom in step.invars)
-        for var in step.outvars
-        if equations.dtype(var) in HALF
-    }
+    narrowing = (s for s in steps if not all(equations.dtype(atom) in HALF for atom in s.invars))
+    return {var for step in narrowing for var in step.outvars if equations.dtype(var) in HALF}
 
 
 def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:

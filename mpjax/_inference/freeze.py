@@ -159,11 +159,7 @@ def _worth_storing(needs: Sequence[list[Known]]) -> dict[str, Known]:
             if is_stored(value):
                 stored.setdefault(value.key, value)
     # If an fp32 reader needs a kernel too, one copy serves both.
-    return {
-        key: value
-        for key, value in stored.items()
-        if not (value.op == "cast" and value.inputs[0].key in stored)
-    }
+    return {key: x for key, x in stored.items() if x.op != "cast" or x.inputs[0].key not in stored}
 
 
 def _ancestry(

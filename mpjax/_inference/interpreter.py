@@ -16,18 +16,9 @@ from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import E4M3, FLOAT32, HALF, DType
 from mpjax._engine.environment import Environment
-from mpjax._engine.jaxprs import (
-    calls,
-    equations,
-    flags,
-    inlining,
-    matmuls,
-    normal_form,
-    regions,
-    treatments,
-)
+from mpjax._engine.jaxprs import calls, equations, flags, inlining, matmuls, normal_form, treatments
 from mpjax._engine.jaxprs.graph import Graph, Place
-from mpjax._engine.jaxprs.regions import MINIMAL
+from mpjax._engine.jaxprs.regions import MINIMAL, as_parameters
 from mpjax._engine.primitives import scaled
 from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
@@ -44,17 +35,15 @@ class Plan(NamedTuple):
     half_tables: frozenset[tuple[str, DType | None]] = frozenset()
 
 
-@dataclasses.dataclass
 class Survey:
     """What a run met and needed."""
 
-    norms: list[tuple[Norm, Known | None, DType | None]] = dataclasses.field(default_factory=list)
-    tables: list[tuple[Known, DType]] = dataclasses.field(default_factory=list)
-    # For each kernel, the scales that it is used with; `None` for a use without one.
-    uses: dict[str, set[str | None]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(set)
-    )
-    needed: list[Known] = dataclasses.field(default_factory=list)
+    def __init__(self) -> None:
+        self.norms: list[tuple[Norm, Known | None, DType | None]] = []
+        self.tables: list[tuple[Known, DType]] = []
+        # For each kernel, the scales that it is used with; `None` for a use without one.
+        self.uses: dict[str, set[str | None]] = collections.defaultdict(set)
+        self.needed: list[Known] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,18 +146,18 @@ class _Frame(Runner):
         return self._call(eqn, operands)
 
     def _call(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-        arrays, in_float8 = [], self._float8_weight(eqn, operands)
-        for index, operand in enumerate(operands):
-            if not (index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32)):
-                arrays.append(self._array(operand))
-            elif index == in_float8:
-                arrays.append(regions.as_parameters(self._from_float8(eqn, index, operand)))
-            elif (half := self._half_of(eqn)) is not None:
-                # The engine takes the half array back out of this cast.
-                kernel = self._array(known.in_dtype(operand, half)).astype(operand.dtype)
-                arrays.append(regions.as_parameters(kernel))
-            else:
-                arrays.append(self._array(operand))
+        in_float8, half = self._float8_weight(eqn, operands), self._half_of(eqn)
+
+        def array(index: int, operand: Value) -> Array:
+            if index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32):
+                if index == in_float8:
+                    return as_parameters(self._from_float8(eqn, index, operand))
+                if half is not None:  # the engine takes the half array back out of this cast
+                    kernel = self._array(known.in_dtype(operand, half))
+                    return as_parameters(kernel.astype(operand.dtype))
+            return self._array(operand)
+
+        arrays = [array(*each) for each in enumerate(operands)]
         return jax_internals.apply_equation(eqn, arrays)
 
     def _float8_weight(self, eqn: JaxprEqn, operands: Sequence[Value]) -> int | None:

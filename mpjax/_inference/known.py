@@ -80,8 +80,7 @@ def _constant_key(value: Any, dtype: DType) -> str:
 
 def can_be_known(eqn: JaxprEqn) -> bool:
     """Whether the results depend only on the operands and on what a key can say."""
-    inner = (step for body in calls.bodies(eqn) for step in jax_internals.body_of(body.jaxpr).eqns)
-    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_known, inner))
+    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_known, calls.held_by(eqn)))
 
 
 def derived(

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax._src import config
-from jax.experimental import jet, pallas
+from jax.experimental import checkify, jet, pallas
 from jax.extend.core import Primitive, jaxpr_as_fun
 
 import mpjax
@@ -334,6 +334,12 @@ LOOK_ALIKES = {
 @pytest.mark.parametrize("fn", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
 def test_look_alikes_are_not(fn, around):
     assert not recognised(AROUND[around](fn), "relu")[0]
+
+
+def test_a_call_that_checkify_has_changed_is_not():
+    assert recognised(checkify.checkify(jax.nn.softplus, checkify.float_checks), "logaddexp") == [
+        False
+    ]
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -25,6 +25,11 @@ def bodies(eqn: JaxprEqn) -> Iterator[Body]:
         for item in value if isinstance(value, tuple) else (value,):
             if jax_internals.is_jaxpr(item):
                 yield _body(eqn, name, item)
+
+
+def held_by(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations of its own jaxprs."""
+    return (inner for body in bodies(eqn) for inner in jax_internals.body_of(body.jaxpr).eqns)
 
 
 def _body(eqn: JaxprEqn, name: str, jaxpr: AnyJaxpr) -> Body:
@@ -91,17 +96,15 @@ def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
         yield eqn
         return
-    for body in bodies(eqn):
-        for inner in jax_internals.body_of(body.jaxpr).eqns:
-            yield from steps(inner)
+    for inner in held_by(eqn):
+        yield from steps(inner)
 
 
 def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
     """An equation's own region, and those of the equations that it holds at any depth."""
     yield region
-    for body in bodies(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
-        for inner in jax_internals.body_of(body.jaxpr).eqns:
-            yield from regions_in(region.of(inner), inner)
+    for inner in held_by(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
+        yield from regions_in(region.of(inner), inner)
 
 
 def holds_a_matmul(eqn: JaxprEqn) -> bool:
@@ -128,21 +131,19 @@ def matmuls_out_of_reach(eqn: JaxprEqn, parent: Jaxpr) -> Iterator[tuple[JaxprEq
     """The matmuls inside an equation, at any depth, each with how often it runs, if known."""
     grid = getattr(eqn.params.get("grid_mapping"), "grid", ())
     runs = eqn.params.get("length", 1) if eqn.primitive.name == "scan" else equations.count(grid)
-    for jaxpr in _contents(eqn, parent):
-        for inner in jax_internals.body_of(jaxpr).eqns:
-            if kinds.is_a(inner, Kind.MATMUL):
-                yield inner, runs
-            else:
-                yield from ((found, runs * n) for found, n in matmuls_out_of_reach(inner, parent))
+    for inner in _contents(eqn, parent):
+        if kinds.is_a(inner, Kind.MATMUL):
+            yield inner, runs
+        else:
+            yield from ((found, runs * n) for found, n in matmuls_out_of_reach(inner, parent))
 
 
-def _contents(eqn: JaxprEqn, parent: Jaxpr) -> list[AnyJaxpr]:
-    held = [body.jaxpr for body in bodies(eqn)]
-    if held or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
-        return held
+def _contents(eqn: JaxprEqn, parent: Jaxpr) -> Iterable[JaxprEqn]:
+    if any(bodies(eqn)) or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
+        return held_by(eqn)
     expand = functools.partial(jax_internals.expand_hijax, eqn)
     try:
         with eqn.ctx.manager:
-            return [jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars], parent)]
+            return jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars], parent).eqns
     except (NameError, NotImplementedError):  # it needs a mapped axis, or cannot be run at all
         return []

@@ -7,19 +7,11 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpjax._compat import jax_internals
-from mpjax._engine.jaxprs import (
-    anchors,
-    calls,
-    flags,
-    float8_layers,
-    kinds,
-    normal_form,
-    roles,
-    uses,
-)
+from mpjax._engine.jaxprs import anchors, calls, flags, kinds, normal_form, roles, uses
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
+from mpjax._engine.jaxprs.float8_layers import OWN_RULE
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.normal_form import NormalForm
 from mpjax._engine.jaxprs.regions import Region
@@ -149,7 +141,6 @@ class Graph(View):
     def _place_of(self, eqn: JaxprEqn) -> Place:
         region = self.region(eqn)
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
-            region = region._replace(why_not_float8=float8_layers.OWN_RULE)
-        return self.place._replace(
-            region=region._replace(in_solver=region.in_solver or kinds.is_a(eqn, Kind.SOLVER)),
-        )
+            region = region._replace(why_not_float8=OWN_RULE)
+        in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
+        return self.place._replace(region=region._replace(in_solver=in_solver))

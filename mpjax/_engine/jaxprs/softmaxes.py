@@ -45,9 +45,8 @@ def is_call(eqn: JaxprEqn) -> bool:
 
 def ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
     if is_call(eqn):
-        eqns, outvars = inlining.inline(
-            [eqn], eqn.outvars, lambda e: e is eqn or inlining.is_plain(e)
-        )
+        expanded = inlining.expand(eqn, eqn.params["call_jaxpr"])
+        eqns, outvars = inlining.inline(*expanded, inlining.is_plain)
         found = _match(View(eqns, outvars), outvars[0])
         return found and found._replace(body=eqns, steps=(eqn,), shifts=())
     return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None

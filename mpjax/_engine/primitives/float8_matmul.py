@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AxisData
@@ -189,7 +189,4 @@ for _each in (float8_matmul_p, _tangent_p):
 _last_derivative_p = define("last_derivative", lambda _, x, __: x, lambda x, _: x)
 ad.primitive_jvps[_last_derivative_p] = _refuse
 ad.primitive_transposes[_last_derivative_p] = _refuse_transpose
-batching.primitive_batchers[_last_derivative_p] = lambda args, dims: (
-    _last_derivative_p.bind(*args),
-    dims[0],
-)
+batch_with(_last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0]))

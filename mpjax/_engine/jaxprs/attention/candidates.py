@@ -74,11 +74,8 @@ def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
     if eqn.primitive.name in ("concatenate", "slice", "scatter"):  # to be reported, not followed
         return atom is eqn.invars[0]
     is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT) and len(eqn.outvars) == 1
-    return (
-        is_plain
-        and equations.size(atom) == equations.size(eqn.outvars[0])
-        and equations.is_inexact(atom)
-    )
+    keeps_size = is_plain and equations.size(atom) == equations.size(eqn.outvars[0])
+    return keeps_size and equations.is_inexact(atom)
 
 
 def _from_scores(view: View, atom: Atom) -> list[Link] | None:

@@ -69,12 +69,11 @@ def of(attention: Reading, masks: Masks) -> Masking:
             stages.append(stage)
         scale *= stage.number if stage.name == "scale" else 1
     for index, stage in enumerate(stages):
+        becomes = f"a masked score becomes {stage.number:g}"
         if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= _MASKED:
-            raise Declined(f"a masked score becomes {stage.number:g}, which leaves it some weight")
+            raise Declined(f"{becomes}, which leaves it some weight")
         if stage.name == "keep" and _may_tie(stage, stages, masks):
-            raise Declined(
-                f"a masked score becomes {stage.number:g}, which an added mask could equal"
-            )
+            raise Declined(f"{becomes}, which an added mask could equal")
     if factors and attention.half == FLOAT16:
         raise Declined("a variable factor of its scores could overflow an fp16 query")
     form, queries = _form(attention, stages, masks)
@@ -165,7 +164,7 @@ def evaluate(
     adds = any(stage.name in ("add", "sub") for stage in masking.stages)
     lose_scores = has_scores & ~see_scores & ~is_empty if adds else None
     shifted = jnp.where(is_empty, 0, offsets - jnp.where(is_empty, 0, top))
-    overrides = [(is_empty, math.nan)] if _may_be_empty(masking) else []
+    overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_empty, math.nan)]
     if attention.where:
         overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
     if masking.form is Form.BOOLEAN:
@@ -174,9 +173,5 @@ def evaluate(
     return Rows(bias, see_scores, lose_scores, overrides)
 
 
-def _may_be_empty(masking: Masking) -> bool:
-    is_finite = (
-        stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))
-        for stage in masking.stages
-    )
-    return not all(is_finite)
+def _stays_finite(stage: Stage) -> bool:
+    return stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))

@@ -121,11 +121,9 @@ class Masks:
 
 
 def _scalar(eqn: JaxprEqn, values: Sequence[float]) -> float:
+    dtypes = map(equations.dtype, eqn.invars)
     with np.errstate(all="ignore"):
-        typed = (
-            np.asarray(x).astype(equations.dtype(a))
-            for x, a in zip(values, eqn.invars, strict=True)
-        )
+        typed = (np.asarray(x).astype(dtype) for x, dtype in zip(values, dtypes, strict=True))
         result = _ARITHMETIC[eqn.primitive.name](*typed)
         return float(np.asarray(result).astype(equations.dtype(eqn.outvars[0])))
 

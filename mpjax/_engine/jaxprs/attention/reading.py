@@ -94,10 +94,9 @@ def read(graph: Graph, found: Candidate) -> Reading:
             raise Declined(f"its weights pass through {name}")
         layout = _moved(step, layout)
     value, result, value_features = _of_result(found.result, layout, keys)
-    query, key = sorted(
-        sides, key=lambda side: bool(keys) and axes.of([keys])[0] in axes.of(side.layout)
-    )
-    if not set(axes.of([keys])) <= set(axes.of(key.layout)) - set(axes.of(query.layout)):
+    finest = axes.of([keys])
+    query, key = sorted(sides, key=lambda side: bool(keys) and finest[0] in axes.of(side.layout))
+    if not set(finest) <= set(axes.of(key.layout)) - set(axes.of(query.layout)):
         raise Declined("its softmax is not over the keys alone")
     if any(graph.role(each.atom).is_parameter for each in (key, value)):
         raise Declined("its keys or values are parameters, whose gradients are wanted in fp32")
@@ -246,9 +245,8 @@ def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, flo
     (value, factor), out = eqn.invars, eqn.outvars[0]
     number = graph.constant(factor)
     # An fp32 value may fit fp16 only once it is scaled.
-    fits = equations.dtype(value) == half or (
-        half == BFLOAT16 and Role.ROUNDED in graph.role(value)
-    )
+    is_rounded = Role.ROUNDED in graph.role(value)
+    fits = equations.dtype(value) == half or (half == BFLOAT16 and is_rounded)
     if number is None or not 0 < number < math.inf or not fits or value.aval != out.aval:
         return operand, 1.0
     scale = number if eqn.primitive.name == "mul" else 1 / number

@@ -60,11 +60,8 @@ def _split(
     """The mesh axes that divide each dimension. Only the explicit ones are known for sure."""
     names, split = [*batch, *QUERY.split()], dict[str, tuple[str, ...]]()
     sizes = dict(zip(names, shape, strict=True))
-    explicit = {
-        axis: name
-        for name, axes in zip(names, query_spec, strict=False)
-        for axis in jax.tree.leaves(axes)
-    }
+    specified = zip(names, query_spec, strict=False)
+    explicit = {axis: name for name, axes in specified for axis in jax.tree.leaves(axes)}
     for axis in (*explicit, *(axis for axis in mesh.axis_names if axis in mesh.auto_axes)):
         # The model's own examples come before those that `vmap` has added.
         order = [*batch[::-1], "heads"]

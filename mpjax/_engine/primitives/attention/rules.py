@@ -17,7 +17,7 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, mlir, xla
 
 from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AxisData
@@ -116,9 +116,8 @@ def _forward_jvp(
     result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
     of_bias = len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and primals[3].dtype != bool
     varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
-    (tangent,) = _jvp_p.bind(
-        *primals, result, logsumexp, *varied, attention=attention, of_bias=of_bias
-    )
+    operands = *primals, result, logsumexp, *varied
+    (tangent,) = _jvp_p.bind(*operands, attention=attention, of_bias=of_bias)
     # The other two primitives read the logsumexp only where nothing differentiates them.
     return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
 
@@ -149,10 +148,8 @@ def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array
             "Attention cannot be transposed in its queries, keys or bias: it is not linear in "
             "them. Use jax.vjp."
         )
-    return [
-        ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, ad.UndefinedPrimal) else x
-        for x in operands
-    ]
+    known = (ad.Zero(x.aval) if isinstance(x, ad.UndefinedPrimal) else x for x in operands)
+    return list(map(ad.instantiate_zeros, known))
 
 
 def _forward_transpose(
@@ -217,7 +214,7 @@ def _defined(name: str, abstract_eval: Callable[..., list[ShapedArray]]) -> Prim
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
-    jax_rules.compile_when_eager(primitive)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     define.batch_with(primitive, functools.partial(_batch, primitive))
     define.refuse_jet(primitive)
     return primitive
