@@ -346,7 +346,8 @@ def test_a_call_that_checkify_has_changed_is_not():
 @pytest.mark.parametrize("order", ["{change}; import mpjax", "import mpjax; {change}"])
 def test_a_replaced_rule_of_relu_is_kept(order):
     change = "jax.nn.relu.defjvps(lambda g, *_: 3 * g)"
-    check = "assert jax.grad(mpjax.autocast(lambda x: jax.nn.relu(x), 'mixed_bfloat16'))(1.0) == 3"
+    fn = "mpjax.autocast(lambda x: jax.nn.relu(x @ x).sum(), 'mixed_bfloat16')"
+    check = f"assert (jax.grad({fn})(jax.numpy.ones((8, 8))) == 3 * 16).all()"
     code = f"import jax; {order.format(change=change)}; {check}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
