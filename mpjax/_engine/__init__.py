@@ -1,1 +1,1 @@
-"""Rewrites jaxprs so that matmuls run in half precision. Knows nothing of Flax."""
+"""Rewrites jaxprs so that matmuls run in half precision. Knows no model library."""

@@ -54,7 +54,7 @@ def scaling_metrics(state: object) -> ScalingMetrics:
     """
     found = find_state(state)
     fields = (found.loss_scale, *(getattr(found, name) for name in ScalingMetrics._fields[1:]))
-    # `nnx.Optimizer` keeps each array in a Variable.
+    # Its holder may keep each array in a box.
     return ScalingMetrics(*(_array(field) for field in fields))
 
 
