@@ -57,7 +57,7 @@ class Blame(NamedTuple):
         return dict(zip(self.errors, map(float, parts), strict=True))
 
 
-def find(reference: Reference, args: Sequence[object], error: float, limits: Limits) -> Blame:
+def find(reference: Reference, args: Sequence[Array], error: float, limits: Limits) -> Blame:
     """`error` is the policy's real one, and `args` are the arguments that it ran on."""
     sources, run = list(reference.sources), reference.run._replace(args=args)
     if not sources or not error or not reference.is_finite:

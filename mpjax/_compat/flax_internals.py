@@ -192,7 +192,7 @@ LABEL = "_pytree__mpjax_label"
 
 
 def is_nnx_object(value: object) -> bool:
-    return issubclass(type(value), NNX_TYPES)
+    return isinstance(value, NNX_TYPES)
 
 
 def is_hijax(variable: nnx.Variable[PyTree]) -> bool:

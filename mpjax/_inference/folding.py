@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._compat.jax_internals import Atom
 from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.jaxprs import equations, matmuls
+from mpjax._engine.jaxprs.view import View
 from mpjax._engine.primitives.half_matmul import free_axes
 from mpjax._inference import known
 from mpjax._inference.known import Known
@@ -25,7 +26,7 @@ _STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": 
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """`source * scale + shift` along `axis`, reshaped, is the result of the last equation."""
+    """`source * scale + shift` along `axis`, after `moves`, is the result of the last equation."""
 
     eqns: list[JaxprEqn]
     source: Var
@@ -37,64 +38,82 @@ class Norm:
     side: int = 1  # the operand of `matmul` that is the kernel
     kernel_axis: int = 0
 
+    @property
+    def moves(self) -> list[JaxprEqn]:
+        return [eqn for eqn in self.eqns if eqn.primitive.name not in _STEPS]
+
 
 def find_norms(
-    eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], values: Mapping[Var, object]
+    view: View, eqns: Sequence[JaxprEqn], values: Mapping[Var, object]
 ) -> Iterator[Norm]:
     """`eqns` are those that depend on the input, and `values` holds the known ones."""
-    readers, producers = equations.readers(eqns, outvars), equations.producers(eqns)
     taken: set[JaxprEqn] = set()
     for eqn in eqns:
-        if eqn not in taken and (norm := _norm_from(eqn, readers, values)):
+        if eqn not in taken and (norm := _norm_from(view, eqn, values)):
             taken.update(norm.eqns)
-            yield _with_kernel(norm, producers.get(norm.source), readers, values)
+            yield _with_kernel(view, norm, values)
 
 
-def _norm_from(
-    first: JaxprEqn, readers: equations.Readers, values: Mapping[Var, object]
-) -> Norm | None:
+def _norm_from(view: View, first: JaxprEqn, values: Mapping[Var, object]) -> Norm | None:
     inputs = [v for v in equations.variables(first.invars) if not isinstance(values.get(v), Known)]
     if len(inputs) != 1 or equations.dtype(inputs[0]) != FLOAT32:
         return None
     var, eqns, steps = inputs[0], [], []
-    axes: set[int] = set()
+    origins: Sequence[int | None] = range(-len(equations.shape(var)), 0)  # each axis in the source
+    axes: set[int | None] = set()
     eqn: JaxprEqn | None = first
     while eqn is not None:
-        vector = _vector_operand(eqn, var, values)
-        if _keeps_last_axis(eqn):
-            step_axes = {-1}
-        elif vector is not None:
-            step_axes = {n - len(vector.shape) for n, size in enumerate(vector.shape) if size != 1}
+        if (moved := _axes_after(eqn, origins)) is not None:
+            origins = moved
+        elif found := _vector_operand(view, eqn, var, values):
+            along = axes | {origins[n] for n in found[1]}
+            if len(along) > 1 or None in along:
+                break
+            axes = along
+            steps.append((eqn.primitive.name, found[0]))
         else:
             break
-        if len(axes | step_axes) > 1:
-            break
-        if vector is not None:
-            steps.append((eqn.primitive.name, vector))
-        axes |= step_axes
         eqns.append(eqn)
         var = eqn.outvars[0]
-        eqn = readers[var][0] if len(readers[var]) == 1 else None
+        eqn = view.readers(var)[0] if len(view.readers(var)) == 1 else None
     if not any(name in ("mul", "div") and vector.takes_a_root for name, vector in steps):
         return None
     scaling = [step for step in steps if step[0] in ("mul", "div")]
-    return Norm(eqns, inputs[0], min(axes, default=-1), _run_on(1, scaling), _run_on(0, steps))
-
-
-def _keeps_last_axis(eqn: JaxprEqn) -> bool:
-    return (
-        eqn.primitive.name == "reshape"
-        and eqn.params["dimensions"] is None
-        and equations.shape(eqn.invars[0])[-1:] == equations.shape(eqn.outvars[0])[-1:]
+    return Norm(
+        eqns, inputs[0], next(iter(axes), None) or -1, _run_on(1, scaling), _run_on(0, steps)
     )
 
 
-def _vector_operand(eqn: JaxprEqn, var: Var, values: Mapping[Var, object]) -> Known | None:
+def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None] | None:
+    """For a transpose or reshape: the origin of each axis, or `None` if it was split or merged."""
+    name = eqn.primitive.name
+    if name == "transpose":
+        return [origins[n] for n in eqn.params["permutation"]]
+    if name != "squeeze" and (name != "reshape" or eqn.params["dimensions"] is not None):
+        return None
+
+    def strides(atom: Atom) -> list[tuple[int, int]]:
+        shape = equations.shape(atom)
+        return [(size, math.prod(shape[n + 1 :])) for n, size in enumerate(shape)]
+
+    before = dict(zip(strides(eqn.invars[0]), origins, strict=True))
+    return [before.get(axis) for axis in strides(eqn.outvars[0])]
+
+
+def _vector_operand(
+    view: View, eqn: JaxprEqn, var: Var, values: Mapping[Var, object]
+) -> tuple[Known, list[int]] | None:
+    """The weights that a step applies, and the axes along which they differ."""
     name = eqn.primitive.name
     if name not in _STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
         return None
     other = eqn.invars[0] if name in ("add", "mul") and eqn.invars[1] is var else eqn.invars[1]
-    return _weights_in(other, values) if equations.dtype(out) == FLOAT32 else None
+    axes: Sequence[int] = range(len(equations.shape(other)))
+    while (made := view.producer(other)) and made.primitive.name == "broadcast_in_dim":
+        other, axes = made.invars[0], [axes[n] for n in made.params["broadcast_dimensions"]]
+    if equations.dtype(out) != FLOAT32 or (vector := _weights_in(other, values)) is None:
+        return None
+    return vector, [axis for axis, size in zip(axes, vector.shape, strict=True) if size != 1]
 
 
 def _weights_in(atom: Atom, values: Mapping[Var, object]) -> Known | None:
@@ -115,10 +134,9 @@ def _run_on(start: int, steps: Sequence[tuple[str, Known]]) -> Known:
     return known.derived("affine", (start, names), compute, vectors, (size,), FLOAT32)
 
 
-def _with_kernel(
-    norm: Norm, matmul: JaxprEqn | None, readers: equations.Readers, values: Mapping[Var, object]
-) -> Norm:
-    if len(readers[norm.source]) > 1:
+def _with_kernel(view: View, norm: Norm, values: Mapping[Var, object]) -> Norm:
+    matmul = view.producer(norm.source)
+    if len(view.readers(norm.source)) > 1:
         return dataclasses.replace(norm, obstacle="its input has a second reader")
     if matmul is not None and matmul.primitive.name in ("conv_general_dilated", "dot_general"):
         for side, kernel_axis in _sources_of_axis(matmul, norm.axis):

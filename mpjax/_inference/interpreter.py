@@ -87,7 +87,7 @@ class _Frame(Runner):
             else:
                 varying.append(eqn)
         norms = {}
-        for norm in folding.find_norms(varying, flat.outvars, values):
+        for norm in folding.find_norms(self.graph, varying, values):
             if any(map(self.graph.is_minimal, filter(None, (*norm.eqns, norm.matmul)))):
                 self.survey.norms.append((dataclasses.replace(norm, obstacle=MINIMAL), None, None))
             else:
@@ -204,7 +204,9 @@ class _Frame(Runner):
             if scale is not None:
                 result = result * self._array(scale).reshape(shape)
             result = result + self._array(norm.shift).reshape(shape)
-        return result.reshape(equations.shape(norm.eqns[-1].outvars[0]))
+        for eqn in norm.moves:
+            (result,) = jax_internals.apply_equation(eqn, [result])
+        return result
 
     def _run_body(
         self, eqn: JaxprEqn, jaxpr: AnyJaxpr, inputs: list[Value], steps: Mapping[Scan, Array]

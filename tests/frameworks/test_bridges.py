@@ -144,7 +144,7 @@ def test_classes_of_the_other_kind_may_be_rules():
         assert operand_dtypes(lambda v, apply=apply: apply(v, X)[0], variables) == ["bf16", "f32"]
     with pytest.raises(ValueError, match="Use a path pattern"):
         mpjax.with_policy(NNXHolder(), "bf16", rules={nn.DenseGeneral: "float32"})
-    with pytest.raises(TypeError, match="Patterns reach through"):
+    with pytest.raises(TypeError, match="A pattern reaches"):
         mpjax.with_policy(Holder(), BF16, rules={nnx.Linear: "float32"})
 
 
