@@ -15,7 +15,7 @@ import mpjax
 PACKAGE = pathlib.Path(mpjax.__file__).parent
 TREES = {file.relative_to(PACKAGE): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 # Each library's own code, beside `_adapters/<library>.py` and `_compat/<library>_internals.py`.
-FRAMEWORKS = {"flax": {"_flax", "_linen", "_nnx"}}
+FRAMEWORKS = {"equinox": {"_equinox"}, "flax": {"_flax", "_linen", "_nnx"}, "haiku": {"_haiku"}}
 ADAPTERS = set().union(*FRAMEWORKS.values())
 LAYERS = [
     {"_context", "_dtypes", "_objects", "_subclasses", "_text"},

@@ -7,13 +7,15 @@ options in one layout. `pytest -m exhaustive` runs every case in every layout an
 import inspect
 import zlib
 
+import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import pytest
 from flax import nnx
 from support.helpers import HALF_POLICIES
 from support.oracle.comparison import check
-from support.stock import function_cases, hosts, linen_cases, nnx_cases
+from support.stock import equinox_cases, function_cases, haiku_cases, hosts, linen_cases, nnx_cases
 from support.stock.case import SIZES
 from support.stock.hosts import Layout
 
@@ -23,6 +25,8 @@ FAMILIES = {
     "jax": (jax.nn, function_cases, hosts.function_host),
     "linen": (nn, linen_cases, hosts.linen_host),
     "nnx": (nnx, nnx_cases, hosts.nnx_host),
+    "equinox": (eqx.nn, equinox_cases, hosts.equinox_host),
+    "haiku": (hk, haiku_cases, hosts.haiku_host),
 }
 CASES = {
     f"{family}.{name}": (host, case)
@@ -70,7 +74,8 @@ def test_everything_has_a_case_or_a_reason(family):
         names = {name for name, value in public.items() if callable(value)}
     else:
         classes = {name: value for name, value in public.items() if inspect.isclass(value)}
-        names = {name for name, cls in classes.items() if issubclass(cls, package.Module)}
+        base = eqx.Module if package is eqx.nn else package.Module
+        names = {name for name, cls in classes.items() if issubclass(cls, base)}
     assert names - table.CASES.keys() == table.WITHOUT_A_CASE.keys()
 
 

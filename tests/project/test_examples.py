@@ -41,6 +41,12 @@ def test_resnet_in_nnx():
     assert figure("mixed_float16", output) >= 97
 
 
+@pytest.mark.slow
+def test_equinox_in_float16():
+    output = run("train_equinox.py", "--policy", "mixed_float16")
+    assert figure("mixed_float16", output) >= 97 and "3 of 3 BatchNorms folded" in output
+
+
 @pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=pytest.mark.exhaustive)])
 @pytest.mark.slow
 def test_resnet(api):

@@ -9,7 +9,9 @@ every precision, and a ReLU, a maximum or an fp8 quantiser decides the same.
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,3 +154,67 @@ def nnx_host(case, sizes, layout, outer, x):
         return model(x), _changeable(model)
 
     return nnx.to_pure_dict(nnx.state(model, nnx.Param)), model, run, mpjax.with_policy
+
+
+class _EquinoxHost(eqx.Module):
+    layer: eqx.Module
+    first: jax.Array
+    last: jax.Array
+    call: Any = eqx.field(static=True)
+
+    def __call__(self, x):
+        return _between(self.first, self.last, lambda x: self.call(self.layer, x), x)
+
+
+def equinox_host(case, sizes, layout, outer, x):
+    def parts(model):
+        """The initial values of a state are no parameters."""
+        return eqx.partition(
+            model, eqx.is_inexact_array, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex)
+        )
+
+    def vmap(fn, axis):
+        return lambda layer, x: jax.vmap(lambda x: fn(layer, x), axis)(x)
+
+    arrays, rest = parts(case.build(sizes))
+    layer = eqx.combine(_filled(arrays), rest, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))
+    model = _EquinoxHost(layer, *jax.device_put(outer), layout.inner(case.call, vmap))
+
+    def run(model, params, x):
+        arrays, rest = parts(model)
+        arrays = jax.tree.unflatten(jax.tree.structure(arrays), params)
+        return eqx.combine(arrays, rest, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))(x), ()
+
+    return jax.tree.leaves(parts(model)[0]), model, run, mpjax.with_policy
+
+
+def haiku_host(case, sizes, layout, outer, x):
+    key = jax.random.key(0)
+
+    def layer(x):
+        return case.call(case.build(sizes), x)
+
+    def vmap(fn, axis):
+        def mapped(x):  # each example changes a copy of the layer's state
+            one = hk.transform_with_state(fn)
+            initial, updater = hk.lift_with_state(one.init)
+            updater.ignore_update()
+            variables = initial(key, jnp.take(x, 0, axis))
+            return jax.vmap(lambda x: one.apply(*variables, key, x)[0], axis)(x)
+
+        return mapped
+
+    @hk.transform_with_state
+    def model(x):
+        first = hk.get_parameter("first", outer[0].shape, init=jnp.zeros)
+        last = hk.get_parameter("last", outer[1].shape, init=jnp.zeros)
+        return _between(first, last, layout.inner(layer, vmap), x)
+
+    params, state = _filled(jax.eval_shape(model.init, key, x))
+    params["~"] = {"first": outer[0], "last": outer[1]}
+    return (
+        params,
+        model,
+        lambda model, params, x: model.apply(params, state, key, x),
+        mpjax.with_policy,
+    )

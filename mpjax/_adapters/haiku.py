@@ -1,0 +1,44 @@
+"""Haiku, whose modules exist only inside a transformed function."""
+
+from contextlib import AbstractContextManager
+
+import haiku as hk
+import jmp
+
+from mpjax import _rules
+from mpjax._compat import haiku_internals
+from mpjax._dtypes import PyTree
+from mpjax._frameworks import Adapter, Loan
+from mpjax._haiku import methods, wrap
+from mpjax._haiku.loan import FrameLoan
+from mpjax._rules import Carried, RulesLike
+from mpjax._trees import Args
+
+
+class Haiku(Adapter):
+    name = "a transformed Haiku function"
+
+    def owns(self, model: object) -> bool:
+        cls = model if isinstance(model, type) else type(model)
+        return isinstance(model, wrap.TRANSFORMED) or issubclass(cls, hk.Module)
+
+    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
+        if not isinstance(model, wrap.TRANSFORMED):
+            raise TypeError(
+                "with_policy takes what hk.transform returns, not a Haiku module. Wrap that, and "
+                "name this module in a rule: with_policy(hk.transform(f), policy, "
+                "rules={hk.Linear: 'float32'})."
+            )
+        return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (hk.Module,))))
+
+    def carried_by(self, model: PyTree) -> Carried | None:
+        return wrap.carried_by(model)
+
+    def marking_paths(self) -> AbstractContextManager[object]:
+        return methods.intercepting()
+
+    def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
+        return FrameLoan() if is_traced and haiku_internals.running_transform() else Loan()
+
+
+ADAPTERS = (Haiku(),)

@@ -1,0 +1,131 @@
+"""Running the methods of Equinox modules under their policies."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jmp
+
+from mpjax import _batchnorm
+from mpjax._boundary import call, region, widening
+from mpjax._context import TraceContext
+from mpjax._dtypes import PyTree
+from mpjax._engine.jaxprs import regions
+from mpjax._engine.jaxprs.regions import Origin
+from mpjax._equinox import state, tags
+from mpjax._rules import Path
+from mpjax._trees import Args, Function, Kwargs, Pairs, map_leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class _Enclosing:
+    policies: frozenset[jmp.Policy] = frozenset()  # that have begun and not ended
+    inspected: Path = ()  # for audit, so that jit does not reuse one layer's paths for the next
+    innermost: tuple[type, Path] | None = dataclasses.field(default=None, compare=False)
+
+
+_enclosing = TraceContext(_Enclosing())
+
+
+def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) -> Function:
+    """`method`, run under the policy of the module that it is called on."""
+
+    @functools.wraps(method, updated=())
+    def covered_method(self: eqx.Module, /, *args: object, **kwargs: object) -> PyTree:
+        tag, address = tags.of(self), tags.address_of(self)
+        if not (tag and address) or _enclosing.value.innermost == (type(self), address.path):
+            return method(self, *args, **kwargs)
+        inputs = as_it_stands(self), method, args, kwargs
+        if regions.mode().deferred:
+            return _call(*inputs)
+        repair = (
+            f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
+        )
+        return call.converted(_call, inputs, tag.policy, repair=repair)
+
+    covered_method.mpjax_covers = method  # type: ignore[attr-defined]
+    return covered_method
+
+
+def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
+    tag, address, outer = tags.of(module), tags.address_of(module), _enclosing.value
+    assert tag and address
+    # An inherited policy begins only in a direct call, or `full_precision(self.head)` would fail.
+    begins = not tag.is_inherited or tag.policy not in outer.policies
+    begun = regions.on_trial(address.path) or (tag.policy if begins else None)
+    if isinstance(module, eqx.nn.BatchNorm) and method.__name__ == "__call__":
+        method = functools.partial(_batch_norm, method)
+    inspected = address.path if regions.mode().inspecting else ()
+    with (
+        _enclosing(
+            _Enclosing(outer.policies | {tag.policy}, inspected, (type(module), address.path))
+        ),
+        regions.mark_path("/".join(address.path)),
+    ):
+        if begun is None:
+            return method(module, *args, **kwargs)
+        output_dtype = tag.carried.policy.output_dtype if tag.carried else None
+        run = functools.partial(_lending, method, module)
+        return region.call_in_region(
+            run, args, kwargs, begun, Origin.MODULE, output_dtype, _is_held
+        )
+
+
+def _is_held(value: object) -> bool:
+    """Parameters and state are neither inputs nor outputs."""
+    return state.is_state(value) or tags.of(value) is not None
+
+
+def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: object) -> PyTree:
+    """Runs it on parameters and state as the model is to see them, and returns them as stored."""
+    parameters: Pairs = {}
+    states = state.Lent(module)
+
+    def lent(value: PyTree) -> object:
+        return states.lend(value) if state.is_state(value) else _parameters(value, None, parameters)
+
+    module, args, kwargs = map_leaves(
+        lambda x: lent(x) if _is_held(x) else x, (module, args, kwargs), _is_held
+    )
+    result = method(module, *args, **kwargs)
+    stored = {id(new): old for old, new in parameters.values()}
+
+    def as_stored(value: PyTree) -> object:
+        if state.is_state(value):
+            return states.take_back(value)
+        return map_leaves(
+            lambda x: stored.get(id(x), x), value, lambda x: id(x) in stored or state.is_state(x)
+        )
+
+    return map_leaves(lambda x: as_stored(x) if _is_held(x) else x, result, _is_held)
+
+
+def _parameters(module: eqx.Module, widens: bool | None, changed: Pairs) -> eqx.Module:
+    """Marked, and widened where the nearest policy asks for that."""
+    tag = tags.of(module)
+    widens = widening.is_asked_by(tag.policy) if tag else widens
+    widens = bool(widens) or isinstance(module, eqx.nn.BatchNorm)
+
+    def seen(leaf: PyTree) -> object:
+        if state.is_state(leaf):
+            return leaf
+        if tags.is_module(leaf):
+            return _parameters(leaf, widens, changed)
+        return regions.as_parameters(widening.of_parameter(leaf, widens))
+
+    def is_whole(value: object) -> bool:
+        return value is not module and (tags.is_module(value) or state.is_state(value))
+
+    return map_leaves(seen, module, is_whole, changed=changed)
+
+
+def _batch_norm(
+    method: Function, layer: eqx.nn.BatchNorm, /, *args: object, **kwargs: object
+) -> PyTree:
+    tag = tags.of(layer)
+    own = [tag.half] if tag and tag.half else [x.dtype for x in (layer.weight,) if x is not None]
+    inputs = map_leaves(lambda x: None if state.is_state(x) else x, (args, kwargs), state.is_state)
+    guarded = functools.partial(state.with_finite_statistics, method, layer)
+    dtype = _batchnorm.result_dtype(None, inputs, own)
+    return _batchnorm.call_in_float32(guarded, args, kwargs, dtype, state.is_state)

@@ -1,0 +1,82 @@
+"""Giving a transformed Haiku function a policy."""
+
+import functools
+
+import haiku as hk
+import jax
+
+from mpjax._boundary import call, region, widening
+from mpjax._dtypes import PyTree
+from mpjax._engine.jaxprs import regions
+from mpjax._engine.jaxprs.regions import Origin
+from mpjax._haiku import methods
+from mpjax._rules import Carried
+from mpjax._trees import Args, Function, Kwargs, map_leaves
+
+_WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
+TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
+_CARRIED = "mpjax_carried"
+
+
+def with_policy(model: PyTree, carried: Carried) -> object:
+    names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
+    init, apply = jax.tree.map(_without_policy, (model.init, model.apply))
+    return type(model)(
+        _marked(_initialising(init, carried), init, carried),
+        jax.tree.map(lambda fn: _marked(_applying(fn, carried, names), fn, carried), apply),
+    )
+
+
+def carried_by(model: PyTree) -> Carried | None:
+    return getattr(getattr(model, "init", None), _CARRIED, None)
+
+
+def _marked(new: Function, original: Function, carried: Carried) -> Function:
+    setattr(functools.update_wrapper(new, original), _CARRIED, carried)
+    return new
+
+
+def _without_policy(fn: PyTree) -> Function:
+    return fn.__wrapped__ if hasattr(fn, _CARRIED) else fn
+
+
+def _initialising(init: Function, carried: Carried) -> Function:
+    def run(args: Args, kwargs: Kwargs) -> PyTree:
+        # `init` drops the outputs. Converting nothing keeps data-dependent initial values exact.
+        with regions.deferring(), methods.carrying(carried, None):
+            return region.call_in_region(init, args, kwargs, carried.policy, Origin.MODULE)
+
+    return lambda *args, **kwargs: call.untraced(lambda: run(args, kwargs), (args, kwargs))
+
+
+def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Function:
+    def run(apply: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        # Parameters and state are neither inputs nor outputs: the hooks see to them.
+        leading, rest = list(args[: len(names)]), args[len(names) :]
+        kwargs = dict(kwargs)
+        leading += [kwargs.pop(name) for name in names[len(leading) :] if name in kwargs]
+        if leading and not widening.is_asked_by(carried.policy):
+            # Inside `hk.layer_stack`, nothing would tell what `mpjax.grad` has widened.
+            leading[0] = map_leaves(lambda x: widening.of_parameter(x, widens=False), leading[0])
+        states = []
+
+        def outputs(*args: object, **kwargs: object) -> PyTree:
+            result = apply(*leading, *args, **kwargs)
+            if "state" not in names:
+                return result
+            states.append(result[1])
+            return result[0]
+
+        policy = carried.policy
+        with methods.carrying(carried, leading):
+            result = region.call_in_region(
+                outputs, rest, kwargs, policy, Origin.MODULE, policy.output_dtype
+            )
+        return (result, *states) if states else result
+
+    def under_policy(*args: object, **kwargs: object) -> PyTree:
+        if regions.mode().deferred:
+            return call.on_loan(run, (apply, args, kwargs), carried.policy)
+        return call.converted(run, (apply, args, kwargs), carried.policy)
+
+    return under_policy
