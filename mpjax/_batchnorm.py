@@ -34,7 +34,7 @@ def call_in_float32(
     kwargs: Kwargs,
     dtype: DTypeLike | None,
     is_held: Callable[[object], bool] = lambda _: False,
-) -> PyTree:
+) -> object:
     return region.call_in_region(
         method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_held
     )

@@ -16,7 +16,7 @@ E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 _FLOATS = (*HALF, FLOAT32, jnp.dtype(jnp.float64))
 
 
-def is_array(value: PyTree) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic) and not isinstance(value, jax.Ref)
 
 
@@ -36,11 +36,11 @@ def cast(value: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.lax.convert_element_type(value, dtype)
 
 
-def widen(value: PyTree) -> PyTree:
+def widen(value: object) -> PyTree:
     return cast(value, FLOAT32) if is_half(value) else value
 
 
-def stored_as(value: PyTree, dtype: DTypeLike) -> PyTree:
+def stored_as(value: object, dtype: DTypeLike) -> object:
     """As `cast`, also for the shapes that stand for arrays in an abstract model."""
     if isinstance(value, jax.ShapeDtypeStruct) and value.dtype in _FLOATS and value.dtype != dtype:
         return value.update(dtype=dtype)

@@ -76,10 +76,10 @@ class Adapter:
     def owns(self, model: object) -> bool:
         raise NotImplementedError
 
-    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
+    def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
         raise NotImplementedError
 
-    def carried_by(self, model: PyTree) -> Carried | None:
+    def carried_by(self, model: object) -> Carried | None:
         raise NotImplementedError
 
     def why_not_callable(self, fn: object) -> str | None:
@@ -88,7 +88,7 @@ class Adapter:
 
     # Paths and parameters
 
-    def variables(self, node: PyTree) -> Iterable[Variable] | None:
+    def variables(self, node: object) -> Iterable[Variable] | None:
         """What a node holds, if it is this framework's and its pytree would not say."""
         return None
 
@@ -124,7 +124,7 @@ class Adapter:
     # Gradients
 
     def value_and_grad(
-        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: object, args: Args, kwargs: Kwargs, *, widens: bool
     ) -> PyTree | None:
         """As `jax.value_and_grad` with `has_aux`, if the arguments need the framework's own.
 

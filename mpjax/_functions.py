@@ -71,7 +71,7 @@ def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
     if is_tree_node(fn) or _frameworks.is_lent(fn):
         return StandIn(fn, runner)
 
-    def under_policy(*args: object, **kwargs: object) -> PyTree:
+    def under_policy(*args: object, **kwargs: object) -> object:
         return runner(fn, args, kwargs)
 
     if _frameworks.is_bound(fn):
@@ -98,7 +98,7 @@ class _UnderPolicy:
         with regions.untraced_island() if is_island else contextlib.nullcontext():
             return call.untraced(lambda: call.on_loan(self._in_region, inputs, policy), inputs)
 
-    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> PyTree:
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
         return region.call_in_region(
             callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
         )

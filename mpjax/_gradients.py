@@ -85,10 +85,10 @@ def value_and_grad(
 
     def differentiate(
         wanted: list[int], halves: dict[int, dict[Path, DType]], args: Args, kwargs: Kwargs
-    ) -> PyTree:
+    ) -> object:
         scale, adapters = scaling_metrics(state).scale, _frameworks.adapters()
 
-        def scaled(*args: object, **kwargs: object) -> PyTree:
+        def scaled(*args: object, **kwargs: object) -> object:
             widened = [
                 (variable.value, dtypes[variable.path])
                 for n, dtypes in halves.items()

@@ -42,7 +42,7 @@ def map_leaves(
 
     enclosing: set[int] = set()
 
-    def visit(node: PyTree) -> object:
+    def visit(node: object) -> object:
         if changed is not None and id(node) in changed:
             return changed[id(node)][1]
         if id(node) in enclosing:  # a container that holds itself

@@ -23,7 +23,7 @@ class Equinox(Adapter):
     def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
         return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (eqx.Module,))))
 
-    def carried_by(self, model: PyTree) -> Carried | None:
+    def carried_by(self, model: object) -> Carried | None:
         return tags.carried_by(model)
 
     def value_and_grad(
@@ -39,7 +39,7 @@ class Equinox(Adapter):
         if not parts:
             return None
 
-        def combined(*args: object, **kwargs: object) -> PyTree:
+        def combined(*args: object, **kwargs: object) -> object:
             whole = (eqx.combine(x, parts[n][1]) if n in parts else x for n, x in enumerate(args))
             return fn(*whole, **kwargs)
 

@@ -55,7 +55,7 @@ class Linen(_Flax):
             "an unbound Linen module cannot be called. Pass `model.apply`." if is_unbound else None
         )
 
-    def variables(self, node: PyTree) -> Iterable[Variable] | None:
+    def variables(self, node: object) -> Iterable[Variable] | None:
         return [Variable((), node)] if isinstance(node, nn.meta.AxisMetadata) else None
 
     def marking_paths(self) -> AbstractContextManager[object]:
@@ -91,10 +91,10 @@ class NNX(_Flax):
     def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
         return nnx_wrap.with_policy(model, self._carried(model, policy, rules))
 
-    def carried_by(self, model: PyTree) -> Carried | None:
+    def carried_by(self, model: object) -> Carried | None:
         return assignment.carried_by(model)
 
-    def variables(self, node: PyTree) -> Iterable[Variable] | None:
+    def variables(self, node: object) -> Iterable[Variable] | None:
         return graph.described(node) if flax_internals.is_nnx_object(node) else None
 
     def with_paths(self, leaf: object) -> object:
@@ -112,7 +112,7 @@ class NNX(_Flax):
         return ObjectLoan(policy)
 
     def value_and_grad(
-        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: object, args: Args, kwargs: Kwargs, *, widens: bool
     ) -> PyTree | None:
         if not graph.objects_in((args, kwargs)):
             return None

@@ -7,7 +7,6 @@ import jmp
 
 from mpjax import _rules
 from mpjax._compat import haiku_internals
-from mpjax._dtypes import PyTree
 from mpjax._frameworks import Adapter, Loan
 from mpjax._haiku import methods, wrap
 from mpjax._haiku.loan import FrameLoan
@@ -22,7 +21,7 @@ class Haiku(Adapter):
         cls = model if isinstance(model, type) else type(model)
         return isinstance(model, wrap.TRANSFORMED) or issubclass(cls, hk.Module)
 
-    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
+    def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
         if not isinstance(model, wrap.TRANSFORMED):
             raise TypeError(
                 "with_policy takes what hk.transform returns, not a Haiku module. Wrap that, and "
@@ -31,7 +30,7 @@ class Haiku(Adapter):
             )
         return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (hk.Module,))))
 
-    def carried_by(self, model: PyTree) -> Carried | None:
+    def carried_by(self, model: object) -> Carried | None:
         return wrap.carried_by(model)
 
     def marking_paths(self) -> AbstractContextManager[object]:

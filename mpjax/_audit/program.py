@@ -185,7 +185,7 @@ def _mapped(fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
     """A leaf that stands twice is mapped once."""
     done: dict[int, PyTree] = {}
 
-    def once(leaf: PyTree) -> PyTree:
+    def once(leaf: object) -> object:
         return (done.get(id(leaf)) or done.setdefault(id(leaf), (fn(leaf), leaf)))[0]
 
     return _frameworks.map_state(once, tree)

@@ -78,7 +78,7 @@ class Arguments:
     ) -> _objects.Contents:
         return overwritten(holder, old, {k: self._originals.get(id(x), x) for k, x in now.items()})
 
-    def returned(self, new: PyTree, old: PyTree) -> PyTree:
+    def returned(self, new: PyTree, old: PyTree) -> object:
         """What the caller gets for a value that the call has put in the place of `old`."""
         if id(new) in self._originals:
             return self._originals[id(new)]

@@ -36,7 +36,7 @@ def converted(
     *,
     context: Context = contextlib.nullcontext,
     repair: str = "",
-) -> PyTree:
+) -> object:
     """Returns `fn(*inputs)`, with every region that it marks converted.
 
     Args:
@@ -48,7 +48,7 @@ def converted(
     """
     calls: list[_Call] = []
 
-    def attempt() -> PyTree:
+    def attempt() -> object:
         call, resume = _Call(fn, inputs, policy), widening.current_attempt()
         calls[:] = [call]
 
@@ -94,12 +94,12 @@ def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
     return _undone_on_error(_objects.Snapshot(inputs, _may_be_written).restore)
 
 
-def on_loan(fn: Function, inputs: Args, policy: jmp.Policy | None) -> PyTree:
+def on_loan(fn: Function, inputs: Args, policy: jmp.Policy | None) -> object:
     """`fn(*inputs)` on lent objects, at the current trace level."""
     return with_loans(fn, inputs, _loans(inputs, policy, is_traced=False))
 
 
-def with_loans(fn: Function, inputs: Args, loans: Sequence[Loan]) -> PyTree:
+def with_loans(fn: Function, inputs: Args, loans: Sequence[Loan]) -> object:
     results: list[PyTree] = []
     originals, written = _run(fn, inputs, loans, results)
     if originals:
@@ -161,7 +161,7 @@ class _Call:
         self._tracers = [x for key, x in search.targets.items() if key not in originals]
         return list(self._tracers)
 
-    def finish(self, values: Sequence[jax.Array]) -> PyTree:
+    def finish(self, values: Sequence[jax.Array]) -> object:
         by_id = dict(zip(map(id, self._tracers), values, strict=True))
         self._search.replace({**by_id, **self._originals})
         for loan in self._loans:

@@ -26,7 +26,7 @@ def call_in_region(
     origin: Origin,
     output_dtype: DTypeLike | None = None,
     is_held: Callable[[object], bool] = lambda _: False,
-) -> PyTree:
+) -> object:
     """Calls `fn` with its equations marked for the policy.
 
     `is_held` picks pytrees of parameters or state, which are neither inputs nor outputs.
@@ -37,7 +37,7 @@ def call_in_region(
     def is_whole(value: object) -> bool:
         return is_held(value) or _frameworks.is_lent(value)
 
-    def admit(leaf: PyTree) -> object:
+    def admit(leaf: object) -> object:
         if not is_array(leaf):
             return leaf
         if isinstance(leaf, np.ndarray) and is_float(leaf):
@@ -56,11 +56,11 @@ def call_in_region(
 
 def _outputs_in(
     dtype: DTypeLike, result: PyTree, inputs: object, is_whole: Callable[[object], bool]
-) -> PyTree:
+) -> object:
     """Also the arrays in plain objects, unless the module or the arguments hold those too."""
     trace, objects, kept = jax_internals.current_trace(), [], set[int]()
 
-    def of_leaf(leaf: PyTree) -> object:
+    def of_leaf(leaf: object) -> object:
         objects.extend([] if is_array(leaf) else [leaf])
         return regions.stored(leaf, dtype)
 

@@ -128,7 +128,7 @@ def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
     inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
     rank = _Inputs.OUTERMOST if is_on() is None else inner
 
-    def of_input(leaf: PyTree) -> PyTree:
+    def of_input(leaf: object) -> object:
         if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
             met.widened_for_float32 = True
         elif is_half(leaf):
@@ -145,7 +145,7 @@ def note_parameter(was_widened: bool) -> None:
     _met.get(_Met()).widened |= was_widened
 
 
-def of_parameter(leaf: PyTree, widens: bool) -> PyTree:
+def of_parameter(leaf: object, widens: bool) -> PyTree:
     """A parameter as the model is to see it."""
     if widens:
         note_parameter(is_half(leaf))
@@ -164,7 +164,7 @@ def done_by_grad(leaves: list[tuple[jax.Array, DType]]) -> Iterator[None]:
         _widened_by_grad.reset(token)
 
 
-def of_state(leaf: PyTree, widens: bool, owner: object) -> PyTree:
+def of_state(leaf: object, widens: bool, owner: object) -> PyTree:
     """An array of a module's state as the model is to see it."""
     if not is_half(leaf):
         return leaf
@@ -201,13 +201,13 @@ def _has_half_dtype(module: object) -> bool:
 
 def stored_like(
     old: PyTree, new: PyTree, is_leaf: Callable[[object], bool] | None = None
-) -> PyTree:
+) -> object:
     """The new value of some state in the old one's dtypes. What has only moved is not cast."""
     if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
         return new
     own = set(map(id, jax.tree.leaves(old, is_leaf)))
 
-    def store(before: PyTree, after: PyTree) -> PyTree:
+    def store(before: PyTree, after: PyTree) -> object:
         casts = is_float(before) and id(after) not in own
         return regions.stored(after, before.dtype) if casts else after
 

@@ -57,7 +57,7 @@ def scope_of(module: nn.Module) -> linen_scope.Scope:
 def route_method_calls(cls: Any, around: Function) -> None:
     """Runs `around(module, call, args, kwargs)` for each method, even one named through a base."""
 
-    def call_method(self: nn.Module, fun: Function, args: PyTree, kwargs: PyTree) -> object:
+    def call_method(self: nn.Module, fun: Function, args: object, kwargs: object) -> object:
         def call(*args: object, **kwargs: object) -> object:
             return nn.Module._call_wrapped_method(self, fun, args, kwargs)
 

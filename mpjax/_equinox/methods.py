@@ -32,7 +32,7 @@ def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) 
     """`method`, run under the policy of the module that it is called on."""
 
     @functools.wraps(method, updated=())
-    def covered_method(self: eqx.Module, /, *args: object, **kwargs: object) -> PyTree:
+    def covered_method(self: eqx.Module, /, *args: object, **kwargs: object) -> object:
         tag, address = tags.of(self), tags.address_of(self)
         if not (tag and address) or _enclosing.value.innermost == (type(self), address.path):
             return method(self, *args, **kwargs)
@@ -48,7 +48,7 @@ def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) 
     return covered_method
 
 
-def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
+def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     tag, address, outer = tags.of(module), tags.address_of(module), _enclosing.value
     assert tag and address
     # An inherited policy begins only in a direct call, or `full_precision(self.head)` would fail.
@@ -77,7 +77,7 @@ def _is_held(value: object) -> bool:
     return state.is_state(value) or tags.of(value) is not None
 
 
-def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: object) -> PyTree:
+def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: object) -> object:
     """Runs it on parameters and state as the model is to see them, and returns them as stored."""
     parameters: Pairs = {}
     states = state.Lent(module)
@@ -91,7 +91,7 @@ def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: o
     result = method(module, *args, **kwargs)
     stored = {id(new): old for old, new in parameters.values()}
 
-    def as_stored(value: PyTree) -> object:
+    def as_stored(value: object) -> object:
         if state.is_state(value):
             return states.take_back(value)
         return map_leaves(
@@ -122,7 +122,7 @@ def _parameters(module: eqx.Module, widens: bool | None, changed: Pairs) -> eqx.
 
 def _batch_norm(
     method: Function, layer: eqx.nn.BatchNorm, /, *args: object, **kwargs: object
-) -> PyTree:
+) -> object:
     tag = tags.of(layer)
     own = [tag.half] if tag and tag.half else [x.dtype for x in (layer.weight,) if x is not None]
     inputs = map_leaves(lambda x: None if state.is_state(x) else x, (args, kwargs), state.is_state)

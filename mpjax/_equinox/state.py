@@ -56,7 +56,7 @@ class Lent:
 
 def with_finite_statistics(
     method: Function, layer: eqx.Module, /, *args: object, **kwargs: object
-) -> PyTree:
+) -> object:
     """Calls a BatchNorm. Its statistics are fp32, and take no value that is not finite."""
     keys, before = set(_keys(layer)), dict[Hashable, PyTree]()
 

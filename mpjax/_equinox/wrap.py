@@ -79,7 +79,7 @@ def _is_whole(value: object) -> bool:
     return tags.is_module(value) or state.is_state(value) or type(value) is StandIn
 
 
-def _in_float32(leaf: PyTree) -> object:
+def _in_float32(leaf: object) -> object:
     return stored_as(leaf, jnp.float32) if getattr(leaf, "dtype", None) in HALF else leaf
 
 

@@ -9,7 +9,6 @@ from flax import nnx
 
 from mpjax import _subclasses
 from mpjax._compat import flax_internals
-from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._linen import coverage, layers
@@ -46,7 +45,7 @@ def _to_linen(
     if name != "__call__" or isinstance(module.nnx_class, _Builder):
         return method
 
-    def run(*args: object, **kwargs: object) -> PyTree:
+    def run(*args: object, **kwargs: object) -> object:
         builder = _Builder(module.nnx_class, module.path, position)
         with shadowing(module, nnx_class=builder), nnx_methods.inheriting(position.policy):
             return method(*args, **kwargs)
@@ -77,7 +76,7 @@ def _to_nnx(module: nnx.bridge.ToNNX, method: Function) -> Function:
     tag, label = _subclasses.tag_of(module), flax_internals.label_of(module).names
     anchors = tuple(Anchor(rule_set, ()) for rule_set in tag.rule_sets)
 
-    def run(*args: object, **kwargs: object) -> PyTree:
+    def run(*args: object, **kwargs: object) -> object:
         start = Position(tag.policy, tag.rule_sets, anchors, prefix=label)
         with linen_methods.intercepting(start):
             return method(module, *args, **kwargs)

@@ -35,7 +35,7 @@ def of(state: object, primals: Args, inputs: PyTree) -> Guard:
     # By path, since a call may replace a Variable as well as write to it.
     before = {path: graph.read(variable) for path, variable in _guarded(objects).items()}
 
-    def guard(scaled: PyTree, grads: PyTree, judge: Callable[[PyTree], jax.Array]) -> PyTree:
+    def guard(scaled: PyTree, grads: PyTree, judge: Callable[[PyTree], jax.Array]) -> object:
         changed = [
             (variable, before[path])
             for path, variable in _guarded(objects).items()
@@ -48,7 +48,7 @@ def of(state: object, primals: Args, inputs: PyTree) -> Guard:
             select = functools.partial(good_steps.select, is_good)
             graph.write(variable, jax.tree.map(select, graph.read(variable), old))
 
-        def chosen(keys: jax.tree_util.KeyPath, new: PyTree, gradient: PyTree) -> PyTree:
+        def chosen(keys: jax.tree_util.KeyPath, new: PyTree, gradient: PyTree) -> object:
             old = overwritten.get(path_of(keys))
             return gradient if old is None else _next_value(is_good, new, old)
 
@@ -57,7 +57,7 @@ def of(state: object, primals: Args, inputs: PyTree) -> Guard:
     return guard
 
 
-def _guarded(objects: PyTree) -> dict[Path, nnx.Variable[PyTree]]:
+def _guarded(objects: object) -> dict[Path, nnx.Variable[PyTree]]:
     return {path: x for path, x in graph.variables(objects).items() if isinstance(x, _GUARDED)}
 
 
@@ -94,7 +94,7 @@ def _bridged_types() -> tuple[type, ...]:
         return ()
 
 
-def _next_value(is_good: jax.Array, new: PyTree, old: list[jax.Array]) -> PyTree:
+def _next_value(is_good: jax.Array, new: PyTree, old: list[jax.Array]) -> object:
     """Quantising clips an inf, so a history can overflow in a step whose gradients are good."""
     leaves, layout = jax.tree.flatten(new)
     is_good = functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in leaves), is_good)

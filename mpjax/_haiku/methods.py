@@ -83,7 +83,7 @@ def carrying(carried: Carried, variables: list[Mapping[str, PyTree]] | None) -> 
     _rules.require_matched(wanted, "the transformed function", modules)
 
 
-def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodContext) -> PyTree:
+def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodContext) -> object:
     module, outer, run = context.module, _level.value, functools.partial(method, *args, **kwargs)
     assert outer is not None
     if context.method_name == "__init__" or not hasattr(module, "module_name"):
@@ -104,7 +104,7 @@ def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodC
         return region.call_in_region(method, args, kwargs, begun, Origin.MODULE)
 
 
-def _batch_norm(method: Function, /, *args: object, **kwargs: object) -> PyTree:
+def _batch_norm(method: Function, /, *args: object, **kwargs: object) -> object:
     # Without a policy its parameters take the dtype of its input.
     dtype = _batchnorm.result_dtype(None, (args, kwargs), ())
     return _batchnorm.call_in_float32(method, args, kwargs, dtype)
@@ -116,8 +116,8 @@ def _governed() -> _Level | None:
 
 
 def _create(
-    create: Function, shape: object, dtype: PyTree, init: object, context: hk.GetterContext
-) -> PyTree:
+    create: Function, shape: object, dtype: object, init: object, context: hk.GetterContext
+) -> object:
     if not (level := _governed()):
         return create(shape, dtype, init)
     if context.module is not None:  # which may be in `__init__`
@@ -130,11 +130,11 @@ def _create(
         return drawn if level.policy.param_dtype is None else cast(drawn, level.policy.param_dtype)
 
 
-def _get(get: Function, value: PyTree, context: hk.GetterContext) -> PyTree:
+def _get(get: Function, value: object, context: hk.GetterContext) -> object:
     return get(widening.read_parameters(value) if _governed() else value)
 
 
-def _read(get: Function, value: PyTree, context: hk.GetterContext) -> PyTree:
+def _read(get: Function, value: object, context: hk.GetterContext) -> object:
     if not (level := _governed()):
         return get(value)
     return get(
@@ -144,7 +144,7 @@ def _read(get: Function, value: PyTree, context: hk.GetterContext) -> PyTree:
     )
 
 
-def _write(put: Function, value: PyTree, context: hk.SetterContext) -> PyTree:
+def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
     old = haiku_internals.stored_state(context.module_name, context.name)
     if not (level := _governed()) or old is None:
         return put(value)

@@ -44,7 +44,7 @@ class Census:
         same = [lift for lift in alike if not own.isdisjoint(map(id, jax.tree.leaves(lift[1])))]
         return next((prefix for prefix, _ in same or alike), caller)
 
-    def lift(self, name: str, caller: Path, run: Callable[[], PyTree]) -> PyTree:
+    def lift(self, name: str, caller: Path, run: Callable[[], PyTree]) -> object:
         self._lifting.append(prefix := self._prefix(caller) + split(name))
         try:
             params, state = run()

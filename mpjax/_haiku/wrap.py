@@ -27,7 +27,7 @@ def with_policy(model: PyTree, carried: Carried) -> object:
     )
 
 
-def carried_by(model: PyTree) -> Carried | None:
+def carried_by(model: object) -> Carried | None:
     return getattr(getattr(model, "init", None), _CARRIED, None)
 
 
@@ -41,7 +41,7 @@ def _without_policy(fn: PyTree) -> Function:
 
 
 def _initialising(init: Function, carried: Carried) -> Function:
-    def run(args: Args, kwargs: Kwargs) -> PyTree:
+    def run(args: Args, kwargs: Kwargs) -> object:
         # `init` drops the outputs. Converting nothing keeps data-dependent initial values exact.
         with regions.deferring(), methods.carrying(carried, None):
             return region.call_in_region(init, args, kwargs, carried.policy, Origin.MODULE)
@@ -50,7 +50,7 @@ def _initialising(init: Function, carried: Carried) -> Function:
 
 
 def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Function:
-    def run(apply: Function, args: Args, kwargs: Kwargs) -> PyTree:
+    def run(apply: Function, args: Args, kwargs: Kwargs) -> object:
         # Parameters and state are neither inputs nor outputs: the hooks see to them.
         leading, rest = list(args[: len(names)]), args[len(names) :]
         kwargs = dict(kwargs)
@@ -60,7 +60,7 @@ def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Func
             leading[0] = map_leaves(lambda x: widening.of_parameter(x, widens=False), leading[0])
         states = []
 
-        def outputs(*args: object, **kwargs: object) -> PyTree:
+        def outputs(*args: object, **kwargs: object) -> object:
             result = apply(*leading, *args, **kwargs)
             if "state" not in names:
                 return result
@@ -74,7 +74,7 @@ def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Func
             )
         return (result, *states) if states else result
 
-    def under_policy(*args: object, **kwargs: object) -> PyTree:
+    def under_policy(*args: object, **kwargs: object) -> object:
         if regions.mode().deferred:
             return call.on_loan(run, (apply, args, kwargs), carried.policy)
         return call.converted(run, (apply, args, kwargs), carried.policy)

@@ -23,7 +23,7 @@ Trace: TypeAlias = tuple[AnyJaxpr, Shapes]
 
 
 def for_inference(
-    fn: Callable[..., object], weights: PyTree, /, *example_args: PyTree, policy: PolicyLike
+    fn: Callable[..., object], weights: PyTree, /, *example_args: object, policy: PolicyLike
 ) -> Frozen:
     """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
 

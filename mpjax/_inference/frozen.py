@@ -47,7 +47,7 @@ class Frozen:
         """For each BatchNorm: its `path`, whether it was `folded`, and if not, the `reason`."""
         return self._recipe.batch_norms
 
-    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
         call, arrays = Skeleton.of((args, kwargs))
         return _run(self._recipe, call, self._arrays, arrays)
 
@@ -72,7 +72,7 @@ def interpret(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(
     recipe: Recipe, call: Skeleton, stored: Sequence[Array], arrays: Sequence[Array]
-) -> PyTree:
+) -> object:
     jaxpr, outputs = recipe.model.trace(call, arrays)
 
     def run() -> list[Array]:

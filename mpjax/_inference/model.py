@@ -96,7 +96,7 @@ class Model:
     def trace(self, call: Skeleton, arrays: Sequence[object]) -> tuple[AnyJaxpr, PyTree]:
         """The fp32 jaxpr of (*weights, *arrays), with its regions marked, and its output tree."""
 
-        def run(leaves: list[jax.Array], arrays: list[jax.Array]) -> PyTree:
+        def run(leaves: list[jax.Array], arrays: list[jax.Array]) -> object:
             weights, (args, kwargs) = self.skeleton.fill(leaves), call.fill(arrays)
             before = [each for each in _frameworks.variables(weights) if each.is_state]
             result = on_loan(self._call, [(weights, *args), kwargs], self.policy)
@@ -117,7 +117,7 @@ class Model:
             raise ValueError(message) from error.__cause__
         return jaxpr, jax.tree.structure(outputs)
 
-    def _call(self, args: Args, kwargs: Kwargs) -> PyTree:
+    def _call(self, args: Args, kwargs: Kwargs) -> object:
         return region.call_in_region(
             self.fn, args, kwargs, self.policy, Origin.INFERENCE, self.policy.output_dtype
         )

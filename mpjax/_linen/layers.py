@@ -26,7 +26,7 @@ def adapted(module: nn.Module, name: str, method: Function, position: Position) 
 
 @adapted.register
 def _batch_norm(module: nn.BatchNorm, name: str, method: Function, position: Position) -> Function:
-    def run(*args: object, **kwargs: object) -> PyTree:
+    def run(*args: object, **kwargs: object) -> object:
         stored = jax.tree.leaves(module.variables.get("params", {}))
         own = [leaf.dtype for leaf in stored]
         if (module.use_scale or module.use_bias) and (not own or _is_half(module.param_dtype)):
@@ -49,13 +49,13 @@ def _batch_norm(module: nn.BatchNorm, name: str, method: Function, position: Pos
 def _weight_norm(module: nn.Module, name: str, method: Function, position: Position) -> Function:
     """These two read their layer's parameters past `param`, and at `init` store the results."""
 
-    def normalise(path: PyTree, value: PyTree, *args: object, **kwargs: object) -> PyTree:
+    def normalise(path: PyTree, value: PyTree, *args: object, **kwargs: object) -> object:
         is_parameter = path[0].key == "params"
         return method(
             path, widening.read_parameters(value) if is_parameter else value, *args, **kwargs
         )
 
-    def initialise(*args: object, **kwargs: object) -> PyTree:
+    def initialise(*args: object, **kwargs: object) -> object:
         with state.rounding_afterwards(module):
             return method(*args, **kwargs)
 
@@ -66,7 +66,7 @@ def _weight_norm(module: nn.Module, name: str, method: Function, position: Posit
 
 def refuse_updated_statistics(
     method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-) -> PyTree:
+) -> object:
     module = context.module
     if not (isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean")):
         return method(*args, **kwargs)
@@ -85,7 +85,7 @@ class _Statistic(Variable[PyTree]):
     """Reads as fp32, even from a checkpoint in half, and takes no value that is not finite."""
 
     @property
-    def value(self) -> PyTree:
+    def value(self) -> object:
         return jax.tree.map(widen, Variable.value.fget(self))  # type: ignore[attr-defined]
 
     @value.setter
@@ -95,7 +95,7 @@ class _Statistic(Variable[PyTree]):
 
 
 def _guarded_variable(module: nn.Module) -> Function:
-    def variable(collection: str, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def variable(collection: str, *args: PyTree, **kwargs: PyTree) -> object:
         found = type(module).variable(module, collection, *args, **kwargs)
         if collection == "batch_stats":
             found.__class__ = _Statistic

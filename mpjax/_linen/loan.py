@@ -84,7 +84,7 @@ class ScopeLoan(Loan):
 
     def _intercept(
         self, method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-    ) -> PyTree:
+    ) -> object:
         self._watch(context.module)
         if context.method_name == "setup":
             self._undo_setups.append(flax_internals.setup_undoer(context.module))

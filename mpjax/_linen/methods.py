@@ -11,7 +11,6 @@ from mpjax import _subclasses
 from mpjax._boundary import call, region
 from mpjax._compat import flax_internals
 from mpjax._context import TraceContext
-from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._linen import coverage, layers, lineage, state
@@ -45,14 +44,14 @@ def marking_paths() -> contextlib.AbstractContextManager[None]:
 
 def _mark_path(
     method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-) -> PyTree:
+) -> object:
     if context.module.scope is None or _position.value is not None:
         return method(*args, **kwargs)
     with regions.mark_path("/".join(context.module.path)):
         return method(*args, **kwargs)
 
 
-def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
+def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     """Calls a method of a module that has a policy. The outermost such call traces the rest."""
     if module.scope is None:
         return method(*args, **kwargs)
@@ -69,7 +68,7 @@ def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> Py
 
 def call_unintercepted(
     module: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs
-) -> PyTree:
+) -> object:
     """For the methods that Linen does not show to interceptors."""
     context = nn.module.InterceptorContext(module, name, method)
     return enter(module, lambda *a, **k: _intercept(method, a, k, context), args, kwargs)
@@ -77,7 +76,7 @@ def call_unintercepted(
 
 def _intercept(
     method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-) -> PyTree:
+) -> object:
     module, outer = context.module, _position.value or Position()
     if module.scope is None:
         return method(*args, **kwargs)

@@ -29,13 +29,13 @@ def governing(
     """New parameters are stored in `param_dtype`. Half parameters and state may be read as fp32."""
     cls = type(module)
 
-    def param(name: str, init_fn: Function, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def param(name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
         draw = _drawing(module, name, init_fn, param_dtype)
         return widening.read_parameters(cls.param(module, name, draw, *args, **kwargs))
 
     def variable(
-        col: str, name: str, init_fn: Function | None = None, *args: PyTree, **kwargs: PyTree
-    ) -> PyTree:
+        col: str, name: str, init_fn: Function | None = None, *args: object, **kwargs: object
+    ) -> object:
         if col == "params" and init_fn is not None:
             init_fn = _drawing(module, name, init_fn, param_dtype)
         found = cls.variable(module, col, name, init_fn, *args, **kwargs)
@@ -43,11 +43,11 @@ def governing(
             found.__class__, vars(found)["owner"] = _State, module
         return found
 
-    def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> object:
         value = cls.get_variable(module, col, *args, **kwargs)
         return widening.read_state(value, module) if _is_state(module, col) else value
 
-    def put_variable(col: str, name: str, value: PyTree) -> None:
+    def put_variable(col: str, name: str, value: object) -> None:
         if _is_state(module, col):
             value = widening.written_state(cls.get_variable(module, col, name), value, module)
         cls.put_variable(module, col, name, value)
@@ -78,7 +78,7 @@ def rounding_afterwards(module: nn.Module) -> Iterator[None]:
         tree[name] = _rounded(tree[name], (*path, name), dtype)
 
 
-def _rounded(tree: PyTree, path: Path, dtype: DTypeLike | None) -> PyTree:
+def _rounded(tree: PyTree, path: Path, dtype: DTypeLike | None) -> object:
     if (waiting := _unrounded.get(None)) is not None:
         waiting[path] = dtype
         return tree
@@ -88,7 +88,7 @@ def _rounded(tree: PyTree, path: Path, dtype: DTypeLike | None) -> PyTree:
 def _drawing(module: nn.Module, name: str, init_fn: Function, dtype: DTypeLike | None) -> Function:
     is_new = not module.has_variable("params", name)  # or Linen only asks for the shape
 
-    def draw(*args: PyTree, **kwargs: PyTree) -> PyTree:
+    def draw(*args: object, **kwargs: object) -> object:
         with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
             drawn = init_fn(*args, **kwargs)
             return _rounded(drawn, (*module.path, name), dtype) if is_new else drawn
@@ -106,7 +106,7 @@ class _State(Variable[PyTree]):
     owner: nn.Module
 
     @property
-    def value(self) -> PyTree:
+    def value(self) -> object:
         return widening.read_state(Variable.value.fget(self), self.owner)  # type: ignore[attr-defined]
 
     @value.setter

@@ -55,8 +55,8 @@ def _populate(cls: Any, base: type[nn.Module]) -> None:
 
 
 @functools.wraps(nn.Module.init)
-def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
-    def initialise() -> PyTree:
+def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> object:
+    def initialise() -> object:
         # `init` drops the outputs. Converting nothing keeps data-dependent initial values exact.
         with regions.deferring():
             return nn.Module.init(self, *args, **kwargs)
@@ -65,19 +65,19 @@ def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
 
 
 @functools.wraps(nn.Module.apply)
-def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
+def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> object:
     # Inside `nn.scan` and its like, nothing would tell what `mpjax.grad` has widened.
     stored = map_leaves(lambda leaf: widening.of_parameter(leaf, widens=False), variables)
     return nn.Module.apply(self, stored, *args, **kwargs)
 
 
-def _enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
+def _enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     return _returned(module, methods.enter(module, method, args, kwargs))
 
 
 def _covered(name: str, method: Function) -> Function:
     @functools.wraps(method)
-    def covered(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def covered(self: nn.Module, *args: object, **kwargs: object) -> object:
         if self.scope is None:
             return method(self, *args, **kwargs)
         bound = functools.partial(method, self)
@@ -86,7 +86,7 @@ def _covered(name: str, method: Function) -> Function:
     return covered
 
 
-def _getattribute(self: nn.Module, name: str) -> PyTree:
+def _getattribute(self: nn.Module, name: str) -> object:
     value = object.__getattribute__(self, name)
     return _handed_out(self, name, value) if name in _vars(self) else value
 
@@ -96,7 +96,7 @@ def _vars(module: nn.Module) -> dict[str, PyTree]:
 
 
 def _getattr(base: type[nn.Module]) -> Function:
-    def __getattr__(self: nn.Module, name: str) -> PyTree:
+    def __getattr__(self: nn.Module, name: str) -> object:
         return _handed_out(self, name, base.__getattr__(self, name))
 
     return __getattr__
@@ -108,7 +108,7 @@ def _is_called_from_outside(owner: nn.Module) -> bool:
     return is_bound and methods.current_position() is None and not flax_internals.is_in_setup(owner)
 
 
-def _handed_out(owner: nn.Module, name: str, value: PyTree) -> PyTree:
+def _handed_out(owner: nn.Module, name: str, value: object) -> object:
     """An attribute of a bound module, with its submodules made to inherit when called directly."""
     if (
         name in (*flax_internals.LINKS, _HANDED_OUT)
@@ -119,12 +119,12 @@ def _handed_out(owner: nn.Module, name: str, value: PyTree) -> PyTree:
     return map_leaves(functools.partial(_inheriting, owner), value)
 
 
-def _returned(owner: nn.Module, result: PyTree) -> PyTree:
+def _returned(owner: nn.Module, result: PyTree) -> object:
     """The result of a method, with the submodules in it made to inherit."""
     if not _is_called_from_outside(owner):
         return result
 
-    def inheriting(leaf: PyTree) -> PyTree:
+    def inheriting(leaf: PyTree) -> object:
         return _set_up_anew(owner, leaf) or _inheriting(owner, leaf) if _is_bound(leaf) else leaf
 
     results = [_frameworks.map_arrays(inheriting, result)]

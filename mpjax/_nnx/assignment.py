@@ -136,7 +136,7 @@ class Assignment:
         elif isinstance(variable, nnx.Param) and (overrules or id(variable) not in self._dtypes):
             self._dtypes[id(variable)] = policy.param_dtype
 
-    def _variable(self, variable: nnx.Variable[PyTree]) -> PyTree:
+    def _variable(self, variable: nnx.Variable[PyTree]) -> object:
         if (dtype := self._dtypes.get(id(variable))) is None:
             return variable
         raw, old = variable.get_raw_value(), graph.read(variable)

@@ -40,7 +40,7 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
     def param(
         self: nnx.bridge.Module, name: str, init_fn: Function, *args: object, **kwargs: object
     ) -> PyTree:
-        def draw(*args: object, **kwargs: object) -> PyTree:
+        def draw(*args: object, **kwargs: object) -> object:
             with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
                 drawn, dtype = init_fn(*args, **kwargs), tag.policy and tag.policy.param_dtype
                 return drawn if dtype is None else jax.tree.map(lambda x: cast(x, dtype), drawn)
@@ -51,10 +51,10 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
             return flax_internals.copy_variable(variable, widening.of_parameter(raw, True))
         return variable
 
-    def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> PyTree:
+    def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> object:
         is_init = flax_internals.is_initialising(kwargs)
 
-        def run() -> PyTree:
+        def run() -> object:
             with regions.deferring() if is_init else contextlib.nullcontext():
                 return base.apply(self, *args, **kwargs)
 

@@ -16,11 +16,11 @@ from mpjax._trees import Args, Function, Kwargs
 def value_and_grad(
     fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
 ) -> PyTree:
-    def differentiate(args: Args, kwargs: Kwargs) -> PyTree:
+    def differentiate(args: Args, kwargs: Kwargs) -> object:
         names = list(kwargs)
 
         # NNX takes keyword arguments only if the signature says where they stand.
-        def positional(*values: object) -> PyTree:
+        def positional(*values: object) -> object:
             keywords = dict(zip(names, values[len(args) :], strict=True))
             loss, aux = fn(*values[: len(args)], **keywords)
             return loss, (aux, {path: ref[...] for path, ref in _refs(values).items()})

@@ -66,12 +66,12 @@ def is_selected(wanted: nnx.filterlib.Filter, path: Path, variable: object) -> b
     return nnx.filterlib.to_predicate(wanted)(parts, variable)
 
 
-def read(variable: nnx.Variable[PyTree]) -> PyTree:
+def read(variable: nnx.Variable[PyTree]) -> object:
     raw = variable.get_raw_value()
     return raw[...] if isinstance(raw, jax.Ref) else raw
 
 
-def write(variable: nnx.Variable[PyTree], value: PyTree) -> None:
+def write(variable: nnx.Variable[PyTree], value: object) -> None:
     if not isinstance(raw := variable.get_raw_value(), jax.Ref):
         variable.set_raw_value(value)
     elif value is not raw:
@@ -112,12 +112,12 @@ class Copier:
     def __call__(self, tree: PyTree) -> PyTree:
         return map_leaves(self._copy, tree, _is_whole, keep_unchanged=False, changed=self.changed)
 
-    def into_itself(self, node: nnx.Pytree) -> PyTree:
+    def into_itself(self, node: nnx.Pytree) -> object:
         """Gives a node its new class, and copies of what it holds."""
         object.__setattr__(node, "__class__", self._cls(node))
         return self._fill(node, node)
 
-    def _copy(self, item: PyTree) -> PyTree:
+    def _copy(self, item: PyTree) -> object:
         if not is_nnx_object(item):
             return self._leaf(item)
         if id(item) in self.copies:

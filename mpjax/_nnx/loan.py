@@ -99,7 +99,7 @@ class ObjectLoan(Loan):
                 else:
                     vars(original)[name] = value
 
-    def _variable(self, variable: nnx.Variable[PyTree]) -> PyTree:
+    def _variable(self, variable: nnx.Variable[PyTree]) -> object:
         raw, owners = variable.get_raw_value(), self._copier.owners
         owner, widens = owners[-1] if owners else None, self._widens(variable, owners)
         tag = _subclasses.tag_of(owner)
@@ -133,7 +133,7 @@ class ObjectLoan(Loan):
         return seen
 
     def _stored(
-        self, original: PyTree, name: str, new: object, returned: Callable[[object, object], object]
+        self, original: object, name: str, new: object, returned: Callable[[object, object], object]
     ) -> object:
         old = _contents(original).get(name)
         if not isinstance(original, nnx.Variable):

@@ -12,7 +12,7 @@ from mpjax import _batchnorm, _subclasses
 from mpjax._boundary import call, region, widening
 from mpjax._compat.flax_internals import label_of
 from mpjax._context import TraceContext
-from mpjax._dtypes import DType, PyTree, cast
+from mpjax._dtypes import DType, cast
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._nnx.loan import ObjectLoan
@@ -78,7 +78,7 @@ def covered(method: Function) -> Function:
     """`method`, run under the policy of the module that it is called on."""
 
     @functools.wraps(method)
-    def covered_method(self: nnx.Module, /, *args: object, **kwargs: object) -> PyTree:
+    def covered_method(self: nnx.Module, /, *args: object, **kwargs: object) -> object:
         if label_of(self) is None:
             return method(self, *args, **kwargs)
         inputs, policy = (self, method, args, kwargs), _subclasses.tag_of(self).policy
@@ -95,7 +95,7 @@ def covered(method: Function) -> Function:
     return covered_method
 
 
-def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> PyTree:
+def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     tag, outer = _subclasses.tag_of(module), _running.value
     identity = type(module), label_of(module).path
     widening.note_parameter(label_of(module).was_half)
@@ -128,12 +128,12 @@ def _batch_norm(module: nnx.BatchNorm, method: Function) -> Function:
     if method.__name__ != "__call__" or not tag.policy:
         return functools.partial(method, module)
 
-    def run(*args: object, **kwargs: object) -> PyTree:
+    def run(*args: object, **kwargs: object) -> object:
         held = (v.get_raw_value() for v in vars(module).values() if isinstance(v, nnx.Variable))
         own = [tag.half] if tag.half else [x.dtype for x in held if hasattr(x, "dtype")]
         result_dtype = _batchnorm.result_dtype(module.dtype, (args, kwargs), own)
 
-        def in_float32(layer: nnx.BatchNorm) -> PyTree:
+        def in_float32(layer: nnx.BatchNorm) -> object:
             bound = functools.partial(_guarded, method, layer)
             return _batchnorm.call_in_float32(bound, args, kwargs, result_dtype)
 
@@ -142,7 +142,7 @@ def _batch_norm(module: nnx.BatchNorm, method: Function) -> Function:
     return run
 
 
-def _guarded(method: Function, layer: nnx.BatchNorm, /, *args: object, **kwargs: object) -> PyTree:
+def _guarded(method: Function, layer: nnx.BatchNorm, /, *args: object, **kwargs: object) -> object:
     statistics = [v for v in vars(layer).values() if isinstance(v, nnx.BatchStat)]
     before = [(v.get_raw_value(), v.get_value()) for v in statistics]
     dtype = vars(layer)["dtype"]

@@ -26,7 +26,7 @@ def with_resets(core, x):
 
 def conv_lstm(cls, dims):
     def build(n):
-        return cls([getattr(n, axis) for axis in AXES[dims][1:]], n.h, 2)
+        return cls([getattr(n, axis) for axis in AXES[dims][1:-1]], n.h, 2)
 
     return Case(build, lambda core, x: core(x, core.initial_state(len(x)))[0], AXES[dims])
 
@@ -63,8 +63,8 @@ CASES = {
     "EMAParamsTree": Case(lambda _: hk.EMAParamsTree(0.5), on_tree),
     "SpectralNorm": Case(lambda _: hk.SpectralNorm(), axes="bf", also=("f32",)),
     "SNParamsTree": Case(lambda _: hk.SNParamsTree(), on_tree, "bf", also=("f32",)),
-    "AvgPool": Case(lambda _: hk.AvgPool(2, 2, "SAME"), axes="btsf"),
-    "MaxPool": Case(lambda _: hk.MaxPool(2, 2, "SAME"), axes="btsf"),
+    "AvgPool": Case(lambda _: hk.AvgPool((2, 2, 1), (2, 2, 1), "SAME"), axes="btsf"),
+    "MaxPool": Case(lambda _: hk.MaxPool((2, 2, 1), (2, 2, 1), "SAME"), axes="btsf"),
     "ConvND": Case(lambda n: hk.ConvND(1, n.o, 3, feature_group_count=2)),
     "ConvNDTranspose": Case(lambda n: hk.ConvNDTranspose(1, n.o, 3, stride=2)),
     "SeparableDepthwiseConv2D": Case(lambda _: hk.SeparableDepthwiseConv2D(1, 3), axes="btsf"),
