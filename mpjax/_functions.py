@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable
 from typing import overload
 
+import jax
 import jmp
 
 from mpjax import _callables, _frameworks
 from mpjax._boundary import call, region
 from mpjax._callables import Callee
-from mpjax._dtypes import HALF, PyTree
+from mpjax._dtypes import HALF, PyTree, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, looks_like_policy
@@ -87,7 +88,10 @@ class _UnderPolicy:
     origin: Origin
 
     def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
-        if is_tree_node(fn) and not _frameworks.is_lent(fn):  # its leaves are inputs too
+        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
+        if not _frameworks.is_lent(fn) and any(
+            map(is_half, jax.tree.leaves(fn, _frameworks.is_lent))
+        ):
             fn, args = operator.call, (fn, *args)
         inputs, policy = (Callee.of(fn), args, kwargs), self.policy
         if regions.mode().deferred:

@@ -1,5 +1,6 @@
 """What `autocast` and `full_precision` make of a callable pytree."""
 
+import inspect
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
@@ -50,6 +51,10 @@ class StandIn:
     def __class__(self) -> type:
         """A container may choose by `isinstance` how to call a layer, such as one with state."""
         return StandIn if _frameworks.is_lent(self._fn) else self._fn.__class__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._fn)
 
     def __reduce__(self) -> tuple[type, tuple[Function, Around]]:
         return StandIn, (self._fn, self._around)

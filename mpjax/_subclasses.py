@@ -15,6 +15,7 @@ from typing import Any
 
 Populate = Callable[[type, type], None]
 
+_METHODS = functools.partialmethod, functools.singledispatchmethod
 _lock = threading.RLock()
 _subclasses: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
 _made: weakref.WeakKeyDictionary[type, Populate] = weakref.WeakKeyDictionary()
@@ -26,13 +27,13 @@ def tag_of(module_or_class: object) -> Any:
 
 
 def original(cls: type) -> type:
-    return cls.__bases__[0] if cls in _made else cls
+    return cls.__bases__[-1] if cls in _made else cls
 
 
 def subclass(cls: type, tag: Hashable, populate: Populate, **class_kwargs: Any) -> type:
     """The subclass of `cls`'s original with this tag. `populate(new, base)` adds its methods.
 
-    Of `class_kwargs`, `namespace` is a function that gives what the class's body is to hold.
+    Of `class_kwargs`, `mixin` is a class that goes before the base.
     """
     base = original(cls)
     with _lock:
@@ -40,8 +41,9 @@ def subclass(cls: type, tag: Hashable, populate: Populate, **class_kwargs: Any) 
             return existing
         kwargs = dict(class_kwargs)
         body = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-        body |= kwargs.pop("namespace", dict)()
-        new = _metaclass(type(base))(base.__name__, (base,), body, **kwargs)
+        mixin = kwargs.pop("mixin", object)
+        bases = (base,) if issubclass(base, mixin) else (mixin, base)
+        new = _metaclass(type(base))(base.__name__, bases, body, **kwargs)
         new._mpjax_tag = tag
         new._mpjax_class_kwargs = class_kwargs
         new.__reduce_ex__ = _reduce_instance
@@ -57,8 +59,19 @@ def model_methods(cls: type, excluded: Container[str]) -> Iterator[tuple[str, Ca
         is_special = name.startswith("__") and name.endswith("__")
         if name != "__call__" and (is_special or name in excluded):
             continue
-        if _binds_like_a_function(method) and not inspect.isgeneratorfunction(method):
-            yield name, method
+        if _binds_like_a_function(method):
+            if not inspect.isgeneratorfunction(method):
+                yield name, method
+        elif isinstance(method, _METHODS) or (name == "__call__" and hasattr(method, "__get__")):
+            yield name, _as_function(name, method)
+
+
+def _as_function(name: str, descriptor: Any) -> Callable[..., Any]:
+    def method(self: object, /, *args: object, **kwargs: object) -> object:
+        return descriptor.__get__(self, type(self))(*args, **kwargs)
+
+    method.__name__ = method.__qualname__ = name
+    return method
 
 
 def _binds_like_a_function(attribute: object) -> bool:

@@ -287,3 +287,8 @@ def test_a_wrapped_nnx_layer_stays_in_its_model(wrap, dtype):
     assert relative_error(*(nnx.state(each, nnx.BatchStat) for each in (model, plain))) < 1e-4
     model.eval()
     assert model.layer.layers[1].use_running_average
+
+
+def test_a_callable_pytree_may_read_its_numpy_leaves():
+    scaled = jax.tree_util.Partial(lambda table, x: float(np.max(table)) * x @ x, np.ones(3))
+    assert operand_dtypes(mpjax.autocast(scaled, "mixed_float16"), normal(0, 8, 8)) == ["f16"]

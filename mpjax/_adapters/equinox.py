@@ -31,10 +31,13 @@ class Equinox(Adapter):
     ) -> PyTree | None:
         """As `eqx.filter_value_and_grad`, for any of the arguments."""
         positions = argnums if isinstance(argnums, Sequence) else [argnums]
+        if any(map(_frameworks.is_lent, jax.tree.leaves((args, kwargs), _frameworks.is_lent))):
+            return None  # their own framework must carry their writes
+        chosen = {n: x for n, x in enumerate(args) if n in positions or n - len(args) in positions}
         parts = {
-            n: eqx.partition(arg, eqx.is_inexact_array)
-            for n, arg in enumerate(args)
-            if (n in positions or n - len(args) in positions) and _holds_a_module(arg)
+            n: _partition(x)
+            for n, x in chosen.items()
+            if any(map(_is_module, jax.tree.leaves(x, _is_module)))
         }
         if not parts:
             return None
@@ -44,14 +47,26 @@ class Equinox(Adapter):
             return fn(*whole, **kwargs)
 
         floats = (parts[n][0] if n in parts else arg for n, arg in enumerate(args))
-        return jax.value_and_grad(combined, argnums, has_aux=True)(*floats, **kwargs)
+        return jax.value_and_grad(combined, argnums, has_aux=True, allow_int=True)(
+            *floats, **kwargs
+        )
 
 
-def _holds_a_module(tree: PyTree) -> bool:
-    found = jax.tree.leaves(tree, lambda x: isinstance(x, eqx.Module) or _frameworks.is_lent(x))
-    return any(isinstance(x, eqx.Module) for x in found) and not any(
-        map(_frameworks.is_lent, found)
-    )
+def _is_module(value: object) -> bool:
+    return isinstance(value, eqx.Module)
+
+
+def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
+    """A number beside the modules is differentiated, as under `jax.grad`."""
+
+    def wanted(node: object) -> PyTree:
+        return (
+            jax.tree.map(eqx.is_inexact_array, node)
+            if _is_module(node)
+            else eqx.is_array_like(node)
+        )
+
+    return eqx.partition(tree, jax.tree.map(wanted, tree, is_leaf=_is_module))
 
 
 ADAPTERS = (Equinox(),)

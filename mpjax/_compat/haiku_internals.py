@@ -1,11 +1,12 @@
 """What mpjax needs of Haiku beyond its public interface, named by purpose."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 import haiku as hk
 from haiku._src import base, lift
+from haiku._src.module import NameScopeModule
 
 from mpjax._dtypes import PyTree
 from mpjax._trees import Function
@@ -30,6 +31,10 @@ def running_transform() -> object | None:
     return base.current_context() if base.inside_transform() else None
 
 
+def when_transform_ends(callback: Callable[[], object]) -> None:
+    base.current_context().add_teardown_callback(callback)
+
+
 def running_modules() -> list[hk.Module]:
     return [each.module for each in base.current_frame().module_stack]
 
@@ -37,6 +42,10 @@ def running_modules() -> list[hk.Module]:
 def lifted_name(module: hk.Module) -> str | None:
     """If it is what `hk.lift` makes, the name under which it keeps a transform's parameters."""
     return module.prefix_name if isinstance(module, lift.LiftingModule) else None
+
+
+def is_name_scope(module: hk.Module) -> bool:
+    return isinstance(module, NameScopeModule)
 
 
 def parameters() -> Mapping[str, Mapping[str, PyTree]]:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import equinox as eqx
 import jmp
 
-from mpjax import _batchnorm
+from mpjax import _batchnorm, _frameworks
 from mpjax._boundary import call, region, widening
 from mpjax._context import TraceContext
-from mpjax._dtypes import PyTree
+from mpjax._dtypes import HALF, PyTree, cast
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._equinox import state, tags
+from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import Path
 from mpjax._trees import Args, Function, Kwargs, Pairs, map_leaves
 
@@ -26,6 +27,10 @@ class _Enclosing:
 
 
 _enclosing = TraceContext(_Enclosing())
+
+
+def is_running() -> bool:
+    return bool(_enclosing.value.policies)
 
 
 def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) -> Function:
@@ -79,45 +84,62 @@ def _is_held(value: object) -> bool:
 
 def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: object) -> object:
     """Runs it on parameters and state as the model is to see them, and returns them as stored."""
-    parameters: Pairs = {}
+    changed: Pairs = {}
     states = state.Lent(module)
 
     def lent(value: PyTree) -> object:
-        return states.lend(value) if state.is_state(value) else _parameters(value, None, parameters)
+        if state.is_state(value):
+            return states.lend(value)
+        return _map_parameters(_seen, value, changed) if tags.of(value) else value
 
-    module, args, kwargs = map_leaves(
-        lambda x: lent(x) if _is_held(x) else x, (module, args, kwargs), _is_held
-    )
+    module, args, kwargs = map_leaves(lent, (module, args, kwargs), _is_opaque)
     result = method(module, *args, **kwargs)
-    stored = {id(new): old for old, new in parameters.values()}
+    originals = {id(new): old for old, new in changed.values()}
 
-    def as_stored(value: object) -> object:
+    def stored(leaf: PyTree, policy: jmp.Policy) -> object:
+        if id(leaf) in originals or policy.param_dtype is None:
+            return originals.get(id(leaf), leaf)
+        return cast(leaf, policy.param_dtype) if policy.param_dtype in HALF else leaf
+
+    def returned(value: PyTree) -> object:
         if state.is_state(value):
             return states.take_back(value)
-        return map_leaves(
-            lambda x: stored.get(id(x), x), value, lambda x: id(x) in stored or state.is_state(x)
-        )
+        if id(value) in originals and tags.of(value):
+            return originals[id(value)]
+        return _map_parameters(stored, value, {}) if tags.of(value) else value
 
-    return map_leaves(lambda x: as_stored(x) if _is_held(x) else x, result, _is_held)
+    return map_leaves(returned, result, _is_opaque)
 
 
-def _parameters(module: eqx.Module, widens: bool | None, changed: Pairs) -> eqx.Module:
-    """Marked, and widened where the nearest policy asks for that."""
+def _is_opaque(value: object) -> bool:
+    return _is_held(value) or _frameworks.is_lent(value)
+
+
+def _seen(leaf: PyTree, policy: jmp.Policy) -> object:
+    return regions.as_parameters(widening.of_parameter(leaf, widening.is_asked_by(policy)))
+
+
+def _map_parameters(
+    fn: Callable[[PyTree, jmp.Policy], object],
+    module: eqx.Module,
+    changed: Pairs,
+    inherited: jmp.Policy | None = None,
+) -> eqx.Module:
+    """Each with the policy that it is stored under."""
     tag = tags.of(module)
-    widens = widening.is_asked_by(tag.policy) if tag else widens
-    widens = bool(widens) or isinstance(module, eqx.nn.BatchNorm)
+    policy = (
+        FLOAT32_POLICY if isinstance(module, eqx.nn.BatchNorm) else tag.policy if tag else inherited
+    )
 
-    def seen(leaf: PyTree) -> object:
-        if state.is_state(leaf):
-            return leaf
-        if tags.is_module(leaf):
-            return _parameters(leaf, widens, changed)
-        return regions.as_parameters(widening.of_parameter(leaf, widens))
+    def mapped(leaf: PyTree) -> object:
+        if not tags.is_whole(leaf):
+            return fn(leaf, policy)
+        is_submodule = tags.is_module(leaf) and not state.is_state(leaf)
+        return _map_parameters(fn, leaf, changed, policy) if is_submodule else leaf
 
-    def is_whole(value: object) -> bool:
-        return value is not module and (tags.is_module(value) or state.is_state(value))
-
-    return map_leaves(seen, module, is_whole, changed=changed)
+    return map_leaves(
+        mapped, module, lambda x: x is not module and tags.is_whole(x), changed=changed
+    )
 
 
 def _batch_norm(

@@ -5,8 +5,9 @@ import dataclasses
 import equinox as eqx
 import jmp
 
-from mpjax import _subclasses
+from mpjax import _frameworks, _subclasses
 from mpjax._dtypes import DType
+from mpjax._equinox import state
 from mpjax._rules import Carried, Path
 
 ADDRESS = "_mpjax_address"
@@ -36,6 +37,11 @@ def is_module(value: object) -> bool:
 
 def of(module: object) -> Standing | None:
     return _subclasses.tag_of(type(module)) if is_module(module) else None
+
+
+def is_whole(value: object) -> bool:
+    """Whether the arrays in it are not those of the module that holds it."""
+    return is_module(value) or state.is_state(value) or _frameworks.is_lent(value)
 
 
 def carried_by(module: object) -> Carried | None:

@@ -41,24 +41,24 @@ class _Recast:
         here, own = above.at(type(module), carried)
         assert here.policy is not None
         region.require_available(here.policy)
-        self.modules.append((here.path, type(module)))
-        tag = Standing(here.policy, own is None, carried, above.policy is None, _half(module, here))
+        is_batch_norm, found_before = isinstance(module, eqx.nn.BatchNorm), len(self.modules)
         old = tags.dynamic_fields(module)
-        if isinstance(module, eqx.nn.BatchNorm) and self._stores:
-            fields = map_leaves(_in_float32, old)
-        else:
-            fields = old
-        dtype = None if isinstance(module, eqx.nn.BatchNorm) else here.policy.param_dtype
+        fields = map_leaves(_in_float32, old) if is_batch_norm and self._stores else old
+        dtype = None if is_batch_norm else here.policy.param_dtype
         new = {name: self._tree(x, here.below((name,)), dtype) for name, x in fields.items()}
-        # A module without methods is data, and keeps its class.
-        cls = _subclass(type(module), tag) if carried or _methods(type(module)) else type(module)
-        address = tags.address_of(module)
-        if tags.of(module) and cls is type(module) and address and address.path == here.path:
-            placed = {}
-        else:
-            placed = {ADDRESS: Address(here.path)} if _subclasses.tag_of(cls) else {}
-        is_same = not placed and all(new[name] is old[name] for name in old)
-        return module if is_same else tags.changed(module, cls, {**new, **placed})
+        cls = type(module)
+        if carried or _methods(cls):  # or it is data, and keeps its class
+            is_root, half = above.policy is None, _half(module, here)
+            cls = _subclass(cls, Standing(here.policy, own is None, carried, is_root, half))
+            address = tags.address_of(module)
+            if cls is not type(module) or not address or address.path != here.path:
+                new[ADDRESS] = Address(here.path)
+        # A rule on mere data could change nothing but how it is stored.
+        stores_anew = above.policy is None or above.policy.param_dtype != here.policy.param_dtype
+        if _subclasses.tag_of(cls) or len(self.modules) > found_before or stores_anew:
+            self.modules.append((here.path, type(module)))
+        is_same = all(value is old.get(name, old) for name, value in new.items())
+        return module if is_same else tags.changed(module, cls, new)
 
     def _tree(self, tree: PyTree, here: InForce, dtype: DTypeLike | None) -> PyTree:
         found = jax.tree.leaves_with_path(tree, _is_whole)
@@ -70,13 +70,23 @@ class _Recast:
             return _stand_in.mapped(
                 leaf, lambda fn, own: self._tree(fn, here._replace(policy=own), own.param_dtype)
             )
+        if tags.is_module(leaf) and _is_bound_method(leaf):
+            owner = self.module(leaf.__self__, tags.carried_by(leaf.__self__), here)
+            return getattr(owner, leaf.__func__.__name__)
         if tags.is_module(leaf) and not state.is_state(leaf):
             return self.module(leaf, tags.carried_by(leaf), here)
         return stored_as(leaf, dtype) if self._stores and dtype is not None else leaf
 
 
 def _is_whole(value: object) -> bool:
-    return tags.is_module(value) or state.is_state(value) or type(value) is StandIn
+    return tags.is_whole(value) or type(value) is StandIn
+
+
+def _is_bound_method(module: eqx.Module) -> bool:
+    """Equinox's are modules, and would go on calling the method that no policy covers."""
+    function, owner = vars(module).get("__func__"), vars(module).get("__self__")
+    method = getattr(type(owner), getattr(function, "__name__", ""), None)
+    return tags.is_module(owner) and method is not None and method is function
 
 
 def _in_float32(leaf: object) -> object:
@@ -106,17 +116,42 @@ def _methods(cls: type) -> dict[str, Function]:
 
 
 def _subclass(cls: type, tag: Standing) -> type:
-    return _subclasses.subclass(cls, tag, _populate, namespace=_namespace)
+    return _subclasses.subclass(cls, tag, _populate, mixin=_Placed)
 
 
-def _namespace() -> dict[str, object]:
-    field = eqx.field(static=True, init=False, default=None)
-    return {"__annotations__": {ADDRESS: Address | None}, ADDRESS: field}
+@dataclasses.dataclass(init=False, repr=False, eq=False)
+class _Placed:
+    _mpjax_address: Address | None = eqx.field(static=True, init=False, default=None)  # noqa: RUF009
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        # A base may keep a register of its subclasses, or want arguments of them.
+        if _Placed not in cls.__bases__:
+            super().__init_subclass__(**kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        # Only to the model's own code, or jit's cache could take one for the other.
+        if methods.is_running() and not tags.of(other):
+            return _unwrapped(self) == other
+        return super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
 
-def _populate(cls: PyTree, base: PyTree) -> None:
+def _unwrapped(node: PyTree) -> object:
+    if not tags.is_module(node):
+        return node
+    fields = map_leaves(_unwrapped, tags.dynamic_fields(node), tags.is_whole)
+    plain = tags.changed(node, _subclasses.original(type(node)), fields)
+    vars(plain).pop(ADDRESS, None)
+    return plain
+
+
+def _populate(cls: PyTree, base: type) -> None:
     # The pytree keeps the address, but `repr` and `dataclasses` show the model's own fields alone.
-    cls.__dataclass_fields__ = base.__dataclass_fields__
+    cls.__dataclass_fields__ = {
+        f.name: f for f in cls.__dataclass_fields__.values() if f.name != ADDRESS
+    }
     cls.__check_init__ = _finish
     for name, method in _methods(base).items():
         if not hasattr(method, "mpjax_covers"):

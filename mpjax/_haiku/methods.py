@@ -1,8 +1,10 @@
 """Running the methods of Haiku modules under their policies, and what they read and store."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 
 import haiku as hk
@@ -12,12 +14,12 @@ import jmp
 
 from mpjax import _batchnorm, _rules
 from mpjax._boundary import region, widening
-from mpjax._compat import haiku_internals
+from mpjax._compat import haiku_internals, jax_internals
 from mpjax._context import TraceContext
 from mpjax._dtypes import PyTree, cast, widen
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._haiku.paths import Census, split
+from mpjax._haiku.paths import Census, below, split
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import Carried, Path, Rules, RuleSet
 from mpjax._trees import Args, Function, Kwargs, map_leaves
@@ -27,7 +29,6 @@ from mpjax._trees import Args, Function, Kwargs, map_leaves
 class _Level:
     """The innermost running module."""
 
-    census: Census = dataclasses.field(compare=False)
     policy: jmp.Policy | None = None
     rules: tuple[tuple[Rules, Path], ...] = ()  # each with the path of the transform that has them
     in_batch_norm: bool = False
@@ -35,23 +36,22 @@ class _Level:
 
     def descend(self, module: hk.Module) -> tuple["_Level", jmp.Policy | None]:
         """The level of a module, and the policy that begins on the way to it, if any."""
-        path, classes, begun = self.census.path_of(module, self.path), self.census.classes, None
+        census, begun = _census.get(), None
+        path, classes = census.path_of(module, self.path), census.classes
         # A submodule that is called directly inherits from the modules that made it.
         for step in (path[:end] for end in range(1, len(path) + 1)):
             if step in classes and self.path[: len(step)] != step:
-                sets = [RuleSet(rules, _below(root, step)) for rules, root in self.rules]
+                census.reached.add(step)
+                sets = [RuleSet(rules, below(root, step)) for rules, root in self.rules]
                 begun = regions.on_trial(step) or _rules.choose(sets, classes[step], None) or begun
         begun = self.policy and begun
         in_batch_norm = self.in_batch_norm or isinstance(module, hk.BatchNorm)
-        return _Level(self.census, begun or self.policy, self.rules, in_batch_norm, path), begun
+        return _Level(begun or self.policy, self.rules, in_batch_norm, path), begun
 
 
 # `None` while the hooks are not installed.
 _level = TraceContext[_Level | None](None)
-
-
-def _below(root: Path, path: Path) -> Path | None:
-    return path[len(root) :] if path[: len(root)] == root else None
+_census = contextvars.ContextVar[Census]("census")  # not in jit's key, which would keep its tracers
 
 
 @contextlib.contextmanager
@@ -60,27 +60,41 @@ def intercepting() -> Iterator[_Level]:
         yield _level.value
         return
     hooks = haiku_internals.hooks(create=_create, get=_get, get_state=_read, set_state=_write)
-    with _level(level := _Level(Census())), hk.intercept_methods(_intercept), hooks:
+    with _level(level := _Level()), _counting(Census()), hk.intercept_methods(_intercept), hooks:
         yield level
+
+
+@contextlib.contextmanager
+def _counting(census: Census) -> Iterator[Census]:
+    token = _census.set(census)
+    try:
+        yield census
+    finally:
+        _census.reset(token)
 
 
 @contextlib.contextmanager
 def carrying(carried: Carried, variables: list[Mapping[str, PyTree]] | None) -> Iterator[None]:
     """Goes around an `init`, or around an `apply` on parameters and perhaps state."""
-    with intercepting() as outer:
-        if haiku_internals.running_transform() is None:
-            outer = dataclasses.replace(outer, census=Census())
-        root = outer.census.prefix_for(variables[0] if variables else None, outer.path)
-        rules = (*outer.rules, (carried.rules, root)) if carried.rules else outer.rules
-        with _level(dataclasses.replace(outer, policy=carried.policy, rules=rules)):
+    is_outermost = haiku_internals.running_transform() is None
+    with intercepting() as outer, _counting(Census() if is_outermost else _census.get()) as census:
+        root = census.prefix_for(variables[0] if variables else None, outer.path)
+        own = ((carried.rules, root),) if carried.rules else ()
+        census.rules += own
+        with _level(dataclasses.replace(outer, policy=carried.policy, rules=outer.rules + own)):
             yield
-    found = ((_below(root, path), cls) for path, cls in outer.census.classes.items())
+    if is_outermost and variables is not None:
+        census.require_all_applied()
+    found = ((below(root, path), census.classes[path]) for path in census.reached)
     modules = {(path, cls) for path, cls in found if path}
-    # One `apply` need not run the whole model.
-    stored = (split(name) for tree in variables or () for name in tree or ())
-    modules |= {(path[:end], None) for path in stored for end in range(1, len(path) + 1)}
-    wanted = carried.rules if variables is None else _rules.patterns(carried.rules)
-    _rules.require_matched(wanted, "the transformed function", modules)
+    if variables is not None:
+        # One `apply` need not run the whole model. A name that begins with `~` is a method's.
+        stored = (split(name) for tree in variables for name in tree or ())
+        paths = {path[: n + 1] for path in stored for n, x in enumerate(path) if x[0] != "~"}
+        modules |= {(path, None) for path in paths}
+        _rules.require_matched(_rules.patterns(carried.rules), "the transformed function", modules)
+    elif census.classes:  # or it has no modules, or `jit` has answered from its cache
+        _rules.require_matched(carried.rules, "the transformed function", modules)
 
 
 def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodContext) -> object:
@@ -89,10 +103,10 @@ def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodC
     if context.method_name == "__init__" or not hasattr(module, "module_name"):
         result = run()
         if hasattr(module, "module_name"):
-            outer.census.path_of(module, outer.path)
+            _census.get().path_of(module, outer.path)
         return result
     if (name := haiku_internals.lifted_name(module)) is not None:
-        return outer.census.lift(name, outer.path, run)
+        return _census.get().lift(name, outer.path, run)
     level, begun = outer.descend(module)
     if level.path == outer.path:
         return run()
@@ -131,7 +145,17 @@ def _create(
 
 
 def _get(get: Function, value: object, context: hk.GetterContext) -> object:
-    return get(widening.read_parameters(value) if _governed() else value)
+    if not (level := _governed()):
+        return get(value)
+    module = context.module
+    if module and haiku_internals.is_name_scope(module) and level.descend(module)[1]:
+        warnings.warn(
+            f"mpjax found a rule for the name scope {module.module_name!r}. It reaches the modules "
+            "in that scope, but not the code that uses its own parameters. Put that in a module, "
+            "or under mpjax.autocast.",
+            stacklevel=jax_internals.user_stacklevel(),
+        )
+    return get(widening.read_parameters(value))
 
 
 def _read(get: Function, value: object, context: hk.GetterContext) -> object:

@@ -1,11 +1,13 @@
 """Giving a transformed Haiku function a policy."""
 
+import dataclasses
 import functools
 
 import haiku as hk
 import jax
 
 from mpjax._boundary import call, region, widening
+from mpjax._context import TraceContext
 from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
@@ -15,29 +17,42 @@ from mpjax._trees import Args, Function, Kwargs, map_leaves
 
 _WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
 TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
-_CARRIED = "mpjax_carried"
+_MARK = "mpjax_mark"
+# Those of the pairs that a running one was made from. Decorators may hide them, so they stay in it.
+_replaced = TraceContext(frozenset["_Mark"]())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Mark:
+    carried: Carried
+    replaces: frozenset["_Mark"]
 
 
 def with_policy(model: PyTree, carried: Carried) -> object:
     names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
-    init, apply = jax.tree.map(_without_policy, (model.init, model.apply))
+    earlier = filter(None, (getattr(fn, _MARK, None) for fn in jax.tree.leaves(model)))
+    mark = _Mark(carried, frozenset(each for old in earlier for each in (old, *old.replaces)))
     return type(model)(
-        _marked(_initialising(init, carried), init, carried),
-        jax.tree.map(lambda fn: _marked(_applying(fn, carried, names), fn, carried), apply),
+        _marked(_initialising(model.init, carried), model.init, mark),
+        jax.tree.map(lambda fn: _marked(_applying(fn, carried, names), fn, mark), model.apply),
     )
 
 
 def carried_by(model: object) -> Carried | None:
-    return getattr(getattr(model, "init", None), _CARRIED, None)
+    mark = getattr(getattr(model, "init", None), _MARK, None)
+    return mark and mark.carried
 
 
-def _marked(new: Function, original: Function, carried: Carried) -> Function:
-    setattr(functools.update_wrapper(new, original), _CARRIED, carried)
-    return new
+def _marked(converted: Function, original: Function, mark: _Mark) -> Function:
+    @functools.wraps(original)
+    def function(*args: object, **kwargs: object) -> object:
+        if mark in _replaced.value:
+            return original(*args, **kwargs)
+        with _replaced(_replaced.value | mark.replaces):
+            return converted(*args, **kwargs)
 
-
-def _without_policy(fn: PyTree) -> Function:
-    return fn.__wrapped__ if hasattr(fn, _CARRIED) else fn
+    setattr(function, _MARK, mark)
+    return function
 
 
 def _initialising(init: Function, carried: Carried) -> Function:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import pickle
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from support.helpers import (
     TOLERANCE,
     assert_identical,
@@ -301,3 +303,98 @@ def test_for_inference_keeps_the_rules():
     assert 1e-5 < relative_error(frozen(X), jax.vmap(Net())(X)) < TOLERANCE[BF16]
     kernels = [leaf.dtype.name for leaf in jax.tree.leaves(frozen) if leaf.squeeze().ndim == 2]
     assert sorted(kernels) == ["bfloat16"] * 4 + ["float32"]
+
+
+def test_a_wrapped_layer_has_its_signature():
+    layer = eqx.filter_jit(mpjax.autocast(Block(), BF16))
+    assert dtypes(layer) == ["bf16", "bf16"]
+
+
+def test_grad_keeps_a_number_beside_a_module_and_the_writes_to_an_nnx_object():
+    def fn(params):
+        return params["factor"] * loss(params["model"])
+
+    grads = mpjax.grad(fn, SCALER)({"model": Net(), "factor": 1.0})
+    assert relative_error(grads["factor"], loss(Net())) < 1e-6
+    norm = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    mpjax.grad(lambda block, norm: loss(block, norm(X)), SCALER)(Block(), norm)
+    assert (norm.mean[...] != 0).all()
+
+
+def test_an_nnx_layer_inside_keeps_its_statistics():
+    class Mixed(eqx.Module):
+        norm: nnx.BatchNorm
+
+        def __call__(self, x):
+            return self.norm(x)
+
+    model = mpjax.with_policy(Mixed(nnx.BatchNorm(8, rngs=nnx.Rngs(0))), "bfloat16")
+    model(X)
+    assert relative_error(model.norm.mean[...], 0.01 * X.mean(0)) < 1e-4
+
+
+def test_methods_that_are_no_plain_functions_are_covered():
+    class Partly(eqx.Module):
+        weight: jax.Array
+
+        def _scaled(self, factor, x):
+            return factor * x @ self.weight
+
+        __call__ = functools.partialmethod(_scaled, 2)
+
+    class Bound(eqx.Module):
+        encode: object
+
+        def __call__(self, x):
+            return self.encode(x)
+
+    assert dtypes(mpjax.with_policy(Partly(normal(1, 8, 8)), BF16)) == ["bf16"]
+    bound = Bound(Net().encode)
+    model = mpjax.with_policy(mpjax.with_policy(bound, BF16), BF16, rules={Net: FP16})
+    assert dtypes(model) == ["f16"] * 4
+
+
+def test_a_rule_on_mere_data_can_only_change_how_it_is_stored():
+    class Weights(eqx.Module):
+        weight: jax.Array
+
+    class Reading(eqx.Module):
+        weights: Weights
+
+        def __call__(self, x):
+            return x @ self.weights.weight
+
+    plain = Reading(Weights(normal(1, 8, 8)))
+    with pytest.raises(ValueError, match="matches no module"):
+        mpjax.with_policy(plain, BF16, rules={"weights": "float32"})
+    assert leaf_dtypes(mpjax.with_policy(plain, BF16, rules={"weights": "bf16"})) == {"bfloat16"}
+
+
+def test_a_method_that_returns_the_model_returns_it_as_stored():
+    class Shrinking(Block):
+        def shrunk(self):
+            return jax.tree.map(lambda x: x / 2, self)
+
+    assert leaf_dtypes(mpjax.with_policy(Shrinking(), "bfloat16").shrunk()) == {"bfloat16"}
+
+
+def test_the_model_still_knows_its_parts_and_a_register_stays_as_it_was():
+    register = {}
+
+    class Function(eqx.Module):
+        def __init_subclass__(cls, label):
+            register[label] = cls
+
+    class Negation(Function, label="negation"):
+        def __call__(self, x):
+            return -x
+
+    class Choosing(eqx.Module):
+        function: Function
+
+        def __call__(self, x):
+            return self.function(x) if self.function == Negation() else x
+
+    model = mpjax.with_policy(Choosing(Negation()), BF16)
+    assert_identical(model(X), -X)
+    assert register == {"negation": Negation} and model != Choosing(Negation())

@@ -1,5 +1,7 @@
 """Policies on transformed Haiku functions."""
 
+import functools
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -235,3 +237,56 @@ def test_for_inference_folds_a_batch_norm():
     assert [each.folded for each in frozen.batch_norms] == [True]
     for x in (X, X[:1]):
         assert 0 < relative_error(frozen(x), serve(weights, x)) < TOLERANCE[FP16]
+
+
+def test_wrapping_again_replaces_a_policy_that_a_decorator_hides():
+    first = mpjax.with_policy(hk.transform(net), FP16, rules={"head": "float32"})
+    hidden = hk.without_apply_rng(first)
+    doubled = functools.wraps(hidden.apply)(lambda *args: 2 * hidden.apply(*args))
+    model, params = mpjax.with_policy(hidden._replace(apply=doubled), BF16), first.init(KEY, X)
+    assert dtypes(model) == ["bf16"] * 5 and dtypes(hidden) == ["f16"] * 4 + ["f32"]
+    assert relative_error(model.apply(params, X), 2 * pure(net).apply(params, X)) < TOLERANCE[BF16]
+
+
+@pytest.mark.parametrize("lifts_first", [False, True])
+def test_lifts_that_cannot_be_told_apart_must_have_the_same_rules(lifts_first):
+    inner = hk.transform(lambda x: Block()(x))
+
+    def twice(x):
+        apply = jax.jit(lambda params, x: inner.apply(params, None, x))
+        lifts = (hk.lift(inner.init, name=name)(KEY, X) for name in "ab")
+        for params in list(lifts) if lifts_first else lifts:
+            x = apply(params, x)
+        return x
+
+    params = pure(twice).init(KEY, X)
+    with pytest.raises(ValueError, match="'a' and 'b' differently"):
+        mpjax.with_policy(pure(twice), BF16, rules={"a/block/up": FP16}).apply(params, X)
+    model = mpjax.with_policy(pure(twice), BF16, rules={"*/up": FP16})
+    assert dtypes_used(model.apply, params, X) == {"f16", "bf16"}
+
+
+def test_a_rule_that_could_do_nothing_is_reported():
+    class Transparent(hk.Module):
+        @hk.transparent
+        def __call__(self, x):
+            return x @ hk.get_parameter("w", [8, 8], init=jnp.ones)
+
+    def scoped(x):
+        with hk.name_scope("scope"):
+            return Transparent()(x)
+
+    with pytest.raises(ValueError, match="Transparent"):
+        mpjax.with_policy(pure(scoped), BF16, rules={Transparent: "float32"}).init(KEY, X)
+    with pytest.warns(UserWarning, match="name scope 'scope'"):
+        mpjax.with_policy(pure(scoped), BF16, rules={"scope": "float32"}).init(KEY, X)
+    with pytest.raises(ValueError, match="matches no module"):
+        mpjax.with_policy(pure(net), BF16, rules={"block/~": FP16}).apply(pure(net).init(KEY, X), X)
+
+
+def test_a_layer_stack_leaks_no_tracer_and_a_jitted_init_raises_no_alarm():
+    plain = pure(hk.layer_stack(2)(lambda x: Block()(x)))
+    model = mpjax.with_policy(plain._replace(init=jax.jit(plain.init)), BF16, rules={Block: FP16})
+    assert_identical(model.init(KEY, X), params := model.init(KEY, X))
+    with jax.checking_leaks():
+        assert dtypes_used(model.apply, params, X) == {"f16"}
