@@ -25,7 +25,6 @@ class Role(enum.Flag):
     BIASED = enum.auto()  # a per-channel offset: a second one is data, not a layer's bias
     SCALED = enum.auto()  # a factor that may be small, such as a step size
     EXACT = enum.auto()  # digits that rounding would lose: an input, or a sum of small steps
-    PROMOTED = enum.auto()  # an fp32 array that no layer casts, so by hand it would be fp32
     UNFIT = enum.auto()  # an input as it came, or a constant that fp16 cannot hold: a mask's fill
     WIDE = enum.auto()  # a result of an fp32 rule or island
     HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved

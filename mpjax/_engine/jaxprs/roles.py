@@ -1,7 +1,7 @@
 """Where each value comes from: a walk from the inputs forwards, through calls and loops.
 
-It follows what converting by hand would do. There a layer's result is half, and stays so until
-the model mixes an fp32 array into it. Such a value is `ROUNDED` here, and becomes `EXACT` then.
+A layer's result is `ROUNDED`. It becomes `EXACT` when the model mixes fp32 data into it, or adds a
+step that may be small. Only what the program computes counts, and never where it was written.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from jax.extend.core import JaxprEqn, Literal
 
-from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, treatments
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 _LARGEST_FLOAT16 = 65504
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
 _NOT_FROM_STATE = ~flags.FROM_STATE
-_NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.PROMOTED | Role.UNFIT | Role.WIDE
+_NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.UNFIT | Role.WIDE
 
 
 def lookup(graph: Graph, atom: Atom) -> Role:
@@ -135,8 +134,8 @@ def _contents(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     if region.wants_float32:
         return Role.EXACT | Role.WIDE
     if not held & _ACTIVE:
-        if Kind.PRODUCT in kind and _scales_a_statistic(eqn, roles):
-            return held | Role.SCALED | Role.PROMOTED
+        if Kind.PRODUCT in kind and _scales_a_statistic(roles):
+            return held | Role.SCALED
         return held if floats else Role.EXACT if any(roles) else Role.CONSTANT
     held &= ~Role.STATISTIC
     if region.origin is Origin.BATCHNORM:
@@ -157,7 +156,7 @@ def _of_sum(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
         return (main | other) & ~Role.SCALED | (Role.EXACT if has_steps else Role.CONSTANT)
     if Role.STATISTIC in other:
         return main
-    main |= other & (Role.WIDE | Role.UNFIT) | _promotion(eqn, other)
+    main |= other & (Role.WIDE | Role.UNFIT)
     may_be_bias = other.is_parameter or not graph.region(eqn).knows_parameters
     is_vector = equations.is_vector(term) and 1 < equations.size(term) < equations.size(
         eqn.outvars[0]
@@ -170,23 +169,29 @@ def _of_product(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     side = 0 if roles[0] & _ACTIVE else 1
     main, other = roles[side], roles[1 - side]
     if other & _ACTIVE:
-        # A gate, which may be nearly shut. The product is as coarse as its coarser factor.
+        # The product is as coarse as its coarser factor. A gate may be nearly shut, but a value
+        # that gates itself, as in SiLU, is no smaller than after any other activation function.
         gated = (main | other) & ~Role.EXACT | main & other & Role.EXACT
-        return gated | Role.SCALED if Role.PROMOTED in gated else gated
+        is_self_gated = _argument(graph, eqn.invars[0]) is _argument(graph, eqn.invars[1])
+        return gated if is_self_gated else gated | Role.SCALED
     if Role.STATISTIC in other:
-        return main & ~_NORMALISED_AWAY | other & (Role.SCALED | Role.PROMOTED)
+        return main & ~_NORMALISED_AWAY | other & Role.SCALED
     if graph.is_near_one(eqn.invars[1 - side]):
         return main
-    return main | Role.SCALED | other & Role.UNFIT | _promotion(eqn, other)
+    return main | Role.SCALED | other & Role.UNFIT
 
 
-def _scales_a_statistic(eqn: JaxprEqn, roles: list[Role]) -> bool:
-    """Whether it joins a norm's factor with one that is not a norm layer's own scale."""
-    statistics = [Role.STATISTIC in role for role in roles]
-    return sum(statistics) == 1 and bool(_promotion(eqn, roles[statistics.index(False)]))
+def _scales_a_statistic(roles: list[Role]) -> bool:
+    """Whether it joins a norm's factor with an array, such as a learned scale or a step size."""
+    others = [role for role in roles if Role.STATISTIC not in role]
+    return len(others) == 1 and bool(others[0].ancestry)
 
 
-def _promotion(eqn: JaxprEqn, operand: Role) -> Role:
-    """By hand, Flax's layers cast their own parameters to half. Nothing casts any other array."""
-    is_cast = not operand.ancestry or jax_internals.was_written_in(eqn, "flax")
-    return Role.CONSTANT if is_cast else Role.PROMOTED
+def _argument(graph: Graph, atom: Atom, depth: int = 8) -> Atom:
+    """The earliest value from which a few elementwise steps and constants alone make this one."""
+    eqn = graph.producer(atom)
+    if eqn is None or not depth or not kinds.is_a(eqn, Kind.ELEMENTWISE):
+        return atom
+    varying = {x for x in equations.variables(eqn.invars) if graph.constant(x) is None}
+    found = {_argument(graph, x, depth - 1) for x in varying}
+    return found.pop() if len(found) == 1 else atom

@@ -96,7 +96,7 @@ def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[A
 
 
 def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
-    """NNX passes a model that every turn shares as a carry."""
+    """A model that every turn shares may be passed as a carry."""
     if eqn.primitive.name != "scan":
         return []
     count, _ = jax_internals.scan_operand_counts(eqn)

@@ -157,6 +157,22 @@ def test_look_alikes_of_streams(policy, fn, args, reason):
     assert found and all(reason in str(each) for each in found)
 
 
+@pytest.mark.parametrize(
+    ("step", "is_stored"),
+    [
+        (lambda f: jax.nn.silu(f + KERNEL[0, :, :1, :1]), True),
+        (lambda f: jax.nn.gelu(f + KERNEL[0, :, :1, :1]), True),
+        (lambda f: f * jax.nn.sigmoid(f + KERNEL[0, :, :1, :1]), False),
+        (lambda f: f * jax.nn.sigmoid(conv(f, KERNEL)), False),
+    ],
+    ids=["silu", "gelu", "gate-with-a-bias", "gate"],
+)
+def test_a_gate_may_be_shut_but_an_activation_function_is_no_gate(step, is_stored):
+    fn = mpjax.autocast(lambda k, x: conv_stream(k, x, step), BF16)
+    found = outcomes("streams", fn, KERNEL, IMAGES)
+    assert found and any("small steps" in str(each) for each in found) != is_stored
+
+
 def test_inputs_statistics_and_totals_cross_a_loop_exactly():
     def fn(w, x, time):
         def turn(carry, _):
