@@ -137,7 +137,7 @@ def print_timed(args):
     print(f"On {device.device_kind}, at {size}, with {versions}.")
     print(f"Times are by the clock (median of {args.rounds}). Memory is the compiler's figure.")
     print("fp32 has JAX's default precision: TF32 from Ampere on, and one bf16 pass on a TPU.\n")
-    columns = [*COLUMNS, *["Gradient error"] * args.gradient_error]
+    columns = [*COLUMNS, "Gradient error"] if args.gradient_error else COLUMNS
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for model in args.models or TIMED_BY_DEFAULT:
         for row in rows(model, args, deadline):

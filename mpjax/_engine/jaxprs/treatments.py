@@ -1,4 +1,4 @@
-"""Deciding what becomes of each matmul. The engine, audit and inference all read this."""
+"""Deciding what becomes of each matmul. The engine, audit and inference all read the result."""
 
 from __future__ import annotations
 

@@ -65,8 +65,8 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     attention.key, attention.value = key, value
     layouts, (out,) = _layouts(attention, masks), found.result.eqn.outvars
     # A factor for each row joins the query before that is rounded.
-    halves = [attention.query, key, value][bool(masks.factors) :]
-    others = [*[attention.query] * bool(masks.factors), *masks.operands]
+    halves = [key, value] if masks.factors else [attention.query, key, value]
+    others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     avals = [equations.retyped(x.atom, attention.half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):

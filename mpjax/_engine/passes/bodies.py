@@ -8,7 +8,6 @@ are out of reach, the pass says why.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +52,7 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     return entered.replace(params={**entered.params, **rules}) if rules else entered
 
 
-def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[..., Any]:
+def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[..., object]:
     region, result_uses = graph.region(eqn), flags.union(map(graph.use, eqn.outvars), flags.OUTPUT)
     if name in jax_internals.BACKWARD_RULES:
         region, result_uses = region._replace(backward=True), flags.OUTPUT
@@ -64,19 +63,27 @@ def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[...,
     return functools.partial(rewrite, walk, place)
 
 
-def _rewrite_jaxpr_rule(walk: Walk, place: Place, rule: Callable[..., Any], *args: Any) -> Any:
+def _rewrite_jaxpr_rule(
+    walk: Walk,
+    place: Place,
+    rule: Callable[..., tuple[AnyJaxpr, *tuple[object, ...]]],
+    *args: object,
+) -> tuple[object, ...]:
     with walk.resume():
         jaxpr, *rest = rule(*args)
     return walk(jaxpr, place).jaxpr, *rest
 
 
-def _rewrite_python_rule(walk: Walk, place: Place, rule: Callable[..., Any], *args: Any) -> Any:
+def _rewrite_python_rule(
+    walk: Walk, place: Place, rule: Callable[..., object], *args: object
+) -> object:
     with walk.resume():
         traced = tracing.trace(lambda: rule(*map_leaves(_as_array, args)))
     return traced.result(jax_internals.evaluate(walk(traced.jaxpr, place).jaxpr))
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: object) -> object:
     """A residual that was a constant of the jaxpr comes back as a NumPy value."""
     is_constant = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
-    return jnp.asarray(leaf) if is_constant and leaf.dtype != jax.dtypes.float0 else leaf
+    has_values = getattr(leaf, "dtype", None) != jax.dtypes.float0
+    return jnp.asarray(leaf) if is_constant and has_values else leaf

@@ -16,31 +16,29 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import calls, equations, inlining, kinds
+from mpjax._engine.editor import Editor, Replacement
+from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.attention.masks import Masks, Triangle
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 
+_ENTERED = "cond", "jit", "scan", "while"
+
 
 def run(graph: Graph, edit: Editor) -> None:
     masks = Masks(graph)
     for eqn in graph.eqns:
-        is_entered = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in (
-            "cond",
-            "jit",
-            "scan",
-            "while",
-        )
+        is_entered = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in _ENTERED
         regions = calls.regions_in(graph.region(eqn), eqn)
         if not is_entered or not any(region.policy.fused_attention for region in regions):
             continue
         candidates = {n: eqn.invars[n] for n in _unchanging(eqn)}
         facts = {n: masks.fact(x) for n, x in candidates.items() if not graph.role(x).is_parameter}
         if known := {n: fact for n, fact in facts.items() if isinstance(fact, Triangle)}:
-            edit.replace(eqn).add(calls.map_bodies(eqn, functools.partial(_with_masks, eqn, known)))
+            with_masks = functools.partial(_with_masks, edit, eqn, known)
+            edit.replace(eqn).add(calls.map_bodies(eqn, with_masks))
 
 
 def _unchanging(eqn: JaxprEqn) -> list[int]:
@@ -51,24 +49,17 @@ def _unchanging(eqn: JaxprEqn) -> list[int]:
     return found + [n for n, _ in calls.unchanged_carries(eqn)]
 
 
-def _with_masks(call: JaxprEqn, known: dict[int, Triangle], body: Body) -> AnyJaxpr:
-    jaxpr = jax_internals.body_of(body.jaxpr)
-    site = call.replace(
-        primitive=lax.copy_p,
-        invars=[],
-        source_info=call.source_info.replace(name_stack=source_info_util.new_name_stack()),
-    )
-    made, renamed = list[JaxprEqn](), dict[Var, Atom]()
+def _with_masks(edit: Editor, call: JaxprEqn, known: dict[int, Triangle], body: Body) -> AnyJaxpr:
+    jaxpr, renamed = jax_internals.body_of(body.jaxpr), dict[Var, Atom]()
+    inside = call.source_info.replace(name_stack=source_info_util.new_name_stack())
+    new = Replacement(edit.graph, call.replace(primitive=lax.copy_p, source_info=inside), (), ())
     for var, operand in zip(jaxpr.invars, body.operands or (), strict=False):
         if operand in known:
             build = functools.partial(_built, known[operand], equations.aval(var))
-            with call.ctx.manager:
-                eqns, (mask,) = inlining.expand(
-                    site, jax_internals.trace_on_types(build, [], jaxpr)
-                )
-            if isinstance(mask, Var) and mask.aval.str_short() == var.aval.str_short():
-                made, renamed[var] = made + eqns, mask
-    eqns = [*made, *(equations.substituted(eqn, renamed) for eqn in jaxpr.eqns)]
+            (mask,) = new.splice(edit.trace(build, [], call), [])
+            if mask.aval.str_short() == var.aval.str_short():
+                renamed[var] = mask
+    eqns = [*new.eqns, *(equations.substituted(eqn, renamed) for eqn in jaxpr.eqns)]
     return jax_internals.with_body(body.jaxpr, jaxpr.replace(eqns=eqns))
 
 

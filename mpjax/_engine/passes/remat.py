@@ -10,7 +10,6 @@ results, for the most part. The forward pass computes the same values.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive, Var
 
@@ -148,5 +147,5 @@ def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: boo
     return whole.replace(params={**whole.params, "jaxpr": guarded})
 
 
-def _is_reduction(primitive: Primitive, *_: Any, **__: Any) -> bool:
+def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:
     return Kind.REDUCTION in kinds.KINDS.get(primitive.name, Kind.UNKNOWN)

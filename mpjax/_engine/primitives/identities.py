@@ -1,7 +1,6 @@
 """Identities that matter only in the backward pass."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax import Array, lax
@@ -12,8 +11,8 @@ from mpjax._engine.primitives.define import as_stored, batch_in_front, define, t
 
 
 def _raise_in_recomputation(
-    _policy: Any, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
-) -> Any:
+    _policy: object, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
     raised = eqn.replace(params={"raised": True})
     residuals = [] if present[0] else [x for x in eqn.invars if isinstance(x, Var)]
     return (None if unknown[0] else eqn), raised, list(unknown), [True], residuals
@@ -37,7 +36,9 @@ ad.deflinear2(half_cotangent_p, lambda cotangent, _, half: [as_stored(to(cotange
 batching.defvectorized(half_cotangent_p)
 
 
-def _with_tangent_jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
+def _with_tangent_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]
+) -> tuple[Array, Array | ad.Zero]:
     value, wide = with_tangent_p.bind(*primals), tangents[1]
     if isinstance(wide, ad.Zero):
         return value, ad.Zero(jax.typeof(value).to_tangent_aval())

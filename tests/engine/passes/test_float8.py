@@ -160,7 +160,7 @@ def gradient_of(model):
     ("block", "options"),
     [
         (Block, ""),
-        (Block, ",activations=half" + ",attention=fused" * (DEVICE.platform != "tpu")),
+        (Block, ",activations=half" + ("" if DEVICE.platform == "tpu" else ",attention=fused")),
         (SCANNED, ""),
         (functools.partial(Block, jnp.bfloat16), ""),
         (functools.partial(Block, jnp.bfloat16), ",params=keep"),
@@ -328,7 +328,7 @@ def test_a_device_without_fp8_is_named_once(platform, kind, is_told, runs_in_flo
         warnings.simplefilter("always")
         for rows in (8, 16):
             assert bool(products(mpjax.autocast(layer, FP8), X[:rows], W)) == runs_in_float8
-    assert [kind in str(each.message) for each in caught] == [True] * is_told
+    assert [kind in str(each.message) for each in caught] == ([True] if is_told else [])
 
 
 def loss(w, x):

@@ -62,7 +62,7 @@ def forms(fn, *args):
 def cases(names, variants, also_quick):
     """Each name in the first variant, and in the others when it is asked for or exhaustive."""
     for name, (index, (label, variant)) in itertools.product(names, enumerate(variants.items())):
-        marks = [pytest.mark.exhaustive] * bool(index and not re.search(also_quick, name))
+        marks = [pytest.mark.exhaustive] if index and not re.search(also_quick, name) else []
         yield pytest.param(name, variant, id=f"{name}-{label}", marks=marks)
 
 

@@ -44,7 +44,7 @@ import mpjax
     ids=["read-in-fp32", "another-floor", "of-an-input", "in-an-island", "many-repeats"],
 )
 def test_look_alikes_of_selections(fn, reason):
-    assert outcomes("selections", mpjax.autocast(fn, BF16), W, X) == [reason] * bool(reason)
+    assert outcomes("selections", mpjax.autocast(fn, BF16), W, X) == ([reason] if reason else [])
 
 
 @pytest.mark.parametrize("axis", [0, 2])
