@@ -9,18 +9,23 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, DType
+from mpjax._engine.environment import Environment, evaluate
 from mpjax._engine.primitives import half_matmul
+from mpjax._engine.primitives.identities import remat_barrier_p
+
+Numbered: TypeAlias = dict[int, Array]  # by the index of a product or an operand
+Turn: TypeAlias = tuple[list[Array], tuple[list[Array], Numbered]]
 
 
 class Product(NamedTuple):
@@ -30,7 +35,7 @@ class Product(NamedTuple):
 
     @property
     def half(self) -> DType:
-        return _type_of(self.eqn.invars[2]).dtype
+        return cast(ShapedArray, self.eqn.invars[2].aval).dtype
 
     def in_every_turn(self, weight: Array, others: Array) -> Array:
         def in_one_turn(other: Array) -> Array:
@@ -52,25 +57,23 @@ class Recurrence:
 
     @jax_internals.transparent_higher_order_primitives()
     def __call__(self, *operands: Array) -> list[Array]:
-        values = dict(zip(self._body.invars, operands, strict=True))
-        for eqn in self.hoisted:
-            results = jax_internals.apply_equation(eqn, _read(values, eqn.invars))
-            values.update(zip(eqn.outvars, results, strict=True))
+        values = Environment(self._body.invars, operands)
+        values.run(self.hoisted)
 
         @jax.custom_jvp
         def recurrence(weights: list[Array], inputs: list[Array]) -> list[Array]:
             return self._loop(weights, inputs, inputs, {})[0]
 
         recurrence.defjvp(self._jvp, symbolic_zeros=True)
-        weights = _read(values, [each.eqn.invars[each.side] for each in self.products])
-        return recurrence(weights, _read(values, self._inputs))
+        weights = values.read(each.eqn.invars[each.side] for each in self.products)
+        return recurrence(weights, values.read(self._inputs))
 
     @property
-    def _body(self) -> Any:
+    def _body(self) -> Jaxpr:
         return jax_internals.body_of(self.scan.params["jaxpr"])
 
     @property
-    def _inputs(self) -> list[Any]:
+    def _inputs(self) -> list[Var]:
         return [*self._body.invars, *(var for eqn in self.hoisted for var in eqn.outvars)]
 
     @jax_internals.transparent_higher_order_primitives()
@@ -79,44 +82,49 @@ class Recurrence:
         weights: Sequence[Array],
         unperturbed: Sequence[Array],
         inputs: Sequence[Array],
-        offsets: dict[int, Array],
-    ) -> tuple[list[Array], dict[int, Array]]:
+        offsets: Numbered,
+    ) -> tuple[list[Array], Numbered]:
         """The scan's results, and each turn's other operand of the products with an offset."""
         consts, carried = jax_internals.scan_operand_counts(self.scan)
         first_scanned, count = consts + carried, len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
         copies = [w.astype(each.half) for w, each in zip(weights, self.products, strict=True)]
+        recomputes = bool(offsets) and self.recomputes
 
-        def turn(carry: list[Array], sliced: Any) -> Any:
-            xs, given, offset = sliced
-            known = *inputs[:consts], *carry, *xs, *inputs[count:]
-            values, others = dict(zip(self._inputs, known, strict=True)), {}
-            for eqn in (eqn for eqn in self._body.eqns if eqn not in hoisted):
-                operands = _read(values, eqn.invars)
-                if (n := numbers.get(eqn)) is not None:
-                    side, scanned = self.products[n][1:]
-                    operands[side], operands[side + 2] = weights[n], copies[n]
-                    if scanned is not None:
-                        operands[1 - side] = operands[3 - side] = given[scanned]
-                    elif n in offset:
-                        others[n] = operands[3 - side]
+        def turn(carry: list[Array], sliced: tuple[list[Array], Numbered, Numbered]) -> Turn:
+            (xs, given, offset), others = sliced, {}
+
+            def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+                if (n := numbers.get(eqn)) is None:
+                    return (_inlined if recomputes else jax_internals.apply_equation)(eqn, operands)
+                side, scanned = self.products[n][1:]
+                operands[side], operands[side + 2] = weights[n], copies[n]
+                if scanned is not None:
+                    operands[1 - side] = operands[3 - side] = given[scanned]
+                elif n in offset:
+                    others[n] = operands[3 - side]
                 results = jax_internals.apply_equation(eqn, operands)
-                results = [_plus_zeros(results[0], offset[n])] if n in offset else results
-                values.update(zip(eqn.outvars, results, strict=True))
-            outputs = _read(values, self._body.outvars)
+                return [_plus_zeros(results[0], offset[n])] if n in offset else results
+
+            values = Environment(self._inputs, (*inputs[:consts], *carry, *xs, *inputs[count:]))
+            values.run((eqn for eqn in self._body.eqns if eqn not in hoisted), apply)
+            outputs = values.read(self._body.outvars)
             return outputs[:carried], (outputs[carried:], others)
 
         given = {p.scanned: unperturbed[p.scanned] for p in self.products if p.scanned is not None}
-        carry, (ys, others) = lax.scan(
-            jax.checkpoint(turn, prevent_cse=False) if offsets and self.recomputes else turn,
+        scanned: Turn = lax.scan(
+            jax.checkpoint(turn, prevent_cse=False) if recomputes else turn,
             list(inputs[consts:first_scanned]),
             (list(inputs[first_scanned:count]), given, offsets),
             **{name: self.scan.params[name] for name in ("length", "reverse", "unroll")},
         )
+        carry, (ys, others) = scanned
         return [*carry, *ys], others
 
-    def _jvp(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    def _jvp(
+        self, primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
+    ) -> tuple[list[Array], list[Array]]:
         weights, inputs = primals
         weight_changes, changes = (
             {n: tangent for n, tangent in enumerate(group) if not isinstance(tangent, SymbolicZero)}
@@ -125,11 +133,11 @@ class Recurrence:
         zeros = {
             n: jnp.zeros((self.scan.params["length"], *out.shape), out.dtype)
             for n, each in enumerate(self.products)
-            for out in [_type_of(each.eqn.outvars[0])]
+            for out in [cast(ShapedArray, each.eqn.outvars[0].aval)]
             if n in weight_changes or each.scanned in changes
         }
 
-        def perturbed(moving: dict[int, Array], offsets: dict[int, Array]) -> Any:
+        def perturbed(moving: Numbered, offsets: Numbered) -> tuple[list[Array], Numbered]:
             moved = [moving.get(n, value) for n, value in enumerate(inputs)]
             return self._loop(weights, inputs, moved, offsets)
 
@@ -158,9 +166,9 @@ def _plus_zeros(value: Array, _zeros: Array) -> Array:
 _plus_zeros.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
-def _type_of(atom: Any) -> ShapedArray:
-    return atom.aval
-
-
-def _read(values: dict[Any, Array], atoms: Sequence[Any]) -> list[Any]:
-    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+def _inlined(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+    """In a turn that runs again whole, checkpoints save nothing and barriers split kernels."""
+    if eqn.primitive is primitives.remat_p:
+        return evaluate(eqn.params["jaxpr"], operands, _inlined)
+    is_barrier = eqn.primitive is remat_barrier_p
+    return operands if is_barrier else jax_internals.apply_equation(eqn, operands)

@@ -88,6 +88,14 @@ def test_a_cell_saves_only_its_inputs():
         assert copies() > 7
 
 
+def test_a_cell_that_runs_again_has_no_barriers():
+    """They would keep XLA from fusing the slices of its merged matmuls."""
+    cell = nn.RNN(nn.GRUCell(16))
+    apply, variables = mpjax.with_policy(cell, BF16).apply, cell.init(KEY, SEQUENCE)
+    step = jax.jit(jax.grad(lambda v: apply(v, SEQUENCE).sum())).trace(variables)
+    assert "optimization_barrier" not in step.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def printing(w, xs):
     return lax.scan(lambda h, x: (jax.debug.print("") or jnp.tanh(h @ w[2] + x), None), xs[0], xs)[
         0
