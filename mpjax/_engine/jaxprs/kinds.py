@@ -44,7 +44,7 @@ _TABLE = {
     """,
     K.LAYOUT | K.PINNED: "dynamic_slice dynamic_update_slice gather name reshard with_tangent",
     K.ELEMENTWISE: """
-        abs and ceil complex eq floor ge gt integer_pow is_finite le lt ne not
+        abs and ceil complex eq floor ge gt integer_pow is_finite le lt ne normalise not
         one_minus_square or rem round sign square xor
     """,
     K.ELEMENTWISE | K.LINEAR: """
