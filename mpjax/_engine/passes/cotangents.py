@@ -4,26 +4,32 @@
     h = gelu z        ->    h = gelu z
 
 Both the bias's sum and the matmul's transpose read that cotangent, so XLA would store it in fp32.
+If the bias ends a norm, that becomes one `normalise`, which sums the cotangent as it is made.
 """
 
+from jax import lax
 from jax.extend.core import JaxprEqn
 
+from mpjax._compat import jax_internals
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, kinds, storage
+from mpjax._engine.jaxprs import equations, kinds, patterns, storage
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.patterns import Op
 from mpjax._engine.primitives.identities import half_cotangent_p
+from mpjax._engine.primitives.normalise import normalise_p
 
 _MOST_STEPS = 32  # of an activation function
+_NORM = Op("add", Op("mul", Op("sub", "x", "mean"), "factor"), "bias")
 
 
 def run(graph: Graph, edit: Editor) -> None:
     if graph.place.in_derivative_rule or graph.place.is_eager:
         return
     for eqn in graph.eqns:
-        if not _adds_bias(graph, eqn):
+        if not _ends_a_layer(graph, eqn):
             continue
         (out,) = eqn.outvars
         steps = _function_after(graph, out)
@@ -36,18 +42,46 @@ def run(graph: Graph, edit: Editor) -> None:
         elif not (follows_matmul or all(kinds.is_a(step, Kind.BOUNDED) for step in costly)):
             edit.note(eqn, "the function's derivative is not bounded")
         else:
-            new, half = edit.replace(eqn), graph.region(costly[0]).compute
-            new.add(eqn.replace(outvars=[biased := new.like(out)]))
+            absorbed, norm = _norm(graph, out)
+            new, half = edit.replace(eqn, absorbs=absorbed), graph.region(costly[0]).compute
+            made = equations.beside(eqn, normalise_p, norm) if norm else eqn
+            new.add(made.replace(outvars=[biased := new.like(out)]))
             new.emit(half_cotangent_p, [biased], out, half=half)
 
 
-def _adds_bias(graph: Graph, eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "add":
+def _norm(graph: Graph, out: Atom) -> tuple[list[JaxprEqn], list[Atom]]:
+    """The steps and operands of a norm that ends here, if all its sums are over the same axes."""
+    found = patterns.match(graph, out, _NORM)
+    if found is None or jax_internals.has_typed_sharding(out.aval):
+        return [], []
+    operands = [found[name] for name in ("x", "mean", "factor", "bias")]
+    whole, mean, factor, bias = shapes = [equations.shape(x) for x in operands]
+    fits = (
+        operands[0].aval == out.aval
+        and all(map(equations.is_float32, operands))
+        and len(set(map(len, shapes))) == 1
+        and lax.broadcast_shapes(mean, factor, bias) == factor != whole
+    )
+    return (found["steps"], operands) if fits else ([], [])
+
+
+def _is_spread(eqn: JaxprEqn | None) -> bool:
+    """Whether it applies a bias or a scale."""
+    if eqn is None or not kinds.is_a(eqn, Kind.SUM | Kind.PRODUCT):
         return False
-    (value, bias), role = eqn.invars, graph.role(eqn.outvars[0])
+    return equations.size(eqn.invars[0]) > equations.size(eqn.invars[1]) > 1
+
+
+def _ends_a_layer(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether it adds a bias, or is the last step of a norm that has none."""
+    if eqn.primitive.name not in ("add", "mul"):
+        return False
+    (value, other), (out,) = eqn.invars, eqn.outvars
+    role = graph.role(out)
+    is_norm = Role.STATISTIC in graph.role(other) and not any(map(_is_spread, graph.readers(out)))
     return (
         storage.is_activation(value, graph.role(value))
-        and equations.size(value) > equations.size(bias) > 1
+        and (_is_spread(eqn) if eqn.primitive.name == "add" else is_norm)
         and Role.ROUNDED in role
         and not role & (Role.WIDE | Role.EXACT)
         and not graph.region(eqn).wants_float32

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 from jax import Array, lax
 from jax.core import ShapedArray
@@ -11,6 +11,8 @@ from jax.interpreters import ad
 
 from mpjax._dtypes import DType
 from mpjax._engine.primitives.define import batch_in_front, define, pinned, to
+
+Operand: TypeAlias = Array | ad.UndefinedPrimal
 
 
 def _sum(platform: str, *terms: Array, half: DType) -> Array:
@@ -24,18 +26,28 @@ def _abstract_eval(first: ShapedArray, *_: ShapedArray, half: DType) -> ShapedAr
     return first.update(dtype=half, weak_type=False)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, half: DType) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, half: DType
+) -> tuple[Array, Array]:
     first, *others = tangents
     terms = [ad.instantiate_zeros(first), *(t for t in others if not isinstance(t, ad.Zero))]
     return half_sum_p.bind(*primals, half=half), pinned(to(functools.reduce(lax.add, terms), half))
 
 
-def _transpose(cotangent: Any, *terms: Any, half: DType) -> list[Any]:
-    def gradient(aval: ShapedArray) -> Array:
-        spread = [n for n, size in enumerate(aval.shape) if size == 1]
-        return to(ad.instantiate_zeros(cotangent), aval.dtype).sum(spread, keepdims=True)
+def summed_to(aval: ShapedArray, value: Array) -> Array:
+    return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
 
-    return [gradient(term.aval) if ad.is_undefined_primal(term) else None for term in terms]
+
+def gradients(operands: Sequence[Operand], values: Sequence[Array]) -> list[Array | None]:
+    """For each operand that is transposed, its value summed over the axes that it is spread on."""
+    return [
+        summed_to(x.aval, to(value, x.aval.dtype)) if isinstance(x, ad.UndefinedPrimal) else None
+        for x, value in zip(operands, values, strict=True)
+    ]
+
+
+def _transpose(cotangent: Array | ad.Zero, *terms: Operand, half: DType) -> list[Array | None]:
+    return gradients(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
 
 
 # fp32 terms of one rank, of which the first has the result's shape -> their sum in half

@@ -21,6 +21,7 @@ from mpjax._engine.primitives.half_max_pool import half_max_pool_p
 from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
+from mpjax._engine.primitives.normalise import normalise_p
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
 from support.conformance.transformations import Program, grid
@@ -172,6 +173,12 @@ CASES = {
         [X, grid(1, 1, 7), grid(2, 4, 7)],
         ([0, 1, 2],),
         FLOAT16,
+    ),
+    "norm": Case(
+        normalise_p.bind,
+        lambda x, mean, factor, bias: (x - mean) * factor + bias,
+        [grid(0, 2, 4, 7), grid(1, 2, 1, 1), grid(2, 2, 1, 7), grid(3, 1, 1, 7)],
+        ([0, 1, 3], [2, 3]),
     ),
     "relu": Case(relu_p.bind, jax.nn.relu, [X - 0.25]),
     "scale": Case(functools.partial(scale_p.bind, factor=0.3), lambda x: 0.3 * x, [X], ([0],)),

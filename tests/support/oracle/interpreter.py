@@ -52,6 +52,10 @@ def _equation(eqn, operands, rounding, effects):
         return run(params.get("call_jaxpr") or params["jaxpr"], operands)
     if name == "cond":
         return run(params["branches"][int(operands[0])], operands[1:])
+    if name == "platform_index":  # as a test may pretend that the default back end is another
+        own = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+        fitting = (n for n, names in enumerate(params["platforms"]) if not names or own in names)
+        return [np.asarray(next(fitting), np.int32)]
     if name == "scan":
         return _scan(params, operands, run)
     if name in _CALLBACKS and not eqn.outvars:
