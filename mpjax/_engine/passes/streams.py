@@ -54,8 +54,19 @@ def find(graph: Graph) -> Iterator[Stream]:
         if len(readers) < 2 or not storage.is_activation(out, role) or uses.half_that_all_read(use):
             continue
         waits = any(r and not graph.treatment(r) and depths[r] > depths[eqn] for r in readers)
-        if waits or (out in normalised and _joins_activations(graph, eqn)):
-            yield Stream(eqn, *rounding.storing(graph, eqn, out))
+        scaled = _scaled_sum(graph, eqn)
+        if waits or (out in normalised and _joins_activations(graph, scaled or eqn)):
+            yield (stream := Stream(eqn, *rounding.storing(graph, eqn, out)))
+            if scaled and not stream.obstacle:
+                yield Stream(scaled, *rounding.storing(graph, scaled, scaled.outvars[0]))
+
+
+def _scaled_sum(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:
+    """The sum in `(x + y) / sqrt(2)`, if it is free to store because a matmul's kernel makes it."""
+    if not kinds.is_a(eqn, Kind.PRODUCT) or not graph.is_near_one(eqn.invars[1]):
+        return None
+    made = graph.producer(eqn.invars[0]) if graph.readers(eqn.invars[0]) == [eqn] else None
+    return made if made and _epilogue(graph, made, graph.region(made)) else None
 
 
 def _depths(graph: Graph) -> dict[JaxprEqn, int]:
@@ -85,12 +96,9 @@ def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
-    (out,), half, sums = eqn.outvars, region.compute, _sums(graph, eqn)
-    inner = equations.producers(sums)
-    terms = _terms(eqn, inner) if sums else []
-    terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
-    if region.policy.half_activations and terms and _is_epilogue(graph, terms, out):
-        new = edit.replace(eqn, absorbs=sums)
+    (out,), half = eqn.outvars, region.compute
+    if terms := _epilogue(graph, eqn, region):
+        new = edit.replace(eqn, absorbs=_sums(graph, eqn))
         new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
         return
     new = edit.replace(eqn)
@@ -121,12 +129,13 @@ def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
     ]
 
 
-def _is_epilogue(graph: Graph, terms: list[Atom], out: Var) -> bool:
-    """Whether the first term is a matmul's result, whose kernel could add the others."""
+def _epilogue(graph: Graph, eqn: JaxprEqn, region: Region) -> list[Atom]:
+    """The terms of a sum, if the first is a matmul's result, whose kernel may add the others."""
+    if not region.policy.half_activations or not (sums := _sums(graph, eqn)):
+        return []
+    (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
+    terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
     treatment = graph.treatment(graph.producer(terms[0]))
-    return (
-        treatment is not None
-        and treatment.half is not None
-        and terms[0].aval == out.aval
-        and all(len(equations.shape(term)) == len(equations.shape(out)) for term in terms)
-    )
+    has_one_rank = all(len(equations.shape(term)) == len(equations.shape(out)) for term in terms)
+    fits = treatment and treatment.half is not None and terms[0].aval == out.aval and has_one_rank
+    return terms if fits else []

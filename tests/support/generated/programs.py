@@ -31,7 +31,7 @@ PASSES = [run.__module__.rpartition(".")[2] for run in pipeline.PASSES]
 SHAPES = [(8, 8, 8, 8), (3, 5, 6, 8), (3, 5, 6, 8)]
 # Each option with how often it is drawn, and the steps in which it has an effect.
 OPTIONS = {
-    "activations=half": (0.35, [steps.stream, steps.stacked_scan]),
+    "activations=half": (0.35, [steps.stream, steps.stacked_scan, steps.scaled_stream]),
     "attention=fused": (0.4, attention_steps.STEPS),
     "compute=float8": (0.1, [steps.wide]),
     "params=keep": (0.15, [steps.often_read, steps.recurrent_scan, steps.dense, steps.norm]),
@@ -123,7 +123,9 @@ class Program:
     def check(self, reference, **options):
         """Returns the largest error as a share of the error allowed, and the passes that fired."""
         has_island = any(step is steps.island for step, *_ in self.plan)
-        also = ["f32"] * has_island + ["f8E4M3FN", "f8E5M2"] * ("compute=float8" in self.options)
+        also = ["f32"] if has_island else []
+        if "compute=float8" in self.options:
+            also += ["f8E4M3FN", "f8E5M2"]
         with _watching_passes() as fired, warnings.catch_warnings():
             warnings.filterwarnings("error", "mpjax found")
             warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fp8")

@@ -140,6 +140,30 @@ def norm(draw, x, y):
     return _normalised(draw, project(draw, x))
 
 
+def activated_norm(draw, x, y):
+    """A norm whose scale joins its statistic, as a library's does, before an activation."""
+    x, features = project(draw, x), x.shape[-1]
+    axes = draw.choice(1, 1, (0, 1), (1, 2), 2, label="axes")
+    mean = x.mean(axes, keepdims=True)
+    mean = lax.stop_gradient(mean) if draw.flag("fixed-mean") else mean
+    factor = lax.rsqrt(((x - mean) ** 2).mean(axes, keepdims=True) + 0.1)
+    factor = multiply(draw, factor, draw.fixed(1 + 0.2 * draw.numbers.randn(1, 1, features)))
+    if draw.choice("affine", "affine", "affine", "scaled") == "scaled":
+        return activate(draw, multiply(draw, x, factor))
+    shape = draw.choice((features,), (features,), x.shape[1:], label="bias")
+    centred = draw.joint(x - draw.joint(mean, "mean"), "centred")
+    return activate(draw, add(draw, multiply(draw, centred, factor), draw.weight(shape, 0.5)))
+
+
+def scaled_stream(draw, x, y):
+    for _ in range(2):
+        layer = _convolve if draw.flag("convolved") else project
+        branch = add(draw, layer(draw, jnp.tanh(x)), draw.weight(x.shape[-1:], 0.5))
+        x = add(draw, x, branch)
+        x = x / 2**0.5 if draw.flag("divided") else multiply(draw, x, 0.5**0.5)
+    return x
+
+
 def _block(draw, x, w):
     branch = project(draw, activate(draw, _normalised(draw, x) if draw.flag("norm") else x), w)
     shapes = {"scalar": (), "per-example": (len(x), 1, 1), "per-channel": x.shape[-1:]}
@@ -171,8 +195,10 @@ def recurrent_scan(draw, x, y):
     @draw.closed
     def cell(h, x):
         new = jnp.tanh(add(draw, project(draw, h, w), x))
-        h = add(draw, h, 0.25 * (new - h)) if draw.flag("leaky") else new
-        return h, h
+        if draw.flag("leaky"):
+            rate = jax.nn.sigmoid(project(draw, x, w)) if draw.flag("gated") else 0.25
+            new = add(draw, h, rate * (new - h))
+        return new, new
 
     states = lax.scan(cell, y[:, 0], x.swapaxes(0, 1), reverse=draw.flag("reverse"))[1]
     return states.swapaxes(0, 1)
@@ -204,9 +230,8 @@ def often_read(draw, x, y):
     """A weight whose gradient is a sum of more like terms than half precision can add."""
     table, count = draw.weight((2, x.shape[-1]), 1.0), 4096 if draw.setting.sums_in_float32 else 16
     # Before a second derivative, JAX hoists the weight out of the loop, and then sums it in half.
-    match draw.choice(
-        "gathered", "taken", *["scanned", "carried"] * (draw.setting.derivatives < 2)
-    ):
+    loops = ["scanned", "carried"] if draw.setting.derivatives < 2 else []
+    match draw.choice("gathered", "taken", *loops):
         case "gathered":
             rows = table[np.arange(count) % 2]
         case "taken":
@@ -223,7 +248,7 @@ STEPS = [
     *(dense, gated, convolution, relu, relu, max_pool, norm, stream, stream, fp32_arithmetic),
     *(softmax_on_any_axis, stacked_scan, island, often_read),
     *[recurrent_scan] * 4,
-    global_max_pool,
+    *(global_max_pool, activated_norm, activated_norm, scaled_stream),
 ]
 
 
