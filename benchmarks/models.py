@@ -194,6 +194,27 @@ class UNet(nn.Module):
         return nn.Dense(1000, dtype=self.dtype)(act(x).mean((1, 2)))
 
 
+class Decoder(nn.Module):
+    """An image decoder, whose residual sums are scaled to keep their variance."""
+
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x):
+        def conv(x, n):
+            return nn.Conv(n, (3, 3), dtype=self.dtype)(x)
+
+        def act(x):
+            return nn.silu(nn.GroupNorm(16, dtype=self.dtype)(x))
+
+        for stage, n in enumerate((256, 128, 64)):
+            x = conv(x.repeat(2, 1).repeat(2, 2) if stage else x, n)
+            for _ in range(2):
+                y = conv(act(conv(act(x), n)), n)
+                x = (x + y) * 0.5**0.5
+        return nn.Dense(1000, dtype=self.dtype)(act(x).mean((1, 2)))
+
+
 class LSTM(nn.Module):
     dtype: Any = None
 
@@ -202,4 +223,16 @@ class LSTM(nn.Module):
         x = nn.Embed(4096, 1024, dtype=self.dtype)(tokens)
         carry = (jnp.zeros((len(x), 1024), x.dtype),) * 2
         x = nn.RNN(nn.OptimizedLSTMCell(1024, dtype=self.dtype))(x, initial_carry=carry)
+        return nn.Dense(4096, dtype=self.dtype)(x)
+
+
+class GRU(nn.Module):
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(4096, 512, dtype=self.dtype)(tokens)
+        start = jnp.zeros((len(x), 512), x.dtype)
+        for _ in range(2):
+            x = nn.RNN(nn.GRUCell(512, dtype=self.dtype))(x, initial_carry=start)
         return nn.Dense(4096, dtype=self.dtype)(x)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import nnx_models
 from flax import nnx
-from models import GPT, LSTM, DeepLlama, Llama, ResNet, UNet, ViT
+from models import GPT, GRU, LSTM, Decoder, DeepLlama, Llama, ResNet, UNet, ViT
 
 
 def on_tokens(model, size, *shape):
@@ -41,9 +41,11 @@ MODELS = {
         on_images(ResNet, ((1, 1, 1), 32), 8, 64),
     ),
     "unet": (on_images(UNet, (), 32, 64), on_images(UNet, (), 2, 32)),
+    "decoder": (on_images(Decoder, (), 32, 32), on_images(Decoder, (), 2, 8)),
     "lstm": (on_tokens(LSTM, (), 256, 70), on_tokens(LSTM, (), 16, 12)),
+    "gru": (on_tokens(GRU, (), 512, 50), on_tokens(GRU, (), 16, 12)),
 }
-_WITHOUT_ATTENTION = {"resnet", "unet", "lstm"}
+_WITHOUT_ATTENTION = {"resnet", "unet", "decoder", "lstm", "gru"}
 _WITH_WIDE_LAYERS = {"llama", "wide"}  # on the others, mixed_float8 is mixed_bfloat16
 
 
