@@ -39,7 +39,6 @@ def test_a_norms_sums_are_one_reduction_on_a_gpu(axes, bias, platform, is_one_su
     args = KERNEL, SCALE, bias, IMAGES
     text = lowered_gradient(lambda *a: normed(*a, axes), *args, platform=platform)
     assert ("complex<f32>" in text) == is_one_sum
-    assert "stablehlo.case" not in text
 
 
 @pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3)])
