@@ -148,11 +148,12 @@ def activated_norm(draw, x, y):
     mean = lax.stop_gradient(mean) if draw.flag("fixed-mean") else mean
     factor = lax.rsqrt(((x - mean) ** 2).mean(axes, keepdims=True) + 0.1)
     factor = multiply(draw, factor, draw.fixed(1 + 0.2 * draw.numbers.randn(1, 1, features)))
-    if draw.choice("affine", "affine", "affine", "scaled") == "scaled":
+    if draw.choice(*["affine"] * 5, "scaled") == "scaled":
         return activate(draw, multiply(draw, x, factor))
-    shape = draw.choice((features,), (features,), x.shape[1:], label="bias")
+    shape = draw.choice(*[(features,)] * 5, x.shape[1:], label="bias")
     centred = draw.joint(x - draw.joint(mean, "mean"), "centred")
-    return activate(draw, add(draw, multiply(draw, centred, factor), draw.weight(shape, 0.5)))
+    z = add(draw, multiply(draw, centred, factor), draw.weight(shape, 0.5))
+    return project(draw, ACTIVATIONS[draw.choice("tanh", "gelu", "silu")](z))
 
 
 def scaled_stream(draw, x, y):
