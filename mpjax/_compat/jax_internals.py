@@ -107,12 +107,6 @@ def source_lines(eqn: JaxprEqn) -> Iterator[tuple[str, int]]:
     return ((frame.file_name, frame.start_line) for frame in frames)
 
 
-def was_written_in(eqn: JaxprEqn, package: str) -> bool:
-    """Whether the line that made an equation, outside JAX, is one of that package's."""
-    folder = os.path.dirname(str(sys.modules[package].__file__)) + os.sep
-    return next(source_lines(eqn), ("", 0))[0].startswith(folder)
-
-
 def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" not in eqn.params:
