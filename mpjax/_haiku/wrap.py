@@ -19,19 +19,19 @@ _WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
 TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
 _MARK = "mpjax_mark"
 # Those of the pairs that a running one was made from. Decorators may hide them, so they stay in it.
-_replaced = TraceContext(frozenset["_Mark"]())
+_replaced = TraceContext(frozenset["_Wrapping"]())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Mark:
+class _Wrapping:
     carried: Carried
-    replaces: frozenset["_Mark"]
+    replaces: frozenset["_Wrapping"]
 
 
 def with_policy(model: PyTree, carried: Carried) -> object:
     names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
     earlier = filter(None, (getattr(fn, _MARK, None) for fn in jax.tree.leaves(model)))
-    mark = _Mark(carried, frozenset(each for old in earlier for each in (old, *old.replaces)))
+    mark = _Wrapping(carried, frozenset(each for old in earlier for each in (old, *old.replaces)))
     return type(model)(
         _marked(_initialising(model.init, carried), model.init, mark),
         jax.tree.map(lambda fn: _marked(_applying(fn, carried, names), fn, mark), model.apply),
@@ -43,7 +43,7 @@ def carried_by(model: object) -> Carried | None:
     return mark and mark.carried
 
 
-def _marked(converted: Function, original: Function, mark: _Mark) -> Function:
+def _marked(converted: Function, original: Function, mark: _Wrapping) -> Function:
     @functools.wraps(original)
     def function(*args: object, **kwargs: object) -> object:
         if mark in _replaced.value:

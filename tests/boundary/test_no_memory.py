@@ -12,6 +12,7 @@ from flax import nnx
 from support.helpers import normal, operand_dtypes
 
 import mpjax
+from mpjax._nnx import graph as nnx_graph
 
 BF16, KEY, X = "mixed_bfloat16", jax.random.key(0), normal(0, 8, 8)
 
@@ -72,14 +73,14 @@ def diamonds(count):
 @pytest.mark.parametrize("rules", [None, {"*/layer": "float32"}])
 @pytest.mark.parametrize("graph", [all_peers, diamonds])
 def test_wrapping_visits_each_module_a_few_times(graph, rules, monkeypatch):
-    visits, children = collections.Counter(), graph.children
+    visits, children = collections.Counter(), nnx_graph.children
 
     def counted(node):
         visits[id(node)] += 1
         assert visits[id(node)] <= 4
         return children(node)
 
-    monkeypatch.setattr(graph, "children", counted)
+    monkeypatch.setattr(nnx_graph, "children", counted)
     mpjax.with_policy(graph(20), BF16, rules=rules)
     assert len(visits) == 3 * 20
 

@@ -77,6 +77,7 @@ def loss(model, x=X):
 
 
 @pytest.mark.parametrize("policy", [BF16, FP16])
+@pytest.mark.sampled(2)
 def test_values_and_gradients_follow_float32(policy):
     model = mpjax.with_policy(Net(), policy)
     value, grads = eqx.filter_jit(mpjax.value_and_grad(loss, SCALER))(model)
@@ -131,6 +132,7 @@ def test_a_copy_keeps_its_policy_and_rules(duplicate):
         ({eqx.nn.Linear: FP16, "head": "float32"}, "f16 f16 f16 f16 f16"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_rules(rules, expected):
     assert dtypes(mpjax.with_policy(Net(), BF16, rules=rules)) == expected.split()
     assert dtypes(mpjax.with_policy(Net, BF16, rules=rules)()) == expected.split()
@@ -236,6 +238,7 @@ def test_half_parameters_are_stored_half_and_get_float32_gradients():
     assert leaf_dtypes(mpjax.grad(half_loss, SCALER)(kept)) == {"float32"}
 
 
+@pytest.mark.slow
 def test_layers_that_are_stacked_and_scanned():
     class Stack(eqx.Module):
         blocks: list
@@ -282,6 +285,7 @@ def test_full_precision_on_a_layer_of_the_tree(wraps_first):
     assert relative_error(eqx.filter_grad(loss)(model), eqx.filter_grad(loss)(Net())) < 0.02
 
 
+@pytest.mark.slow
 def test_audit_names_modules_and_finds_rules():
     plain = eqx.tree_at(lambda m: m.blocks[1].up.weight, Net(), replace_fn=lambda w: 3e5 * w)
     report = mpjax.audit(loss, mpjax.with_policy(plain, FP16))

@@ -34,6 +34,7 @@ def statistics(state):
 @MODES
 @pytest.mark.parametrize("policy", ["bfloat16", "params=keep,compute=bfloat16"])
 @pytest.mark.parametrize("state_first", [False, True])
+@pytest.mark.sampled(3)
 def test_a_half_batch_norm_becomes_float32(mode, policy, state_first):
     plain, x = convolving(mode, jnp.bfloat16), X.astype(jnp.bfloat16)
     model = mpjax.with_policy(plain, policy)
@@ -56,6 +57,7 @@ def test_its_statistics_hold_what_float16_cannot(mode):
 
 @MODES
 @pytest.mark.parametrize("good_steps", [0, 2])
+@pytest.mark.sampled(3)
 def test_a_bad_batch_leaves_no_mark(mode, good_steps):
     model, state = eqx.nn.make_with_state(mpjax.with_policy(eqx.nn.Sequential, "mixed_float16"))(
         convolving(mode).layers

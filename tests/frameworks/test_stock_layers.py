@@ -1,7 +1,8 @@
 """Every stock layer and every function of `jax.nn`, under a half policy against fp32.
 
-By default each runs with all sizes different, all equal and under one `vmap`, and each of its
-options in one layout. `pytest -m exhaustive` runs every case in every layout and policy.
+Each runs with all sizes different, all equal and under one `vmap`, and each of its options in one
+layout. A third of those runs by default, and the rest are slow. `pytest -m exhaustive` runs every
+case in every layout and policy.
 """
 
 import inspect
@@ -79,6 +80,7 @@ def test_everything_has_a_case_or_a_reason(family):
     assert names - table.CASES.keys() == table.WITHOUT_A_CASE.keys()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "layout", "policy"), list(rotation()), ids=str)
 def test_case(name, layout, policy):
     compare(name, layout, policy)

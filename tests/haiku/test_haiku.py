@@ -49,7 +49,7 @@ def pure(fn):
 
 
 def dtypes(model):
-    return operand_dtypes(model.apply, model.init(KEY, X), X)
+    return operand_dtypes(model.apply, jax.eval_shape(model.init, KEY, X), X)
 
 
 def loss_of(model):
@@ -57,6 +57,7 @@ def loss_of(model):
 
 
 @pytest.mark.parametrize("policy", [BF16, FP16])
+@pytest.mark.sampled(2)
 def test_values_and_gradients_follow_float32(policy):
     plain = pure(net)
     model, params = mpjax.with_policy(plain, policy), plain.init(KEY, X)
@@ -134,12 +135,13 @@ def test_paths_inside_a_layer_stack_and_lifted_transforms():
     for fn in (stacked, lifted):
         model = mpjax.with_policy(pure(fn), BF16, rules={"first/block/up": "float16"})
         assert dtypes(model) == ["f16", "bf16", "bf16", "bf16"]
-        params = model.init(KEY, X)
+        params = jax.eval_shape(model.init, KEY, X)
         assert [name for name in params if "float16" in leaf_dtypes(params[name])] == [
             "first/block/up"
         ]
 
 
+@pytest.mark.slow
 def test_half_parameters_under_keep():
     model = mpjax.with_policy(pure(net), "params=keep,compute=bfloat16")
     params = model.init(KEY, x := X.astype(jnp.bfloat16))
@@ -187,6 +189,7 @@ def test_other_state_keeps_its_dtype(policy):
 
 
 @pytest.mark.parametrize("checks_usage", [False, True])
+@pytest.mark.sampled(2)
 def test_autocast_inside_a_transform(checks_usage):
     def model(convert):
         def noisy(x):
@@ -205,6 +208,7 @@ def test_autocast_inside_a_transform(checks_usage):
     assert 0 < relative_error(result, plain.apply(*variables, KEY, X)) < TOLERANCE[FP16]
 
 
+@pytest.mark.slow
 def test_audit_names_modules_and_finds_rules():
     plain = pure(net)
     params = plain.init(KEY, X)
@@ -249,6 +253,7 @@ def test_wrapping_again_replaces_a_policy_that_a_decorator_hides():
 
 
 @pytest.mark.parametrize("lifts_first", [False, True])
+@pytest.mark.sampled(2)
 def test_lifts_that_cannot_be_told_apart_must_have_the_same_rules(lifts_first):
     inner = hk.transform(lambda x: Block()(x))
 
@@ -284,6 +289,7 @@ def test_a_rule_that_could_do_nothing_is_reported():
         mpjax.with_policy(pure(net), BF16, rules={"block/~": FP16}).apply(pure(net).init(KEY, X), X)
 
 
+@pytest.mark.slow
 def test_a_layer_stack_leaks_no_tracer_and_a_jitted_init_raises_no_alarm():
     plain = pure(hk.layer_stack(2)(lambda x: Block()(x)))
     model = mpjax.with_policy(plain._replace(init=jax.jit(plain.init)), BF16, rules={Block: FP16})
