@@ -131,12 +131,12 @@ import sys, jax, jax.numpy as jnp, mpjax
 assert not sys.modules.keys() & {list(FRAMEWORKS)}
 import {library}
 assert "mpjax._adapters.{library}" not in sys.modules
-traces = []
+traces, imported = [], sys.modules.keys() & {list(FRAMEWORKS)}  # Haiku imports Flax itself
 @jax.jit
 def step(x):
     traces.append(x)
     return mpjax.autocast(jnp.matmul, "mixed_bfloat16")(x, x)
 step(step(jnp.ones((8, 8))))
 assert len(traces) == 1 and "mpjax._adapters.{library}" in sys.modules
-assert sys.modules.keys() & {list(FRAMEWORKS)} == {{"{library}"}}
+assert sys.modules.keys() & {list(FRAMEWORKS)} == imported
 """)
