@@ -9,9 +9,20 @@ from typing import Generic, TypeVar
 import jax
 
 T = TypeVar("T", bound=Hashable)
+V = TypeVar("V")
 
 # One for all. An adapter may be imported inside a trace, where a new one would change jit's key.
 _key = jax.make_user_context(frozenset[Hashable]())
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[V], value: V) -> Iterator[V]:
+    """By itself, only for notes within one call: jit's cache key does not see it."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 class TraceContext(Generic[T]):
@@ -31,12 +42,8 @@ class TraceContext(Generic[T]):
     @contextlib.contextmanager
     def __call__(self, value: T) -> Iterator[None]:
         key = (_key.value - {(self, self.value)} | {(self, value)}) - {(self, self._default)}
-        token = self._value.set(value)
-        try:
-            with _key(_first_equal(key)):
-                yield
-        finally:
-            self._value.reset(token)
+        with setting(self._value, value), _key(_first_equal(key)):
+            yield
 
 
 @functools.lru_cache(maxsize=1024)

@@ -190,7 +190,7 @@ def is_bound(value: object) -> bool:
 
 def contents(value: object, *, users_only: bool = False) -> _objects.Contents:
     """As `_objects.contents`, but a framework speaks for its own objects."""
-    for adapter in adapters() if is_lent(value) or is_bound(value) else ():
+    for adapter in adapters():
         if issubclass(type(value), (adapter.lent_types, adapter.bound_types)):
             return adapter.contents(value, users_only=users_only)
     return _objects.contents(value)

@@ -17,6 +17,15 @@ Rules = tuple[tuple[Selector, jmp.Policy], ...]
 Path = tuple[str, ...]
 
 
+def is_within(path: Path, ancestor: Path) -> bool:
+    return path[: len(ancestor)] == ancestor
+
+
+def relative(path: Path, ancestor: Path) -> Path | None:
+    """The way from `ancestor` down to `path`, if there is one."""
+    return path[len(ancestor) :] if is_within(path, ancestor) else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Carried:
     """What `with_policy` gives a module."""

@@ -21,9 +21,12 @@ _subclasses: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDict
 _made: weakref.WeakKeyDictionary[type, Populate] = weakref.WeakKeyDictionary()
 
 
+def class_of(module_or_class: object) -> type:
+    return module_or_class if isinstance(module_or_class, type) else type(module_or_class)
+
+
 def tag_of(module_or_class: object) -> Any:
-    cls = module_or_class if isinstance(module_or_class, type) else type(module_or_class)
-    return getattr(cls, "_mpjax_tag", None)
+    return getattr(class_of(module_or_class), "_mpjax_tag", None)
 
 
 def original(cls: type) -> type:

@@ -11,6 +11,7 @@ from mpjax._dtypes import PyTree
 from mpjax._equinox import tags, wrap
 from mpjax._frameworks import Adapter
 from mpjax._rules import Carried, RulesLike
+from mpjax._subclasses import class_of
 from mpjax._trees import Args, Function, Kwargs
 
 
@@ -18,7 +19,7 @@ class Equinox(Adapter):
     name = "an Equinox module"
 
     def owns(self, model: object) -> bool:
-        return issubclass(model if isinstance(model, type) else type(model), eqx.Module)
+        return issubclass(class_of(model), eqx.Module)
 
     def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
         return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (eqx.Module,))))
@@ -53,6 +54,7 @@ class Equinox(Adapter):
 
 
 def _is_module(value: object) -> bool:
+    """Unlike `tags.is_module`, true of what `autocast` makes of one too."""
     return isinstance(value, eqx.Module)
 
 

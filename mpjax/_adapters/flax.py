@@ -21,6 +21,7 @@ from mpjax._nnx import wrap as nnx_wrap
 from mpjax._nnx.loan import ObjectLoan
 from mpjax._rules import Carried, RulesLike
 from mpjax._stand_in import StandIn
+from mpjax._subclasses import class_of
 from mpjax._trees import Args, Function, Kwargs
 
 
@@ -29,7 +30,7 @@ class _Flax(Adapter):
     base: type
 
     def owns(self, model: object) -> bool:
-        return issubclass(model if isinstance(model, type) else type(model), self.base)
+        return issubclass(class_of(model), self.base)
 
     def guard(self, state: object, primals: Args, inputs: PyTree) -> Guard | None:
         return guard.of(state, primals, inputs)

@@ -11,6 +11,7 @@ from mpjax._frameworks import Adapter, Loan
 from mpjax._haiku import methods, wrap
 from mpjax._haiku.loan import FrameLoan
 from mpjax._rules import Carried, RulesLike
+from mpjax._subclasses import class_of
 from mpjax._trees import Args
 
 
@@ -18,8 +19,7 @@ class Haiku(Adapter):
     name = "a transformed Haiku function"
 
     def owns(self, model: object) -> bool:
-        cls = model if isinstance(model, type) else type(model)
-        return isinstance(model, wrap.TRANSFORMED) or issubclass(cls, hk.Module)
+        return isinstance(model, wrap.TRANSFORMED) or issubclass(class_of(model), hk.Module)
 
     def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
         if not isinstance(model, wrap.TRANSFORMED):

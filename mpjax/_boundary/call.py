@@ -136,7 +136,7 @@ def _run(
 class _Call:
     def __init__(self, fn: Function, inputs: Args, policy: jmp.Policy | None) -> None:
         self._fn, self._inputs = fn, inputs
-        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
+        self._keeps_dtypes = widening.keeps_dtypes(policy)
         self._loans = _loans(inputs, policy, is_traced=True)
         self._before = _objects.Snapshot(inputs, _may_be_written)
         self.results: list[PyTree] = []  # one, once the model's code has returned

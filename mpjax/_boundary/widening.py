@@ -23,7 +23,7 @@ import jmp
 
 from mpjax import _frameworks, _objects
 from mpjax._compat import jax_internals
-from mpjax._context import TraceContext
+from mpjax._context import TraceContext, setting
 from mpjax._dtypes import HALF, DType, PyTree, cast, is_float, is_half, widen
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
@@ -110,6 +110,11 @@ def is_asked_by(policy: jmp.Policy) -> bool:
     return policy.param_dtype is not None
 
 
+def keeps_dtypes(policy: jmp.Policy | None) -> bool:
+    """Whether what a call writes over its state is stored in that state's dtype."""
+    return policy is None or is_asked_by(policy)
+
+
 def is_on() -> bool | None:
     """Whether the innermost running policy widens; `None` if there is none."""
     return _is_on.value
@@ -154,14 +159,14 @@ def of_parameter(leaf: object, widens: bool) -> PyTree:
     return leaf if stored is None else cast(leaf, stored)
 
 
-@contextlib.contextmanager
-def done_by_grad(leaves: list[tuple[jax.Array, DType]]) -> Iterator[None]:
+def undo_grad(tree: PyTree) -> PyTree:
+    """For `params=keep`, before a scan slices the arrays and so hides what `mpjax.grad` widened."""
+    return map_leaves(functools.partial(of_parameter, widens=False), tree)
+
+
+def done_by_grad(leaves: list[tuple[jax.Array, DType]]) -> AbstractContextManager[object]:
     """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
-    token = _widened_by_grad.set({**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
-    try:
-        yield
-    finally:
-        _widened_by_grad.reset(token)
+    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
 def of_state(leaf: object, widens: bool, owner: object) -> PyTree:
@@ -237,17 +242,14 @@ def trying_half_state(
         if errors and not may_repeat(errors[0], inputs, runs=runs):
             break
         met.widened = met.widened_for_float32 = False
-        token = _met.set(met)
         try:
-            with _attempt(attempt):
+            with setting(_met, met), _attempt(attempt):
                 result = trace()
         except Exception as error:
             if is_traced() or (isinstance(error, _HOPELESS) and not errors):
                 raise
             errors.append(error)
             continue
-        finally:
-            _met.reset(token)
         if attempt.inputs is not _Inputs.NONE:
             message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
             warnings.warn(message, stacklevel=jax_internals.user_stacklevel())

@@ -97,8 +97,8 @@ def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: o
     originals = {id(new): old for old, new in changed.values()}
 
     def stored(leaf: PyTree, policy: jmp.Policy) -> object:
-        if id(leaf) in originals or policy.param_dtype is None:
-            return originals.get(id(leaf), leaf)
+        if id(leaf) in originals:
+            return originals[id(leaf)]
         return cast(leaf, policy.param_dtype) if policy.param_dtype in HALF else leaf
 
     def returned(value: PyTree) -> object:

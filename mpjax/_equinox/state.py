@@ -29,9 +29,8 @@ class Lent:
             return state
         old, seen = _entries(state), {}
         for key, value in old.items():
-            if (
-                key in self._statistics
-            ):  # which are left to become fp32, since half ones would stall
+            # Statistics are left to become fp32, since half ones would stall.
+            if key in self._statistics:
                 seen[key] = map_leaves(widen, value)
             elif (new := widening.read_state(value, None)) is not value:
                 seen[key], self._stored[key] = new, value

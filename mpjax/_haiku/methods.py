@@ -15,13 +15,13 @@ import jmp
 from mpjax import _batchnorm, _rules
 from mpjax._boundary import region, widening
 from mpjax._compat import haiku_internals, jax_internals
-from mpjax._context import TraceContext
+from mpjax._context import TraceContext, setting
 from mpjax._dtypes import PyTree, cast, widen
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._haiku.paths import Census, below, split
+from mpjax._haiku.paths import Census, split
 from mpjax._policy import FLOAT32_POLICY
-from mpjax._rules import Carried, Path, Rules, RuleSet
+from mpjax._rules import Carried, Path, Rules, RuleSet, is_within, relative
 from mpjax._trees import Args, Function, Kwargs, map_leaves
 
 
@@ -40,9 +40,9 @@ class _Level:
         path, classes = census.path_of(module, self.path), census.classes
         # A submodule that is called directly inherits from the modules that made it.
         for step in (path[:end] for end in range(1, len(path) + 1)):
-            if step in classes and self.path[: len(step)] != step:
+            if step in classes and not is_within(self.path, step):
                 census.reached.add(step)
-                sets = [RuleSet(rules, below(root, step)) for rules, root in self.rules]
+                sets = [RuleSet(rules, relative(step, root)) for rules, root in self.rules]
                 begun = regions.on_trial(step) or _rules.choose(sets, classes[step], None) or begun
         begun = self.policy and begun
         in_batch_norm = self.in_batch_norm or isinstance(module, hk.BatchNorm)
@@ -60,24 +60,23 @@ def intercepting() -> Iterator[_Level]:
         yield _level.value
         return
     hooks = haiku_internals.hooks(create=_create, get=_get, get_state=_read, set_state=_write)
-    with _level(level := _Level()), _counting(Census()), hk.intercept_methods(_intercept), hooks:
+    with (
+        _level(level := _Level()),
+        setting(_census, Census()),
+        hk.intercept_methods(_intercept),
+        hooks,
+    ):
         yield level
-
-
-@contextlib.contextmanager
-def _counting(census: Census) -> Iterator[Census]:
-    token = _census.set(census)
-    try:
-        yield census
-    finally:
-        _census.reset(token)
 
 
 @contextlib.contextmanager
 def carrying(carried: Carried, variables: list[Mapping[str, PyTree]] | None) -> Iterator[None]:
     """Goes around an `init`, or around an `apply` on parameters and perhaps state."""
     is_outermost = haiku_internals.running_transform() is None
-    with intercepting() as outer, _counting(Census() if is_outermost else _census.get()) as census:
+    with (
+        intercepting() as outer,
+        setting(_census, Census() if is_outermost else _census.get()) as census,
+    ):
         root = census.prefix_for(variables[0] if variables else None, outer.path)
         own = ((carried.rules, root),) if carried.rules else ()
         census.rules += own
@@ -85,7 +84,7 @@ def carrying(carried: Carried, variables: list[Mapping[str, PyTree]] | None) -> 
             yield
     if is_outermost and variables is not None:
         census.require_all_applied()
-    found = ((below(root, path), census.classes[path]) for path in census.reached)
+    found = ((relative(path, root), census.classes[path]) for path in census.reached)
     modules = {(path, cls) for path, cls in found if path}
     if variables is not None:
         # One `apply` need not run the whole model. A name that begins with `~` is a method's.

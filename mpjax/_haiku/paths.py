@@ -9,15 +9,11 @@ import jax
 
 from mpjax._compat import haiku_internals
 from mpjax._dtypes import PyTree
-from mpjax._rules import Path, Rules, RuleSet
+from mpjax._rules import Path, Rules, RuleSet, relative
 
 
 def split(name: str) -> Path:
     return tuple(name.split("/")) if name else ()
-
-
-def below(root: Path, path: Path) -> Path | None:
-    return path[len(root) :] if path[: len(root)] == root else None
 
 
 @dataclasses.dataclass
@@ -74,7 +70,7 @@ class Census:
 
     def _require_same_rules(self, lifts: list[_Lift]) -> None:
         for rules, root in self.rules:
-            sets = [RuleSet(rules, below(root, lift.prefix)) for lift in lifts]
+            sets = [RuleSet(rules, relative(lift.prefix, root)) for lift in lifts]
             if len({(each.progress(), *each.matches(None)) for each in sets}) > 1:
                 names = " and ".join(repr("/".join(lift.prefix)) for lift in lifts)
                 raise ValueError(

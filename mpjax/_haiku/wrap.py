@@ -13,7 +13,7 @@ from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._haiku import methods
 from mpjax._rules import Carried
-from mpjax._trees import Args, Function, Kwargs, map_leaves
+from mpjax._trees import Args, Function, Kwargs
 
 _WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
 TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
@@ -71,8 +71,7 @@ def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Func
         kwargs = dict(kwargs)
         leading += [kwargs.pop(name) for name in names[len(leading) :] if name in kwargs]
         if leading and not widening.is_asked_by(carried.policy):
-            # Inside `hk.layer_stack`, nothing would tell what `mpjax.grad` has widened.
-            leading[0] = map_leaves(lambda x: widening.of_parameter(x, widens=False), leading[0])
+            leading[0] = widening.undo_grad(leading[0])
         states = []
 
         def outputs(*args: object, **kwargs: object) -> object:

@@ -14,8 +14,8 @@ import jax
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
 from mpjax._dtypes import PyTree
-from mpjax._linen.lineage import Step, is_within
-from mpjax._rules import Path
+from mpjax._linen.lineage import Step
+from mpjax._rules import Path, is_within
 from mpjax._trees import map_leaves
 
 

@@ -33,10 +33,6 @@ class _Flag:
         return hash(self.steps[-1].path)
 
 
-def is_within(path: Path, ancestor: Path) -> bool:
-    return path[: len(ancestor)] == ancestor
-
-
 def ancestors(module: nn.Module) -> list[nn.Module]:
     """Outermost first, ending with the module itself."""
     chain = [module]

@@ -28,7 +28,7 @@ class ScopeLoan(Loan):
     """
 
     def __init__(self, inputs: Args, policy: jmp.Policy | None) -> None:
-        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
+        self._keeps_dtypes = widening.keeps_dtypes(policy)
         self._trees: dict[int, _Tree] = {}
         self._undo_setups: list[Callable[[], None]] = []
         self._undo_names: dict[int, tuple[nn.Module, Callable[[], None]]] = {}

@@ -8,8 +8,7 @@ import jmp
 
 from mpjax import _rules, _subclasses
 from mpjax._linen import lineage
-from mpjax._linen.lineage import is_within
-from mpjax._rules import Carried, Path, RuleSet
+from mpjax._rules import Carried, Path, RuleSet, is_within, relative
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Anchor(NamedTuple):
     path: Path
 
     def at(self, path: Path) -> RuleSet:
-        return self.rule_set.below(path[len(self.path) :] if is_within(path, self.path) else None)
+        return self.rule_set.below(relative(path, self.path))
 
 
 @dataclasses.dataclass(frozen=True)

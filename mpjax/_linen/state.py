@@ -10,13 +10,13 @@ from jax.typing import DTypeLike
 
 from mpjax._boundary import widening
 from mpjax._compat import flax_internals
+from mpjax._context import setting
 from mpjax._dtypes import PyTree, cast
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._linen.lineage import is_within
 from mpjax._linen.shadowing import shadowing
 from mpjax._policy import FLOAT32_POLICY
-from mpjax._rules import Path
+from mpjax._rules import Path, is_within
 from mpjax._trees import Function, map_leaves
 
 # The paths of new parameters that are yet to be rounded, and the dtype for each.
@@ -64,11 +64,8 @@ def governing(
 @contextlib.contextmanager
 def rounding_afterwards(module: nn.Module) -> Iterator[None]:
     """For a module that transforms the new parameters of its layers before they are stored."""
-    token = _unrounded.set(dtypes := dict[Path, DTypeLike | None]())
-    try:
+    with setting(_unrounded, dict[Path, DTypeLike | None]()) as dtypes:
         yield
-    finally:
-        _unrounded.reset(token)
     layers = flax_internals.with_field_modules(module)
     for (*path, name), dtype in dtypes.items():
         layer = next(each for each in layers if is_within(tuple(path), each.path))

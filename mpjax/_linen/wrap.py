@@ -13,9 +13,8 @@ from mpjax._compat import flax_internals
 from mpjax._dtypes import PyTree
 from mpjax._engine.jaxprs import regions
 from mpjax._linen import lineage, methods
-from mpjax._linen.lineage import is_within
 from mpjax._linen.position import Inherited, Position, descend
-from mpjax._rules import Carried
+from mpjax._rules import Carried, is_within
 from mpjax._trees import Args, Function, Kwargs, map_leaves
 
 _HANDED_OUT = "_mpjax_handed_out"
@@ -66,9 +65,7 @@ def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> object:
 
 @functools.wraps(nn.Module.apply)
 def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> object:
-    # Inside `nn.scan` and its like, nothing would tell what `mpjax.grad` has widened.
-    stored = map_leaves(lambda leaf: widening.of_parameter(leaf, widens=False), variables)
-    return nn.Module.apply(self, stored, *args, **kwargs)
+    return nn.Module.apply(self, widening.undo_grad(variables), *args, **kwargs)
 
 
 def _enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> object:

@@ -11,6 +11,7 @@ from flax import nnx
 from mpjax import _rules, _subclasses
 from mpjax._boundary import call, widening
 from mpjax._compat import flax_internals
+from mpjax._context import setting
 from mpjax._dtypes import PyTree, cast, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
@@ -85,11 +86,8 @@ def _is_set_up(module: nnx.bridge.Module) -> bool:
 def _checking_rules(
     module: nnx.bridge.Module, is_init: bool, is_whole_call: bool
 ) -> Iterator[None]:
-    token = _made.set(made := Assignment(module, None, InForce()).modules)
-    try:
+    with setting(_made, Assignment(module, None, InForce()).modules) as made:
         yield
-    finally:
-        _made.reset(token)
     carried = carried_by(module)
     if carried and is_whole_call:
         rules = carried.rules if is_init else _rules.patterns(carried.rules)

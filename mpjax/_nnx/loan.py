@@ -44,7 +44,7 @@ def asked_by_owners(default: bool) -> Widens:
 
 class ObjectLoan(Loan):
     def __init__(self, policy: jmp.Policy | None, widens: Widens | None = None) -> None:
-        self._keeps_dtypes = policy is None or widening.is_asked_by(policy)
+        self._keeps_dtypes = widening.keeps_dtypes(policy)
         self._widens = widens or (
             asked_by_owners(self._keeps_dtypes) if policy else lambda *_: False
         )
