@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import html
 import math
 from collections.abc import Iterator, Sequence
@@ -138,6 +139,10 @@ def _on_passes(report: Report, most: int | None) -> Iterator[str]:
         declined = [f"    {name}: {reason}" for name, reason in report.attention if reason]
         total = len(report.attention)
         yield f"Attention is fused in {total - len(declined)} of {total} places."
+        forms = collections.Counter((x.form, x.devices) for x in report.attention if x.form)
+        for (form, devices), count in forms.items():
+            where = f", on {', '.join(devices)}" if devices else ""
+            yield f"    {count} with the form '{form}'{where}"
         yield from _capped(declined, most, "attention")
     if report.saved_bytes:
         ours, plain = map(_in_units, report.saved_bytes)

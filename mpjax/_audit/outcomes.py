@@ -16,9 +16,16 @@ class PassOutcome(NamedTuple):
     places: tuple[str, ...]  # module paths, or source lines
 
 
-class AttentionOutcome(NamedTuple):
+class _Attention(NamedTuple):
     name: str  # the module's path, or the source line
     reason: str | None  # why it is not fused
+
+
+class AttentionOutcome(_Attention):
+    """It unpacks as its name and reason. Reports that were pickled earlier have only those."""
+
+    form: str | None = None  # of the mask that the kernel gets, such as "causal + key padding"
+    devices: tuple[str, ...] = ()  # on a CPU, the kinds that would fuse it
 
 
 def of_passes(notes: Sequence[Note]) -> list[PassOutcome]:
@@ -29,8 +36,15 @@ def of_passes(notes: Sequence[Note]) -> list[PassOutcome]:
 
 
 def of_attention(notes: Sequence[Note]) -> list[AttentionOutcome]:
-    found = (AttentionOutcome(_name(n), n.reason) for n in notes if n.name == "attention")
-    return list(dict.fromkeys(found))
+    found = ((_name(n), n.reason, n.details) for n in notes if n.name == "attention")
+    return [_attention(*each) for each in dict.fromkeys(found)]
+
+
+def _attention(name: str, reason: str | None, details: tuple[str, ...]) -> AttentionOutcome:
+    outcome = AttentionOutcome(name, reason)
+    if reason is None:
+        outcome.form, outcome.devices = details[0], details[1:]
+    return outcome
 
 
 def fused_scores(notes: Sequence[Note]) -> set[Hashable]:

@@ -46,6 +46,7 @@ class Report:
       loops: those that take another number of turns than in fp32.
       choices: for each `top_k`, `argmax` and `argmin`, the share of its indices that change.
       attention: under `attention=fused`, the `name` of each, and the `reason` if it is unfused.
+        A fused one has the `form` of its mask, and on a CPU the `devices` that would fuse it.
       passes: where each of the engine's passes fired, and where it declined and why.
       saved_bytes: given shapes or a loss, what the backward pass keeps, `with_policy` and
         `without_policy`.

@@ -14,7 +14,6 @@ from jax._src.interpreters.ad import LinearizeTrace
 from jax._src.interpreters.batching import AxisData
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lax import other
-from jax._src.lib import cuda_versions
 from jax._src.nn import functions
 from jax._src.ops import special
 from jax._src.source_info_util import Transform, is_user_filename, user_frames
@@ -115,6 +114,22 @@ def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def with_more_operands(eqn: JaxprEqn, place: int, atoms: Sequence[Atom]) -> JaxprEqn:
+    """A scan, `while`, `cond` or remat with more constants there. Its jaxprs must have them."""
+    params, count = dict(params_of(eqn)), len(atoms)
+    for name in {"num_consts", "body_nconsts"}.intersection(params):
+        params[name] += count
+    if "ft_in" in params:
+        from jax._src import flattree  # JAX 0.10 has none
+
+        consts, *others = params["ft_in"].unpack()
+        params["ft_in"] = flattree.pack((flattree.nones(len(consts) + count), *others))
+    if isinstance(flags := params.get("prevent_cse"), tuple):
+        params["prevent_cse"] = *flags[:place], *[any(flags)] * count, *flags[place:]
+    invars = [*eqn.invars[:place], *atoms, *eqn.invars[place:]]
+    return with_params(eqn.replace(invars=invars), params)
+
+
 def places_nothing(eqn: JaxprEqn) -> bool:
     """Whether a call leaves shardings and layouts to the compiler."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
@@ -200,6 +215,14 @@ def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
     ]
 
 
+def typed_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
+    """A value that all devices have, with the explicit sharding and the varying axes of a type."""
+    if any(aval.sharding.spec):
+        value = jax.sharding.reshard(value, aval.sharding)
+    axes = tuple(aval.manual_axis_type.varying)
+    return jax.lax.pcast(value, axes, to="varying") if axes else value
+
+
 @contextlib.contextmanager
 def as_when_traced(eqn: JaxprEqn) -> Iterator[None]:
     """The mesh and the `shard_map` of an equation, for tracing what is to take its place."""
@@ -214,12 +237,7 @@ def as_when_traced(eqn: JaxprEqn) -> Iterator[None]:
 
 def is_partly_manual(aval: Any) -> bool:
     mesh = aval.sharding.mesh
-    others = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-    return bool(mesh.manual_axes) and any(size > 1 for size in others)
-
-
-def has_cudnn() -> bool:
-    return cuda_versions is not None
+    return 0 < len(mesh.manual_axes) < len(mesh.axis_names)
 
 
 def is_unreduced(aval: Any) -> bool:

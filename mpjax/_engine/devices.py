@@ -6,12 +6,17 @@ from typing import NamedTuple
 import jax
 from jax.core import ShapedArray
 
-_BEFORE_AMPERE = re.compile(r"\b(K\d0|[MP]\d+0|V100|T4)|GTX|RTX 20|Quadro|TITAN", re.IGNORECASE)
-_AMPERE = re.compile(r"\bA\d|RTX 30[5-9]0|Orin")
+_CAPABILITIES = {
+    r"\b(K\d0|[MP]\d+0|V100|T4)|GTX|RTX 20|Quadro|TITAN": 7,
+    r"\bA\d|RTX 30[5-9]0|Orin": 8,
+    r"\bG?H\d\d": 9,
+    r"\bG?B\d00": 10,
+    r"RTX (50[5-9]0|PRO)|GB10": 12,
+}
 
 
 class Device(NamedTuple):
-    platform: str  # "cuda", "rocm", "tpu" or "cpu"
+    platform: str  # "cuda", "rocm", "tpu", "cpu", or that of another back end
     kind: str = ""
 
     @property
@@ -20,7 +25,8 @@ class Device(NamedTuple):
         present = jax.local_devices()[0]
         if present.device_kind == self.kind and hasattr(present, "compute_capability"):
             return float(present.compute_capability)
-        return 7 if _BEFORE_AMPERE.search(self.kind) else 8 if _AMPERE.search(self.kind) else 8.9
+        known = (n for names, n in _CAPABILITIES.items() if re.search(names, self.kind, re.I))
+        return next(known, 8.9)
 
     @property
     def has_float8_units(self) -> bool:
@@ -41,7 +47,14 @@ def default_device() -> Device:
 
 
 def _described(device: jax.Device | jax.sharding.AbstractDevice) -> Device:
-    platform = device.platform
-    if platform == "gpu":
-        platform = "cuda" if re.search("NVIDIA|Tesla|Quadro", device.device_kind) else "rocm"
-    return Device(platform, device.device_kind)
+    kind = device.device_kind
+    return Device(_gpu_platform(kind) if device.platform == "gpu" else device.platform, kind)
+
+
+def _gpu_platform(kind: str) -> str:
+    """Its back end says. Only the name tells of a GPU that is compiled for and is not there."""
+    present = jax.local_devices()[0]
+    if present.platform != "gpu" or present.device_kind != kind:
+        return "rocm" if re.search("AMD|Instinct|Radeon|gfx", kind) else "cuda"
+    found = re.search("cuda|rocm", present.client.platform_version, re.I)
+    return found[0].lower() if found else "gpu"

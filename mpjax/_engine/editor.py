@@ -38,6 +38,7 @@ class Note(NamedTuple):
     eqn: JaxprEqn
     region: Region
     reason: str | None
+    details: tuple[str, ...] = ()  # of how it fired, in the pass's own terms
 
 
 class Replacement:
@@ -124,6 +125,7 @@ class Editor:
         absorbs: Iterable[JaxprEqn] = (),
         ignores: Iterable[Atom] = (),
         noted: JaxprEqn | None = None,
+        details: tuple[str, ...] = (),
     ) -> Replacement:
         """Begins the replacement of an equation.
 
@@ -131,10 +133,12 @@ class Editor:
           absorbs: the earlier equations whose work it does too. Those that are then unread go.
           ignores: the values that these read, and that the pass has shown to make no difference.
           noted: the equation at which the pass is said to fire, if it is another.
+          details: for its note.
         """
         new = Replacement(self.graph, eqn, absorbs, ignores)
         self._proposed[new] = len(self.notes)
         self.note(noted or eqn)
+        self.notes[-1] = self.notes[-1]._replace(details=details)
         return new
 
     def replace_all(self, eqns: Sequence[JaxprEqn]) -> None:

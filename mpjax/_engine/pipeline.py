@@ -5,10 +5,10 @@ from mpjax._engine.passes import (
     bodies,
     boundaries,
     caches,
-    causal_masks,
     cotangents,
     float8,
     loop_weights,
+    masks_in_calls,
     matmuls,
     precision,
     remat,
@@ -21,7 +21,7 @@ from mpjax._engine.walk import Pass
 
 PASSES: tuple[Pass, ...] = (
     precision.run,  # fp32 matmuls ask for real fp32
-    causal_masks.run,  # a causal mask is made where attention reads it
+    masks_in_calls.run,  # a mask is made where attention reads it
     attention.run,  # attention runs as one kernel, if the policy asks for that
     caches.run,  # half state is updated in half
     sums.run,  # the cotangents of half weights are summed in fp32

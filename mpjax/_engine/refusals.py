@@ -113,7 +113,18 @@ def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
                 rounded.pop(var, None)
     for index, out in enumerate(old.outvars):
         if out in rounded and equations.is_float32(out):
-            yield rounding.may_round_result(graph, old, index, rounded[out])
+            origins = old, *_rescaled_matmuls(graph, new)
+            yield any(rounding.may_round_result(graph, e, index, rounded[out]) for e in origins)
+
+
+def _rescaled_matmuls(graph: Graph, new: Replacement) -> Iterator[JaxprEqn]:
+    """The absorbed ones whose result the equation multiplies. That loses digits as theirs would."""
+    for atom in new.original.invars if kinds.is_a(new.original, Kind.PRODUCT) else ():
+        eqn = graph.producer(atom)
+        while eqn in new.absorbs and (kinds.is_a(eqn, Kind.LAYOUT) or equations.is_conversion(eqn)):
+            eqn = graph.producer(eqn.invars[0])
+        if eqn in new.absorbs and graph.treatment(eqn):
+            yield eqn
 
 
 def _crossings_allowed(graph: Graph, old: JaxprEqn, new: JaxprEqn) -> Iterator[bool]:

@@ -103,8 +103,98 @@ def nnx_scanned(layer, q, mask):
     return scan(q, mask)
 
 
+def distance(s):
+    return jnp.arange(s.shape[-2])[:, None] - jnp.arange(s.shape[-1])
+
+
+def documents(s):
+    """Ids in no order, with the extremes of int32 among them. Zero is padding."""
+    ids = np.int32([0, 1, 2, -1, 2**31 - 1, -(2**31)])
+    return jnp.asarray(np.random.RandomState(1).choice(ids, (len(s), s.shape[-1])))
+
+
+def same_document(s):
+    return (documents(s)[:, :, None] == documents(s)[:, None])[:, None]
+
+
+def holes(s):
+    """Padding anywhere in a row. The first query sees no key."""
+    return (documents(s) != 0).at[:, 0].set(False)[:, None, None]
+
+
+def combined(s):
+    """As T5X and Flax's examples make it. A query that is padding sees no key."""
+    ids = documents(s)
+    return nn.combine_masks(
+        nn.make_causal_mask(ids),
+        nn.make_attention_mask(ids != 0, ids != 0),
+        nn.make_attention_mask(ids, ids, jnp.equal),
+    )
+
+
+def as_bias(make_mask, fill=-1e10):
+    def bias(s):
+        mask = make_mask(s)
+        return lax.select(mask > 0, jnp.zeros(mask.shape), jnp.full(mask.shape, fill))
+
+    return bias
+
+
+def added(make_bias):
+    return attend(lambda s: s + make_bias(s))
+
+
+def made_outside(make, wrap, is_bias=False):
+    def attention(q, k, v):
+        def layer(q, mask):
+            return (added if is_bias else where)(lambda _: mask)(q, k, v)
+
+        return wrap(layer, q, make(jnp.zeros((len(q), 1, q.shape[1], q.shape[1]))))
+
+    return attention
+
+
+def scanned(layer, q, mask):
+    return lax.scan(lambda q, _: (jax.checkpoint(layer)(q, mask), None), q, length=2)[0]
+
+
+def branched(layer, q, mask):
+    return lax.cond(q[0, 0, 0, 0] < 9, layer, lambda q, _: q, q, mask)
+
+
+def divided_late(divide=lambda result, total: result / total):
+    def attention(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+        scores = jnp.where(tri(scores), scores, LOWEST)
+        terms = jnp.exp(scores - scores.max(-1, keepdims=True))
+        result = jnp.einsum("bhqk,bkhd->bhqd", terms, v)
+        return divide(result, terms.sum(-1, keepdims=True)).swapaxes(1, 2)
+
+    return attention
+
+
+def like_maxtext(q, k, v):
+    (b, n, h, d), low = q.shape, -0.7 * float(jnp.finfo(jnp.float32).max)
+    scores = jnp.einsum("btkgd,bskd->bkgts", q.reshape(b, n, 2, -1, d) / 4, k[:, :, :2])
+    is_kept = (
+        same_document(scores)[:, None] & tri(scores) & (documents(scores) != 0)[:, None, None, None]
+    )
+    scores = jnp.where(jnp.where(is_kept, 0.0, low) >= low / 2, scores, low).reshape(b, h, n, n)
+    terms = jnp.exp(scores - scores.max(-1, keepdims=True))
+    total = jnp.moveaxis(terms.sum(-1, keepdims=True), -2, 1)
+    result = jnp.einsum("bkgts,bskd->btkgd", terms[..., :n].reshape(b, 2, -1, n, n), v[:, :, :2])
+    return result.reshape(q.shape) / total
+
+
+def slopes(s):
+    return 0.25 * normal(5, s.shape[1], 1, 1) * jnp.arange(s.shape[-1])
+
+
 TABLE = np.tril(np.ones((1, 1, 256, 256), bool))
-NONE, CAUSAL, BOOLEAN, BIAS = "none", "causal", "boolean", "bias"
+NONE, CAUSAL, BOOLEAN, BIAS = "unmasked", "causal", "mask", "bias"
+WINDOW, SLIDING, PADDING = "window", "causal + window", "key padding"
+PADDED, PACKED = "causal + key padding", "causal + segments"
+CAUSAL_AND_MASK, CAUSAL_AND_BIAS = "causal + mask", "causal + bias"
 
 # Each with what the kernel must be given.
 FUSED = {
@@ -157,10 +247,10 @@ FUSED = {
     ),
     "nnx.scan": (in_loop(nnx_scanned), CAUSAL),
     # These only look causal.
-    "one ahead": (where(lambda s: tri(s, 1)), BOOLEAN),
-    "strict": (where(lambda s: tri(s, -1)), BOOLEAN),
-    "backwards": (where(lambda s: tri(s).T), BOOLEAN),
-    "window": (where(lambda s: tri(s) & ~tri(s, -3)), BOOLEAN),
+    "one ahead": (where(lambda s: tri(s, 1)), WINDOW),
+    "strict": (where(lambda s: tri(s, -1)), CAUSAL_AND_MASK),
+    "backwards": (where(lambda s: tri(s).T), WINDOW),
+    "window": (where(lambda s: tri(s) & ~tri(s, -3)), SLIDING),
     "prefix": (where(lambda s: tri(s) | (jnp.arange(s.shape[-1]) < 2)), BOOLEAN),
     "one hole": (
         where(
@@ -178,7 +268,7 @@ FUSED = {
     ),
     "shifted slice": (
         where(lambda s: jnp.asarray(TABLE)[..., 2 : 2 + s.shape[-2], : s.shape[-1]]),
-        BOOLEAN,
+        WINDOW,
     ),
     "over heads": (
         where(lambda s: jnp.arange(s.shape[1])[:, None, None] >= jnp.arange(s.shape[-1])),
@@ -191,17 +281,17 @@ FUSED = {
         ),
         BOOLEAN,
     ),
-    "causal and padded": (where(lambda s: tri(s) & padding(s)), BOOLEAN),
+    "causal and padded": (where(lambda s: tri(s) & padding(s)), PADDED),
     "two masks": (
         attend(lambda s: jnp.where(tri(s), s, -jnp.inf) + jnp.where(padding(s), 0, -1e30)),
-        BOOLEAN,
+        CAUSAL_AND_MASK,
     ),
     "random": (where(random_mask), BOOLEAN),
-    "padding": (where(padding), BOOLEAN),
-    "BERT's padding": (attend(lambda s: s + (1.0 - padding(s)) * -1e4), BOOLEAN),
+    "padding": (where(padding), PADDING),
+    "BERT's padding": (attend(lambda s: s + (1.0 - padding(s)) * -1e4), PADDING),
     "left padding": (
         attend(lambda s: s + jnp.where(tri(s) & padding(s)[..., ::-1], 0, LOWEST)),
-        BOOLEAN,
+        PADDED,
     ),
     "empty softmax": (attend(softmax=lambda s: jax.nn.softmax(s, where=random_mask(s))), BOOLEAN),
     "jax.nn masked": (
@@ -223,8 +313,81 @@ FUSED = {
         BIAS,
     ),
     "small penalty": (attend(lambda s: s - 3.0 * ~tri(s)), BIAS),
-    "two close masks": (attend(lambda s: s - 1e4 * ~tri(s) - 10001.0 * ~padding(s)), BIAS),
+    "two close masks": (
+        attend(lambda s: s - 1e4 * ~tri(s) - 10001.0 * ~padding(s)),
+        CAUSAL_AND_BIAS,
+    ),
     "merged batch": (merged_batch, BIAS),
+    # Masks of several parts.
+    "window by distance": (where(lambda s: (distance(s) >= 0) & (distance(s) < 4)), SLIDING),
+    "window on both sides": (where(lambda s: abs(distance(s)) <= 2), WINDOW),
+    "window from NumPy": (
+        where(lambda s: np.tri(s.shape[-1]) > np.tri(s.shape[-1], k=-3)),
+        SLIDING,
+    ),
+    "jax.nn window": (
+        lambda *a: jax.nn.dot_product_attention(*a, is_causal=True, local_window_size=(2, 5)),
+        SLIDING,
+    ),
+    "window with a gap": (where(lambda s: tri(s) & (distance(s) != 2)), CAUSAL_AND_MASK),
+    "padded window": (
+        where(lambda s: tri(s) & holes(s) & ~tri(s, -4)),
+        "causal + window + key padding",
+    ),
+    "product": (where(lambda s: tri(s).astype(float) * holes(s) > 0), PADDED),
+    "product with any numbers": (
+        where(lambda s: tri(s) * normal(3, len(s), 1, 1, s.shape[-1]) > 0),
+        CAUSAL_AND_MASK,
+    ),
+    "neither": (attend(lambda s: jnp.where(~tri(s) | ~holes(s), -1e9, s)), PADDED),
+    "either": (where(lambda s: tri(s) | holes(s)), BOOLEAN),
+    "two wheres": (
+        attend(lambda s: jnp.where(holes(s), jnp.where(tri(s), s, -1e9), -1e9)),
+        PADDED,
+    ),
+    "two fills": (
+        attend(lambda s: jnp.where(tri(s), jnp.where(holes(s), s, -1e30), -1e9)),
+        CAUSAL_AND_MASK,
+    ),
+    "two added masks": (
+        added(lambda s: jnp.where(tri(s), 0, -1e9) + jnp.where(holes(s), 0, -1e9)),
+        CAUSAL_AND_MASK,
+    ),
+    "mild padding": (added(as_bias(lambda s: tri(s) & holes(s), -1e4)), PADDED),
+    "causal and random": (where(lambda s: tri(s) & random_mask(s)), CAUSAL_AND_MASK),
+    "added and random": (added(as_bias(lambda s: tri(s) & random_mask(s))), CAUSAL_AND_MASK),
+    "padded both ways": (where(lambda s: holes(s) & holes(s).mT), PADDING),
+    "padded queries": (where(lambda s: tri(s) & holes(s).mT), CAUSAL),
+    "packed": (where(lambda s: tri(s) & same_document(s)), PACKED),
+    "packed both ways": (where(same_document), "segments"),
+    "other documents": (where(lambda s: tri(s) & ~same_document(s)), CAUSAL_AND_MASK),
+    "ids of floats": (
+        where(lambda s: (ids := documents(s)[:, None, None] / 4) == ids.mT),
+        BOOLEAN,
+    ),
+    "combine_masks": (where(combined), "causal + segments + key padding"),
+    "select into a bias": (added(as_bias(combined)), "causal + segments + key padding"),
+    "bias under a mask": (added(lambda s: jnp.where(tri(s), slopes(s), LOWEST)), CAUSAL_AND_BIAS),
+    "bias plus a mask": (added(lambda s: slopes(s) + as_bias(combined)(s)), CAUSAL_AND_BIAS),
+    "bias, then masks": (
+        attend(lambda s: jnp.where(combined(s), s + slopes(s), LOWEST)),
+        CAUSAL_AND_BIAS,
+    ),
+    "bias that undoes a mask": (
+        added(lambda s: jnp.where(tri(s), 0, -1e4) + np.float32(1e4 * ~random_mask(s))),
+        CAUSAL_AND_BIAS,
+    ),
+    "packed outside a scan": (made_outside(combined, scanned), "causal + segments + key padding"),
+    "bias outside a scan": (
+        made_outside(lambda s: slopes(s) + as_bias(combined)(s), scanned, is_bias=True),
+        CAUSAL_AND_BIAS,
+    ),
+    "padded outside a branch": (made_outside(lambda s: tri(s) & holes(s), branched), PADDED),
+    # The softmax divides after the values.
+    "divided late": (divided_late(), CAUSAL),
+    "times a reciprocal": (divided_late(lambda result, total: 1 / total * result), CAUSAL),
+    "MaxText": (like_maxtext, "causal + segments + key padding"),
+    "wider values": (lambda q, k, v: attend()(q[..., :8], k[..., :8], v), NONE),
 }
 
 
@@ -266,8 +429,21 @@ DECLINED = {
     ),
     "sink": (
         attend(lambda s: jnp.concatenate([s, s[..., :1] * 0], -1), lambda p: p[..., :-1]),
-        "rearranged",
+        "sinks",
     ),
+    "sink in the total": (divided_late(lambda result, total: result / (total + 1)), "sinks"),
+    "sink before the softmax's division": (
+        attend(softmax=lambda s: (e := jnp.exp(s)) / (e.sum(-1, keepdims=True) + 1)),
+        "sinks",
+    ),
+    "total of another row": (divided_late(lambda r, total: r / total[:, ::-1]), "rearranged"),
+    "total of another head": (
+        lambda *a: divided_late(lambda r, total: r / total.swapaxes(1, 2))(*(x[:, :4] for x in a)),
+        "other rows",
+    ),
+    "total read elsewhere": (divided_late(lambda r, total: r / total + total), "read elsewhere"),
+    "undivided result read elsewhere": (divided_late(lambda r, total: r / total + r), "elsewhere"),
+    "times the total": (divided_late(jnp.multiply), "cannot read"),
     "by logsumexp": (attend(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), "cannot read"),
     "mild fill": (where(tri, -5.0), "leaves it some weight"),
     "factor for each key": (attend(lambda s: s * normal(3, s.shape[-1])), "factor for each key"),

@@ -52,6 +52,29 @@ def ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
     return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
 
 
+def undivided(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
+    """The sum of these terms, and the softmax that a division by it would complete."""
+    terms = exp.outvars[0]
+    widenings = [eqn for eqn in view.readers(terms) if eqn and equations.is_widening(eqn)]
+    sums = [
+        (*steps, eqn)
+        for steps in ([], *([each] for each in widenings))
+        for eqn in view.readers((exp, *steps)[-1].outvars[0])
+        if eqn and eqn.primitive.name == "reduce_sum" and eqn.params.get("reduction_order") is None
+    ]
+    if len(sums) != 1:
+        return None
+    total, shape = sums[0][-1], equations.shape(terms)
+    axes = tuple(map(int, total.params["axes"]))
+    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    found = patterns.match(view, terms, _EXP) or {}
+    if "shift" in found and equations.shape(found["shift"]) != per_row:  # it is a bias
+        return total, Softmax(exp.invars[0], [], axes, [], (exp, *sums[0]))
+    shifts = (found["shift"],) if "shift" in found else ()
+    softmax = Softmax(found["logits"], [], axes, [], (*found["steps"], *sums[0]), shifts)
+    return (total, softmax) if found["logits"].aval == terms.aval else None
+
+
 def _match(view: View, out: Atom) -> Softmax | None:
     if (found := patterns.match(view, out, _SOFTMAX)) is None:
         return None

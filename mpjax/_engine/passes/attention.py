@@ -5,11 +5,10 @@
     p = softmax s                              ->   o16 = attention[causal, 0.125] q16 k16 v16
     o = dot_general p v                             o   = convert o16
 
-The model's masks and biases become one of three things: the kernel's causal mode, one boolean
-mask, or one half bias.
+Of the model's masks and biases, the kernel's own modes take what they can: a causal or sliding
+window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,15 +23,16 @@ from mpjax._dtypes import FLOAT32
 from mpjax._engine import devices
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import equations
-from mpjax._engine.jaxprs.attention import axes, candidates, masking, reading
+from mpjax._engine.jaxprs.attention import axes, candidates, kernel_masks, masking, reading
 from mpjax._engine.jaxprs.attention.axes import Axis, Layout
 from mpjax._engine.jaxprs.attention.candidates import Candidate
-from mpjax._engine.jaxprs.attention.masking import Form, Masking
+from mpjax._engine.jaxprs.attention.masking import Masking
 from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.attention.reading import Declined, Operand, Reading
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
-from mpjax._engine.primitives.attention import blind_rows, kernels, rules, unfused
+from mpjax._engine.primitives.attention import kernels, rules
+from mpjax._engine.primitives.attention.operands import Attention, KernelMask, for_each_query
 from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.scale import scale_p
 
@@ -50,8 +50,8 @@ class _Layouts(NamedTuple):
 def run(graph: Graph, edit: Editor) -> None:
     for found in reversed(list(candidates.find(graph))):
         try:
-            attention = reading.read(graph, found)
             masks = Masks(graph, found.softmax.body)
+            attention = reading.read(graph, found, masks)
             _fuse(graph, edit, found, attention, masking.of(attention, masks))
         except Declined as reason:
             edit.note(found.scores, str(reason))
@@ -63,7 +63,7 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
     key, value = (reading.unrepeated(graph, x, kept) for x in (attention.key, attention.value))
     attention.key, attention.value = key, value
-    layouts, (out,) = _layouts(attention, masks), found.result.eqn.outvars
+    layouts, (out,) = _layouts(attention, masks), found.last.outvars
     # A factor for each row joins the query before that is rounded.
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
@@ -72,19 +72,23 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     if jax_internals.is_partly_manual(avals[0]):
         raise Declined("it is under a shard_map that leaves some axes to the compiler")
 
+    details: list[str] = []
+
     def attend(*arrays: Array) -> list[Array]:
         given = {id(operand): x for operand, x in zip((*halves, *others), arrays, strict=True)}
-        result = _attend(attention, masks, layouts, given, equations.shape(out))
+        result, details[:] = _attend(attention, masks, layouts, given, equations.shape(out))
         return [to(result, equations.dtype(out))]
 
     try:
-        traced = edit.trace(attend, avals, found.result.eqn)
+        traced = edit.trace(attend, avals, found.last)
     except jax_internals.ShardingTypeError:
         traced = None
     if traced is None or traced.out_avals[0].str_short() != equations.aval(out).str_short():
         raise Declined("its explicit shardings do not survive the kernel's layout")
     absorbs, ignores = _accounted(found, attention)
-    new = edit.replace(found.result.eqn, absorbs=absorbs, ignores=ignores, noted=found.scores)
+    new = edit.replace(
+        found.last, absorbs=absorbs, ignores=ignores, noted=found.scores, details=tuple(details)
+    )
     new.add(*found.softmax.body)
     factors = (*attention.prescales, 1.0)[-len(halves) :]
     inputs = [
@@ -105,7 +109,8 @@ def _accounted(found: Candidate, attention: Reading) -> tuple[list[JaxprEqn], li
     eqns = [
         found.scores,
         *found.softmax.steps,
-        *(step.eqn for step in (*found.before, *found.after)),
+        *(step.eqn for step in found.links),
+        *(found.division.of_total if found.division else ()),
     ]
     eqns += [eqn for operand in operands for eqn in operand.steps]
     fills = [stage.fill for stage in attention.stages if stage.fill is not None]
@@ -153,16 +158,17 @@ def _attend(
     layouts: _Layouts,
     given: dict[int, Array],
     shape: Sequence[int],
-) -> Array:
-    def array(operand: Operand, layout: Layout, repeat: bool = True) -> Array:
-        return axes.rearranged(
-            jnp.asarray(given[id(operand)]), operand.layout, layout, repeat=repeat
-        )
+) -> tuple[Array, list[str]]:
+    """The result; and in words the form of its mask, and on a CPU the devices that would fuse."""
 
-    def for_each_query(rows: Array) -> Array:
-        return jnp.moveaxis(rows, -2, -4)
+    def array(operand: Operand, layout: Layout) -> Array:
+        return axes.rearranged(jnp.asarray(given[id(operand)]), operand.layout, layout)
 
-    beside_scores = functools.partial(array, layout=layouts.scores, repeat=False)
+    def beside_scores(operand: Operand) -> Array:
+        x = jnp.asarray(given[id(operand)])
+        narrow = axes.narrowed(x, operand.layout, masks.varying[id(operand)])
+        return axes.rearranged(*narrow, layouts.scores, repeat=False)
+
     query, key, value = (
         array(getattr(attention, name), getattr(layouts, name))
         for name in ("query", "key", "value")
@@ -170,22 +176,32 @@ def _attend(
     for operand, divides in masks.factors:
         factor = to(for_each_query(beside_scores(operand)), FLOAT32)
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
-    query, mask, rows = to(query, attention.half), [], None
-    if masks.form in (Form.BOOLEAN, Form.BIAS):
-        rows = masking.evaluate(attention, masks, beside_scores, key.shape[-3])
-        mask = [rows.mask]
-    types = list(map(jax.typeof, (query, key, value, *mask)))
-    if reason := kernels.obstacle(devices.of(types[0]), *types):
-        raise Declined(reason)
+    query = to(query, attention.half)
+    rows = kernel_masks.evaluate(attention, masks, beside_scores, query.ndim, key.shape[-3])
     scale = attention.scale * masks.scale / math.prod(attention.prescales)
-    kernel = unfused.Attention(scale, masks.form is Form.CAUSAL)
-    if rows is None:
-        result = rules.bind(kernel, query, key, value)
-    else:
-        lost = None if rows.lose_scores is None else for_each_query(rows.lose_scores)
-        result = blind_rows.attend(
-            kernel, for_each_query(rows.see_scores), lost, query, key, value, *mask
-        )
-    for is_empty, number in rows.overrides if rows else ():
+    kernel = Attention(scale, masks.window, rows.when_empty)
+    if rows.replaced is not None:
+        query = jnp.where(for_each_query(rows.replaced), 0, query)
+    inputs, device = (kernel, query, key, value, rows.mask), devices.of(jax.typeof(query))
+    if reason := kernels.obstacle(device, *inputs):
+        raise Declined(reason)
+    result = rules.bind(*inputs)
+    for is_empty, number in rows.overrides:
         result = jnp.where(for_each_query(is_empty), number, result)
-    return axes.rearranged(result, layouts.result, attention.result).reshape(shape)
+    elsewhere = kernels.obstacles_elsewhere(*inputs) if device.platform == "cpu" else {}
+    details = [_form(kernel, rows.mask), *(name for name, why in elsewhere.items() if not why)]
+    return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
+
+
+def _form(kernel: Attention, mask: KernelMask) -> str:
+    window, dense = kernel.window, mask.dense
+    is_padding = dense is not None and not mask.has_bias and math.prod(dense.shape[-4:-1]) == 1
+    has_parts = {
+        "causal": window.is_causal,
+        "window": window.behind is not None or bool(window.ahead),
+        "segments": mask.query_ids is not None,
+        "key padding": is_padding,
+        "mask": dense is not None and not (is_padding or mask.has_bias),
+        "bias": mask.has_bias,
+    }
+    return " + ".join(name for name, has in has_parts.items() if has) or "unmasked"

@@ -19,6 +19,7 @@ from support.attention_forms import (
     DECLINED,
     FUSED,
     NONE,
+    PADDING,
     attend,
     random_mask,
     tri,
@@ -52,9 +53,15 @@ def kernel_calls(fn, *args):
 
 def forms(fn, *args):
     def form(eqn):
-        if len(eqn.invars) == 3:
-            return CAUSAL if eqn.params["attention"].is_causal else NONE
-        return BOOLEAN if eqn.invars[3].aval.dtype == bool else BIAS
+        kernel = eqn.params["attention"]
+        given = dict(zip(kernel.given, (x.aval for x in eqn.invars[3:]), strict=True))
+        behind, ahead = kernel.window
+        parts = ["causal"] * (ahead == 0) + ["window"] * (behind is not None or bool(ahead))
+        parts += ["segments"] * ("key_ids" in given)
+        if dense := given.get("dense"):
+            is_padding = dense.shape[-4:-1] == (1, 1, 1)
+            parts.append(BIAS if dense.dtype != bool else PADDING if is_padding else BOOLEAN)
+        return " + ".join(parts) or NONE
 
     return list(map(form, kernel_calls(fn, *args)))
 
@@ -107,7 +114,7 @@ def test_repeated_keys_reach_the_kernel_once(name):
 
 
 def test_a_mask_made_outside_a_loop_is_causal_by_a_pass():
-    with without("causal_masks"):
+    with without("masks_in_calls"):
         assert forms(fused(FUSED["scan"][0]), *QKV) == [BOOLEAN]
 
 

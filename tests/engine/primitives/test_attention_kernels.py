@@ -1,20 +1,22 @@
 """The kernels behind `attention=fused`, and their partitioning."""
 
 import functools
+import math
 import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
-from support.attention_forms import FUSED, attend, tri
+from support import cudnn_stand_in
+from support.attention_forms import FUSED, attend, holes, tri
 from support.engine import gradients
 from support.helpers import make_mesh, normal, relative_error
 
 import mpjax
-from mpjax._compat import jax_internals
+from mpjax._compat import jax_cudnn
 from mpjax._engine import devices
-from mpjax._engine.primitives.attention import kernels, rules, unfused
+from mpjax._engine.primitives.attention import cudnn, kernels, rules, runs, splash, unfused
 
 POLICY = "mixed_bfloat16,attention=fused"
 fused = mpjax.autocast(policy=POLICY)
@@ -44,81 +46,99 @@ def standing_in(monkeypatch, kernel):
     return uses
 
 
-@pytest.mark.parametrize(
-    ("name", "key_blocks"), [("Linen", 8), ("grouped", 0), ("window", 0), ("left padding", 8)]
-)
+def with_cudnn(monkeypatch):
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(jax_cudnn, name, getattr(cudnn_stand_in, name))
+    return standing_in(monkeypatch, kernels.KERNELS["cuda"])
+
+
+MASKS = [
+    "select into a bias",
+    "grouped",
+    "padded window",
+    "Linen",
+    "window on both sides",
+    "padding",
+    "packed",
+    "MaxText",
+    "left padding",
+    "mild padding",
+    "padded queries",
+    "two added masks",
+    "two fills",
+    "added and random",
+    "random",
+    "backwards",
+    "wider values",
+]
+BIASES = ["bias plus a mask", "bias, then masks", "bias that undoes a mask", "bias and mask"]
+
+
+@pytest.mark.parametrize("name", MASKS)
 @STANDS_IN
-@pytest.mark.sampled(3)
-def test_splash_attention_in_interpret_mode(name, key_blocks, monkeypatch):
-    splash = kernels.KERNELS["tpu"]
-    interpreted = splash._replace(function=functools.partial(splash.function, interpret=True))
-    uses = standing_in(monkeypatch, interpreted)
-    monkeypatch.setattr(kernels, "_MOST_KEY_BLOCKS", key_blocks)
-    assert_follows_float32(FUSED[name][0], *operands(2, 128))
+@pytest.mark.sampled(17)
+def test_splash_attention_in_interpret_mode(name, monkeypatch):
+    passes = (functools.partial(fn, interpret=True) for fn in (splash.forward, splash.backward))
+    uses = standing_in(monkeypatch, kernels.Kernel(splash.obstacle, *passes))
+    monkeypatch.setattr(splash, "_MOST_KEY_BLOCKS", 8 * (MASKS.index(name) % 2))
+    assert_follows_float32(FUSED[name][0], *operands(2, 384 if "window" in name else 128))
     assert len(uses) >= 2  # forward and backward
 
 
-def like_cudnn(
-    query,
-    key,
-    value,
-    *,
-    implementation,
-    bias=None,
-    mask=None,
-    key_value_seq_lengths=None,
-    **options,
-):
-    """JAX's XLA attention, with the residuals and the limits of its cuDNN one."""
-    assert implementation == "cudnn" and query.shape[1] % 2 == key.shape[1] % 2 == 0
-    for each in (bias, mask):
-        assert each is None or each.shape[2:] == (query.shape[1], key.shape[1])
-
-    def run(*arrays):
-        *floats, mask, lengths = arrays
-        wide = (x if x is None else x.astype(jnp.float32) for x in floats)
-        return ATTENTION(
-            *wide, mask, key_value_seq_lengths=lengths, **options, return_residual=True
-        )
-
-    @jax.custom_vjp
-    def kernel(*arrays):
-        return run(*arrays)[0].astype(query.dtype)
-
-    def forward(*arrays):
-        out, logsumexp = run(*arrays)
-        return (out := out.astype(query.dtype)), (arrays, logsumexp.mT, out)
-
-    def backward(residuals, cotangent):
-        arrays, logsumexp, out = residuals
-        (again, expected), pullback = jax.vjp(run, *arrays)
-        # The last row may be padding. A wrong residual must show in the gradients.
-        error = abs(logsumexp - expected.mT)[..., :-1].max() + abs(out - again)[:, :-1].max()
-        cotangent = jnp.where(error < 0.05, cotangent, jnp.nan).astype(jnp.float32)
-        return pullback((cotangent, jnp.zeros_like(expected)))
-
-    kernel.defvjp(forward, backward)
-    return kernel(query, key, value, bias, mask, key_value_seq_lengths)
-
-
-ATTENTION = jax.nn.dot_product_attention
-FOR_CUDNN = {
-    **{name: (FUSED[name][0], []) for name in ("Linen", "grouped", "padding", "bias and mask")},
-    "trained bias": with_bias((4, 1, 1)),
-    "left padding": (FUSED["left padding"][0], []),
-}
-
-
-@pytest.mark.parametrize("length", [6, 7])
-@pytest.mark.parametrize("name", FOR_CUDNN)
+@pytest.mark.parametrize("name", ["window", "causal and padded", "packed", "combine_masks"])
 @STANDS_IN
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
+def test_splash_attention_is_sent_no_whole_mask(name):
+    traced = jax.jit(fused(FUSED[name][0])).trace(*operands(2, 2048))
+    call = re.search("tpu_custom_call.*", traced.lower(lowering_platforms=("tpu",)).as_text())[0]
+    shapes = re.findall(r"tensor<([\dx]+)x[a-z]", call)
+    assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) < 2048**2
+
+
+def causal_with_bias(q, k, v, bias):
+    return attend(lambda s: jnp.where(tri(s) & holes(s), s + bias, -1e9))(q, k, v)
+
+
+@pytest.mark.parametrize("length", [7, 6, 63, 64])
+@pytest.mark.parametrize("name", ["trained bias", "trained causal bias", *BIASES, *MASKS])
+@STANDS_IN
+@pytest.mark.sampled(17)
 def test_what_is_sent_to_cudnn(name, length, monkeypatch):
-    fn, extra = with_bias((length, length)) if name == "trained bias" else FOR_CUDNN[name]
-    uses = standing_in(monkeypatch, kernels.KERNELS["cuda"])
-    monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
+    fn, extra = with_bias((length, length)) if "trained" in name else (FUSED[name][0], [])
+    uses = with_cudnn(monkeypatch)
+    fn = causal_with_bias if name == "trained causal bias" else fn
     assert_follows_float32(fn, *operands(2, length), *extra)
     assert len(uses) >= 2  # forward and backward
+
+
+@STANDS_IN
+def test_a_batch_that_cudnn_cannot_launch_is_split(monkeypatch):
+    with_cudnn(monkeypatch)
+    monkeypatch.setattr(cudnn, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(cudnn_stand_in, "MOST_EXAMPLES", 2)
+    fn, extra = with_bias((2, 7, 7))
+    assert_follows_float32(fn, *operands(5, 7, heads=2), *extra)
+    assert_follows_float32(FUSED["packed"][0], *operands(5, 7, heads=2))
+
+
+@pytest.mark.parametrize("stale", [jnp.nan, 3e4])
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize("kernel", ["cudnn", "unfused"])
+@STANDS_IN
+@pytest.mark.sampled(3)
+def test_stale_keys_behind_a_mask_are_ignored(kernel, name, stale, monkeypatch):
+    # The second example has no key at all.
+    (q, k, v), is_used = operands(2, 16), jnp.arange(16) < jnp.array([[9], [0]])
+    bias = normal(3, 4, 16, 16) if name == "bias" else 0
+    fn = attend(
+        lambda s: jnp.where(is_used[:, None, None], s + bias if name == "bias" else s, -1e9)
+    )
+    if kernel == "cudnn":
+        with_cudnn(monkeypatch)
+    jax.clear_caches()
+    run = mpjax.autocast(fn, "mixed_float16,attention=fused")
+    actual = jax.jit(run)(q, jnp.where(is_used[..., None, None], k, stale), v)
+    assert relative_error(actual, fn(q, k, v)) < 0.002
 
 
 @STANDS_IN
@@ -126,8 +146,7 @@ def test_cudnn_transposes_the_values(monkeypatch):
     def transposed(fn, q, k, v):
         return jax.linear_transpose(functools.partial(fn, q, k), v)(v)[0]
 
-    uses = standing_in(monkeypatch, kernels.KERNELS["cuda"])
-    monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
+    uses = with_cudnn(monkeypatch)
     fn, args = FUSED["left padding"][0], operands(2, 7)
     actual, expected = (jax.jit(functools.partial(transposed, f))(*args) for f in (fused(fn), fn))
     assert relative_error(actual, expected) < 0.02 and uses
@@ -140,8 +159,7 @@ def test_only_some_devices_have_rows_that_are_masked_whole(axis_type, monkeypatc
     def padded(q, k, v, offsets):
         return attend(lambda s: s + offsets)(q, k, v)
 
-    uses = standing_in(monkeypatch, kernels.KERNELS["cuda"])
-    monkeypatch.setattr(jax.nn, "dot_product_attention", like_cudnn)
+    uses = with_cudnn(monkeypatch)
     kept = jnp.tri(6, dtype=bool) & (jnp.arange(6) >= jnp.array([0, 0, 3, 0]).reshape(4, 1, 1, 1))
     args = *operands(4, 6), jnp.where(kept, 0, -1e9)
     expected = jax.jit(jax.grad(lambda *a: jnp.sin(padded(*a)).sum(), (0, 1, 2)))(*args)
@@ -152,18 +170,18 @@ def test_only_some_devices_have_rows_that_are_masked_whole(axis_type, monkeypatc
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="it needs a GPU or a TPU")
-@pytest.mark.parametrize("length", [256, 197])
-@pytest.mark.parametrize(
-    "name", ["Linen", "grouped", "tril", "random", "padding", "left padding", "bias", "trained"]
-)
+@pytest.mark.parametrize("length", [256, 197, 191])
+@pytest.mark.parametrize("name", ["tril", "bias", "trained", *BIASES, *MASKS])
 def test_the_real_kernel(name, length):
     fn, extra = with_bias((4, length, length)) if name == "trained" else (FUSED[name][0], [])
     args = *operands(2, length, size=64), *extra
-    if jax.default_backend() == "tpu" and (length % 128 or name in ("bias", "trained")):
+    if jax.default_backend() == "tpu" and (length % 128 or name in ("bias", "trained", *BIASES)):
         pytest.skip("splash attention does not take it")
     device = devices.default_device()
     if device.platform == "rocm" or (device.platform == "cuda" and device.compute_capability < 8):
         pytest.skip("this GPU has no kernel")
+    if device.platform == "cuda" and name == "wider values" and device.compute_capability < 9:
+        pytest.skip("two head sizes need Hopper")
     assert re.search("fmha|tpu_custom_call", jax.jit(fused(fn)).lower(*args).compile().as_text())
     assert_follows_float32(fn, *args)
 
@@ -181,7 +199,7 @@ DEVICES = {
 @STANDS_IN
 def test_devices_that_it_does_not_take(platform, kind, monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: devices.Device(platform, kind))
-    monkeypatch.setattr(jax_internals, "has_cudnn", lambda: True)
+    monkeypatch.setattr(jax_cudnn, "version", lambda: 92000)
     ((_, reason),) = mpjax.audit(fused(attend()), *operands(2, 8)).attention
     assert reason is None if DEVICES[platform, kind] is None else DEVICES[platform, kind] in reason
 
@@ -227,7 +245,7 @@ def test_settings_that_a_kernel_cannot_take_do_not_reach_it(setting):
 
 @STANDS_IN
 def test_an_export_for_cuda_is_unfused(monkeypatch):
-    monkeypatch.setattr(jax_internals, "has_cudnn", lambda: True)
+    monkeypatch.setattr(jax_cudnn, "version", lambda: 92000)
     exported = jax.export.export(jax.jit(fused(attend())), platforms=["cuda"])(*operands(2, 8))
     assert "dot_general" in exported.mlir_module()
 
@@ -247,10 +265,8 @@ ARGS = *operands(4, 12), normal(4, 1, 4, 12, 12)
 def partitioned(request, monkeypatch):
     """The CPU runs the unfused form, divided among devices as a kernel is, or by XLA."""
     kernel = kernels.KERNELS.get(request.param)
-    monkeypatch.setattr(
-        kernels, "forward", lambda _, attention, __, *a: unfused.forward(attention, *a)
-    )
-    monkeypatch.setattr(kernels, "backward", lambda _, *args: unfused.backward(*args))
+    monkeypatch.setattr(runs, "forward", lambda _, kind, __, *args: unfused.forward(kind, *args))
+    monkeypatch.setattr(runs, "backward", lambda _, *args: unfused.backward(*args))
     uses = standing_in(monkeypatch, kernel)
     jax.clear_caches()
     yield

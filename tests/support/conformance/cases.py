@@ -13,8 +13,14 @@ from mpjax._audit import probes
 from mpjax._compat.jax_internals import varying_alike
 from mpjax._dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32
 from mpjax._engine.primitives import half_matmul, scaled
-from mpjax._engine.primitives.attention import blind_rows, rules
-from mpjax._engine.primitives.attention.unfused import Attention, lowest_bias
+from mpjax._engine.primitives.attention import rules
+from mpjax._engine.primitives.attention.operands import (
+    Attention,
+    KernelMask,
+    Scores,
+    Window,
+    lowest_bias,
+)
 from mpjax._engine.primitives.float8_matmul import float8_matmul_p
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.half_max_pool import half_max_pool_p
@@ -103,7 +109,7 @@ class _Site:
     runs, rounding_error = 0, 0.0
 
 
-_SCALE, _FILL = 0.75, -1e9
+_SCALE, _FILL, _UNLIMITED = 0.75, -1e9, Window()
 
 
 def _attention(ours, masked, *masks, keys=5):
@@ -120,25 +126,34 @@ def _attention(ours, masked, *masks, keys=5):
     return Case(in_half, plain, args, ([2],), FLOAT16)
 
 
-def _kernel(q, k, v, *masks, is_causal=False):
+def _kernel(q, k, v, *masks, window=_UNLIMITED):
     masks = (x if x.dtype == bool else x.astype(FLOAT16) for x in masks)
-    return rules.bind(Attention(_SCALE, is_causal), q, k, v, *masks)
+    return rules.bind(Attention(_SCALE, window), q, k, v, KernelMask(*masks))
 
 
-def _blind(q, k, v, kept, *bias, are_lost):
-    sees = kept.any(-1, keepdims=True)
-    mask = kept | ~sees
-    for each in bias:
-        offsets = each + jnp.where(kept, 0, _FILL)
+def _in_segments(q, k, v, ids, is_token, *, when_empty):
+    mask = KernelMask(is_token, ids.mT, ids, ~_packed(ids, is_token).any(-1, keepdims=True))
+    return rules.bind(Attention(_SCALE, Window(ahead=0), when_empty), q, k, v, mask)
+
+
+def _packed(ids, is_token):
+    return (ids.mT == ids) & is_token & np.tri(4, dtype=bool)
+
+
+def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
+    lost = ~kept.any(-1, keepdims=True)
+    dense = kept | lost
+    if bias is not None:
+        offsets = bias + jnp.where(kept, 0, _FILL)
         offsets -= lax.stop_gradient(offsets.max(-1, keepdims=True))
-        mask = jnp.maximum(offsets, lowest_bias(FLOAT16)).astype(FLOAT16)
-    sees = jnp.moveaxis(sees, -2, -4)
-    loses = ~sees if are_lost else None
-    return blind_rows.attend(Attention(_SCALE, False), sees, loses, q, k, v, mask)
+        dense = jnp.maximum(offsets, lowest_bias(FLOAT16)).astype(FLOAT16)
+    mask = KernelMask(dense, lost=lost, strays=lost if window.is_limited else None)
+    return rules.bind(Attention(_SCALE, window), q, k, v, mask)
 
 
 X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
 BIAS, LEFT_PADDED = grid(3, 2, 1, 4, 5), np.tri(4, 5, dtype=bool)[None, None] & (np.arange(5) > 1)
+IDS, IS_TOKEN = np.int32([[[[7, 7, -1, 7]]]]), np.bool_([[[[0, 1, 1, 1]]]])
 DOT = [grid(0, 5, 2, 3), grid(1, 2, 4, 5)]
 
 CASES = {
@@ -206,7 +221,7 @@ CASES = {
     ),
     "attention": _attention(_kernel, lambda s: s),
     "causal attention": _attention(
-        functools.partial(_kernel, is_causal=True),
+        functools.partial(_kernel, window=Window(ahead=0)),
         lambda s: jnp.where(np.tri(4, dtype=bool), s, -jnp.inf),
         keys=4,
     ),
@@ -214,20 +229,40 @@ CASES = {
         _kernel, lambda s, kept: jnp.where(kept, s, -jnp.inf), np.tri(4, 5, 1, bool)[None, None]
     ),
     "attention with a bias": _attention(_kernel, jnp.add, BIAS),
-    "attention with replaced rows": _attention(
-        functools.partial(_blind, are_lost=False),
-        lambda s, kept: jnp.where(kept, s, _FILL),
-        LEFT_PADDED,
+    "attention in a window": _attention(
+        functools.partial(_kernel, window=Window(1, 2)),
+        lambda s: jnp.where(np.tri(4, k=2) > np.tri(4, k=-2), s, -jnp.inf),
+        keys=4,
+    ),
+    "attention in segments, with replaced rows": _attention(
+        functools.partial(_in_segments, when_empty=Scores.REPLACED),
+        lambda s, *parts: jnp.where(_packed(*parts), s, _FILL),
+        IDS,
+        IS_TOKEN,
+        keys=4,
+    ),
+    "attention in segments, with lost rows": _attention(
+        functools.partial(_in_segments, when_empty=Scores.LOST),
+        lambda s, *parts: s + jnp.where(_packed(*parts), 0, _FILL),
+        IDS,
+        IS_TOKEN,
+        keys=4,
+    ),
+    "attention in segments, with shifted rows": _attention(
+        functools.partial(_in_segments, when_empty=Scores.SHIFTED),
+        lambda s, *parts: s + jnp.where(_packed(*parts), 0, -100.0),
+        IDS,
+        IS_TOKEN,
+        keys=4,
     ),
     "attention with lost rows": _attention(
-        functools.partial(_blind, are_lost=True),
-        lambda s, kept: s + jnp.where(kept, 0, _FILL),
-        LEFT_PADDED,
+        _added, lambda s, kept: s + jnp.where(kept, 0, _FILL), LEFT_PADDED
     ),
-    "attention with lost rows and a bias": _attention(
-        functools.partial(_blind, are_lost=True),
+    "attention with a bias, and lost rows that leave its window": _attention(
+        functools.partial(_added, window=Window(ahead=0)),
         lambda s, kept, bias: s + bias + jnp.where(kept, 0, _FILL),
-        LEFT_PADDED,
-        BIAS,
+        LEFT_PADDED[..., :4],
+        BIAS[..., :4],
+        keys=4,
     ),
 }

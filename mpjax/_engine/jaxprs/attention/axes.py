@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from mpjax._engine.jaxprs import equations
@@ -77,6 +77,8 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
         return len(eqn.invars) == 1 and dimensions == sorted(dimensions)
     if name == "reshape":
         return len(eqn.invars) == 1 and eqn.params["dimensions"] is None
+    if name == "slice":
+        return equations.shape(eqn.invars[0]) == equations.shape(eqn.outvars[0])
     return name == "squeeze" or name in IDENTITIES
 
 
@@ -96,6 +98,16 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
             wanted //= axis.size
         dimensions.append(tuple(axes))
     return tuple(dimensions)
+
+
+def narrowed(x: Array, layout: Layout, kept: Iterable[Axis]) -> tuple[Array, Layout]:
+    """`x` at the first index of its other axes, and the layout of that."""
+    present, wanted = of(layout), of([kept])
+    if set(present) <= set(wanted):
+        return x, layout
+    sizes = [axis.size if axis in wanted else 1 for axis in present]
+    x = lax.slice(x.reshape([axis.size for axis in present]), [0] * len(sizes), sizes)
+    return x, tuple((axis,) if axis in wanted else () for axis in present)
 
 
 def rearranged(x: Array, old: Layout, new: Layout, *, repeat: bool = True) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from mpjax._engine.jaxprs import equations, kinds, softmaxes
 from mpjax._engine.jaxprs.equations import Atom
@@ -21,6 +21,16 @@ class Link(NamedTuple):
     side: int  # the operand that holds the scores or the weights
 
 
+class Division(NamedTuple):
+    """By a softmax's totals, where that comes after the second matmul."""
+
+    eqn: JaxprEqn
+    side: int  # the operand that holds the totals
+    of_result: list[Link]  # the steps from the matmul to it
+    of_total: list[JaxprEqn]  # and those from the sum
+    reciprocal: JaxprEqn | None  # among these, if it is a product
+
+
 class Candidate(NamedTuple):
     """The two matmuls, with the steps from the first to the logits, and from the weights on."""
 
@@ -29,6 +39,18 @@ class Candidate(NamedTuple):
     after: list[Link]
     scores: JaxprEqn
     result: Link
+    division: Division | None
+    has_sinks: bool
+
+    @property
+    def last(self) -> JaxprEqn:
+        return (self.division or self.result).eqn
+
+    @property
+    def links(self) -> list[Link]:
+        """All from the first matmul on, but for the softmax."""
+        late = [*self.division.of_result, Link(self.last, 0)] if self.division else []
+        return [*self.before, *self.after, self.result, *late]
 
 
 def find(graph: Graph) -> Iterator[Candidate]:
@@ -37,15 +59,72 @@ def find(graph: Graph) -> Iterator[Candidate]:
     for eqn in reversed(graph.eqns):
         if not graph.region(eqn).policy.fused_attention:
             continue
-        if (softmax := softmaxes.ending_in(graph, eqn)) is None:
-            if not _may_be_softmax(graph, eqn):
-                continue
-            softmax = Softmax(eqn.invars[0], [], (), [])
+        if (softmax := softmaxes.ending_in(graph, eqn)) is None and not _may_be_softmax(graph, eqn):
+            continue
+        if not (after := _to_result(graph, eqn.outvars[0])):
+            continue
+        division, has_sinks = None, False
+        if eqn.primitive.name == "exp" and (late := softmaxes.undivided(graph, eqn)):
+            division = _division(graph, after[-1].eqn, late[0])
+            softmax, has_sinks = (
+                (late[1], False) if division else (None, _is_added_to(graph, late[0]))
+            )
+        softmax = softmax or Softmax(eqn.invars[0], [], (), [])
         before = _from_scores(with_body(graph, softmax), softmax.logits)
-        after = _to_result(graph, eqn.outvars[0])
-        if before and after and before[0].eqn not in seen:
+        if before and before[0].eqn not in seen:
             seen.add(before[0].eqn)
-            yield Candidate(before[1:], softmax, after[:-1], before[0].eqn, after[-1])
+            has_sinks |= any(map(_adds_keys, before)) and any(map(_drops_keys, after))
+            matmuls = before[0].eqn, after[-1]
+            yield Candidate(before[1:], softmax, after[:-1], *matmuls, division, has_sinks)
+
+
+def _drops_keys(step: Link) -> bool:
+    return step.eqn.primitive.name == "slice"
+
+
+def _adds_keys(step: Link) -> bool:
+    return step.eqn.primitive.name in ("concatenate", "pad")
+
+
+def _onward(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[list[JaxprEqn], JaxprEqn]]:
+    """Each reader of its result, or of that moved or cast, after the steps to there."""
+    todo: list[list[JaxprEqn]] = [[eqn]]
+    for steps in todo:
+        for reader in filter(None, graph.readers(steps[-1].outvars[0])):
+            yield steps[1:], reader
+            moves = kinds.is_a(reader, Kind.LAYOUT) or equations.is_conversion(reader)
+            if moves and len(reader.invars) == len(reader.outvars) == 1 and len(todo) < _MOST_STEPS:
+                todo.append([*steps, reader])
+
+
+def _division(graph: Graph, matmul: JaxprEqn, total: JaxprEqn) -> Division | None:
+    divisors: dict[tuple[str, Atom], tuple[list[JaxprEqn], JaxprEqn | None]] = {}
+    for steps, reader in _onward(graph, total):
+        divisors["div", (total, *steps)[-1].outvars[0]] = steps, None
+        for more, _ in _onward(graph, reader) if _is_reciprocal(graph, reader) else ():
+            divisors["mul", (reader, *more)[-1].outvars[0]] = [*steps, reader, *more], reader
+    for steps, reader in _onward(graph, matmul):
+        result, name = (matmul, *steps)[-1].outvars[0], reader.primitive.name
+        side = int(reader.invars[0] is result)
+        if name != "mul" and (name, side) != ("div", 1):
+            continue
+        way = isinstance(divisor := reader.invars[side], Var) and divisors.get((name, divisor))
+        if way and equations.shape(reader.outvars[0]) == equations.shape(result):
+            return Division(reader, side, [Link(step, 0) for step in steps], *way)
+    return None
+
+
+def _is_reciprocal(graph: Graph, eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "div":
+        is_as_large = equations.shape(eqn.invars[1]) == equations.shape(eqn.outvars[0])
+        return is_as_large and graph.constant(eqn.invars[0]) == 1
+    return eqn.primitive.name == "integer_pow" and eqn.params["y"] == -1
+
+
+def _is_added_to(graph: Graph, total: JaxprEqn) -> bool:
+    """Whether something other than a small constant joins the sum."""
+    sums = (reader for _, reader in _onward(graph, total) if kinds.is_a(reader, Kind.SUM))
+    return any(all(not 0 <= (graph.constant(x) or 1) < 1e-3 for x in eqn.invars) for eqn in sums)
 
 
 def _may_be_softmax(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -71,8 +150,8 @@ class _Joined(View):
 
 
 def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
-    if eqn.primitive.name in ("concatenate", "slice", "scatter"):  # to be reported, not followed
-        return atom is eqn.invars[0]
+    if eqn.primitive.name in ("concatenate", "pad", "slice", "scatter"):  # to be reported
+        return atom is max(eqn.invars, key=equations.size)
     is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT) and len(eqn.outvars) == 1
     keeps_size = is_plain and equations.size(atom) == equations.size(eqn.outvars[0])
     return keeps_size and equations.is_inexact(atom)

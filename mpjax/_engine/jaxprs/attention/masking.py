@@ -1,51 +1,48 @@
-"""Turning all that a model does to its attention scores into the one mask that a kernel takes."""
+"""Planning how all that a model does to its attention scores reaches a kernel."""
 
-import enum
+import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
 from mpjax._dtypes import FLOAT16, FLOAT32
-from mpjax._engine.jaxprs.attention import axes
+from mpjax._engine.jaxprs.attention import axes, conditions
 from mpjax._engine.jaxprs.attention.axes import Axis
-from mpjax._engine.jaxprs.attention.masks import Masks, Triangle
+from mpjax._engine.jaxprs.attention.conditions import Band, Test
+from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.attention.reading import Declined, Operand, Reading, Stage
-from mpjax._engine.primitives.attention.unfused import lowest_bias
-from mpjax._engine.primitives.define import to
+from mpjax._engine.primitives.attention.operands import Scores, Window
 
 # A logit this far below the others has no weight. BERT's own masks go no lower.
-_MASKED = -9000.0
+MASKED = -9000.0
 
 
-def _absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
+def absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
     """An offset this large leaves no digit of a score."""
     return 2.0 ** (digits + 5)
 
 
-class Form(enum.Enum):
-    NONE = enum.auto()
-    CAUSAL = enum.auto()
-    BOOLEAN = enum.auto()
-    BIAS = enum.auto()
+class Parts(NamedTuple):
+    """What is left of a mask beside its window. A score is kept where all of it holds."""
+
+    tests: list[Test]
+    segments: tuple[Operand, Operand] | None  # the ids of the queries and of the keys
+    when_empty: Scores  # in a row that keeps no key
+    empty_gives: float | None  # if such a row has no weights at all
 
 
 class Masking(NamedTuple):
-    form: Form
     scale: float
     factors: list[tuple[Operand, bool]]  # known only at run time; with whether each divides
     stages: list[Stage]  # from the first mask or bias on
-    queries: tuple[Axis, ...]  # the rows of a causal mask
+    has_bias: bool  # or else each score is kept or masked
+    window: Window  # without `parts`, a row may turn out to reach beyond it
+    queries: tuple[Axis, ...]  # the rows of the window
+    parts: Parts | None  # if they stand for the stages, which are then not run
     operands: list[Operand]  # all that the kernel's mask and query are made from
-
-
-class Rows(NamedTuple):
-    mask: Array
-    see_scores: Array  # false for a row whose weights do not depend on its scores
-    lose_scores: Array | None  # true for such a row if its scores are only lost in a sum
-    overrides: list[tuple[Array, float]]  # rows without any weights, and what the model gives there
+    varying: dict[int, list[Axis]]  # by the `id` of each of those
 
 
 def of(attention: Reading, masks: Masks) -> Masking:
@@ -70,108 +67,152 @@ def of(attention: Reading, masks: Masks) -> Masking:
         scale *= stage.number if stage.name == "scale" else 1
     for index, stage in enumerate(stages):
         becomes = f"a masked score becomes {stage.number:g}"
-        if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= _MASKED:
+        if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= MASKED:
             raise Declined(f"{becomes}, which leaves it some weight")
         if stage.name == "keep" and _may_tie(stage, stages, masks):
             raise Declined(f"{becomes}, which an added mask could equal")
     if factors and attention.half == FLOAT16:
         raise Declined("a variable factor of its scores could overflow an fp16 query")
-    form, queries = _form(attention, stages, masks)
-    needed = [s.operand for s in stages if s.operand and form in (Form.BOOLEAN, Form.BIAS)]
-    return Masking(form, scale, factors, stages, queries, [*(x for x, _ in factors), *needed])
+    has_bias = _has_bias(stages, masks)
+    window, queries, parts = _split(attention, stages, masks, has_bias)
+    needed = [stage.operand for stage in stages if stage.operand]
+    if parts:
+        needed = [*(test.operand for test in parts.tests), *(parts.segments or ())]
+    operands = [*(x for x, _ in factors), *needed]
+    varying = {id(x): conditions.varying(masks, x) for x in operands}
+    return Masking(scale, factors, stages, has_bias, window, queries, parts, operands, varying)
 
 
 def _may_tie(keep: Stage, stages: list[Stage], masks: Masks) -> bool:
     """Whether a row could share its weight between replaced scores and others."""
-    absorbing = _absorbing(jnp.finfo(keep.dtype).nmant)
+    huge = absorbing(jnp.finfo(keep.dtype).nmant)
     added = [s.operand.atom for s in stages if s.operand and s.name in ("add", "sub")]
-    is_mask = any(abs(level) >= -_MASKED for atom in added for level in masks.levels(atom) or ())
-    return bool(added) and math.isfinite(keep.number) and (is_mask or -keep.number < absorbing)
+    is_mask = any(abs(level) >= -MASKED for atom in added for level in masks.levels(atom) or ())
+    return bool(added) and math.isfinite(keep.number) and (is_mask or -keep.number < huge)
 
 
 def _later_scale(stages: list[Stage], index: int) -> float:
     return math.prod(stage.number for stage in stages[index:] if stage.name == "scale")
 
 
-def _form(attention: Reading, stages: list[Stage], masks: Masks) -> tuple[Form, tuple[Axis, ...]]:
-    rows: set[tuple[Axis, ...] | None] = set()
+def _offsets(stages: list[Stage], index: int, values: np.ndarray) -> np.ndarray:
+    """What a mask or a bias with these values does to a logit."""
+    stage = stages[index]
+    if stage.name == "keep":
+        return np.where((values != 0) == stage.keeps_where, 0, -np.inf)
+    with np.errstate(over="ignore"):
+        return values * _later_scale(stages, index) * (-1 if stage.name == "sub" else 1)
+
+
+def _has_bias(stages: list[Stage], masks: Masks) -> bool:
     mild: set[float] = set()  # two such levels could be close enough to share a row's weight
     for index, stage in enumerate(stages):
         if stage.operand is None:
             continue
-        factor = _later_scale(stages, index) * (-1 if stage.name == "sub" else 1)
-
-        def offset(value: float, stage: Stage = stage, factor: float = factor) -> float:
-            if stage.name == "keep":
-                return 0 if bool(value) == stage.keeps_where else -math.inf
-            return value * factor
-
-        levels = masks.levels(stage.operand.atom)
-        offsets = {math.nan} if levels is None else set(map(offset, levels)) - {0}
-        lows = {stage.number * factor} if stage.name == "keep" else offsets
-        mild.update(low for low in lows if -low < _absorbing())
-        if len(offsets) > 1 or len(mild) > 1 or not all(each <= _MASKED for each in offsets):
-            return Form.BIAS, ()
-        if offsets:
-            rows.add(_causal_rows(attention, stage.operand, masks, offset))
-    if not rows:
-        return Form.NONE, ()
-    queries = rows.pop()
-    return (Form.CAUSAL, queries) if queries and not rows else (Form.BOOLEAN, ())
+        if (levels := masks.levels(stage.operand.atom)) is None:
+            return True
+        offsets = set(_offsets(stages, index, np.array(list(levels))).tolist()) - {0}
+        lows = {stage.number * _later_scale(stages, index)} if stage.name == "keep" else offsets
+        mild.update(low for low in lows if -low < absorbing())
+        if len(mild) > 1 or not all(each <= MASKED for each in offsets):
+            return True
+    return False
 
 
-def _causal_rows(
-    attention: Reading, operand: Operand, masks: Masks, offset: Callable[[float], float]
-) -> tuple[Axis, ...] | None:
-    """The axes of the queries, if each query keeps just the keys up to its own position."""
-    fact, keys = masks.fact(operand.atom), axes.of([attention.keys])
-    if not isinstance(fact, Triangle):
+def _split(
+    attention: Reading, stages: list[Stage], masks: Masks, has_bias: bool
+) -> tuple[Window, tuple[Axis, ...], Parts | None]:
+    def keeps(index: int, values: np.ndarray) -> np.ndarray:
+        return _offsets(stages, index, values) > MASKED
+
+    found = [
+        condition
+        for index, stage in enumerate(stages)
+        if stage.operand
+        for condition in conditions.of(masks, stage.operand, functools.partial(keeps, index))
+    ]
+    window, queries, tests = Window(), list[Axis](), list[Test]()
+    bands = [each for each in found if isinstance(each, Band)]
+    likely = Window()  # a run-time check must bear this one out
+    for band in bands:
+        rows, limits = _as_window(attention, band)
+        if rows and rows == (queries := queries or rows):
+            likely &= limits
+            window &= limits if band.is_proved else Window()
+            if band.is_whole and (band.lowest or 0) <= 0 <= (band.highest or 0):
+                continue
+        if band.is_proved:
+            tests.append(band.test)
+    tests += [each for each in found if isinstance(each, Test)]
+    ending = None if has_bias or window != likely else _of_an_empty_row(attention, stages, masks)
+    if not (has_bias or tests):
+        return window, tuple(queries), Parts([], None, Scores.REPLACED, None)
+    segments, tests = _with_segments(attention, masks, tests, queries)
+    # With one run, a kernel then gives such a row its own scores.
+    needs_no_parts = ending == (Scores.SHIFTED, None) and not (window.is_limited or segments)
+    if ending is None or needs_no_parts:
+        return (likely, tuple(queries), None) if likely.is_causal else (Window(), (), None)
+    rows = queries or (segments[2] if segments else [])
+    return window, tuple(rows), Parts(tests, segments and segments[:2], *ending)
+
+
+def _as_window(attention: Reading, band: Band) -> tuple[list[Axis], Window]:
+    """The axes of its queries, if it stands between queries and as many keys, and its limits."""
+    keys = axes.of([attention.keys])
+    band = band if axes.of([band.columns]) == keys else band.transposed()
+    rows, others = axes.of([band.rows]), axes.of((*attention.key.layout, *attention.value.layout))
+    is_square = axes.of([band.columns]) == keys and axes.size(rows) == axes.size(keys)
+    # The kernels want each query to see its own position.
+    behind = None if band.highest is None else max(band.highest, 0)
+    ahead = None if band.lowest is None else max(-band.lowest, 0)
+    return rows if is_square and set(rows).isdisjoint(others) else [], Window(behind, ahead)
+
+
+def _with_segments(
+    attention: Reading, masks: Masks, tests: list[Test], queries: list[Axis]
+) -> tuple[tuple[Operand, Operand, list[Axis]] | None, list[Test]]:
+    """The ids of queries and keys that a test compares, with the queries' axes; and the rest."""
+    keys = set(axes.of([attention.keys]))
+    shared = set(axes.of((*attention.key.layout, *attention.value.layout)))
+    for test in tests:
+        sides = conditions.compared_ids(masks, test)
+        for of_queries, of_keys in (sides, sides[::-1]) if sides else ():
+            along, across = (axes.of([conditions.varying(masks, x)]) for x in (of_queries, of_keys))
+            rows = [axis for axis in axes.of(attention.query.layout) if axis in set(along) - shared]
+            is_pair = keys.isdisjoint(along) and keys <= set(across) <= shared
+            if is_pair and len(rows) == 1 and rows == (queries or rows):
+                return (of_queries, of_keys, rows), [each for each in tests if each is not test]
+    return None, tests
+
+
+def _of_an_empty_row(
+    attention: Reading, stages: list[Stage], masks: Masks
+) -> tuple[Scores, float | None] | None:
+    """What becomes of a row that keeps no key, if it is the same whichever mask covers which."""
+    if attention.where and sum(stage.operand is not None for stage in stages) > 1:
         return None
-    fact = fact if axes.of([operand.layout[fact.column]]) == keys else fact.transposed()
-    rows, columns = (axes.of([operand.layout[n]]) for n in fact[:2])
-    others = axes.of((*attention.key.layout, *attention.value.layout))
-    is_square = columns == keys and axes.size(rows) == axes.size(keys)
-    is_lower = fact.offset == 0 and offset(fact.lower) == 0
-    return tuple(rows) if is_square and is_lower and set(rows).isdisjoint(others) else None
+    logits = {(0.0, True)}  # from a score of zero, each with whether the score is still in it
+    for stage in stages:
+        levels = (masks.levels(stage.operand.atom) if stage.operand else None) or [0.0]
+        logits = {_after(stage, *each, level) for each in logits for level in levels}
+        if len(logits) > 4:
+            return None
+    if len(masked := logits - {(0.0, True)}) != 1:
+        return None
+    ((logit, has_score),) = masked
+    if not math.isfinite(logit):
+        return Scores.REPLACED, 0.0 if attention.where else math.nan
+    digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(s.dtype for s in stages)))
+    is_lost = -logit >= absorbing(digits)
+    return (Scores.LOST if is_lost else Scores.SHIFTED) if has_score else Scores.REPLACED, None
 
 
-def evaluate(
-    attention: Reading, masking: Masking, array: Callable[[Operand], Array], keys: int
-) -> Rows:
-    """Does to scores of zero what the model does to its own.
-
-    Each row is then shifted so that its largest entry is zero. That changes no weight, keeps the
-    digits that matter when a bias is rounded, and leaves no row without a key.
-    """
-    offsets, passes = jnp.zeros(keys, FLOAT32), jnp.ones(keys, bool)
-    digits = jnp.finfo(FLOAT32).nmant
-    for stage in masking.stages:
-        operand = array(stage.operand) if stage.operand else jnp.ones((), stage.dtype)
-        offsets = lax.expand_dims(to(offsets, stage.dtype), range(operand.ndim - offsets.ndim))
-        passes = lax.expand_dims(passes, range(offsets.ndim - passes.ndim))
-        if stage.name == "keep":
-            kept = operand if stage.keeps_where else ~operand
-            offsets, passes = jnp.where(kept, offsets, stage.number), passes & kept
-        elif stage.name == "scale":
-            offsets *= stage.number
-        elif stage.name != "cast":
-            offsets = offsets + operand if stage.name == "add" else offsets - operand
-        digits = min(digits, jnp.finfo(stage.dtype).nmant)
-    offsets = to(offsets, FLOAT32)
-    top = lax.stop_gradient(offsets.max(-1, keepdims=True))
-    has_scores, is_empty = (passes & (offsets == top)).any(-1, keepdims=True), top == -jnp.inf
-    see_scores = has_scores & (abs(top) < _absorbing(digits))
-    adds = any(stage.name in ("add", "sub") for stage in masking.stages)
-    lose_scores = has_scores & ~see_scores & ~is_empty if adds else None
-    shifted = jnp.where(is_empty, 0, offsets - jnp.where(is_empty, 0, top))
-    overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_empty, math.nan)]
-    if attention.where:
-        overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
-    if masking.form is Form.BOOLEAN:
-        return Rows(shifted == 0, see_scores, lose_scores, overrides)
-    bias = to(jnp.maximum(shifted, lowest_bias(attention.half)), attention.half)
-    return Rows(bias, see_scores, lose_scores, overrides)
-
-
-def _stays_finite(stage: Stage) -> bool:
-    return stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))
+def _after(stage: Stage, logit: float, has_score: bool, level: float) -> tuple[float, bool]:
+    if stage.name == "keep" and bool(level) != stage.keeps_where:
+        logit, has_score = stage.number, False
+    logit += {"add": level, "sub": -level}.get(stage.name, 0)
+    with np.errstate(over="ignore"):
+        logit = float(
+            np.asarray(logit * (stage.number if stage.name == "scale" else 1), stage.dtype)
+        )
+    return logit, has_score and math.isfinite(logit)

@@ -1,21 +1,22 @@
-"""What can be proved of a mask while tracing, at a cost that does not grow with its size."""
+"""What can be proved of a mask while tracing, at a cost that is linear in its length."""
 
 import itertools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
+from numpy.typing import ArrayLike
 
 from mpjax._engine.jaxprs import equations, kinds
 from mpjax._engine.jaxprs.attention import axes
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.view import View
 
 
 class Ramp(NamedTuple):
@@ -25,92 +26,93 @@ class Ramp(NamedTuple):
     slopes: tuple[tuple[int, float], ...] = ()
 
 
-class Triangle(NamedTuple):
-    """`lower` where the index along `row` less that along `column` is at least `offset`."""
+class Diagonals(NamedTuple):
+    """An array that depends only on the index along `row` less that along `column`."""
 
     row: int
     column: int
-    offset: int
-    lower: float
-    upper: float
+    distances: np.ndarray  # each that the array has, in rising order
+    values: np.ndarray  # at those distances
 
-    def transposed(self) -> "Triangle":
+    def transposed(self) -> "Diagonals":
         """The same array, with the roles of its two dimensions exchanged."""
-        return Triangle(self.column, self.row, 1 - self.offset, self.upper, self.lower)
+        return Diagonals(self.column, self.row, -self.distances[::-1], self.values[::-1])
 
 
-Fact: TypeAlias = Ramp | Triangle | None
+Fact: TypeAlias = Ramp | Diagonals | None
 
 _ARITHMETIC: dict[str, Callable[..., object]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
+    **{name: getattr(operator, name) for name in ("abs", "add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
     "convert_element_type": lambda x: x,
-    "select_n": lambda which, *cases: cases[int(which)],
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
-_MOST_STEPS, _MOST_LEVELS, _EXACT_INTEGERS = 64, 4, 2**24
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+MOST_STEPS, _MOST_LEVELS, _EXACT_INTEGERS = 64, 4, 2**24
 
 
-class Masks:
+class Masks(View):
     """`body` has more equations, from inside a call of the graph."""
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn] = ()) -> None:
-        self._graph, self._inner = graph, equations.producers(body)
+        super().__init__(body, [])
+        self._graph = graph
         self._facts: dict[Var, Fact] = {}
         self._levels: dict[Var, frozenset[float] | None] = {}
 
-    def fact(self, atom: Atom, depth: int = _MOST_STEPS) -> Fact:
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        eqn = self._graph.producer(atom)
+        if eqn is None:
+            return super().producer(atom)
+        # Audit traces the code around a policy too, of which a real call sees only the results.
+        is_seen = self._graph.region(eqn).origin is not None or equations.is_widening(eqn)
+        return eqn if is_seen else None
+
+    def fact(self, atom: Atom, depth: int = MOST_STEPS) -> Fact:
         if isinstance(atom, Literal):
             return _of_array(atom.val)
         if atom not in self._facts:
-            eqn = self._producer(atom)
+            eqn = self.producer(atom)
             if eqn is None or not depth or len(eqn.outvars) != 1:
                 return self._facts.setdefault(atom, _of_array(self._graph.consts.get(atom)))
             self._facts[atom] = self._of_equation(eqn, depth - 1)
         return self._facts[atom]
 
-    def levels(self, atom: Atom, depth: int = _MOST_STEPS) -> frozenset[float] | None:
+    def levels(self, atom: Atom, depth: int = MOST_STEPS) -> frozenset[float] | None:
         """All the values that its elements may have, if there are only a few."""
         fact = self.fact(atom)
-        if isinstance(fact, Triangle):
-            return frozenset([fact.lower, fact.upper])
+        if isinstance(fact, Diagonals):
+            return _if_few(fact.values)
         if fact is not None and not fact.slopes:
             return frozenset([fact.start])
         if equations.dtype(atom) == jnp.bool_:
             return frozenset([0.0, 1.0])
-        if isinstance(atom, Literal) or (eqn := self._producer(atom)) is None or not depth:
+        if isinstance(atom, Literal) or (eqn := self.producer(atom)) is None or not depth:
             return None
         if atom not in self._levels:
             self._levels[atom] = self._levels_of(eqn, depth - 1)
         return self._levels[atom]
 
-    def _producer(self, var: Var) -> JaxprEqn | None:
-        eqn = self._graph.producer(var)
-        if eqn is None:
-            return self._inner.get(var)
-        # Audit traces the code around a policy too, of which a real call sees only the results.
-        is_seen = self._graph.region(eqn).origin is not None or equations.is_widening(eqn)
-        return eqn if is_seen else None
-
     def _levels_of(self, eqn: JaxprEqn, depth: int) -> frozenset[float] | None:
         if kinds.is_a(eqn, Kind.LAYOUT) and len(eqn.invars) == 1:
             return self.levels(eqn.invars[0], depth)
-        if eqn.primitive.name not in _ARITHMETIC:
+        if not is_arithmetic(eqn):
             return None
         operands = []
         for atom in eqn.invars:
             if (levels := self.levels(atom, depth)) is None:
                 return None
             operands.append(levels)
-        found = frozenset(_scalar(eqn, values) for values in itertools.product(*operands))
-        return found if len(found) <= _MOST_LEVELS else None
+        return _if_few(computed(eqn, combinations(operands)))
 
     def _of_equation(self, eqn: JaxprEqn, depth: int) -> Fact:
         name = eqn.primitive.name
         if name == "iota":
             return _exact(Ramp(0, ((eqn.params["dimension"], 1),)), eqn.outvars[0])
-        if name not in _ARITHMETIC and not kinds.is_a(eqn, Kind.LAYOUT):
+        if not is_arithmetic(eqn) and not kinds.is_a(eqn, Kind.LAYOUT):
             return None
         operands = []
         for atom in eqn.invars:
@@ -120,12 +122,33 @@ class Masks:
         return _elementwise(eqn, operands) if name in _ARITHMETIC else _moved(eqn, *operands)
 
 
-def _scalar(eqn: JaxprEqn, values: Sequence[float]) -> float:
+def is_arithmetic(eqn: JaxprEqn) -> bool:
+    """Whether `computed` takes it."""
+    dtypes = map(equations.dtype, (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name in _ARITHMETIC and all(map(_is_real, dtypes))
+
+
+def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray:
+    """What an elementwise equation gives, in its own dtypes."""
     dtypes = map(equations.dtype, eqn.invars)
     with np.errstate(all="ignore"):
-        typed = (np.asarray(x).astype(dtype) for x, dtype in zip(values, dtypes, strict=True))
+        typed = (np.asarray(x).astype(dtype) for x, dtype in zip(operands, dtypes, strict=True))
         result = _ARITHMETIC[eqn.primitive.name](*typed)
-        return float(np.asarray(result).astype(equations.dtype(eqn.outvars[0])))
+        return np.asarray(result).astype(equations.dtype(eqn.outvars[0])).astype(float)
+
+
+def combinations(levels: Iterable[Iterable[float]]) -> np.ndarray:
+    """A row for each operand, and a column for each way in which their levels can meet."""
+    return np.array(list(itertools.product(*levels)), float).T
+
+
+def _if_few(values: np.ndarray) -> frozenset[float] | None:
+    found = np.unique(values)
+    return frozenset(found.tolist()) if len(found) <= _MOST_LEVELS else None
+
+
+def _is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
 
 
 def _exact(ramp: Ramp, atom: Atom) -> Fact:
@@ -133,51 +156,66 @@ def _exact(ramp: Ramp, atom: Atom) -> Fact:
     shape, dtype = equations.shape(atom), equations.dtype(atom)
     slopes = tuple(sorted((n, slope) for n, slope in ramp.slopes if slope and shape[n] != 1))
     largest = abs(ramp.start) + sum(abs(slope) * equations.count([shape[n]]) for n, slope in slopes)
-    is_whole = all(float(x).is_integer() for x in (ramp.start, *(slope for _, slope in slopes)))
     is_wide = dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
-    return Ramp(ramp.start, slopes) if is_wide and is_whole and largest < _EXACT_INTEGERS else None
+    is_exact = is_wide and _is_whole(ramp) and largest < _EXACT_INTEGERS
+    return Ramp(ramp.start, slopes) if is_exact else None
 
 
-def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Triangle]) -> Fact:
-    if any(isinstance(fact, Ramp) and fact.slopes for fact in operands):
-        ramps = [fact for fact in operands if isinstance(fact, Ramp)]
-        return _of_ramps(eqn, ramps) if len(ramps) == len(operands) else None
-    turned = [
-        f.transposed() if isinstance(f, Triangle) and f.row > f.column else f for f in operands
-    ]
-    edges = {fact[:3] for fact in turned if isinstance(fact, Triangle)}
-    lower, upper = (
-        _scalar(eqn, [fact.start if isinstance(fact, Ramp) else fact[side] for fact in turned])
-        for side in (3, 4)
-    )
-    if len(edges) > 1:
+def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
+    name, out = eqn.primitive.name, eqn.outvars[0]
+    ramps = [fact for fact in operands if isinstance(fact, Ramp)]
+    if len(ramps) == len(operands) and any(ramp.slopes for ramp in ramps):
+        if name in _SIGNS:
+            return _exact(_summed(ramps, _SIGNS[name]), out)
+        if name in _COMPARISONS:  # of positions, which is one of their difference with zero
+            difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
+            if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
+                return None
+            return _with_values(difference, getattr(operator, name)(difference.values, 0))
+    facts = [_on_diagonals(fact, out) for fact in operands]
+    bands = [fact for fact in facts if isinstance(fact, Diagonals)]
+    if any(fact is None for fact in facts) or len({band[:2] for band in bands}) > 1:
         return None
-    return Triangle(*edges.pop(), lower, upper) if edges and lower != upper else Ramp(lower)
+    values = computed(eqn, [f.start if isinstance(f, Ramp) else f.values for f in facts if f])
+    return _with_values(bands[0], values) if bands else Ramp(float(values))
 
 
-def _of_ramps(eqn: JaxprEqn, ramps: list[Ramp]) -> Fact:
-    name = eqn.primitive.name
-    comparisons = {"ge": (1, 0), "gt": (1, 1), "le": (-1, 0), "lt": (-1, 1)}
-    sign, strictness = comparisons.get(name, (1, 0))
-    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
-    if name not in signs and name not in comparisons:
-        return None
+def _summed(ramps: list[Ramp], signs: Sequence[int]) -> Ramp:
     start, slopes = 0.0, dict[int, float]()
-    for ramp, factor in zip(ramps, signs.get(name, (sign, -sign)), strict=True):
-        start += factor * ramp.start
+    for ramp, sign in zip(ramps, signs, strict=True):
+        start += sign * ramp.start
         for dimension, slope in ramp.slopes:
-            slopes[dimension] = slopes.get(dimension, 0) + factor * slope
-    if name in signs:
-        return _exact(Ramp(start, tuple(slopes.items())), eqn.outvars[0])
-    if sorted(slopes.values()) != [-1, 1] or not start.is_integer():
+            slopes[dimension] = slopes.get(dimension, 0) + sign * slope
+    return Ramp(start, tuple(sorted(each for each in slopes.items() if each[1])))
+
+
+def _is_whole(ramp: Ramp) -> bool:
+    return all(float(x).is_integer() for x in (ramp.start, *(slope for _, slope in ramp.slopes)))
+
+
+def _on_diagonals(fact: Ramp | Diagonals, atom: Atom) -> Fact:
+    """A constant, or diagonals whose row is their earlier dimension."""
+    if isinstance(fact, Diagonals):
+        return fact.transposed() if fact.row > fact.column else fact
+    if len(fact.slopes) != 2:
+        return None if fact.slopes else fact
+    ((row, slope), (column, other)), shape = sorted(fact.slopes), equations.shape(atom)
+    if slope != -other or not all(isinstance(n, int) for n in shape):
         return None
-    column, row = sorted(slopes, key=slopes.__getitem__)
-    return Triangle(row, column, strictness - int(start), 1, 0)
+    distances = np.arange(1 - shape[column], shape[row])
+    return Diagonals(row, column, distances, fact.start + slope * distances.astype(float))
 
 
-def _moved(eqn: JaxprEqn, fact: Ramp | Triangle, *indices: Ramp | Triangle) -> Fact:
+def _with_values(fact: Diagonals, values: np.ndarray) -> Fact:
+    values = values.astype(float)
+    if not values.size:
+        return None
+    return Ramp(float(values[0])) if (values == values[0]).all() else fact._replace(values=values)
+
+
+def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) -> Fact:
     name, (old, new) = eqn.primitive.name, map(equations.shape, (eqn.invars[0], eqn.outvars[0]))
-    if not all(isinstance(n, int) for n in (*old, *new)):
+    if not all(isinstance(n, int) and n for n in (*old, *new)):
         return None
     if name == "slice" and set(eqn.params["strides"] or [1]) == {1}:
         return _sliced(fact, eqn.params["start_indices"], new)
@@ -188,7 +226,7 @@ def _moved(eqn: JaxprEqn, fact: Ramp | Triangle, *indices: Ramp | Triangle) -> F
     if indices or (operand := axes.before(eqn, result)) is None:
         return None
     places = {n: result.index(held) for n, held in enumerate(operand) if held and held in result}
-    if isinstance(fact, Triangle):
+    if isinstance(fact, Diagonals):
         is_whole = fact.row in places and fact.column in places
         return fact._replace(row=places[fact.row], column=places[fact.column]) if is_whole else None
     if any(n not in places for n, _ in fact.slopes):
@@ -196,25 +234,27 @@ def _moved(eqn: JaxprEqn, fact: Ramp | Triangle, *indices: Ramp | Triangle) -> F
     return Ramp(fact.start, tuple((places[n], slope) for n, slope in fact.slopes))
 
 
-def _sliced(fact: Ramp | Triangle, starts: Sequence[int], shape: Sequence[int]) -> Fact:
-    if isinstance(fact, Triangle):
-        offset = fact.offset - starts[fact.row] + starts[fact.column]
-        return None if 1 in (shape[fact.row], shape[fact.column]) else fact._replace(offset=offset)
-    start = fact.start + sum(slope * starts[n] for n, slope in fact.slopes)
-    return Ramp(start, tuple((n, slope) for n, slope in fact.slopes if shape[n] != 1))
+def _sliced(fact: Ramp | Diagonals, starts: Sequence[int], shape: Sequence[int]) -> Fact:
+    if isinstance(fact, Ramp):
+        start = fact.start + sum(slope * starts[n] for n, slope in fact.slopes)
+        return Ramp(start, tuple((n, slope) for n, slope in fact.slopes if shape[n] != 1))
+    if 1 in (shape[fact.row], shape[fact.column]):
+        return None
+    distances = np.arange(1 - shape[fact.column], shape[fact.row])
+    places = distances + starts[fact.row] - starts[fact.column] - fact.distances[0]
+    return _with_values(fact._replace(distances=distances), fact.values[places])
 
 
 def _of_array(value: Any) -> Fact:
-    """One that was made outside the trace: a constant, a range, or a square causal mask."""
+    """One that was made outside the trace: a constant, a range, or a square with even diagonals."""
     if value is None or isinstance(value, jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct):
         return None
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return None
     dtype, shape = getattr(value, "dtype", np.dtype(float)), getattr(value, "shape", ())
-    is_real = any(jnp.issubdtype(dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
     long = [n for n, size in enumerate(shape) if size != 1]
     is_square = len(long) > 1 and shape[long[-1]] == shape[long[-2]]
-    if not is_real or 0 in shape or (len(long) > 1 and not is_square):
+    if not _is_real(dtype) or 0 in shape or (len(long) > 1 and not is_square):
         return None
     array = np.asarray(value)
     first = float(array.flat[0])
@@ -223,8 +263,9 @@ def _of_array(value: Any) -> Fact:
     if not is_square:
         is_range = (array.ravel() == first + np.arange(array.size)).all()
         return _exact(Ramp(first, ((long[0], 1),)), Var(jax.typeof(array))) if is_range else None
-    squares, lower = array.reshape(-1, *[shape[long[-1]]] * 2), np.tri(shape[long[-1]], dtype=bool)
-    corner = squares[0, 0, -1]
-    if math.isnan(first) or not (squares == np.where(lower, array.flat[0], corner)).all():
+    length = shape[long[-1]]
+    squares = array.reshape(-1, length, length)
+    if not ((squares == squares[0]).all() and (squares[0, 1:, 1:] == squares[0, :-1, :-1]).all()):
         return None
-    return Triangle(long[-2], long[-1], 0, first, float(corner))
+    values = np.concatenate([squares[0, 0, :0:-1], squares[0, :, 0]]).astype(float)
+    return Diagonals(long[-2], long[-1], np.arange(1 - length, length), values)

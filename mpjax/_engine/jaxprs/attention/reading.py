@@ -15,7 +15,8 @@ from mpjax._dtypes import BFLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import equations, kinds, treatments
 from mpjax._engine.jaxprs.attention import axes
 from mpjax._engine.jaxprs.attention.axes import Axis, Layout
-from mpjax._engine.jaxprs.attention.candidates import Candidate, Link, with_body
+from mpjax._engine.jaxprs.attention.candidates import Candidate, Division, Link, with_body
+from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
@@ -70,30 +71,31 @@ class Reading:
     value_features: list[Axis]
 
 
-def read(graph: Graph, found: Candidate) -> Reading:
+def read(graph: Graph, found: Candidate, masks: Masks) -> Reading:
     """Raises `Declined` unless a kernel would compute the same function."""
     view, softmax, dot = with_body(graph, found.softmax), found.softmax, found.scores
     half = _half_dtype(graph, found)
     atoms = *dot.invars, *found.result.eqn.invars
     if not all(isinstance(n, int) and n > 0 for x in atoms for n in equations.shape(x)):
         raise Declined("its sizes are symbolic, or zero")
+    if found.has_sinks:
+        raise Declined("it has sinks: its softmax sums more than its scores")
     if not softmax.axes:
         raise Declined("its softmax is in a form that mpjax cannot read")
     sides, layout, features = _of_scores(dot)
     derived = _descendants(graph, found)
     stages = []
     for step in found.before:
-        stages += _stages(view, step, layout)
+        stages += _stages(view, masks, step, layout)
         layout = _moved(step, layout)
     keys = axes.of(layout[n] for n in softmax.axes)
-    where = next((_source(view, Operand(mask, layout)) for mask in softmax.masks), None)
+    totals = tuple(each for n, each in enumerate(layout) if n not in softmax.axes)
+    where = next((source(masks, Operand(mask, layout)) for mask in softmax.masks), None)
     for step in found.after:
-        if not _only_moves(step.eqn):
-            is_dropout = kinds.is_a(step.eqn, Kind.PRODUCT | Kind.SELECTION)
-            name = "dropout or other arithmetic" if is_dropout else kinds.name_of(step.eqn)
-            raise Declined(f"its weights pass through {name}")
-        layout = _moved(step, layout)
+        layout = _moved_only(step, layout)
     value, result, value_features = _of_result(found.result, layout, keys)
+    if found.division:
+        result = _divided(found.division, result, totals)
     finest = axes.of([keys])
     query, key = sorted(sides, key=lambda side: bool(keys) and finest[0] in axes.of(side.layout))
     if not set(finest) <= set(axes.of(key.layout)) - set(axes.of(query.layout)):
@@ -123,7 +125,7 @@ def _half_dtype(graph: Graph, found: Candidate) -> DType:
         else:
             reason = treatment and treatment.reason
             raise Declined(f"one of its matmuls stays as written, since {reason}")
-    eqns = [found.scores, *(step.eqn for step in (*found.before, *found.after, found.result))]
+    eqns = [found.scores, *(step.eqn for step in found.links)]
     regions = [graph.region(eqn) for eqn in eqns]
     if len(halves) > 1 or not all(r.is_half and r.policy.fused_attention for r in regions):
         raise Declined("its parts have different policies or dtypes")
@@ -161,19 +163,46 @@ def _of_result(step: Link, weights: Layout, keys: list[Axis]) -> tuple[Operand, 
     return Operand(dot.invars[other], tuple(layout)), _dot_layout(dot, *operands), features
 
 
+def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
+    """The layout of the quotient, if each row of the result is divided by its own total."""
+    for step in division.of_result:
+        result = _moved_only(step, result)
+    divisor = axes.broadcast_from(result, equations.shape(division.eqn.invars[division.side]))
+    for eqn in reversed(division.of_total):
+        if not _is_cast(eqn) and eqn is not division.reciprocal:
+            divisor = _followed(axes.before(eqn, divisor))
+    if [axes.of([each]) for each in divisor] != [axes.of([each]) for each in totals]:
+        raise Declined("its result is divided by the totals of other rows")
+    return result
+
+
+def _moved_only(step: Link, layout: Layout) -> Layout:
+    if not _only_moves(step.eqn):
+        is_dropout = kinds.is_a(step.eqn, Kind.PRODUCT | Kind.SELECTION)
+        name = "dropout or other arithmetic" if is_dropout else kinds.name_of(step.eqn)
+        raise Declined(f"its weights pass through {name}")
+    return _moved(step, layout)
+
+
+def _is_cast(eqn: JaxprEqn) -> bool:
+    return equations.is_conversion(eqn) and equations.dtype(eqn.outvars[0]) in (*HALF, FLOAT32)
+
+
 def _only_moves(eqn: JaxprEqn) -> bool:
-    is_cast = equations.is_conversion(eqn) and equations.dtype(eqn.outvars[0]) in (*HALF, FLOAT32)
-    return is_cast or (kinds.is_a(eqn, Kind.LAYOUT) and eqn.primitive.name != "stop_gradient")
+    return _is_cast(eqn) or (kinds.is_a(eqn, Kind.LAYOUT) and eqn.primitive.name != "stop_gradient")
 
 
 def _moved(step: Link, layout: Layout) -> Layout:
-    moved = axes.after(step.eqn, layout) if kinds.is_a(step.eqn, Kind.LAYOUT) else layout
-    if moved is None:
+    return _followed(axes.after(step.eqn, layout) if kinds.is_a(step.eqn, Kind.LAYOUT) else layout)
+
+
+def _followed(layout: Layout | None) -> Layout:
+    if layout is None:
         raise Declined(_REARRANGED)
-    return moved
+    return layout
 
 
-def _stages(view: View, step: Link, layout: Layout) -> list[Stage]:
+def _stages(view: View, masks: Masks, step: Link, layout: Layout) -> list[Stage]:
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
         return [Stage("cast", dtype=dtype)] if equations.is_conversion(eqn) else []
@@ -184,14 +213,14 @@ def _stages(view: View, step: Link, layout: Layout) -> list[Stage]:
     if name == "select_n" and len(others) == 2 and equations.dtype(first.atom) == jnp.bool_:
         if (fill := _number(view, others[1])) is None:
             raise Declined("what takes the place of a masked score is not a constant")
-        return [Stage("keep", _source(view, first), fill, dtype, step.side == 2, others[1])]
+        return [Stage("keep", source(masks, first), fill, dtype, step.side == 2, others[1])]
     if name == "sub" and step.side == 0 and _is_maximum_of(view, first.atom, eqn.invars[0]):
         return [Stage("shift", first)]
     if name in ("add", "mul") or (name in ("sub", "div") and step.side == 0):
         number = view.constant(first.atom)
         if name in ("mul", "div") and number is not None and 0 < number < math.inf:
             return [Stage("scale", number=number if name == "mul" else 1 / number, dtype=dtype)]
-        return [Stage(name, _source(view, first), dtype=dtype)]
+        return [Stage(name, source(masks, first), dtype=dtype)]
     raise _unknown_step(eqn)
 
 
@@ -220,7 +249,7 @@ def _is_maximum_of(view: View, atom: Atom, scores: Atom) -> bool:
     return made is not None and made.primitive.name == "reduce_max" and made.invars[0] is scores
 
 
-def _source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operand:
+def source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operand:
     """The smallest array that it is a rearrangement or a broadcast of."""
     while (eqn := view.producer(operand.atom)) is not None and len(eqn.invars) == 1:
         if eqn.primitive.name in stops or (layout := axes.before(eqn, operand.layout)) is None:
@@ -231,15 +260,15 @@ def _source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operan
 
 def unrepeated(graph: Graph, operand: Operand, kept: list[Axis]) -> Operand:
     """Keys or values as they were before they were repeated for each query head."""
-    source = _source(graph, operand, _ANNOTATIONS)
-    lost = set(axes.of(operand.layout)) - set(axes.of(source.layout))
-    return source if lost and lost.isdisjoint(axes.of([kept])) else operand
+    smallest = source(graph, operand, _ANNOTATIONS)
+    lost = set(axes.of(operand.layout)) - set(axes.of(smallest.layout))
+    return smallest if lost and lost.isdisjoint(axes.of([kept])) else operand
 
 
 def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, float]:
     """A layer's result, and the constant that the model multiplies it by."""
-    source = _source(graph, operand, _ANNOTATIONS)
-    eqn = graph.producer(source.atom)
+    smallest = source(graph, operand, _ANNOTATIONS)
+    eqn = graph.producer(smallest.atom)
     if eqn is None or not kinds.is_a(eqn, Kind.PRODUCT) or not graph.region(eqn).is_half:
         return operand, 1.0
     (value, factor), out = eqn.invars, eqn.outvars[0]
@@ -250,12 +279,12 @@ def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, flo
     if number is None or not 0 < number < math.inf or not fits or value.aval != out.aval:
         return operand, 1.0
     scale = number if eqn.primitive.name == "mul" else 1 / number
-    return Operand(value, source.layout, (*source.steps, eqn)), scale
+    return Operand(value, smallest.layout, (*smallest.steps, eqn)), scale
 
 
 def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
-    """The first matmul and what follows from it, up to the second."""
-    eqns, seen = [found.scores], {found.scores, found.result.eqn}
+    """The first matmul and what follows from it, up to the result."""
+    eqns, seen = [found.scores], {found.scores, found.last}
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):
             if reader is None or reader.effects or len(eqns) > _MOST_DESCENDANTS:

@@ -30,21 +30,21 @@ def over_the_mesh(
     batch = [f"batch{n}" for n in range(operands[0].ndim - 4)]
     split = _split(batch, operands[0].shape, mesh, query_spec)
 
-    def axes_of(kind: str) -> list[tuple[str, ...] | None]:
+    def axes_of(kind: str, place: int) -> list[tuple[str, ...] | None]:
         names = [*batch, *kind.split()]
-        sizes = operands[3].shape if kind == MASK else [0] * len(names)
+        sizes = operands[place].shape if kind == MASK else [0] * len(names)
         return [None if n == 1 else split.get(name) for name, n in zip(names, sizes, strict=True)]
 
     def on_one_device(*arrays: Array) -> list[Array]:
         results = fn(*arrays)
         if kinds[1][-1] == MASK:
-            own = jax.tree.leaves(axes_of(MASK))
+            own = jax.tree.leaves(axes_of(MASK, len(results) - 1))
             shared = tuple(axis for axis in jax.tree.leaves(split) if axis not in own)
             total = jax.lax.psum(results[-1].astype(FLOAT32), shared)
             results[-1] = total.astype(results[-1].dtype)
         return results
 
-    inputs, outputs = ([jax.P(*axes_of(kind)) for kind in side] for side in kinds)
+    inputs, outputs = ([jax.P(*axes_of(kind, n)) for n, kind in enumerate(side)] for side in kinds)
     return jax.shard_map(
         on_one_device,
         mesh=mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto)),

@@ -1,14 +1,15 @@
 """Attention as three primitives, so that a kernel with one derivative takes any transformation.
 
-    attention          query key value [mask [lost]]                      -> result logsumexp
+    attention          query key value *mask                              -> result logsumexp
     attention_jvp      the same, result logsumexp, and their tangents     -> the result's tangent
     attention_vjp      the same, result logsumexp, the result's cotangent -> their cotangents
 
 The second is the transpose of the third. Reverse mode runs only the first and the third, which are
-kernels. Forward mode and higher derivatives run the unfused form. `unfused` has the shapes.
+kernels. Forward mode and higher derivatives run the unfused form. `operands` has the shapes.
 All three are also linear in the values.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -22,28 +23,37 @@ from jax.interpreters import ad, mlir, xla
 from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AxisData
 from mpjax._compat.jax_rules import Devices
-from mpjax._dtypes import FLOAT32
+from mpjax._dtypes import FLOAT32, is_float
 from mpjax._engine.devices import Device, default_device
 from mpjax._engine.primitives import define
-from mpjax._engine.primitives.attention import kernels, partitioning, unfused
+from mpjax._engine.primitives.attention import kernels, partitioning, runs, unfused
 from mpjax._engine.primitives.attention.kernels import Kernel
+from mpjax._engine.primitives.attention.operands import Attention, KernelMask
 from mpjax._engine.primitives.attention.partitioning import KEY, MASK, QUERY, ROWS
-from mpjax._engine.primitives.attention.unfused import Attention
 from mpjax._engine.primitives.define import Dims, Linear, Tangent
 
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
 
-_INPUTS = QUERY, KEY, KEY, MASK, QUERY
+_INPUTS = QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)
 _VALUE = 2  # its place among the inputs
 
 
-def bind(attention: Attention, query: Array, key: Array, value: Array, *mask: Array) -> Array:
-    operands = jax_internals.varying_alike(query, key, value, *mask)
+def bind(attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask) -> Array:
+    given = {name: array for name, array in mask._asdict().items() if array is not None}
+    operands = jax_internals.varying_alike(query, key, value, *given.values())
+    attention = dataclasses.replace(attention, given=tuple(given))
     return attention_p.bind(*operands, attention=attention, saves=False)[0]
 
 
-def _kernel_for(platform: str | None, devices: Devices, operands: Sequence[Array]) -> Kernel | None:
+def _split(attention: Attention, inputs: Sequence[Array]) -> tuple[Array, Array, Array, KernelMask]:
+    query, key, value, *mask = inputs
+    return query, key, value, attention.mask_of(mask)
+
+
+def _kernel_for(
+    platform: str | None, devices: Devices, attention: Attention, inputs: Sequence[Array]
+) -> Kernel | None:
     """The pass has asked already, but a program may be lowered for another device than it saw."""
     if platform is None or (devices.size > 1 and devices.mesh is None):
         return None
@@ -51,26 +61,34 @@ def _kernel_for(platform: str | None, devices: Devices, operands: Sequence[Array
         return None
     device = default_device()
     device = device if device.platform == platform else Device(platform)
-    return None if kernels.obstacle(device, *operands) else kernels.KERNELS[platform]
+    is_refused = kernels.obstacle(device, attention, *_split(attention, inputs))
+    return None if is_refused else kernels.KERNELS[platform]
 
 
 def _forward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, saves: bool
 ) -> list[Array]:
-    if (kernel := _kernel_for(platform, devices, operands)) is None:
-        return unfused.forward(attention, *operands)
-    run = functools.partial(kernels.forward, kernel, attention, saves)
+    if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
+        return unfused.forward(attention, *_split(attention, operands))
+
+    def run(*inputs: Array) -> list[Array]:
+        return runs.forward(kernel, attention, saves, *_split(attention, inputs))
+
     return _on(devices, run, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
 
 
 def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, of_bias: bool
 ) -> list[Array]:
-    if (kernel := _kernel_for(platform, devices, operands[:-3])) is None:
-        return unfused.backward(attention, of_bias, *operands)
-    run = functools.partial(kernels.backward, kernel, attention, of_bias)
+    kernel = _kernel_for(platform, devices, attention, operands[:-3])
+    backward = unfused.backward if kernel is None else functools.partial(runs.backward, kernel)
+
+    def run(*arrays: Array) -> list[Array]:
+        *inputs, mask = _split(attention, arrays[:-3])
+        return backward(attention, of_bias, mask, *inputs, *arrays[-3:])
+
     kinds = [*_INPUTS[: len(operands) - 3], QUERY, ROWS, QUERY]
-    return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias])
+    return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias]) if kernel else run(*operands)
 
 
 def _on(
@@ -86,7 +104,9 @@ def _on(
 
 def _result_of(attention: Attention, inputs: Sequence[Array], count: int) -> Callable[..., Array]:
     """As a function of the first `count` inputs."""
-    return lambda *varied: unfused.forward(attention, *varied, *inputs[count:])[0]
+    return lambda *varied: unfused.forward(
+        attention, *_split(attention, (*varied, *inputs[count:]))
+    )[0]
 
 
 def _unfused_jvp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
@@ -114,7 +134,7 @@ def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
 ) -> tuple[list[Array], list[Tangent]]:
     result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
-    of_bias = len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and primals[3].dtype != bool
+    of_bias = len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and is_float(primals[3])
     varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
     operands = *primals, result, logsumexp, *varied
     (tangent,) = _jvp_p.bind(*operands, attention=attention, of_bias=of_bias)
@@ -136,7 +156,7 @@ def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
     present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    moving = [n for n in present if primals[n].dtype != bool]
+    moving = [n for n in present if is_float(primals[n])]
     fn = _of(functools.partial(form, **params), primals, moving)
     return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
@@ -200,10 +220,10 @@ def _batch(
     primitive: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
 ) -> tuple[list[Array], list[int]]:
     """The mapped axis becomes the first of the batch."""
-    others = {attention_p: 0, _vjp_p: 3, _jvp_p: 5 + params.get("of_bias", 0)}[primitive]
-    shares_mask = len(args) - others >= 4 and dims[3] is None and not params.get("of_bias")
+    # A trained bias needs a gradient for each example. The rest of a mask can be shared.
+    shared = range(3 + params.get("of_bias", 0), 3 + len(params["attention"].given))
     args = [
-        x[None] if n == 3 and shares_mask else jax_internals.batched_in_front(axis, x, dim)
+        x[None] if n in shared and dim is None else jax_internals.batched_in_front(axis, x, dim)
         for n, (x, dim) in enumerate(zip(args, dims, strict=True))
     ]
     results = primitive.bind(*args, **params)

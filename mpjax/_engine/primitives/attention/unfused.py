@@ -1,79 +1,72 @@
-"""What the kernels compute, in plain JAX. It runs on CPUs, and gives the derivatives they lack.
+"""What the kernels compute, in plain JAX. It runs on CPUs, and gives the derivatives they lack."""
 
-    query     (*batch, queries, heads, group, features)
-    key, value (*batch, keys, heads, features)
-    mask      (*batch, heads, group, queries, keys), where all but the last may have the size 1
-    lost      (*batch, queries, heads, group, 1)
-    logsumexp (*batch, heads, group, queries)
-
-A mask is boolean, or a half bias. Each of its rows keeps at least one key. It may be followed by
-`lost`, which is true for the rows whose scores count as zero but keep their derivatives.
-"""
-
-import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from mpjax._dtypes import FLOAT16, FLOAT32, DType
+from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.primitives import half_matmul
+from mpjax._engine.primitives.attention.operands import Attention, KernelMask, Scores
 from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.half_matmul import Matmul
 
 
-def lowest_bias(half: DType) -> float:
-    """What JAX itself gives cuDNN for a masked score."""
-    return -(2.0**15 if half == FLOAT16 else 2.0**41)
-
-
-@dataclasses.dataclass(frozen=True)
-class Attention:
-    scale: float
-    is_causal: bool
-
-
 def forward(
-    attention: Attention, query: Array, key: Array, value: Array, *mask: Array
+    attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
 ) -> list[Array]:
     """The result, and each row's logsumexp."""
-    logits = _logits(attention, query, key, *mask)
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    total = jnp.exp(logits - top).sum(-1, keepdims=True)
-    result = _dot("...hgqk,...khf->...qhgf", jnp.exp(logits - top) / total, value, value.dtype)
-    return [to(result, value.dtype), (top + jnp.log(total))[..., 0]]
+    weights, logsumexp = _softmax(_logits(attention, query, key, mask))
+    return [
+        to(_dot("...hgqk,...khf->...qhgf", weights, value, value.dtype), value.dtype),
+        logsumexp,
+    ]
 
 
-def backward(attention: Attention, of_bias: bool, *operands: Array) -> list[Array]:
-    """The gradients of the query, key and value, and with `of_bias` of the mask."""
-    query, key, value, *mask, result, logsumexp, cotangent = operands
+def backward(attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array) -> list[Array]:
+    """The gradients of the query, key and value, and with `of_bias` of the bias."""
+    query, key, value, result, _, cotangent = arrays  # a kernel's logsumexp leaves out some rows
     dot = functools.partial(_dot, half=query.dtype)
-    weights = jnp.exp(_logits(attention, query, key, *mask) - logsumexp[..., None])
+    weights, _ = _softmax(_logits(attention, query, key, mask))
     mean = jnp.moveaxis((to(result, FLOAT32) * to(cotangent, FLOAT32)).sum(-1), -3, -1)
     of_logits = weights * (dot("...qhgf,...khf->...hgqk", cotangent, value) - mean[..., None])
+    if mask.empty is not None and attention.when_empty is Scores.REPLACED:
+        of_logits = jnp.where(mask.empty, 0, of_logits)
     gradients = [
         attention.scale * dot("...hgqk,...khf->...qhgf", of_logits, key),
         attention.scale * dot("...hgqk,...qhgf->...khf", of_logits, query),
         dot("...hgqk,...qhgf->...khf", weights, cotangent),
     ]
-    if of_bias:
-        repeated = tuple(n for n, size in enumerate(mask[0].shape) if size == 1)
+    if of_bias and mask.dense is not None:
+        repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
         gradients.append(of_logits.sum(repeated, keepdims=True))
     return [to(gradient, query.dtype) for gradient in gradients]
 
 
-def _logits(attention: Attention, query: Array, key: Array, *mask: Array) -> Array:
-    logits = attention.scale * _dot("...qhgf,...khf->...hgqk", query, key, query.dtype)
-    for lost in mask[1:]:
-        zeros = logits - jax.lax.stop_gradient(logits)
-        logits = jnp.where(jnp.moveaxis(lost, -4, -2), zeros, logits)
-    if attention.is_causal:
-        mask = (jnp.broadcast_to(jnp.tri(logits.shape[-1], dtype=bool), logits.shape),)
-    for each in mask[:1]:
-        is_bias = each.dtype != bool
-        logits = logits + to(each, FLOAT32) if is_bias else jnp.where(each, logits, -jnp.inf)
-    return logits
+def _softmax(logits: Array) -> tuple[Array, Array]:
+    top = lax.stop_gradient(logits.max(-1, keepdims=True))
+    terms = jnp.exp(logits - top)
+    total = terms.sum(-1, keepdims=True)
+    return terms / total, (top + jnp.log(total))[..., 0]
+
+
+def _logits(attention: Attention, query: Array, key: Array, mask: KernelMask) -> Array:
+    scores = attention.scale * _dot("...qhgf,...khf->...hgqk", query, key, query.dtype)
+    lost = scores - lax.stop_gradient(scores)
+    logits = scores if mask.lost is None else jnp.where(mask.lost, lost, scores)
+    if mask.dense is not None and mask.has_bias:
+        logits += to(mask.dense, FLOAT32)
+    kept = mask.kept()
+    if attention.window.is_limited:
+        near = attention.window.kept(scores.ndim, scores.shape[-1])
+        kept.append(near if mask.strays is None else near | mask.strays)
+    for each in kept:
+        logits = jnp.where(each, logits, -jnp.inf)
+    if mask.empty is None:
+        return logits
+    whole = {Scores.REPLACED: jnp.zeros_like(scores), Scores.LOST: lost, Scores.SHIFTED: scores}
+    return jnp.where(mask.empty, whole[attention.when_empty], logits)
 
 
 def _dot(subscripts: str, lhs: Array, rhs: Array, half: DType) -> Array:

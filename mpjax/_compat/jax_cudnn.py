@@ -1,0 +1,62 @@
+"""The primitives behind JAX's cuDNN attention.
+
+Its public function asks cuDNN for the gradient of any bias, which takes a quadratic workspace, and
+judges head sizes by the GPU that is present and not by the one that is compiled for.
+"""
+
+import inspect
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax._src.cudnn import fused_attention_stablehlo as fused
+from jax._src.lib import cuda_versions
+
+
+class Options(NamedTuple):
+    scale: float
+    is_causal: bool
+    window: int | None  # with the query's own position
+
+
+def version() -> int:
+    """As 91002 for 9.10.2, or zero without cuDNN."""
+    return 0 if cuda_versions is None else cuda_versions.cudnn_get_version()
+
+
+def forward(options: Options, saves: bool, *inputs: Array | None) -> list[Array]:
+    """The result, and if it `saves` the logsumexp, as (examples, heads, queries).
+
+    The inputs are a query, key and value, as (examples, length, heads, features); a bias, as
+    (examples or 1, heads or 1, queries, keys); and the counts of queries and keys, as
+    (examples, 2). The last two may be `None`.
+    """
+    operands, params = _call(options, False, *inputs)
+    return fused._dot_product_attention_fwd_p_wrapper.bind(*operands, **params, is_training=saves)
+
+
+def backward(options: Options, of_bias: bool, *arrays: Array | None) -> list[Array]:
+    """From the inputs, the logsumexp, the result and its cotangent, to the inputs' gradients."""
+    operands, params = _call(options, of_bias, *arrays[:5])
+    return fused._dot_product_attention_bwd_p_wrapper.bind(*operands, *arrays[5:], **params)
+
+
+def _call(
+    options: Options, of_bias: bool, *inputs: Array | None
+) -> tuple[list[Array | None], dict[str, object]]:
+    query, key, value, bias, lengths = inputs
+    unused = jnp.zeros(0, jnp.result_type(query))
+    kind = fused.MaskType.NO_MASK if lengths is None else fused.MaskType.PADDING
+    params = {
+        "scale": options.scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (bias is not None, of_bias),
+        "mask_type": fused.MaskType.CAUSAL if options.is_causal else kind,
+        "layout": fused.AttentionLayout.BTNH.value,
+        "sliding_window_length": options.window,
+    }
+    if "score_mod" in inspect.signature(fused.dot_product_attention).parameters:  # after JAX 0.10
+        params["score_mod"] = None
+    counts = [unused] * 2 if lengths is None else list(lengths.T)
+    return [query, key, value, unused if bias is None else bias, *counts, *[unused] * 4], params
