@@ -1,4 +1,4 @@
-"""Compiling for an H100 or a TPU v5e without having one, and reading the result."""
+"""Compiling for an NVIDIA GPU or a TPU v5e without having one, and reading the result."""
 
 import hlo
 import jax
@@ -22,12 +22,29 @@ gpu_device_info {
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 23 } runtime_version { major: 13 }
 """
+# Each with its name, its compute capability, and the bytes of shared memory that a block may have.
+OTHER_GPUS = {
+    "a100": ("NVIDIA A100-SXM4-80GB", "major: 8", 166912),
+    "l4": ("NVIDIA L4", "major: 8 minor: 9", 101376),
+    "b200": ("NVIDIA B200", "major: 10", 232448),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", "major: 12", 101376),
+}
+
+
+def _description(gpu):
+    """The H100's, with what decides which kernels compile. Its speeds are left as they are."""
+    if gpu == "h100":
+        return H100
+    name, capability, shared = OTHER_GPUS[gpu]
+    text = H100.replace("NVIDIA H100 80GB HBM3", name)
+    text = text.replace("capability { major: 9 }", f"capability {{ {capability} }}")
+    return text.replace("232448", str(shared)).replace("233472", str(shared + 1024))
 
 
 def mesh_of(target, count):
-    if target == "h100":
+    if target != "v5e":
         topology = topologies.get_topology_desc(
-            platform="cuda", target_config=H100, topology=f"1x1x{count}"
+            platform="cuda", target_config=_description(target), topology=f"1x1x{count}"
         )
     else:
         topology = topologies.get_topology_desc("v5e:2x2", "tpu")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import nnx_models
 from flax import nnx
 from models import GPT, GRU, LSTM, Decoder, DeepLlama, Llama, ResNet, UNet, ViT
+from published import LLAMA_1B, SMALL, Published
 
 
 def on_tokens(model, size, *shape):
@@ -17,6 +18,11 @@ def on_tokens(model, size, *shape):
 def on_images(model, size, batch, pixels):
     images = jax.ShapeDtypeStruct((batch, pixels, pixels, 3), jnp.float32)
     return functools.partial(model, *size), images, jax.ShapeDtypeStruct((batch,), jnp.int32)
+
+
+def published(sizes, rows, *shape, window=None):
+    small = on_tokens(Published, (SMALL, rows, window and 128), 4, 512)
+    return on_tokens(Published, (sizes, rows, window), *shape), small
 
 
 def nnx_llama(*arguments):
@@ -35,6 +41,9 @@ MODELS = {
         on_tokens(nnx_llama, (4, 768, 8192), 16, 512),
         on_tokens(nnx_llama, (2, 512, 2048), 4, 128),
     ),
+    "padded": published(LLAMA_1B, "padded", 4, 4096),
+    "packed": published(LLAMA_1B, "packed", 4, 4096),
+    "windowed": published(LLAMA_1B, "full", 1, 16384, window=1024),
     "vit": (on_images(ViT, (4, 768), 64, 256), on_images(ViT, (2, 384), 8, 128)),
     "resnet": (
         on_images(ResNet, ((2, 2, 2, 1), 64), 64, 224),
@@ -46,12 +55,13 @@ MODELS = {
     "gru": (on_tokens(GRU, (), 512, 50), on_tokens(GRU, (), 16, 12)),
 }
 _WITHOUT_ATTENTION = {"resnet", "unet", "decoder", "lstm", "gru"}
+_TOO_LONG_TO_RUN_UNFUSED = {"padded", "packed", "windowed"}
 _WITH_WIDE_LAYERS = {"llama", "wide"}  # on the others, mixed_float8 is mixed_bfloat16
 
 
 def applies(contender, model, has_cudnn):
     """Whether the contender runs there, and differs from the one without its option."""
-    if "fused" in contender and model in _WITHOUT_ATTENTION:
+    if model in (_WITHOUT_ATTENTION if "fused" in contender else _TOO_LONG_TO_RUN_UNFUSED):
         return False
     if contender.startswith("hand") and "fused" in contender and (model == "nnx" or not has_cudnn):
         return False

@@ -9,8 +9,9 @@ import pytest
 # All set before JAX starts. Callbacks, which audit uses, need a CPU beside any other device.
 BACKEND = os.environ.get("JAX_PLATFORMS", "").partition(",")[0] or "cpu"
 os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys([BACKEND, "cpu"]))
-FLAGS = ["--xla_allow_excess_precision=false"]  # or XLA may drop the very rounding under test
+FLAGS = []  # a device runs with XLA's defaults, as users' programs do
 if BACKEND == "cpu":
+    FLAGS += ["--xla_allow_excess_precision=false"]  # or XLA may drop the very rounding under test
     # The programs are tiny, and compiling them is the cost.
     FLAGS += ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]
     if importlib.metadata.version("jaxlib").startswith("0.10."):
@@ -19,9 +20,8 @@ elif BACKEND == "tpu":
     # By default the fp32 references would run in bf16. "highest" would also stop all conversion.
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "high"
 else:
-    # The references must not run in TF32, some tests compare bits, and processes share the GPU.
+    # The references must not run in TF32, and processes share the GPU.
     os.environ |= {"NVIDIA_TF32_OVERRIDE": "0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    FLAGS += ["--xla_gpu_enable_triton_gemm=false", "--xla_gpu_deterministic_ops=true"]
 os.environ["XLA_FLAGS"] = " ".join([*FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 

@@ -101,7 +101,16 @@ class Subject:
         inputs = Callee.of(fn), args, kwargs
         for adapter in _frameworks.adapters():
             inputs = _frameworks.map_arrays(adapter.with_paths, inputs)
-        self._abstract = _leaves(inputs, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+        if _leaves(inputs, _is_shape):
+            # A jitted step knows no argument's values, and could not tell a mask's form from them.
+            shapes = inputs[0], *_mapped(_as_shape, inputs[1:])
+            with contextlib.suppress(*_UNREADABLE):  # unless the function reads them itself
+                self._take(shapes)
+                return
+        self._take(inputs)
+
+    def _take(self, inputs: tuple[PyTree, ...]) -> None:
+        self._abstract = _leaves(inputs, _is_shape)
         # A NumPy array would become a new constant at each use, and have no one gradient.
         self._inputs = _mapped(lambda x: jnp.asarray(x) if is_float(x) else x, inputs)
         self._weights = _weights_among(self._inputs)
@@ -197,9 +206,16 @@ def _leaves(tree: PyTree, is_wanted: Callable[[PyTree], bool]) -> list[jax.Array
     return list(filter(is_wanted, found))
 
 
+def _is_shape(leaf: PyTree) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _as_shape(leaf: PyTree) -> PyTree:
+    return jax.eval_shape(lambda x: x, leaf) if is_array(leaf) and leaf.ndim else leaf
+
+
 def _is_floating(leaf: PyTree) -> bool:
-    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
-    return jnp.issubdtype(leaf.dtype, jnp.floating) if is_abstract else is_float(leaf)
+    return jnp.issubdtype(leaf.dtype, jnp.floating) if _is_shape(leaf) else is_float(leaf)
 
 
 def _weights_among(inputs: PyTree) -> list[jax.Array]:

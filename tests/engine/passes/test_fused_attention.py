@@ -153,6 +153,28 @@ def test_it_is_more_accurate_and_cannot_overflow_in_its_scores():
     assert not mpjax.audit(mpjax.autocast(attend(), f"{half},attention=fused"), *args).overflows
 
 
+@pytest.mark.parametrize("times_shape", [(64,), (2, 1, 1, 64)])
+def test_a_slope_times_large_times_gets_an_accurate_gradient(times_shape):
+    q, k, v, target = (normal(seed, 2, 64, 4, 16) for seed in range(4))
+    times = 1e4 + 100 * jnp.exp(normal(4, *times_shape)).cumsum(-1)
+
+    def fn(slopes, times):
+        return attend(lambda s: jnp.where(tri(s), s + slopes * times, -1e30))(q, k, v)
+
+    def gradient(fn):
+        slopes = 2.0 ** -jnp.arange(6, 10).reshape(4, 1, 1)
+        return jax.jit(jax.grad(lambda *a: ((fn(*a) - target) ** 2).mean()))(slopes, times)
+
+    assert relative_error(gradient(fused(fn)), gradient(fn)) < 0.02
+
+
+@pytest.mark.parametrize("name", ["window by distance", "jax.nn window", "tril"])
+def test_with_no_rest_nothing_is_quadratic(name):
+    x = jax.ShapeDtypeStruct((1, 4096, 2, 16), jnp.float32)
+    jaxpr = jax.make_jaxpr(jax.grad(loss(fused(FUSED[name][0]))))(x, x, x).jaxpr
+    assert max(var.aval.size for eqn in equations(jaxpr) for var in eqn.outvars) < 4096**2
+
+
 def biased(q, k, v, bias):
     return attend(lambda s: jnp.where(tri(s), s + bias, -1e9))(q, k, v)
 

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import pickle
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -186,22 +188,113 @@ def test_the_real_kernel(name, length):
     assert_follows_float32(fn, *args)
 
 
+# The platform, the name, and the head sizes of keys and values; with a part of the reason.
 DEVICES = {
-    ("cuda", "Tesla V100-SXM2-16GB"): "Ampere",
-    ("cuda", "Tesla T4"): "Ampere",
-    ("rocm", "AMD Instinct MI300X"): "rocm devices have no kernel",
-    ("tpu", "TPU v5 lite"): "multiples of 128",
-    ("cuda", "NVIDIA A100-SXM4-40GB"): None,
+    ("cuda", "Tesla V100-SXM2-16GB", 16, 16): "Ampere",
+    ("cuda", "Tesla T4", 16, 16): "Ampere",
+    ("rocm", "AMD Instinct MI300X", 16, 16): "rocm devices have no kernel",
+    ("tpu", "TPU v5 lite", 16, 16): "multiples of 128",
+    ("cuda", "NVIDIA A100-SXM4-40GB", 128, 128): None,
+    ("cuda", "NVIDIA A100-SXM4-40GB", 128, 64): "Hopper",
+    ("cuda", "NVIDIA H100 80GB HBM3", 256, 256): None,
+    ("cuda", "NVIDIA GH200 480GB", 192, 128): None,
+    ("cuda", "NVIDIA B200", 160, 160): "Hopper",
+    ("cuda", "NVIDIA GeForce RTX 5090", 256, 256): "Hopper",
 }
 
 
-@pytest.mark.parametrize(("platform", "kind"), DEVICES)
+@pytest.mark.parametrize("case", DEVICES, ids=str)
 @STANDS_IN
-def test_devices_that_it_does_not_take(platform, kind, monkeypatch):
-    monkeypatch.setattr(devices, "default_device", lambda: devices.Device(platform, kind))
+def test_devices_that_it_does_not_take(case, monkeypatch):
+    monkeypatch.setattr(devices, "default_device", lambda: devices.Device(*case[:2]))
     monkeypatch.setattr(jax_cudnn, "version", lambda: 92000)
-    ((_, reason),) = mpjax.audit(fused(attend()), *operands(2, 8)).attention
-    assert reason is None if DEVICES[platform, kind] is None else DEVICES[platform, kind] in reason
+    shapes = [jax.ShapeDtypeStruct((2, 8, 2, n), float) for n in (case[2], *case[2:])]
+    ((_, reason),) = mpjax.audit(fused(attend()), *shapes).attention
+    assert reason is None if DEVICES[case] is None else DEVICES[case] in reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "platform"),
+    [
+        ("GRID A100-4C", "PJRT C API\ncuda 12090", "cuda"),
+        ("Orin", "cuda 12060", "cuda"),
+        ("Instinct MI300X", "PJRT C API\nrocm 60342", "rocm"),
+        ("Unnamed", "rocm 60342", "rocm"),
+    ],
+)
+def test_the_back_end_says_whose_gpu_it_is(kind, version, platform, monkeypatch):
+    client = types.SimpleNamespace(platform_version=version)
+    gpu = types.SimpleNamespace(platform="gpu", device_kind=kind, client=client)
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    assert devices.default_device() == (platform, kind)
+
+
+@STANDS_IN
+def test_on_a_cpu_audit_says_which_devices_would_fuse():
+    def outcome(length, size):
+        shape = jax.ShapeDtypeStruct((2, length, 2, size), float)
+        report = mpjax.audit(fused(FUSED["causal and padded"][0]), shape, shape, shape)
+        return report.attention[0], str(report)
+
+    found, text = outcome(128, 256)
+    assert (found.form, found.devices) == ("causal + key padding", ("Hopper GPUs", "TPUs"))
+    assert "'causal + key padding', on Hopper GPUs, TPUs" in text
+    assert vars(pickle.loads(pickle.dumps(found))) == vars(found)
+    assert outcome(100, 64)[0].devices == ("Ampere GPUs", "Hopper GPUs", "Blackwell GPUs")
+    assert re.search("on a GPU .* not 20, and on a TPU .* not 100", outcome(100, 20)[0].reason)
+
+
+@STANDS_IN
+def test_given_shapes_audit_does_not_read_a_mask():
+    model = fused(lambda mask, *qkv: attend(lambda s: jnp.where(mask, s, -1e9))(*qkv))
+    mask, arrays = jnp.tri(8, dtype=bool), operands(2, 8)
+    assert mpjax.audit(model, mask, *arrays).attention[0].form == "causal"
+    assert mpjax.audit(model, mask, *jax.eval_shape(lambda: arrays)).attention[0].form == "mask"
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@STANDS_IN
+def test_cudnn_gets_one_mask_for_all_heads_and_only_a_trained_bias_a_gradient(trains, monkeypatch):
+    def backward(options, of_bias, *arrays):
+        sent.append((of_bias, arrays[3].shape))
+        return cudnn_stand_in.backward(options, of_bias, *arrays)
+
+    def loss(*args):
+        return fused(jax.nn.dot_product_attention)(*args).sum()
+
+    sent, bias, mask = [], normal(3, 1, 1, 1, 8), jnp.ones((2, 1, 1, 8), bool)
+    with_cudnn(monkeypatch)
+    monkeypatch.setattr(jax_cudnn, "backward", backward)
+    jax.jit(jax.grad(loss, 3 if trains else 0)).lower(
+        *operands(2, 8), bias, None if trains else mask
+    )
+    assert sent[0] == ((True, (1, 4, 8, 8)) if trains else (False, (2, 1, 8, 8)))
+
+
+@pytest.mark.parametrize("others", [1, 2])
+@STANDS_IN
+def test_a_partly_manual_shard_map_is_declined(others):
+    mesh = make_mesh((2, others), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    options = {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data"), "axis_names": {"data"}}
+    with jax.set_mesh(mesh), pytest.warns(UserWarning, match="leaves some axes to the compiler"):
+        jax.jit(jax.shard_map(fused(attend()), **options)).trace(*operands(2, 8))
+
+
+def test_jax_takes_the_calls_to_cudnn():
+    """Its private primitives, as far as that can be checked without a GPU."""
+
+    def both(*inputs):
+        options = jax_cudnn.Options(0.5, is_causal=True, window=4)
+        result, logsumexp = jax_cudnn.forward(options, True, *inputs, None)
+        return logsumexp, *jax_cudnn.backward(
+            options, True, *inputs, None, logsumexp, result, result
+        )
+
+    shapes = [(2, 8, 4, 16), (2, 8, 2, 16), (2, 8, 2, 32), (1, 4, 8, 8)]
+    traced = jax.jit(both).trace(*(jax.ShapeDtypeStruct(x, jnp.bfloat16) for x in shapes))
+    assert [x.shape for x in traced.out_info] == [(2, 4, 8), *shapes]
+    if jax.default_backend() == "cpu":
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("__cudnn$fmha") >= 2
 
 
 @pytest.mark.parametrize("around", [lambda fn: fn, jax.checkpoint])

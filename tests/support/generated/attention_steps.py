@@ -8,20 +8,45 @@ from jax import lax
 from support.generated.steps import add, multiply, project
 
 
+def _both(draw, first, second):
+    match draw.choice("and", "product", "neither", "minimum", "select"):
+        case "and":
+            return first & second
+        case "product":
+            return first.astype(float) * second > 0
+        case "neither":
+            return ~(~first | ~second)
+        case "minimum":
+            return jnp.minimum(first.astype(int), second) != 0
+    return jnp.where(first, second, False)
+
+
 def _mask(draw, keys_first=False):
-    """All but the causal ones may cover a row whole."""
     length = draw.data.shape[1]
     causal, is_token = jnp.tri(length, dtype=bool), draw.data[:, None, :, 0] > -1
-    masks = {
+    behind = jnp.arange(length)[:, None] - jnp.arange(length)
+    ids = jnp.floor(draw.data[:, None, :, 1]).astype(int)
+    never_empty = {
         "causal": lambda: causal,
         "causal-in-numpy": lambda: np.tri(length, dtype=bool),
+        "window": lambda: causal & (behind < 2),
+        "window-both-ways": lambda: abs(behind) <= 1,
+        "segments": lambda: ids.mT == ids,
+        "packed": lambda: _both(draw, causal, ids.mT == ids),
+    }
+    masks = {
+        **never_empty,
         "padded": lambda: is_token,
-        "padded-both-ways": lambda: is_token & is_token.mT,
+        "padded-both-ways": lambda: _both(draw, is_token, is_token.mT),
         "left-padded": lambda: causal & (jnp.arange(length) > 1),
-        "causal-and-padded": lambda: causal & is_token,
+        "causal-and-padded": lambda: _both(draw, causal, is_token),
+        "padded-window": lambda: _both(draw, causal & (behind < 3), is_token),
+        "packed-and-padded": lambda: _both(draw, causal & is_token.mT, (ids.mT == ids) & is_token),
+        "causal-or-padded": lambda: causal | is_token,
+        "strictly-causal": lambda: _both(draw, behind > 0, ids.mT <= ids),
     }
     name = draw.choice("causal", *masks)
-    fills = (-1e4, -np.inf) if name in ("causal", "causal-in-numpy") else ()
+    fills = (-1e4, -np.inf) if name in never_empty else ()
     mask = masks[name]()
     return mask.mT if keys_first else mask, draw.choice(-1e9, -1e30, *fills, label="fill")
 
@@ -87,9 +112,20 @@ def attention(draw, x, y):
         scores = multiply(draw, scores, scale) if scaled == "scores" else scores / (1 / scale)
     scores = _adjusted(draw, scores, axis)
 
-    def mix(scores, v):
-        weights = _softmax(draw, scores, axis)
+    def weighted(weights, v):
         return jnp.einsum("...kf,...kq->...qf", v, weights) if axis == -2 else weights @ v
+
+    def mix(scores, v):
+        if draw.choice("before", "before", "after", label="divides") == "before":
+            return weighted(_softmax(draw, scores, axis), v)
+        terms = draw.joint(jnp.exp(_less_maximum(draw, scores, axis)), "exp")
+        result = draw.joint(weighted(terms, v), "undivided")
+        total = draw.joint(terms.sum(axis), "total")[..., None]
+        return result * (1 / total) if draw.flag("reciprocal") else result / total
+
+    if draw.flag("wide-values"):
+        wide = mix(scores, jnp.concatenate([y, jnp.tanh(y)], -1))
+        return sum(jnp.split(wide, 2, -1)) / 2
 
     return draw.mapped(mix, scores, y) if draw.flag("mapped") else mix(scores, y)
 
@@ -105,6 +141,7 @@ def stock_attention(draw, x, y):
         "mask": {"mask": np.tri(x.shape[1], dtype=bool).T[None, None]},
         "padded": {"mask": draw.data[:, None, :, :1] + draw.data[:, None, None, :, 0] > -1},
         "scale": {"scale": 0.25},
+        "window": {"is_causal": True, "local_window_size": (1, 0)},
     }
     return jax.nn.dot_product_attention(q, k, v, **options[draw.choice(*options)]).mean(2)
 

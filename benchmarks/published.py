@@ -1,0 +1,100 @@
+"""Decoders with the sizes of published models, scanned and rematerialised as those are trained."""
+
+import functools
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from models import rotate
+
+
+class Sizes(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    hidden: int
+    vocab: int
+    is_tied: bool = True
+
+
+LLAMA_1B = Sizes(16, 2048, 32, 8, 64, 8192, 128256)  # Llama 3.2 1B
+SMALL = Sizes(2, 256, 4, 2, 64, 768, 32768)
+
+
+class Block(nn.Module):
+    sizes: Sizes
+    window: int | None
+    dtype: Any
+    fused: bool
+    dot: Any
+
+    @nn.compact
+    def __call__(self, x, allowed):
+        """`allowed` is what the tokens add to the causal mask, or `None`."""
+        sizes = self.sizes
+        linear = functools.partial(
+            nn.Dense, use_bias=False, dtype=self.dtype, dot_general_cls=self.dot
+        )
+        y = nn.RMSNorm(dtype=self.dtype)(x)
+        q, k, v = (
+            linear(heads * sizes.head_size)(y).reshape(*x.shape[:2], heads, -1)
+            for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)
+        )
+        y = (self.by_cudnn if self.fused else self.written_out)(rotate(q), rotate(k), v, allowed)
+        x = x + linear(sizes.width)(y.reshape(*x.shape[:2], -1))
+        y = nn.RMSNorm(dtype=self.dtype)(x)
+        return x + linear(sizes.width)(nn.silu(linear(sizes.hidden)(y)) * linear(sizes.hidden)(y))
+
+    def written_out(self, q, k, v, allowed):
+        behind = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
+        mask = (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+        mask = mask if allowed is None else mask & allowed
+        scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+    def by_cudnn(self, q, k, v, allowed):
+        shape = len(q), 1, q.shape[1], q.shape[1]
+        return jax.nn.dot_product_attention(
+            *(q, k, v),
+            mask=None if allowed is None else jnp.broadcast_to(allowed, shape),
+            is_causal=True,
+            local_window_size=self.window and (self.window - 1, 0),
+            implementation="cudnn",
+        )
+
+
+class Published(nn.Module):
+    sizes: Sizes
+    rows: str  # "full"; "padded" with token 0; or "packed" with documents that token 0 ends
+    window: int | None
+    dtype: Any = None
+    fused: bool = False
+    dot: Any = None
+
+    @nn.compact
+    def __call__(self, tokens):
+        document = jnp.cumsum(tokens == 0, -1)
+        allowed = {
+            "full": None,
+            "padded": (tokens != 0)[:, None, None],
+            "packed": (document[:, :, None] == document[:, None])[:, None],
+        }[self.rows]
+        layer = nn.remat(lambda block, x, allowed: (block(x, allowed), None), prevent_cse=False)
+        stack = nn.scan(
+            layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=nn.broadcast,
+            length=self.sizes.layers,
+        )
+        embed = nn.Embed(self.sizes.vocab, self.sizes.width, dtype=self.dtype)
+        block = Block(self.sizes, self.window, self.dtype, self.fused, self.dot)
+        x = nn.RMSNorm(dtype=self.dtype)(stack(block, embed(tokens), allowed)[0])
+        if self.sizes.is_tied:
+            return embed.attend(x)
+        return nn.Dense(self.sizes.vocab, use_bias=False, dtype=self.dtype)(x)
