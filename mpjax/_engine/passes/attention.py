@@ -179,10 +179,11 @@ def _attend(
     query = to(query, attention.half)
     rows = kernel_masks.evaluate(attention, masks, beside_scores, query.ndim, key.shape[-3])
     scale = attention.scale * masks.scale / math.prod(attention.prescales)
-    kernel = Attention(scale, masks.window, rows.when_empty)
+    device = devices.of(jax.typeof(query))
+    kernel = Attention(scale, masks.window, rows.when_empty, device)
     if rows.replaced is not None:
         query = jnp.where(for_each_query(rows.replaced), 0, query)
-    inputs, device = (kernel, query, key, value, rows.mask), devices.of(jax.typeof(query))
+    inputs = kernel, query, key, value, rows.mask
     if reason := kernels.obstacle(device, *inputs):
         raise Declined(reason)
     result = rules.bind(*inputs)

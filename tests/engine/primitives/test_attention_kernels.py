@@ -280,6 +280,14 @@ def test_a_partly_manual_shard_map_is_declined(others):
         jax.jit(jax.shard_map(fused(attend()), **options)).trace(*operands(2, 8))
 
 
+@STANDS_IN
+def test_it_is_lowered_for_the_gpu_that_it_was_traced_for(monkeypatch):
+    monkeypatch.setattr(devices, "of", lambda _: devices.Device("cuda", "NVIDIA H100"))
+    monkeypatch.setattr(jax_cudnn, "version", lambda: 92000)
+    traced = jax.jit(fused(attend())).trace(*operands(2, 8, size=256))
+    assert "__cudnn$fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_jax_takes_the_calls_to_cudnn():
     """Its private primitives, as far as that can be checked without a GPU."""
 

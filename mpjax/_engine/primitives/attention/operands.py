@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mpjax._dtypes import FLOAT16, DType
+from mpjax._engine.devices import Device
 
 
 def lowest_bias(half: DType) -> float:
@@ -94,6 +95,7 @@ class Attention:
     scale: float
     window: Window
     when_empty: Scores = Scores.REPLACED
+    device: Device | None = None  # that it was traced for
     given: tuple[str, ...] = ()  # the fields of the `KernelMask` that are operands
 
     def mask_of(self, arrays: Sequence[Array]) -> KernelMask:

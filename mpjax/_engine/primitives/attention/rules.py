@@ -59,8 +59,8 @@ def _kernel_for(
         return None
     if platform == "cuda" and devices.is_export:  # JAX does not vouch for that custom call
         return None
-    device = default_device()
-    device = device if device.platform == platform else Device(platform)
+    known = (x for x in (attention.device, default_device()) if x and x.platform == platform)
+    device = next(known, Device(platform))
     is_refused = kernels.obstacle(device, attention, *_split(attention, inputs))
     return None if is_refused else kernels.KERNELS[platform]
 
