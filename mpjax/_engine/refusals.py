@@ -76,8 +76,11 @@ def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
 def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
     """The equations behind the ignored values, as far as nothing else needs them."""
     gone, found, todo = {new.original, *new.absorbs}, [], list(new.ignores)
+    still_made = set(map(graph.producer, equations.inputs_of(new.eqns)))
     while todo:
         eqn = graph.producer(todo.pop())
+        if eqn in still_made:
+            continue
         if eqn and eqn not in gone and all(gone.issuperset(graph.readers(x)) for x in eqn.outvars):
             gone.add(eqn)
             found.append(eqn)

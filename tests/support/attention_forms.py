@@ -377,6 +377,20 @@ FUSED = {
         added(lambda s: jnp.where(tri(s), 0, -1e4) + np.float32(1e4 * ~random_mask(s))),
         CAUSAL_AND_BIAS,
     ),
+    "scaled bias and mask": (added(lambda s: (slopes(s) + as_bias(tri)(s)) / 2), CAUSAL_AND_BIAS),
+    "added -1e8": (added(as_bias(lambda s: tri(s) & holes(s), -1e8)), PADDED),
+    "stopped": (where(lambda s: lax.stop_gradient(tri(s) & holes(s))), PADDED),
+    "scattered": (
+        where(lambda s: jnp.ones(s.shape[-2:], bool).at[jnp.triu_indices(s.shape[-1], 1)].set(0)),
+        BOOLEAN,
+    ),
+    "saturating cast": (where(lambda s: jnp.where(tri(s), 0, 1e10).astype(int) <= 0), BOOLEAN),
+    "positions outside a scan": (
+        lambda q, k, v: scanned(
+            lambda q, at: where(lambda _: at[:, None] >= at)(q, k, v), q, jnp.arange(q.shape[1])
+        ),
+        CAUSAL,
+    ),
     "packed outside a scan": (made_outside(combined, scanned), "causal + segments + key padding"),
     "bias outside a scan": (
         made_outside(lambda s: slopes(s) + as_bias(combined)(s), scanned, is_bias=True),
@@ -443,6 +457,7 @@ DECLINED = {
     ),
     "total read elsewhere": (divided_late(lambda r, total: r / total + total), "read elsewhere"),
     "undivided result read elsewhere": (divided_late(lambda r, total: r / total + r), "elsewhere"),
+    "stopped total": (divided_late(lambda r, x: r / lax.stop_gradient(x)), "stop_gradient"),
     "times the total": (divided_late(jnp.multiply), "cannot read"),
     "by logsumexp": (attend(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), "cannot read"),
     "mild fill": (where(tri, -5.0), "leaves it some weight"),

@@ -183,6 +183,8 @@ def _attend(
     kernel = Attention(scale, masks.window, rows.when_empty, device)
     if rows.replaced is not None:
         query = jnp.where(for_each_query(rows.replaced), 0, query)
+    if rows.hidden is not None:
+        key = jnp.where(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
     inputs = kernel, query, key, value, rows.mask
     if reason := kernels.obstacle(device, *inputs):
         raise Declined(reason)

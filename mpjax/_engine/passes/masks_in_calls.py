@@ -29,6 +29,7 @@ from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 
 _ENTERED = "cond", "jit", "scan", "while"
+_MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
 _MOST_EDGES = 4
 
 
@@ -77,7 +78,7 @@ def _place_for_more(eqn: JaxprEqn) -> int | None:
 
 
 def _recipe(graph: Graph, known: Masks, mask: Atom) -> _Recipe | None:
-    """For a mask with a window in it, or one of few values that is made from smaller arrays."""
+    """For positions, a mask with a window in it, or a mask that is made from smaller arrays."""
     if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
         return None
     recipe, worthy = _Recipe([], {}, []), dict[Var, bool]()
@@ -110,7 +111,9 @@ def _recipe(graph: Graph, known: Masks, mask: Atom) -> _Recipe | None:
     if _is_constant(known, mask) or not is_worth_making(mask):
         return None
     add(mask)
-    has_window = any(isinstance(fact, Diagonals) for fact in recipe.known.values())
+    has_window = mask in recipe.known or any(
+        isinstance(x, Diagonals) for x in recipe.known.values()
+    )
     # What takes its place must cost no more to keep, and have its gradient summed no worse.
     are_fit = (
         _bytes(var) <= _bytes(mask)
@@ -129,7 +132,7 @@ def _bytes(var: Var) -> int:
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
-    moves = eqn.primitive.name in ("broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose")
+    moves = eqn.primitive.name in (*_MOVES, *masks.KEEP_VALUES)
     return masks.is_arithmetic(eqn) or (moves and len(eqn.invars) == 1)
 
 
@@ -141,7 +144,7 @@ def _is_simple(fact: masks.Fact) -> bool:
     """Whether `_built` takes it."""
     if isinstance(fact, Diagonals):
         return len(_edges(fact)) <= _MOST_EDGES
-    return fact is not None and not fact.slopes
+    return fact is not None
 
 
 def _edges(fact: Diagonals) -> np.ndarray:
@@ -185,7 +188,11 @@ def _built(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:
         return lax.full(aval.shape, np.asarray(value).astype(aval.dtype), aval.dtype)
 
     if isinstance(fact, Ramp):
-        built = full(fact.start)
+        terms = (
+            lax.broadcasted_iota(aval.dtype, aval.shape, n) * full(slope)
+            for n, slope in fact.slopes
+        )
+        built = sum(terms, full(fact.start))
     else:
         row, column = (lax.broadcasted_iota(jnp.int32, aval.shape, n) for n in fact[:2])
         built = full(fact.values[0])

@@ -21,12 +21,14 @@ from support.attention_forms import (
     NONE,
     PADDING,
     attend,
+    holes,
     random_mask,
+    scanned,
     tri,
     where,
 )
 from support.engine import gradients, without
-from support.helpers import assert_identical, normal, relative_error, saved_bytes
+from support.helpers import assert_identical, make_mesh, normal, relative_error, saved_bytes
 
 import mpjax
 
@@ -173,6 +175,32 @@ def test_with_no_rest_nothing_is_quadratic(name):
     x = jax.ShapeDtypeStruct((1, 4096, 2, 16), jnp.float32)
     jaxpr = jax.make_jaxpr(jax.grad(loss(fused(FUSED[name][0]))))(x, x, x).jaxpr
     assert max(var.aval.size for eqn in equations(jaxpr) for var in eqn.outvars) < 4096**2
+
+
+def test_a_bias_after_a_mask_has_a_gradient_in_rows_that_are_masked_whole():
+    def fn(q, k, v, bias):
+        return attend(lambda s: jnp.where(tri(s) & holes(s), s, -1e9) + bias)(q, k, v)
+
+    assert_follows_float32(lambda fn: jax.grad(loss(fn), 3), fn, *QKV, normal(3, 4, 10, 10))
+
+
+def test_an_integer_that_a_float_cannot_hold_is_not_made_again():
+    def fn(*qkv):
+        ends = jnp.where(jnp.tri(4, dtype=bool), 1, jnp.iinfo(jnp.int64).max)
+        return attend()(*qkv), jax.checkpoint(lambda x: x - 1)(ends)
+
+    with jax.enable_x64():
+        np.testing.assert_array_equal(fused(fn)(*QKV)[1], fn(*QKV)[1])
+
+
+def test_a_mask_made_outside_two_calls_is_split_on_an_explicit_mesh():
+    def fn(q, k, v, is_token):
+        mask = jnp.where(jnp.tri(8, dtype=bool) & is_token[:, None, None], 0, -1e9)
+        return scanned(lambda q, mask: attend(lambda s: s + mask)(q, k, v), q, mask)
+
+    with jax.set_mesh(make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        args = jax.device_put((*EQUAL, EQUAL[0][..., 0, 0] > 0), jax.P("data"))
+        assert forms(fused(fn), *args) == ["causal + key padding"]
 
 
 def biased(q, k, v, bias):

@@ -124,17 +124,20 @@ def test_a_batch_that_cudnn_cannot_launch_is_split(monkeypatch):
 
 
 @pytest.mark.parametrize("stale", [jnp.nan, 3e4])
-@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize("name", ["mask", "bias", "bias last"])
 @pytest.mark.parametrize("kernel", ["cudnn", "unfused"])
 @STANDS_IN
 @pytest.mark.sampled(3)
 def test_stale_keys_behind_a_mask_are_ignored(kernel, name, stale, monkeypatch):
     # The second example has no key at all.
     (q, k, v), is_used = operands(2, 16), jnp.arange(16) < jnp.array([[9], [0]])
-    bias = normal(3, 4, 16, 16) if name == "bias" else 0
-    fn = attend(
-        lambda s: jnp.where(is_used[:, None, None], s + bias if name == "bias" else s, -1e9)
-    )
+    bias, kept = normal(3, 4, 16, 16), is_used[:, None, None]
+    masked = {
+        "mask": lambda s: jnp.where(kept, s, -1e9),
+        "bias": lambda s: jnp.where(kept, s + bias, -1e9),
+        "bias last": lambda s: jnp.where(kept, s, -1e9) + bias,
+    }
+    fn = attend(masked[name])
     if kernel == "cudnn":
         with_cudnn(monkeypatch)
     jax.clear_caches()

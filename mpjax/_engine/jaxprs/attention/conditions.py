@@ -22,7 +22,7 @@ from mpjax._engine.jaxprs.kinds import Kind
 
 Keeps: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-_GUESSED_LEVELS, _MOST_GUESSES = (0.0, 1.0), 8
+_GUESSED_LEVELS, _MOST_GUESSES = np.array([0.0, 1.0]), 8
 
 
 class Test(NamedTuple):
@@ -66,6 +66,9 @@ class _Splitter:
         test = Test(operand, tuple(levels[keeps(levels)].tolist()))
         fact, eqn = known.fact(operand.atom), known.producer(operand.atom)
         self._steps_left -= 1
+        if eqn and eqn.primitive.name in masks.KEEP_VALUES and self._steps_left > 0:
+            yield from self.conditions(Operand(eqn.invars[0], operand.layout), keeps, is_proved)
+            return
         if isinstance(fact, Diagonals) and (kept := np.flatnonzero(keeps(fact.values))).size:
             first, last = kept[0], kept[-1]
             lowest = int(fact.distances[first]) if first else None
@@ -76,7 +79,8 @@ class _Splitter:
         is_split = False
         if fact is None and eqn and masks.is_arithmetic(eqn) and self._steps_left > 0:
             cases = masks.combinations(self._levels(atom, MOST_STEPS) for atom in eqn.invars)
-            good = cases[:, keeps(masks.computed(eqn, cases))]
+            results = masks.computed(eqn, cases)
+            good = cases[:, :0] if results is None else cases[:, keeps(results)]
             is_known = all(known.levels(atom) for atom in eqn.invars)
             is_split = is_known and 0 < good.shape[1] == np.prod([len(set(row)) for row in good])
             is_split = is_split and not np.isnan(cases).any()
@@ -93,10 +97,13 @@ class _Splitter:
             return list(levels)
         eqn = self._known.producer(self._known.source(atom))
         if eqn is None or not masks.is_arithmetic(eqn) or not depth:
-            return list(_GUESSED_LEVELS)
+            return _GUESSED_LEVELS.tolist()
         if eqn not in self._guesses:
             cases = masks.combinations(self._levels(x, depth - 1) for x in eqn.invars)
-            self._guesses[eqn] = np.unique(masks.computed(eqn, cases))[:_MOST_GUESSES].tolist()
+            found = masks.computed(eqn, cases)
+            self._guesses[eqn] = np.unique(_GUESSED_LEVELS if found is None else found)[
+                :_MOST_GUESSES
+            ].tolist()
         return self._guesses[eqn]
 
 
@@ -116,7 +123,10 @@ def varying(known: Masks, operand: Operand) -> list[Axis]:
     todo = [operand]
     for each in todo:
         eqn = known.producer((smallest := reading.source(known, each)).atom)
-        is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE) and len(todo) < MOST_STEPS
+        is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE) or (
+            eqn and eqn.primitive.name in masks.KEEP_VALUES
+        )
+        is_plain = is_plain and len(todo) < MOST_STEPS
         if eqn and is_plain and eqn.invars and len(eqn.outvars) == 1 and _is_aligned(eqn):
             todo += _operands(eqn, smallest)
         elif eqn and eqn.primitive.name == "iota":

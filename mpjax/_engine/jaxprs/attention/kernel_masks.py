@@ -10,18 +10,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from mpjax._dtypes import FLOAT32
-from mpjax._engine.jaxprs.attention.masking import MASKED, Masking, Parts, absorbing
+from mpjax._engine.jaxprs.attention.masking import MASKED, Masking, Parts, losing
 from mpjax._engine.jaxprs.attention.reading import Operand, Reading, Stage
 from mpjax._engine.primitives.attention.operands import KernelMask, Scores, Window, lowest_bias
 from mpjax._engine.primitives.define import to
 
 BesideScores: TypeAlias = Callable[[Operand], Array]
 
+_ADDING = frozenset({"add", "sub"})
+
 
 class Rows(NamedTuple):
     mask: KernelMask
     when_empty: Scores = Scores.REPLACED
     replaced: Array | None = None  # true for a row whose weights all lie on replaced scores
+    hidden: Array | None = None  # true for a key whose scores are all replaced
     overrides: Sequence[tuple[Array, float]] = ()  # rows without weights, and what the model gives
 
 
@@ -57,7 +60,7 @@ def _of_parts(parts: Parts, window: Window, array: BesideScores, rank: int, keys
         kept.append(window.kept(rank, keys))
     empty = ~_all([*of_rows, *([_all(kept).any(-1, keepdims=True)] if kept else [])])
     overrides = [] if parts.empty_gives is None else [(empty, parts.empty_gives)]
-    return Rows(mask._replace(empty=empty), parts.when_empty, None, overrides)
+    return Rows(mask._replace(empty=empty), parts.when_empty, overrides=overrides)
 
 
 def _of_stages(
@@ -87,15 +90,19 @@ def _of_stages(
     top = offsets.max(-1, keepdims=True)
     has_scores, is_void = (passes & (offsets == top)).any(-1, keepdims=True), top == -jnp.inf
     shifted = jnp.where(is_void, 0, offsets - jnp.where(is_void, 0, top))
-    names = {stage.name for stage in masking.stages}
-    mask, replaced = KernelMask(shifted == 0), None
+    names = [stage.name for stage in masking.stages]
+    mask, replaced, hidden = KernelMask(shifted == 0), None, None
     if masking.has_bias:
         mask = KernelMask(to(jnp.maximum(shifted, lowest_bias(attention.half)), attention.half))
-    if names & {"add", "sub"}:
-        mask = mask._replace(lost=has_scores & (abs(top) >= absorbing(digits)) & ~is_void)
+    if _ADDING.intersection(names):
+        mask = mask._replace(lost=has_scores & (abs(top) >= losing(digits)) & ~is_void)
     if "keep" in names:
         replaced = ~has_scores
-        mask = mask._replace(empty=is_void | (replaced & (shifted == 0).all(-1, keepdims=True)))
+        is_even = replaced & (shifted == 0).all(-1, keepdims=True)
+        mask = mask._replace(empty=is_void | is_even)
+        if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
+            # That bias has a gradient in such a row too, so the kernel must run it, on all keys.
+            mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
     if masking.window.is_limited:
         strays = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
         strays = strays if mask.lost is None else strays | mask.lost
@@ -103,7 +110,7 @@ def _of_stages(
     overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
     if attention.where:
         overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
-    return Rows(mask, Scores.REPLACED, replaced, overrides)
+    return Rows(mask, Scores.REPLACED, replaced, hidden, overrides)
 
 
 def _stays_finite(stage: Stage) -> bool:

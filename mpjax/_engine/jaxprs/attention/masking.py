@@ -19,9 +19,14 @@ from mpjax._engine.primitives.attention.operands import Scores, Window
 MASKED = -9000.0
 
 
-def absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
+def _absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
     """An offset this large leaves no digit of a score."""
     return 2.0 ** (digits + 5)
+
+
+def losing(digits: int) -> float:
+    """One this large leaves none of an ordinary score, which is within 4 of zero."""
+    return 2.0 ** (digits + 3)
 
 
 class Parts(NamedTuple):
@@ -85,7 +90,7 @@ def of(attention: Reading, masks: Masks) -> Masking:
 
 def _may_tie(keep: Stage, stages: list[Stage], masks: Masks) -> bool:
     """Whether a row could share its weight between replaced scores and others."""
-    huge = absorbing(jnp.finfo(keep.dtype).nmant)
+    huge = _absorbing(jnp.finfo(keep.dtype).nmant)
     added = [s.operand.atom for s in stages if s.operand and s.name in ("add", "sub")]
     is_mask = any(abs(level) >= -MASKED for atom in added for level in masks.levels(atom) or ())
     return bool(added) and math.isfinite(keep.number) and (is_mask or -keep.number < huge)
@@ -113,7 +118,7 @@ def _has_bias(stages: list[Stage], masks: Masks) -> bool:
             return True
         offsets = set(_offsets(stages, index, np.array(list(levels))).tolist()) - {0}
         lows = {stage.number * _later_scale(stages, index)} if stage.name == "keep" else offsets
-        mild.update(low for low in lows if -low < absorbing())
+        mild.update(low for low in lows if -low < _absorbing())
         if len(mild) > 1 or not all(each <= MASKED for each in offsets):
             return True
     return False
@@ -203,7 +208,7 @@ def _of_an_empty_row(
     if not math.isfinite(logit):
         return Scores.REPLACED, 0.0 if attention.where else math.nan
     digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(s.dtype for s in stages)))
-    is_lost = -logit >= absorbing(digits)
+    is_lost = -logit >= losing(digits)
     return (Scores.LOST if is_lost else Scores.SHIFTED) if has_score else Scores.REPLACED, None
 
 

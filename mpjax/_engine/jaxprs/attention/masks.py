@@ -46,9 +46,11 @@ _ARITHMETIC: dict[str, Callable[..., object]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+    "div": operator.truediv,
     "convert_element_type": lambda x: x,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
+KEEP_VALUES = "reshard", "stop_gradient"  # but not their sharding, or their derivative
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 MOST_STEPS, _MOST_LEVELS, _EXACT_INTEGERS = 64, 4, 2**24
@@ -125,16 +127,31 @@ class Masks(View):
 def is_arithmetic(eqn: JaxprEqn) -> bool:
     """Whether `computed` takes it."""
     dtypes = map(equations.dtype, (*eqn.invars, *eqn.outvars))
-    return eqn.primitive.name in _ARITHMETIC and all(map(_is_real, dtypes))
+    name = eqn.primitive.name
+    if name not in _ARITHMETIC or (name == "div" and not equations.is_inexact(eqn.outvars[0])):
+        return False
+    return all(map(_is_real, dtypes))
 
 
-def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray:
-    """What an elementwise equation gives, in its own dtypes."""
-    dtypes = map(equations.dtype, eqn.invars)
+def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
+    """What an elementwise equation gives, in its own dtypes. `None` if XLA might give otherwise."""
+    pairs = [
+        (np.asarray(x), equations.dtype(atom)) for x, atom in zip(operands, eqn.invars, strict=True)
+    ]
+    if not all(_is_held(*pair) for pair in pairs):
+        return None
     with np.errstate(all="ignore"):
-        typed = (np.asarray(x).astype(dtype) for x, dtype in zip(operands, dtypes, strict=True))
-        result = _ARITHMETIC[eqn.primitive.name](*typed)
-        return np.asarray(result).astype(equations.dtype(eqn.outvars[0])).astype(float)
+        result = _ARITHMETIC[eqn.primitive.name](*(x.astype(dtype) for x, dtype in pairs))
+        result, dtype = np.asarray(result), equations.dtype(eqn.outvars[0])
+        return result.astype(dtype).astype(float) if _is_held(result, dtype) else None
+
+
+def _is_held(values: np.ndarray, dtype: Any) -> bool:
+    """Integers are kept here as floats. And beyond its range, NumPy wraps where XLA saturates."""
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return True
+    limits, wide = jnp.iinfo(dtype), values.astype(float)
+    return bool(((wide >= limits.min) & (wide <= limits.max) & (abs(wide) < 2**53)).all())
 
 
 def combinations(levels: Iterable[Iterable[float]]) -> np.ndarray:
@@ -142,9 +159,9 @@ def combinations(levels: Iterable[Iterable[float]]) -> np.ndarray:
     return np.array(list(itertools.product(*levels)), float).T
 
 
-def _if_few(values: np.ndarray) -> frozenset[float] | None:
-    found = np.unique(values)
-    return frozenset(found.tolist()) if len(found) <= _MOST_LEVELS else None
+def _if_few(values: np.ndarray | None) -> frozenset[float] | None:
+    found = [] if values is None else np.unique(values).tolist()
+    return frozenset(found) if 0 < len(found) <= _MOST_LEVELS else None
 
 
 def _is_real(dtype: Any) -> bool:
@@ -167,6 +184,9 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
     if len(ramps) == len(operands) and any(ramp.slopes for ramp in ramps):
         if name in _SIGNS:
             return _exact(_summed(ramps, _SIGNS[name]), out)
+        factor, *others = sorted(ramps, key=lambda ramp: len(ramp.slopes))
+        if name == "mul" and not factor.slopes and factor.start >= 1 and _is_whole(factor):
+            return _exact(_summed(others, [int(factor.start)]), out)
         if name in _COMPARISONS:  # of positions, which is one of their difference with zero
             difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
             if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
@@ -177,6 +197,8 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
     if any(fact is None for fact in facts) or len({band[:2] for band in bands}) > 1:
         return None
     values = computed(eqn, [f.start if isinstance(f, Ramp) else f.values for f in facts if f])
+    if values is None:
+        return None
     return _with_values(bands[0], values) if bands else Ramp(float(values))
 
 
@@ -217,6 +239,8 @@ def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) ->
     name, (old, new) = eqn.primitive.name, map(equations.shape, (eqn.invars[0], eqn.outvars[0]))
     if not all(isinstance(n, int) and n for n in (*old, *new)):
         return None
+    if name in KEEP_VALUES:
+        return fact
     if name == "slice" and set(eqn.params["strides"] or [1]) == {1}:
         return _sliced(fact, eqn.params["start_indices"], new)
     if name == "dynamic_slice" and all(isinstance(index, Ramp) for index in indices):
@@ -256,7 +280,8 @@ def _of_array(value: Any) -> Fact:
     is_square = len(long) > 1 and shape[long[-1]] == shape[long[-2]]
     if not _is_real(dtype) or 0 in shape or (len(long) > 1 and not is_square):
         return None
-    array = np.asarray(value)
+    if not _is_held(array := np.asarray(value), array.dtype):
+        return None
     first = float(array.flat[0])
     if (array == array.flat[0]).all():
         return Ramp(first)

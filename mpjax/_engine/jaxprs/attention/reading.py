@@ -169,6 +169,8 @@ def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
         result = _moved_only(step, result)
     divisor = axes.broadcast_from(result, equations.shape(division.eqn.invars[division.side]))
     for eqn in reversed(division.of_total):
+        if eqn.primitive.name == "stop_gradient":
+            raise Declined("its total passes through stop_gradient")
         if not _is_cast(eqn) and eqn is not division.reciprocal:
             divisor = _followed(axes.before(eqn, divisor))
     if [axes.of([each]) for each in divisor] != [axes.of([each]) for each in totals]:
