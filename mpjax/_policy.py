@@ -21,7 +21,7 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full"), jnp.float32),
     **dict.fromkeys(("f64", "fp64", "float64"), jnp.float64),
 }
-_OPTIONS = {"activations": "half", "attention": "fused", "passes": "minimal"}
+_OPTIONS = {"activations": "half", "attention": "fused", "loss": "fused", "passes": "minimal"}
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTIONS},
@@ -47,6 +47,7 @@ class PolicyWithOptions(jmp.Policy):
     fused_attention: bool = False
     float8: bool = False  # the compute dtype is then bfloat16, for all that is not fp8
     minimal_passes: bool = False
+    fused_loss: bool = False
 
     def cast_to_param(self, x: T) -> T:
         return x if self.param_dtype is None else super().cast_to_param(x)
@@ -115,7 +116,12 @@ def spelling(policy: jmp.Policy) -> str:
 
 def _options_set(policy: jmp.Policy) -> list[str]:
     options = options_of(policy)
-    are_set = options.half_activations, options.fused_attention, options.minimal_passes
+    are_set = (
+        options.half_activations,
+        options.fused_attention,
+        options.fused_loss,
+        options.minimal_passes,
+    )
     return list(itertools.compress((f"{key}={value}" for key, value in _OPTIONS.items()), are_set))
 
 
@@ -140,15 +146,15 @@ def parse(spec: str) -> jmp.Policy:
     output = chosen.get("output", "float32" if is_float8 else compute)
     names = chosen["params"], "bfloat16" if is_float8 else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    wanted = [f"{key}={chosen[key]}" for key in ("activations", "attention") if key in chosen]
+    wanted = [f"{key}={chosen[key]}" for key in _OPTIONS if key in chosen and key != "passes"]
     if wanted and "passes" in chosen:
         raise ValueError(
             f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
             "switches every optimisation off. Leave one of them out."
         )
     options = "activations" in chosen, "attention" in chosen, is_float8, "passes" in chosen
-    if "keep" in names or any(options):
-        return PolicyWithOptions(*dtypes, *options)
+    if "keep" in names or any(options) or "loss" in chosen:
+        return PolicyWithOptions(*dtypes, *options, fused_loss="loss" in chosen)
     return jmp.Policy(*dtypes)
 
 
@@ -170,7 +176,7 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
         if key not in _KEYS:
             raise ValueError(
                 f"Unknown key {key!r} in the policy {spec!r}: the keys are 'params', 'compute', "
-                f"'output', 'activations', 'attention' and 'passes'. {_SPELLINGS}"
+                f"'output', 'activations', 'attention', 'loss' and 'passes'. {_SPELLINGS}"
             )
         role = _KEYS[key]
         value = _OPTIONS.get(role) or _SPECIAL_DTYPES[role].get(name) or _named(name, spec)

@@ -144,6 +144,9 @@ def _on_passes(report: Report, most: int | None) -> Iterator[str]:
             where = f", on {', '.join(devices)}" if devices else ""
             yield f"    {count} with the form '{form}'{where}"
         yield from _capped(declined, most, "attention")
+    for _, reason, places in (each for each in report.passes if each.name == "loss"):
+        how = f"is not fused, since {reason}" if reason else "is fused"
+        yield from _capped([f"The loss after {place} {how}." for place in places], most, "layers")
     if report.saved_bytes:
         ours, plain = map(_in_units, report.saved_bytes)
         yield f"The backward pass keeps {ours}, and {plain} without the policy."

@@ -48,8 +48,9 @@ def _attention(name: str, reason: str | None, details: tuple[str, ...]) -> Atten
 
 
 def fused_scores(notes: Sequence[Note]) -> set[Hashable]:
-    """The keys of the matmuls whose results a kernel never rounds."""
-    return {key_of(n.eqn, n.region) for n in notes if n.name == "attention" and n.reason is None}
+    """The keys of the matmuls whose results a kernel or a chunk never rounds."""
+    fused = (note for note in notes if note.name in ("attention", "loss") and note.reason is None)
+    return {key_of(note.eqn, note.region) for note in fused}
 
 
 def key_of(eqn: JaxprEqn, region: Region) -> Hashable:

@@ -215,11 +215,18 @@ def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
     ]
 
 
+def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
+    is_same = jax.typeof(value).sharding.spec == aval.sharding.spec
+    return value if is_same else jax.sharding.reshard(value, aval.sharding)
+
+
+def with_mapped_axis(axis: AxisData, aval: ShapedArray, place: int) -> Any:
+    return core.unmapped_aval(axis.size, place, aval, axis.explicit_mesh_axis)
+
+
 def typed_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
     """A value that all devices have, with the explicit sharding and the varying axes of a type."""
-    if any(aval.sharding.spec):
-        value = jax.sharding.reshard(value, aval.sharding)
-    axes = tuple(aval.manual_axis_type.varying)
+    value, axes = sharded_as(value, aval), tuple(aval.manual_axis_type.varying)
     return jax.lax.pcast(value, axes, to="varying") if axes else value
 
 

@@ -81,7 +81,7 @@ def lower_partitioned(
 ) -> None:
     """Lowers `primitive` through `fn(devices, *operands, **params)`.
 
-    The function sees types without shardings, and none of the settings that kernels cannot take.
+    The function sees types without shardings.
     """
 
     def rule(ctx: Any, *operands: ir.Value, **params: object) -> list[ir.Value]:
@@ -93,12 +93,7 @@ def lower_partitioned(
             side: [ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, side)]
             for side in ("avals_in", "avals_out")
         }
-        with (
-            jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
-            config._check_vma(False),
-            jax.default_matmul_precision(None),
-            jax.enable_x64(False),
-        ):
+        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
             lower = mlir.lower_fun(functools.partial(fn, devices))
             results = lower(ctx.replace(**types), *operands, **params)
         typed = zip(results, ctx.avals_out, strict=True)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,12 +17,14 @@ from mpjax._engine.editor import Note
 from mpjax._engine.jaxprs import equations, float8_layers, kinds, regions, tracing, treatments
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.loss import plans
+from mpjax._engine.passes import loss
 
 T = TypeVar("T")
 
 _cache: walk.Cache = weakref.WeakKeyDictionary()
 _told_of: set[devices.Device] = set()
-_CONVERTING = "attention", "float8", "matmuls"
+_CONVERTING = "attention", "float8", "loss", "matmuls"
 _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
 _UNFUSED = "The call runs as it does without attention=fused."
 
@@ -46,7 +49,7 @@ def run(call: Callable[[], T], *, context: walk.Context = contextlib.nullcontext
     with resume():
         traced = tracing.trace(call)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
-    messages = [*_shortfalls(notes), *_float8_shortfalls(notes)]
+    messages = [*_shortfalls(notes), *_float8_shortfalls(notes), *_loss_shortfalls(notes)]
     if jax_internals.is_under_jet() and any(n.name in _CONVERTING for n in notes):
         jaxpr = traced.jaxpr
         messages = ["mpjax found jet running, and so leaves all matmuls in fp32. " + _FLOAT32]
@@ -103,6 +106,22 @@ def _shortfalls(notes: Sequence[Note]) -> Iterator[str]:
             f"mpjax found {outcomes.total()} matmul(s) under a half policy and could convert "
             f"none, because {reasons}. {repair if 'precision=' in reasons else ''}{_FLOAT32}"
         )
+
+
+def _loss_shortfalls(notes: Sequence[Note]) -> Iterator[str]:
+    large = [note for note in notes if note.name == "loss" and note.reason != loss.FEW_LOGITS]
+    reasons = list(dict.fromkeys(note.reason for note in large))
+    if not reasons or None in reasons:
+        return
+    because = " or ".join(map(str, reasons))
+    message = f"mpjax found an output layer and could not fuse its loss, because {because}."
+    if plans.OUTSIDE in reasons:
+        policy = dataclasses.replace(large[0].region.policy, fused_loss=True)
+        message += (
+            " loss=fused needs the layer and its loss in one function that does not return the "
+            f"logits. Add this line: loss_fn = mpjax.autocast(loss_fn, '{policy}')"
+        )
+    yield message
 
 
 def _float8_shortfalls(notes: Sequence[Note]) -> Iterator[str]:

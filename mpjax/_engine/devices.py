@@ -13,6 +13,7 @@ _CAPABILITIES = {
     r"\bG?B\d00": 10,
     r"RTX (50[5-9]0|PRO)|GB10": 12,
 }
+_MODEL_AXIS = re.compile(r"model|tensor|head|vocab|^(tp|mp|mdl)$", re.IGNORECASE)
 
 
 class Device(NamedTuple):
@@ -40,6 +41,11 @@ def of(aval: ShapedArray) -> Device:
     """That of the mesh that the value is on, if it is on one, or else the default one."""
     device = aval.sharding.mesh.abstract_device
     return _described(device) if device else default_device()
+
+
+def is_model_axis(name: object) -> bool:
+    """Whether a mesh axis is named as one that divides a model's weights, and not its examples."""
+    return _MODEL_AXIS.search(str(name)) is not None
 
 
 def default_device() -> Device:

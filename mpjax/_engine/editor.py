@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
@@ -141,11 +141,17 @@ class Editor:
         self.notes[-1] = self.notes[-1]._replace(details=details)
         return new
 
-    def replace_all(self, eqns: Sequence[JaxprEqn]) -> None:
-        """For a pass that reorders or regroups equations. It makes its own notes."""
+    def replace_all(self, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn] = ()) -> None:
+        """For a pass that reorders or regroups equations. It makes its own notes.
+
+        The `rebuilt` ones may go though they have custom rules, since it has traced those rules,
+        found no effect in them, and given them to the new equations.
+        """
         if len(eqns) == len(self._eqns) and all(map(lambda a, b: a is b, eqns, self._eqns)):
             return
-        if reason := refusals.of_new_order(self.graph, eqns, is_essential=self._is_essential):
+        if reason := refusals.of_new_order(
+            self.graph, eqns, rebuilt, is_essential=self._is_essential
+        ):
             self.notes = [note._replace(reason=note.reason or reason) for note in self.notes]
         else:
             self._eqns = eqns

@@ -8,6 +8,7 @@ from mpjax._engine.passes import (
     cotangents,
     float8,
     loop_weights,
+    loss,
     masks_in_calls,
     matmuls,
     precision,
@@ -23,6 +24,7 @@ PASSES: tuple[Pass, ...] = (
     precision.run,  # fp32 matmuls ask for real fp32
     masks_in_calls.run,  # a mask is made where attention reads it
     attention.run,  # attention runs as one kernel, if the policy asks for that
+    loss.run,  # an output layer and its loss run in chunks, if the policy asks for that
     caches.run,  # half state is updated in half
     sums.run,  # the cotangents of half weights are summed in fp32
     boundaries.run,  # activations cross loops and checkpoints in half

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from jax import lax
@@ -42,10 +42,13 @@ def of_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> str
     return None if all(_roundings_allowed(graph, new)) else OTHER_READERS
 
 
-def of_new_order(graph: Graph, eqns: Sequence[JaxprEqn], *, is_essential: bool) -> str | None:
+def of_new_order(
+    graph: Graph, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn], *, is_essential: bool
+) -> str | None:
     if is_essential:  # `bodies`, each of whose changes the editor of a nested jaxpr has checked
         return None
-    if anchors.of(eqns) != anchors.of(graph.eqns):
+    gone = {eqn for eqn in rebuilt if not eqn.effects}
+    if anchors.of(eqns) != anchors.of(eqn for eqn in graph.eqns if eqn not in gone):
         return ANCHORED
     if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
         return MINIMAL

@@ -55,6 +55,11 @@ class Region(NamedTuple):
     backward: bool = False  # inside a custom backward rule
     why_not_float8: str | None = None  # whatever its layers are like
     is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
+    in_fused_loss: bool = False  # a function around it has `loss=fused`, whatever its own policy
+
+    @property
+    def fuses_loss(self) -> bool:
+        return self.in_fused_loss or self.policy.fused_loss
 
     @property
     def compute(self) -> DType:
@@ -94,6 +99,7 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
         policy=options,
         is_minimal=options.minimal_passes
         or (outer.is_minimal and policy.compute_dtype not in HALF),
+        in_fused_loss=outer.in_fused_loss or (origin is Origin.FUNCTION and options.fused_loss),
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

@@ -188,10 +188,14 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
         if name == "mul" and not factor.slopes and factor.start >= 1 and _is_whole(factor):
             return _exact(_summed(others, [int(factor.start)]), out)
         if name in _COMPARISONS:  # of positions, which is one of their difference with zero
+            if name == "lt" and _is_never_negative(_summed(ramps, _SIGNS["sub"])):
+                return Ramp(0)  # as when indexing looks for indices that count from the end
             difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
             if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
                 return None
             return _with_values(difference, getattr(operator, name)(difference.values, 0))
+    if name == "select_n" and isinstance(which := operands[0], Ramp) and not which.slopes:
+        return operands[1 + int(which.start)] if 0 <= which.start < len(operands) - 1 else None
     facts = [_on_diagonals(fact, out) for fact in operands]
     bands = [fact for fact in facts if isinstance(fact, Diagonals)]
     if any(fact is None for fact in facts) or len({band[:2] for band in bands}) > 1:
@@ -209,6 +213,10 @@ def _summed(ramps: list[Ramp], signs: Sequence[int]) -> Ramp:
         for dimension, slope in ramp.slopes:
             slopes[dimension] = slopes.get(dimension, 0) + sign * slope
     return Ramp(start, tuple(sorted(each for each in slopes.items() if each[1])))
+
+
+def _is_never_negative(ramp: Ramp) -> bool:
+    return min(ramp.start, *(slope for _, slope in ramp.slopes), 0) == 0
 
 
 def _is_whole(ramp: Ramp) -> bool:

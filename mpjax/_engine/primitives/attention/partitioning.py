@@ -4,7 +4,6 @@ It is a `shard_map`. With `custom_partitioning` XLA would say how the query is s
 compiler does not take it, and a GPU's fails where one mesh axis covers both heads and groups.
 """
 
-import re
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,11 +11,11 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from mpjax._dtypes import FLOAT32
+from mpjax._engine import devices
 
 # The last dimensions of each kind of array, after those of the batch.
 QUERY, KEY = "queries heads group size", "keys heads size"
 ROWS, MASK = "heads group queries", "heads group queries keys"
-_MODEL_AXIS = re.compile(r"model|tensor|head|^(tp|mp|mdl)$", re.IGNORECASE)
 
 
 def over_the_mesh(
@@ -67,7 +66,7 @@ def _split(
         order = [*batch[::-1], "heads"]
         if axis in explicit:
             order = [name for name in order if name == explicit[axis]] + order
-        elif _MODEL_AXIS.search(str(axis)):
+        elif devices.is_model_axis(axis):
             order = ["heads", *order]
         for name in [name for name in order if sizes[name] % mesh.shape[axis] == 0][:1]:
             split[name] = (*split.get(name, ()), axis)

@@ -9,9 +9,10 @@ kernels. Forward mode and higher derivatives run the unfused form. `operands` ha
 All three are also linear in the values.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -65,6 +66,14 @@ def _kernel_for(
     return None if is_refused else kernels.KERNELS[platform]
 
 
+@contextlib.contextmanager
+def _without_settings() -> Iterator[None]:
+    """Those that kernels cannot take."""
+    with jax.default_matmul_precision(None), jax.enable_x64(False):
+        yield
+
+
+@_without_settings()
 def _forward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, saves: bool
 ) -> list[Array]:
@@ -77,6 +86,7 @@ def _forward(
     return _on(devices, run, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
 
 
+@_without_settings()
 def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, of_bias: bool
 ) -> list[Array]:

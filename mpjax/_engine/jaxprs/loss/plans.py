@@ -1,0 +1,190 @@
+"""The part of a program that runs in chunks: what it takes, what it gives, and what it leaves."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._compat import jax_internals
+from mpjax._engine.jaxprs import calls, equations, kinds, matmuls
+from mpjax._engine.jaxprs.attention.masks import Masks
+from mpjax._engine.jaxprs.flags import Use
+from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.jaxprs.loss import custom_rules, following, parallel, tokens
+from mpjax._engine.jaxprs.loss.following import Followed, Follower, Slot, Unfollowed
+from mpjax._engine.jaxprs.loss.tokens import Tokens
+from mpjax._engine.primitives.half_matmul import free_axes
+
+OUTSIDE = "its logits are returned, or its loss is outside the policy"
+_NARROW = 8  # an array with at most this part of the logits' elements is small
+_MOST_STEPS = 256  # so that no search goes through the whole program
+
+
+class Head(NamedTuple):
+    eqn: JaxprEqn
+    side: int  # the operand that has the tokens
+
+    @property
+    def of_features(self) -> Tokens:
+        shape = equations.shape(self.eqn.invars[self.side])
+        numbers = self.eqn.params["dimension_numbers"]
+        return tokens.of_layer(shape, free_axes(numbers, self.side, len(shape)))
+
+    @property
+    def of_logits(self) -> Tokens:
+        shape = equations.shape(self.eqn.outvars[0])
+        summed = self.eqn.params["dimension_numbers"][0][self.side]
+        count = len(equations.shape(self.eqn.invars[self.side])) - len(summed)
+        return tokens.of_layer(
+            shape, range(len(shape) - count, len(shape)) if self.side else range(count)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.of_logits.width(equations.shape(self.eqn.outvars[0]))
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has."""
+        return equations.size(self.eqn.outvars[0]) // self.width
+
+
+class Input(NamedTuple):
+    var: Var | None  # `None` for whether each token is among these
+    tokens: Tokens
+    slot: Slot
+
+
+class Plan(Follower):
+    """Making one raises `Unfollowed` if anything as large as the logits would be left."""
+
+    def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
+        super().__init__(Masks(graph))
+        self.heads, self._graph = heads, graph
+        self.absorbed: list[JaxprEqn] = []
+        self.left: list[JaxprEqn] = []  # all other equations, in order
+        self.results: dict[Var, Followed] = {}
+        self.later: set[Var] = set()  # what is computed from the results
+        self._inputs: list[Input] = []
+        self._widest = max(1, min(head.width for head in heads) // _NARROW)
+        self.logits = [Slot(has_derivative=True) for _ in heads]
+        for eqn in equations.live(graph.eqns, graph.outvars):
+            self._visit(eqn)
+        is_nested = graph.place.roles is not None or graph.place.in_derivative_rule
+        self._give(
+            graph.outvars, "its logits leave a loop, branch or checkpoint" if is_nested else OUTSIDE
+        )
+        slots = [each.slot for each in self.results.values()]
+        needed = following.needed_for(self.steps, slots)
+        self.inputs = [each for each in self._inputs if each.slot in needed]
+        self.differentiated = following.needed_for(self.steps, slots, for_derivatives=True)
+
+    def _visit(self, eqn: JaxprEqn) -> None:
+        read = set(equations.variables(eqn.invars))
+        for head, slot in zip(self.heads, self.logits, strict=True):
+            if head.eqn is eqn:
+                if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
+                    raise Unfollowed("it reads what another output layer gives")
+                self.followed[eqn.outvars[0]] = Followed(slot, head.of_logits)
+                self.absorbed.append(eqn)
+                return
+        if not read.isdisjoint(self.followed):
+            try:
+                # Audit traces the code around a policy too, which a real call does not see.
+                if self._graph.region(eqn).origin is None:
+                    raise Unfollowed(OUTSIDE)
+                if not self.later.isdisjoint(read):
+                    raise Unfollowed("a figure of several tokens changes its logits")
+                if parts := self._split(eqn):
+                    self.absorbed.append(eqn)
+                    for part in parts:
+                        self._visit(part)
+                    return
+                self.follow(eqn)
+                self.absorbed.append(eqn)
+                return
+            except Unfollowed as reason:
+                self._give(eqn.invars, str(reason))
+        if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
+            self.later.update(eqn.outvars)
+        self.left.append(eqn)
+
+    def _give(self, atoms: Sequence[equations.Atom], reason: str) -> None:
+        for var in (x for x in equations.variables(atoms) if x in self.followed):
+            if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
+                raise Unfollowed(reason)
+            self.results[var] = self.followed[var]
+
+    def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        """A reduction over the vocabulary and the tokens at once, as one over each."""
+        if eqn.primitive.name not in parallel.REDUCTIONS:
+            return []
+        (operand,), axes = equations.variables(eqn.invars), set(eqn.params["axes"])
+        own = axes - set(self.followed[operand].tokens.present)
+        if not own or own == axes:
+            return []
+        kept = [n for n in range(len(equations.shape(operand))) if n not in own]
+        params = {**eqn.params, "axes": tuple(sorted(own))}
+        params |= dict.fromkeys({"out_sharding"}.intersection(params))
+        with jax_internals.as_when_traced(eqn):
+            between = Var(eqn.primitive.abstract_eval(operand.aval, **params)[0])
+        rest = {**eqn.params, "axes": tuple(kept.index(n) for n in sorted(axes - own))}
+        return [
+            eqn.replace(outvars=[between], params=params),
+            eqn.replace(invars=[between], params=rest),
+        ]
+
+    def is_input(self, var: Var, tokens: Tokens) -> bool:
+        return not tokens.present or tokens.width(equations.shape(var)) <= self._widest
+
+    def input(self, var: Var, tokens: Tokens) -> Slot:
+        if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
+            raise Unfollowed("its loss reads a reference, or an unreduced value")
+        if None in tokens.dimensions and not self.is_input(var, tokens):
+            raise Unfollowed("an array over its vocabulary would be repeated for each token")
+        self._inputs.append(Input(var, tokens, slot := Slot(equations.is_inexact(var))))
+        return slot
+
+    def is_kept(self, tokens: Tokens) -> Slot:
+        tokens = tokens._replace(dimensions=(None,) * len(tokens.shape))
+        known = (x.slot for x in self._inputs if x.var is None and x.tokens == tokens)
+        if (slot := next(known, None)) is None:
+            self._inputs.append(Input(None, tokens, slot := Slot(has_derivative=False)))
+        return slot
+
+    def call(self, eqn: JaxprEqn) -> None:
+        custom_rules.follow_call(self, self._graph, eqn, custom_rules.MOST_DERIVATIVES)
+
+
+def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether it is a dense layer whose result does not go on, at its size, to another."""
+    if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
+        return False
+    (out,), todo = eqn.outvars, [eqn]
+    if not jnp.issubdtype(equations.dtype(out), jnp.floating):
+        return False
+    if Use.MATMUL not in graph.use(out):
+        return True
+    seen, least = {eqn}, equations.size(out) // _NARROW
+    for each in todo:
+        large = (var for var in each.outvars if equations.size(var) >= least)
+        for reader in (
+            reader for var in large for reader in graph.readers(var) if reader not in seen
+        ):
+            if reader is None or len(seen) > _MOST_STEPS:
+                return False
+            if kinds.is_a(reader, Kind.MATMUL):
+                # A product with the labels has a batch, and another layer has none.
+                if not matmuls.is_batched(reader) and min(map(_rank, reader.invars[:2])) > 1:
+                    return Use.LOGITS in graph.use(out)
+            elif calls.holds_a_matmul(reader):
+                return False
+            seen.add(reader)
+            todo.append(reader)
+    return True
+
+
+def _rank(atom: equations.Atom) -> int:
+    return len(equations.shape(atom))
