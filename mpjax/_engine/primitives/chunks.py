@@ -95,10 +95,12 @@ def _loop(work: Work, groups: int, *arrays: Array) -> list[Array]:
     if rest := count % rows:
         totals = add(0, rest, totals)
     totals = lax.fori_loop(0, count // rows, lambda n, x: add(rest + n * rows, rows, x), totals)
-    return [
+    results = [
         x.reshape(each.type.shape) if each.by_token else x.sum(range(axis))
         for each, x in zip(work.results, totals, strict=True)
     ]
+    # Or XLA keeps each device's whole gradient through the backward pass, and sums them last.
+    return lax.optimization_barrier(results) if lead else results
 
 
 def _lowered(devices: Devices, *operands: Array, work: Work) -> list[Array]:
