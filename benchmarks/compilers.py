@@ -57,10 +57,38 @@ def compiled(target, fn, *args):
     return fn.lower(*args).compile()
 
 
+def fully_sharded(target, count, contender, x, y):
+    """The step, with `count` times the batch, and its parameters and state divided among devices."""
+    mesh = mesh_of(target, count)
+
+    def placed(leaf, shape, axis):
+        spec = jax.P() if axis is None else jax.P(*[None] * axis, "chips")
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    def as_state(leaf):
+        is_large = leaf.ndim > 1 and leaf.shape[-2] >= 1024
+        return placed(leaf, leaf.shape, leaf.ndim - 2 if is_large else None)
+
+    x, y = (placed(each, (count * each.shape[0], *each.shape[1:]), 0) for each in (x, y))
+    state = jax.tree.map(as_state, jax.eval_shape(contender.init, x))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, state), None
+    step = jax.jit(contender.step.__wrapped__, donate_argnums=0, out_shardings=shardings)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return step.lower(state, x, y).compile()
+
+
 def figures(target, fn, *args):
-    """Peak temporary memory and memory traffic of the jitted `fn`; for an H100, its time too."""
-    program = compiled(target, fn, *args)
-    found = {"temp_MiB": round(program.memory_analysis().temp_size_in_bytes / 2**20)}
+    return figures_of(target, compiled(target, fn, *args))
+
+
+def figures_of(target, program):
+    """Temporary memory, peak memory with the arguments, and traffic; for an H100, time too."""
+    memory = program.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    found = {
+        "temp_MiB": round(memory.temp_size_in_bytes / 2**20),
+        "peak_MiB": round((memory.temp_size_in_bytes + held) / 2**20),
+    }
     if target == "v5e":
         return {
             **found,

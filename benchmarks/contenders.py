@@ -7,6 +7,7 @@ mpjax-bf16/fp16  `with_policy`; in fp16, with `with_loss_scaling`
 mpjax-fp8        the same, with mixed_float8
 mpjax-...-half   the same, with activations=half
 mpjax-...-fused  the same, with attention=fused
+mpjax-...-loss   the same, with loss=fused, and `autocast` around the loss function
 hand-bf16-fused  by hand, with the model edited to call cuDNN's attention; NVIDIA GPUs only
 hand-fp8-fused   that, and edited to use Flax's fp8 matmul with delayed scaling
 mpjax-fp16-bare  without loss scaling, to show what that costs
@@ -26,10 +27,16 @@ import mpjax
 NAMES = (
     *("fp32", "hand-bf16", "jmp-bf16", "mpjax-bf16", "mpjax-bf16-half"),
     *("hand-bf16-fused", "mpjax-bf16-fused", "mpjax-bf16-fused-half"),
+    "mpjax-bf16-fused-half-loss",
     *("hand-fp8-fused", "mpjax-fp8", "mpjax-fp8-fused", "mpjax-fp8-fused-half"),
     *("hand-fp16", "mpjax-fp16", "mpjax-fp16-half", "mpjax-fp16-fused", "mpjax-fp16-bare"),
 )
-_OPTIONS = {"half": ",activations=half", "fused": ",attention=fused", "bare": ""}
+_OPTIONS = {
+    "half": ",activations=half",
+    "fused": ",attention=fused",
+    "loss": ",loss=fused",
+    "bare": "",
+}
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 _FP8_STATE = "_overwrite_with_gradient"
 
@@ -54,8 +61,11 @@ class Contender:
         model = self._build(None)
         if self._way != "mpjax":
             return model
-        option = "".join(map(_OPTIONS.get, self._options))
-        return mpjax.with_policy(model, f"mixed_{_HALF[self._half]}{option}")
+        return mpjax.with_policy(model, self._policy)
+
+    @property
+    def _policy(self):
+        return f"mixed_{_HALF[self._half]}" + "".join(map(_OPTIONS.get, self._options))
 
     def init(self, x, seed=0, params=None):
         """Given `params`, a jitted call draws none of its own."""
@@ -87,6 +97,8 @@ class Contender:
         """Returns (loss, new variables), gradients, and DynamicScale's results if it is used."""
         params, rest, opt_state, scale = state
         loss = functools.partial(self.loss, rest=rest, x=x, y=y, **self._training)
+        if "loss" in self._options:
+            loss = mpjax.autocast(loss, self._policy)
         if self.name == "hand-fp16":
             scale, finite, value, grads = scale.value_and_grad(loss, has_aux=True)(params)
             return value, grads, (scale, finite)

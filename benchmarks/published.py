@@ -21,7 +21,14 @@ class Sizes(NamedTuple):
 
 
 LLAMA_1B = Sizes(16, 2048, 32, 8, 64, 8192, 128256)  # Llama 3.2 1B
+QWEN = Sizes(28, 1024, 16, 8, 128, 3072, 151936)  # Qwen3 0.6B
+LLAMA_8B = Sizes(32, 4096, 32, 8, 128, 14336, 128256, is_tied=False)  # Llama 3 8B
 SMALL = Sizes(2, 256, 4, 2, 64, 768, 32768)
+
+
+def by_example(x):
+    is_sharded = jax.sharding.get_abstract_mesh().size > 1
+    return jax.lax.with_sharding_constraint(x, jax.P("chips")) if is_sharded else x
 
 
 class Block(nn.Module):
@@ -84,7 +91,10 @@ class Published(nn.Module):
             "padded": (tokens != 0)[:, None, None],
             "packed": (document[:, :, None] == document[:, None])[:, None],
         }[self.rows]
-        layer = nn.remat(lambda block, x, allowed: (block(x, allowed), None), prevent_cse=False)
+        layer = nn.remat(
+            lambda block, x, allowed: (by_example(block(by_example(x), allowed)), None),
+            prevent_cse=False,
+        )
         stack = nn.scan(
             layer,
             variable_axes={"params": 0},
@@ -96,5 +106,5 @@ class Published(nn.Module):
         block = Block(self.sizes, self.window, self.dtype, self.fused, self.dot)
         x = nn.RMSNorm(dtype=self.dtype)(stack(block, embed(tokens), allowed)[0])
         if self.sizes.is_tied:
-            return embed.attend(x)
-        return nn.Dense(self.sizes.vocab, use_bias=False, dtype=self.dtype)(x)
+            return by_example(embed.attend(x))
+        return by_example(nn.Dense(self.sizes.vocab, use_bias=False, dtype=self.dtype)(x))

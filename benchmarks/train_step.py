@@ -29,14 +29,17 @@ COLUMNS = "Model", "Contender", "Step, ms", "Over hand-bf16", "Temporary MiB", "
 PROMISES = ("fused", "fmha|tpu_custom_call", "no fused kernel"), ("fp8", "f8e4m3", "no fp8")
 
 
-def print_compiled(target, models, names):
+def print_compiled(target, models, names, devices):
     for model in models:
         build, x, y = workload(model, small=False)
         for name in (name for name in names if applies(name, model, target == "h100")):
             contender = Contender(name, build)
-            found = compilers.figures(
-                target, contender.step, jax.eval_shape(contender.init, x), x, y
-            )
+            if devices > 1:
+                program = compilers.fully_sharded(target, devices, contender, x, y)
+            else:
+                state = jax.eval_shape(contender.init, x)
+                program = compilers.compiled(target, contender.step, state, x, y)
+            found = compilers.figures_of(target, program)
             print(
                 json.dumps({"target": target, "model": model, "contender": name, **found}),
                 flush=True,
@@ -147,6 +150,7 @@ def print_timed(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", nargs="?", default="local", choices=["local", "h100", "v5e"])
+    parser.add_argument("--devices", type=int, default=1, help="to compile for, fully sharded")
     parser.add_argument("--models", nargs="+", choices=MODELS)
     parser.add_argument("--contenders", nargs="+", default=NAMES, choices=NAMES)
     parser.add_argument("--rounds", type=int, default=10)
@@ -156,7 +160,7 @@ def main():
     if args.target == "local":
         print_timed(args)
     else:
-        print_compiled(args.target, args.models or MODELS, args.contenders)
+        print_compiled(args.target, args.models or MODELS, args.contenders, args.devices)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,10 @@ def run(call: Callable[[], T], *, context: walk.Context = contextlib.nullcontext
     with resume():
         traced = tracing.trace(call)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
-    messages = [*_shortfalls(notes), *_float8_shortfalls(notes), *_loss_shortfalls(notes)]
+    messages = [*_shortfalls(notes), *_float8_shortfalls(notes)]
+    origins = (region.of(eqn).origin for eqn in jax_internals.body_of(traced.jaxpr).eqns)
+    if (of_loss := list(_loss_shortfalls(notes))) and regions.Origin.INITIALIZER not in origins:
+        messages += of_loss  # a model that is being initialised has no loss yet
     if jax_internals.is_under_jet() and any(n.name in _CONVERTING for n in notes):
         jaxpr = traced.jaxpr
         messages = ["mpjax found jet running, and so leaves all matmuls in fp32. " + _FLOAT32]

@@ -186,6 +186,17 @@ def test_finetune_padded():
 
 
 @pytest.mark.pretrained
+def test_finetune_fused_loss():
+    output = run("finetune_fused_loss.py", "--steps", 3, "--batch", 4)
+    plain, fused = (np.float32(x.split()) for x in re.findall("losses: (.*)", output))
+    np.testing.assert_allclose(fused, plain, rtol=0.01)
+    errors = [
+        figure(f"{n} loss=fused, error of a log-probability:", output) for n in ("With", "Without")
+    ]
+    assert 0 < errors[0] < errors[1]
+
+
+@pytest.mark.pretrained
 def test_generate_t5():
     exact, bf16, fp16 = re.findall(r"\(matmuls: (.*)\)\n((?: .*\n){3})", run("generate_t5.py"))
     assert "Das Haus" in exact[1] and exact[1] == bf16[1] == fp16[1]

@@ -143,7 +143,7 @@ def mapped_over_tokens(params, batch):
 FUSED = {
     "integer labels": (of_logits(lambda x, b: cross_entropy(x, b.labels).mean()), 3),
     "z-loss": (of_logits(with_z_loss), 3),
-    "DPO": (dpo, 6),
+    "DPO": (dpo, 5),
     "shifted and flattened": (of_logits(flattened), 3),
     "a custom rule": (
         of_logits(lambda x, b: weighted(stable_cross_entropy(x, one_hot(b), 0.01), b)),

@@ -12,7 +12,7 @@ from jax import lax
 from mpjax._audit import probes
 from mpjax._compat.jax_internals import varying_alike
 from mpjax._dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32
-from mpjax._engine.primitives import half_matmul, scaled
+from mpjax._engine.primitives import chunks, half_matmul, scaled
 from mpjax._engine.primitives.attention import rules
 from mpjax._engine.primitives.attention.operands import (
     Attention,
@@ -28,6 +28,7 @@ from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
 from mpjax._engine.primitives.normalise import normalise_p
+from mpjax._engine.primitives.output_layers import Layer, OutputLayers
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
 from support.conformance.transformations import Program, grid
@@ -151,6 +152,32 @@ def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
     return rules.bind(Attention(_SCALE, window), q, k, v, mask)
 
 
+def _in_chunks(for_a_token, has_total, linear=()):
+    """Nine tokens, so that one chunk is short."""
+
+    def ours(features, kernel, bias, weights):
+        features, *_ = varying_alike(features, kernel, bias, weights)
+        results = [chunks.Result(True, jax.typeof(features).update(shape=(9,)))]
+        layer, shared = Layer((0,), FLOAT16, None), chunks.Operand(by_token=False)
+        layers = OutputLayers([layer], [shared], lambda *x: [for_a_token(*x)], results)
+        if not has_total:
+            return chunks.run(layers.work, features, kernel, bias)[0] * weights
+        total, (rows,) = layers.with_total(
+            lambda rows, others: (rows[0] * others[0]).sum(),
+            [0],
+            [features, kernel, bias],
+            [weights],
+        )
+        return total + rows
+
+    def plain(features, kernel, bias, weights):
+        rows = jax.vmap(for_a_token, (0, None))(features @ kernel, bias)
+        return (rows * weights).sum() + rows if has_total else rows * weights
+
+    args = [grid(0, 9, 3), grid(1, 3, 5), grid(2, 5), grid(3, 9)]
+    return Case(ours, plain, args, linear, FLOAT16)
+
+
 X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
 BIAS, LEFT_PADDED = grid(3, 2, 1, 4, 5), np.tri(4, 5, dtype=bool)[None, None] & (np.arange(5) > 1)
 IDS, IS_TOKEN = np.int32([[[[7, 7, -1, 7]]]]), np.bool_([[[[0, 1, 1, 1]]]])
@@ -219,6 +246,9 @@ CASES = {
         ([0],),
         cannot={r"jvp|grad|linear_transpose|vmap\[\d": "mpjax's primitive 'watch'"},
     ),
+    "chunks": _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), False),
+    "linear chunks": _in_chunks(lambda logits, bias: (logits * bias).sum(), False, ([0], [1], [2])),
+    "chunks with a total": _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), True),
     "attention": _attention(_kernel, lambda s: s),
     "causal attention": _attention(
         functools.partial(_kernel, window=Window(ahead=0)),

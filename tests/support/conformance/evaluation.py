@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from mpjax._compat import jax_internals
-from support.oracle.interpreter import ATTENTION_BODIES, CALLS
+from support.oracle.interpreter import BODIES, CALLS
 from support.oracle.primitives import IN_NUMPY
 
 _IN_NUMPY = {
@@ -70,7 +70,7 @@ def _on_one_device(eqn, operands):
     if primitive.name in _IN_NUMPY:
         wide = (np.float32(x) if _is_narrow(x.dtype) else x for x in operands)
         results = _IN_NUMPY[primitive.name](*map(np.asarray, wide), **params)
-    elif primitive.name in ATTENTION_BODIES or primitive.impl.__module__.startswith("mpjax"):
+    elif primitive.name in BODIES or primitive.impl.__module__.startswith("mpjax"):
         types = tuple((x.shape, x.dtype) for x in operands)
         return evaluate(_body(primitive, types, tuple(params.items())), operands)
     else:
@@ -85,7 +85,7 @@ def _is_narrow(dtype):
 
 @functools.cache
 def _body(primitive, types, params):
-    body = functools.partial(ATTENTION_BODIES.get(primitive.name, primitive.impl), **dict(params))
+    body = functools.partial(BODIES.get(primitive.name, primitive.impl), **dict(params))
     return jax.make_jaxpr(body)(*(jax.ShapeDtypeStruct(*each) for each in types))
 
 

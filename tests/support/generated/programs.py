@@ -20,7 +20,8 @@ import mpjax
 from mpjax._engine import pipeline
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import float8_layers
-from support.generated import attention_steps, steps
+from mpjax._engine.passes import loss
+from support.generated import attention_steps, loss_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
 from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS
@@ -34,6 +35,7 @@ OPTIONS = {
     "activations=half": (0.35, [steps.stream, steps.stacked_scan, steps.scaled_stream]),
     "attention=fused": (0.4, attention_steps.STEPS),
     "compute=float8": (0.1, [steps.wide]),
+    "loss=fused": (0.25, [loss_steps.token_loss]),
     "params=keep": (0.15, [steps.often_read, steps.recurrent_scan, steps.dense, steps.norm]),
     "output=half": (0.2, []),
     "passes=minimal": (0.15, []),
@@ -42,7 +44,7 @@ OPTIONS = {
 
 def _options(rng):
     drawn = [option for option, (rate, _) in OPTIONS.items() if rng.random() < rate]
-    is_optimised = "activations=half" in drawn or "attention=fused" in drawn
+    is_optimised = {"activations=half", "attention=fused", "loss=fused"}.intersection(drawn)
     return [option for option in drawn if option != "passes=minimal" or not is_optimised]
 
 
@@ -128,7 +130,7 @@ class Program:
             also += ["f8E4M3FN", "f8E5M2"]
         with _watching_passes() as fired, warnings.catch_warnings():
             warnings.filterwarnings("error", "mpjax found")
-            warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fp8")
+            warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
             converted = self.transformed(self.converted)
             return reference.judge(converted, self.policy, also=also, **options), fired
 
@@ -227,4 +229,5 @@ def _watching_passes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Editor, "finish", watched)
         patch.setattr(float8_layers, "LEAST_WIDTH", steps.WIDE)
+        patch.setattr(loss, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
         yield fired

@@ -41,7 +41,7 @@ def _matmul(draw, x, w):
         case "w-transposed":
             return jnp.einsum("...i,oi->...o", x, w.T)
         case "flattened":
-            return (x.reshape(-1, x.shape[-1]) @ w).reshape(x.shape)
+            return (x.reshape(-1, x.shape[-1]) @ w).reshape(*x.shape[:-1], -1)
     return x @ w
 
 

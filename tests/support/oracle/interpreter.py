@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from mpjax._compat.jax_rules import Devices
+from mpjax._engine.primitives import chunks
 from mpjax._engine.primitives.attention import rules
 from support.oracle.primitives import IN_NUMPY
 
@@ -19,10 +20,11 @@ _MATMULS = {"dot_general", "conv_general_dilated"}
 _CALLBACKS = {"debug_callback", "io_callback"}
 _ONE_DEVICE = Devices(1, None, None, False)
 # Run eagerly, these would be compiled.
-ATTENTION_BODIES = {
+BODIES = {
     "attention": functools.partial(rules._forward, None, _ONE_DEVICE),
     "attention_jvp": rules._unfused_jvp,
     "attention_vjp": functools.partial(rules._backward, None, _ONE_DEVICE),
+    "in_chunks": functools.partial(chunks._lowered, _ONE_DEVICE),
 }
 
 
@@ -88,7 +90,7 @@ def _primitive(eqn, operands):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
     if primitive.name in IN_NUMPY and _are_numpy(operands):
         results = IN_NUMPY[primitive.name](*map(_widened, operands), **params)
-    elif primitive.name in ATTENTION_BODIES or _is_plain_jax(eqn):
+    elif primitive.name in BODIES or _is_plain_jax(eqn):
         types = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)
         return evaluate(_expanded(primitive, types, tuple(params.items())), operands)
     else:
@@ -105,7 +107,7 @@ def _is_plain_jax(eqn):
 
 @functools.lru_cache(maxsize=4096)
 def _expanded(primitive, types, params):
-    run = ATTENTION_BODIES.get(primitive.name, primitive.impl)
+    run = BODIES.get(primitive.name, primitive.impl)
     return jax.make_jaxpr(lambda *operands: run(*operands, **dict(params)))(*types)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from mpjax._dtypes import HALF
 from mpjax._engine.jaxprs import equations, kinds
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
@@ -57,6 +58,8 @@ def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
     name, moves = eqn.primitive.name, [isinstance(x, Var) and x in affine for x in eqn.invars]
     if name == "stop_gradient" or not all(map(equations.is_inexact, eqn.outvars)):
         return False
+    if any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars)):
+        return False  # a cotangent could underflow there, before the loss scale is known
     if kinds.is_a(eqn, Kind.PRODUCT):
         return not all(moves) and not (name == "div" and moves[1])
     is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
