@@ -58,7 +58,7 @@ def compiled(target, fn, *args):
 
 
 def fully_sharded(target, count, contender, x, y):
-    """The step, with `count` times the batch, and its parameters and state divided among devices."""
+    """The step on `count` devices, with that many times the batch, and its state divided."""
     mesh = mesh_of(target, count)
 
     def placed(leaf, shape, axis):
@@ -99,5 +99,6 @@ def figures_of(target, program):
         **found,
         "traffic_GiB": round(total["bytes"] / 2**30, 2),
         "roofline_ms": round(1e3 * total["seconds"], 2),
+        **({"sent_GiB": round(total["sent"] / 2**30, 2)} if total["sent"] else {}),
         "TFLOP": {key[6:]: round(n / 1e12, 2) for key, n in total.items() if "flops" in key},
     }

@@ -120,6 +120,15 @@ def with_backward(backward):
     return of_logits(lambda x, batch: cross_entropy(rule(x), batch.labels).mean())
 
 
+def inside_a_rule(params, batch):
+    def loss(params):
+        return cross_entropy(head(params), jnp.zeros(batch.labels.shape, int)).mean()
+
+    ruled = jax.custom_jvp(loss)
+    ruled.defjvp(lambda primals, tangents: jax.jvp(loss, primals, tangents))
+    return ruled(params)
+
+
 def forbidding_a_dropped_label(params, batch):
     """The dropped tokens are run too, on labels of zero and weights of zero."""
     logits = head(params).at[..., 0].set(-jnp.inf)[:, :-1] * params["temperature"] ** 0
@@ -226,6 +235,12 @@ FUSED = {
         3,
     ),
     "a rule for each token": (with_backward(lambda x: 3 * x), 3),
+    "a rule that clips": (with_backward(lambda x: jnp.clip(x, -1e-3, 1e-3)), 4),
+    "a rule that adds": (with_backward(lambda x: x + 1e-3), 4),
+    "a split total": (
+        of_logits(lambda x, b: jnp.divide(*jnp.unstack(cross_entropy(x, b.labels).mean(1)))),
+        4,
+    ),
 }
 
 # Each with a part of the reason.
@@ -254,6 +269,7 @@ DECLINED = {
         with_backward(lambda x: (jax.debug.callback(lambda _: None, x), x)[1]),
         "an effect",
     ),
+    "inside a rule": (inside_a_rule, "inside a function with a custom"),
     "in a loop": (
         of_logits(lambda x, b: lax.map(lambda xs: cross_entropy(*xs), (x, b.labels)).mean()),
         "scan needs its logits whole",

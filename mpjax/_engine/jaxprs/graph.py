@@ -27,6 +27,7 @@ class Place(NamedTuple):
     uses: tuple[Use, ...] | Use = flags.OUTPUT  # of its outputs
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
+    has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
 
 
 class Port(NamedTuple):
@@ -139,8 +140,9 @@ class Graph(View):
         )
 
     def _place_of(self, eqn: JaxprEqn) -> Place:
-        region = self.region(eqn)
+        region, place = self.region(eqn), self.place
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
             region = region._replace(why_not_float8=OWN_RULE)
+            place = place._replace(has_custom_rule=True)
         in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
-        return self.place._replace(region=region._replace(in_solver=in_solver))
+        return place._replace(region=region._replace(in_solver=in_solver))

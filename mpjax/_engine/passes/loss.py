@@ -77,6 +77,9 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
         return "its sizes are symbolic"
     if equations.size(eqn.outvars[0]) < LEAST_LOGITS:
         return FEW_LOGITS
+    if graph.place.has_custom_rule or graph.place.in_derivative_rule:
+        # In a rule, one loop would make both results and tangents, and JAX could not part them.
+        return "it is inside a function with a custom derivative rule"
     if any(jax_internals.defers_a_sum(equations.aval(atom)) for atom in atoms):
         return "it has an unreduced value"
     is_plain = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in atoms)
@@ -98,7 +101,7 @@ def _rewritten(graph: Graph, edit: Editor, plan: Plan) -> list[JaxprEqn]:
     if not results:
         raise Unfollowed("nothing reads its logits")
     total = None
-    if not (graph.place.is_eager or graph.place.in_derivative_rule):
+    if not (graph.place.is_eager or plan.nonlinear_rules):
         moving = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = totals.find(plan.left, graph.outvars, moving, plan.later | set(results))
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]

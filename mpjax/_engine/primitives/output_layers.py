@@ -127,14 +127,15 @@ class OutputLayers:
                 results = self._after(logits, placed(values))
                 return [results[n] for n in read], results
 
-            own = {n: arrays[n] for n in places if n < 2 * len(self.layers)}
+            own = [n for n in places if n < 2 * len(self.layers)]
             rest = {n: arrays[n] for n in places if n not in own}
-            logits, to_own = jax.vjp(lambda values: self._logits(placed(values)), own)
+            logits = self._logits(arrays)
             _, pullback, results = jax.vjp(after, logits, rest, has_aux=True)
             of_logits, gradients = pullback(list(arrays[count:]))
-            scales = list(map(_loss_scale, self.layers, of_logits))
-            (scaled,) = to_own(list(map(operator.mul, of_logits, scales)))
-            gradients |= {n: x / scales[n // 2] for n, x in scaled.items()}
+            for n in own:
+                first = n - n % 2
+                pair = arrays[first : first + 2]
+                gradients[n] = _gradient(self.layers[n // 2], n % 2, of_logits[n // 2], *pair)
             return [*results, *(gradients[n] for n in places)]
 
         types = {n: jax.typeof(x).update(weak_type=False) for n, x in moving.items()}
@@ -151,9 +152,30 @@ def _present(tangents: Sequence[Array]) -> dict[int, Array]:
     }
 
 
-def _loss_scale(layer: Layer, cotangent: Array) -> Array | float:
-    """The step's own comes only in the backward pass. So in fp16 each chunk has one."""
+def _pulled_back(layer: Layer, side: int, cotangent: Array, *operands: Array) -> Array:
+    def of_one(x: Array) -> Array:
+        return layer(operands[0], x) if side else layer(x, operands[1])
+
+    return jax.linear_transpose(of_one, operands[side])(cotangent)[0]
+
+
+def _gradient(layer: Layer, side: int, *arrays: Array) -> Array:
+    """That of the features or of the weights, from the logits' cotangent and those two."""
     if layer.half != FLOAT16:
-        return 1.0
+        return _pulled_back(layer, side, *arrays)
+
+    @jax.custom_jvp
+    def scaled(cotangent: Array, *operands: Array) -> Array:
+        scale = _loss_scale(cotangent)
+        return _pulled_back(layer, side, cotangent * scale, *operands) / scale
+
+    # A second derivative's cotangent would be divided by the scale, and underflow in fp16.
+    in_full = functools.partial(_pulled_back, layer._replace(half=None), side)
+    scaled.defjvp(lambda xs, dxs: (scaled(*xs), jax.jvp(in_full, xs, dxs)[1]))
+    return scaled(*arrays)
+
+
+def _loss_scale(cotangent: Array) -> Array:
+    """The step's own comes only in the backward pass. So in fp16 each chunk has one."""
     _, exponent = jnp.frexp(lax.stop_gradient(abs(cotangent).max()))
     return jnp.ldexp(FLOAT32.type(1), jnp.minimum(_LARGEST_EXPONENT - exponent, 100))

@@ -104,6 +104,13 @@ def test_transformations(transform, name):
     assert_close(*(each(PARAMS) for each in pair), 0.04)
 
 
+def test_a_second_derivative_does_not_underflow_in_fp16():
+    pair = mpjax.autocast(PLAIN_LOSS, IN_FP16), PLAIN_LOSS
+    assert_close(
+        *(jax.jit(TRANSFORMS["reverse over reverse"](scalar(f)))(PARAMS) for f in pair), 0.004
+    )
+
+
 def test_an_aux_result_can_be_differentiated_too():
     def both(fn):
         return jax.jit(jax.grad(lambda p: (x := fn(p, BATCH))[0] + x[1]["z"]))(PARAMS)
@@ -207,8 +214,8 @@ def test_a_loss_outside_the_policy_warns_with_the_line_to_add():
 
 def real_size(tokens, sharding=lambda *_: None):
     shapes = {"features": (8, tokens // 8, 32), "kernel": (32, 2**13), "bias": (2**13,)}
-    params = {k: jax.ShapeDtypeStruct(v, float, sharding=sharding(k)) for k, v in shapes.items()}
-    return params, jax.ShapeDtypeStruct((8, tokens // 8), int, sharding=sharding("labels"))
+    params = {k: jax.ShapeDtypeStruct(v, "f4", sharding=sharding(k)) for k, v in shapes.items()}
+    return params, jax.ShapeDtypeStruct((8, tokens // 8), "i4", sharding=sharding("labels"))
 
 
 def real_loss(params, labels):

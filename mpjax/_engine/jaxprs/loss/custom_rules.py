@@ -17,7 +17,7 @@ from mpjax._engine.jaxprs import calls, equations, inlining, kinds
 from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.jaxprs.loss import following
+from mpjax._engine.jaxprs.loss import following, totals
 from mpjax._engine.jaxprs.loss.following import Followed, Follower, Slot, Unfollowed
 from mpjax._engine.jaxprs.loss.tokens import Tokens
 
@@ -62,6 +62,7 @@ def _is_transparent(eqn: JaxprEqn) -> bool:
 
 
 def _for_a_token(
+    caller: Follower,
     graph: Graph,
     call: JaxprEqn,
     jaxpr: AnyJaxpr,
@@ -90,6 +91,7 @@ def _for_a_token(
             raise following.mixing(call)
         wanted = [inside.followed[var].tokens for var in equations.variables(results)]
     outputs = [inside.slot(*each, call) for each in zip(results, wanted, strict=True)]
+    caller.nonlinear_rules += inside.nonlinear_rules
     return following.as_function(inside.steps, slots, outputs), wanted
 
 
@@ -99,9 +101,10 @@ def follow_call(follower: Follower, graph: Graph, eqn: JaxprEqn, derivatives: in
         raise Unfollowed(f"{kinds.name_of(eqn)} needs its logits whole")
     tokens = _of_operands(follower, eqn)
     slots = [follower.slot(*each, eqn) for each in zip(eqn.invars, tokens, strict=True)]
-    fn, outs = _for_a_token(graph, eqn, next(calls.bodies(eqn)).jaxpr, tokens, None, derivatives)
+    body = next(calls.bodies(eqn)).jaxpr
+    fn, outs = _for_a_token(follower, graph, eqn, body, tokens, None, derivatives)
     if not _is_transparent(eqn):
-        fn = _with_rule(graph, eqn, fn, tokens, outs, derivatives)
+        fn = _with_rule(follower, graph, eqn, fn, tokens, outs, derivatives)
     results = zip(eqn.outvars, follower.step(fn, slots, *eqn.outvars), outs, strict=True)
     follower.followed |= {var: Followed(slot, each) for var, slot, each in results}
 
@@ -127,6 +130,7 @@ def _of_operands(follower: Follower, eqn: JaxprEqn) -> list[Tokens]:
 
 
 def _with_rule(
+    caller: Follower,
     graph: Graph,
     eqn: JaxprEqn,
     fn: Function,
@@ -169,8 +173,19 @@ def _with_rule(
         except Exception as error:  # the rule is the model's own code, and may not be meant to run
             raise Unfollowed(f"a custom rule raises {type(error).__name__}") from error
         given, wanted = [*inputs, *sides[0]], [*outputs, *sides[1]]
-        rule, _ = _for_a_token(graph, eqn, traced, given, wanted, derivatives - 1)
+        if not is_forward and not _is_linear(eqn, traced):
+            caller.nonlinear_rules.append(eqn)
+        rule, _ = _for_a_token(caller, graph, eqn, traced, given, wanted, derivatives - 1)
     return (_with_jvp if is_forward else _with_vjp)(fn, rule, moving, eqn.outvars)
+
+
+def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:
+    """Whether a backward rule is linear in its cotangents, as one that clips them is not."""
+    binders = [Var(var.aval) for var in jax_internals.body_of(derivative).invars]
+    expanded = inlining.expand(call.replace(invars=list(binders)), derivative)
+    eqns, results = inlining.inline(*expanded, _is_transparent)
+    cotangents, gradients = binders[len(call.invars) :], results[len(call.outvars) :]
+    return totals.is_linear(equations.live(eqns, gradients), cotangents, gradients)
 
 
 def _with_jvp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:

@@ -56,6 +56,7 @@ class Follower:
     def __init__(self, known: Masks) -> None:
         self.known, self.steps = known, list[Step]()
         self.followed: dict[Var, Followed] = {}
+        self.nonlinear_rules: list[JaxprEqn] = []  # whose gradients a factor does not just scale
         self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
 
     def input(self, var: Var, tokens: Tokens) -> Slot:

@@ -72,7 +72,7 @@ class Plan(Follower):
         self.logits = [Slot(has_derivative=True) for _ in heads]
         for eqn in equations.live(graph.eqns, graph.outvars):
             self._visit(eqn)
-        is_nested = graph.place.roles is not None or graph.place.in_derivative_rule
+        is_nested = graph.place.roles is not None
         self._give(
             graph.outvars, "its logits leave a loop, branch or checkpoint" if is_nested else OUTSIDE
         )
