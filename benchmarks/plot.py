@@ -21,7 +21,9 @@ def distinct(rows, *keys):
 
 
 def grid(rows):
-    """Every contender on every model, over hand-bf16. A v5e has traffic for time."""
+    """Every contender over hand-bf16, on the models that have that. A v5e has traffic for time."""
+    compared = distinct([row for row in rows if row["contender"] == "hand-bf16"], "model")
+    rows = [row for row in rows if (row["model"],) in compared]
     found = {(row["target"], row["model"], row["contender"]): row for row in rows}
     groups = distinct(rows, "target", "model")
     names = [name for name in NAMES if (name,) in distinct(rows, "contender")]

@@ -68,6 +68,7 @@ def test_importing_and_parsing_start_no_back_end():
 
 OPTIONS = {
     "mixed_bfloat16,activations=half": "p=float32,c=bfloat16,o=float32,activations=half",
+    "mixed_bfloat16,loss=fused": "p=float32,c=bfloat16,o=float32,loss=fused",
     "Mixed_Float16, Attention=Fused,": "p=float32,c=float16,o=float32,attention=fused",
     "params=keep,compute=bf16": "p=keep,c=bfloat16,o=keep",
     "mixed_bfloat16,params=keep": "p=keep,c=bfloat16,o=keep",

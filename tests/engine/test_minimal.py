@@ -111,12 +111,14 @@ def test_its_spelling():
     assert policy != mpjax.get_policy("mixed_float8")
     with pytest.raises(ValueError, match="write 'passes=minimal'"):
         mpjax.get_policy("mixed_bfloat16,passes=none")
-    for option in ("attention=fused", "activations=half"):
+    for option in ("attention=fused", "activations=half", "loss=fused"):
         with pytest.raises(ValueError, match=f"asks for {option}, but passes=minimal"):
             mpjax.get_policy(f"{MINIMAL},{option}")
 
 
-@pytest.mark.parametrize("option", ["attention=fused", "activations=half", "passes=minimal"])
+@pytest.mark.parametrize(
+    "option", ["attention=fused", "activations=half", "loss=fused", "passes=minimal"]
+)
 def test_an_option_without_a_half_dtype_warns(option):
     for use in (
         lambda policy: mpjax.with_policy(nn.Dense(4), policy),
