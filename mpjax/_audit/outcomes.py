@@ -16,12 +16,12 @@ class PassOutcome(NamedTuple):
     places: tuple[str, ...]  # module paths, or source lines
 
 
-class _Attention(NamedTuple):
+class _NameAndReason(NamedTuple):
     name: str  # the module's path, or the source line
     reason: str | None  # why it is not fused
 
 
-class AttentionOutcome(_Attention):
+class AttentionOutcome(_NameAndReason):
     """It unpacks as its name and reason. Reports that were pickled earlier have only those."""
 
     form: str | None = None  # of the mask that the kernel gets, such as "causal + key padding"

@@ -50,6 +50,9 @@ def of_new_order(
     gone = {eqn for eqn in rebuilt if not eqn.effects}
     if anchors.of(eqns) != anchors.of(eqn for eqn in graph.eqns if eqn not in gone):
         return ANCHORED
+    places = {eqn: n for n, eqn in enumerate(graph.eqns) if eqn.effects}
+    if (order := [places[eqn] for eqn in eqns if eqn in places]) != sorted(order):
+        return ANCHORED  # two of one name have changed places
     if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
         return MINIMAL
     made = {*graph.invars, *graph.original.constvars}

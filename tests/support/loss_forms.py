@@ -120,6 +120,25 @@ def with_backward(backward):
     return of_logits(lambda x, batch: cross_entropy(rule(x), batch.labels).mean())
 
 
+def with_two_writes(logits, batch):
+    cell, losses = jax.new_ref(jnp.zeros(())), cross_entropy(logits, batch.labels)
+    cell[...] = lax.stop_gradient(losses.max())
+    cell[...] = batch.weights.max()
+    return weighted(losses, batch), cell[...]
+
+
+def two_parts_in_one_call(params, batch):
+    both = jax.checkpoint(lambda t, *parts: [jax.nn.logsumexp(x * t, -1) for x in parts])
+    logits = head(params)
+    return sum(x.mean() for x in both(params["temperature"], logits[:1], logits[1:]))
+
+
+def split_logits(logits, batch):
+    pairs = zip(jnp.split(logits, 2), jnp.split(batch.labels, 2), strict=True)
+    chosen, rejected = (cross_entropy(*pair).mean(-1) for pair in pairs)
+    return -jax.nn.log_sigmoid(rejected - chosen).mean()
+
+
 def inside_a_rule(params, batch):
     def loss(params):
         return cross_entropy(head(params), jnp.zeros(batch.labels.shape, int)).mean()
@@ -234,7 +253,21 @@ FUSED = {
         ),
         3,
     ),
+    "a custom rule's variance": (
+        of_logits(lambda x, b: stable_cross_entropy(x, one_hot(b), 0.01).var() / 4),
+        4,
+    ),
     "a rule for each token": (with_backward(lambda x: 3 * x), 3),
+    "two writes": (of_logits(with_two_writes), 3),
+    "split logits": (of_logits(split_logits), 4),
+    "a baseline": (
+        of_logits(lambda x, b: ((losses := cross_entropy(x, b.labels)) - losses[:, :1]).var()),
+        4,
+    ),
+    "a complex total": (
+        of_logits(lambda x, b: ((cross_entropy(x, b.labels) / 99j).sum() ** 2).real),
+        4,
+    ),
     "a rule that clips": (with_backward(lambda x: jnp.clip(x, -1e-3, 1e-3)), 4),
     "a rule that adds": (with_backward(lambda x: x + 1e-3), 4),
     "a split total": (
@@ -268,6 +301,12 @@ DECLINED = {
     "a rule with an effect": (
         with_backward(lambda x: (jax.debug.callback(lambda _: None, x), x)[1]),
         "an effect",
+    ),
+    "two parts in one call": (two_parts_in_one_call, "reads two parts"),
+    "less the first": (of_logits(lambda x, b: ((x - x[:1]) ** 2).mean()), "sub mixes"),
+    "a mean in a checkpoint": (
+        of_logits(lambda x, b: jax.checkpoint(lambda x: cross_entropy(x, b.labels).mean())(x)),
+        "a checkpoint reads its logits",
     ),
     "inside a rule": (inside_a_rule, "inside a function with a custom"),
     "in a loop": (

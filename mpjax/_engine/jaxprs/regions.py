@@ -59,7 +59,7 @@ class Region(NamedTuple):
 
     @property
     def fuses_loss(self) -> bool:
-        return self.in_fused_loss or self.policy.fused_loss
+        return self.in_fused_loss or (self.policy.fused_loss and self.is_half)
 
     @property
     def compute(self) -> DType:
@@ -95,11 +95,12 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
     least = lax.Precision.HIGH if policy.compute_dtype in HALF else outer.least_precision
     fixed = {Origin.ISLAND: lax.Precision.HIGHEST, Origin.INITIALIZER: None}
     options = _policy.options_of(policy)
+    fuses_loss = origin is Origin.FUNCTION and options.fused_loss and policy.compute_dtype in HALF
     return outer._replace(
         policy=options,
         is_minimal=options.minimal_passes
         or (outer.is_minimal and policy.compute_dtype not in HALF),
-        in_fused_loss=outer.in_fused_loss or (origin is Origin.FUNCTION and options.fused_loss),
+        in_fused_loss=outer.in_fused_loss or fuses_loss,
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

@@ -24,10 +24,10 @@ from mpjax._engine.jaxprs import anchors, equations, treatments
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.loss import following, parallel, plans, totals
 from mpjax._engine.jaxprs.loss.following import Unfollowed
-from mpjax._engine.jaxprs.loss.plans import Head, Input, Plan
+from mpjax._engine.jaxprs.loss.plans import ChunkedPart, Head, Input
 from mpjax._engine.jaxprs.loss.totals import Total
 from mpjax._engine.primitives import chunks
-from mpjax._engine.primitives.chunks import Operand, Result
+from mpjax._engine.primitives.chunks import ChunkOperand, Result
 from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.output_layers import Layer, OutputLayers
 
@@ -54,7 +54,7 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         try:
             with edit.walk.resume():
-                plan = Plan(graph, heads)
+                plan = ChunkedPart(graph, heads)
             graph = graph.with_eqns(_rewritten(graph, edit, plan))
         except Unfollowed as why:
             for head in heads:
@@ -96,7 +96,7 @@ def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
     return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
 
 
-def _rewritten(graph: Graph, edit: Editor, plan: Plan) -> list[JaxprEqn]:
+def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
     site, results = plan.heads[0].eqn, list(plan.results)
     if not results:
         raise Unfollowed("nothing reads its logits")
@@ -123,10 +123,15 @@ def _rewritten(graph: Graph, edit: Editor, plan: Plan) -> list[JaxprEqn]:
     place = max(
         (n + 1 for n, eqn in enumerate(left) if not set(inputs).isdisjoint(eqn.outvars)), default=0
     )
-    waiting = {*plan.later, *results}
-    waits = {eqn for eqn in left[:place] if not waiting.isdisjoint(equations.variables(eqn.invars))}
-    before = [eqn for eqn in left[:place] if eqn not in waits]
-    after = [eqn for eqn in left[:place] if eqn in waits] + left[place:]
+    waiting, before, after, is_effect_waiting = set(outs), [], [], False
+    for n, eqn in enumerate(left):
+        reads = not waiting.isdisjoint(equations.variables(eqn.invars))
+        if n >= place or reads or (eqn.effects and is_effect_waiting):
+            after.append(eqn)
+            waiting.update(eqn.outvars)
+            is_effect_waiting |= bool(eqn.effects)
+        else:
+            before.append(eqn)
     return equations.live([*before, *new.eqns, *after], graph.outvars)
 
 
@@ -135,7 +140,7 @@ def _type(aval: jax.core.AbstractValue) -> str:
 
 
 def _in_chunks(
-    graph: Graph, plan: Plan, total: Total | None, inputs: list[Var], *arrays: Array
+    graph: Graph, plan: ChunkedPart, total: Total | None, inputs: list[Var], *arrays: Array
 ) -> list[Array]:
     values = Environment(inputs, arrays)
     operands = []
@@ -179,7 +184,7 @@ def _features_in_rows(head: Head, features: Array) -> Array:
     )
 
 
-def _operand(plan: Plan, each: Input, values: Environment) -> Array:
+def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
     if each.var is None:
         return each.tokens.in_rows(jnp.ones((), bool))
     x = jnp.asarray(values[each.var])
@@ -188,7 +193,7 @@ def _operand(plan: Plan, each: Input, values: Environment) -> Array:
     return x if each.slot in plan.differentiated else lax.stop_gradient(x)
 
 
-def _output_layers(graph: Graph, plan: Plan, features: ShapedArray) -> OutputLayers:
+def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> OutputLayers:
     slots = [*plan.logits, *(each.slot for each in plan.inputs)]
     fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])
     shapes = [head.of_logits.of_one(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
@@ -211,9 +216,9 @@ def _output_layers(graph: Graph, plan: Plan, features: ShapedArray) -> OutputLay
         found = fn(*(x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)))
         return [x.reshape(each.type.shape[1:]) for x, each in zip(found, results, strict=True)]
 
-    def operand(each: Input) -> Operand:
+    def operand(each: Input) -> ChunkOperand:
         dtype = equations.dtype(each.var) if each.var else FLOAT32
-        return Operand(
+        return ChunkOperand(
             each.var is None or bool(each.tokens.present), dtype if dtype in HALF else None
         )
 

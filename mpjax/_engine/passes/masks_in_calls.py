@@ -33,7 +33,7 @@ _MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
 _MOST_EDGES = 4
 
 
-class _Recipe(NamedTuple):
+class _MaskSteps(NamedTuple):
     """Steps in order, and the arrays that they start from."""
 
     eqns: list[JaxprEqn]
@@ -48,7 +48,7 @@ def run(graph: Graph, edit: Editor) -> None:
         regions = calls.regions_in(graph.region(eqn), eqn)
         if not is_entered or not any(region.policy.fused_attention for region in regions):
             continue
-        place, recipes = _place_for_more(eqn), dict[int, _Recipe]()
+        place, recipes = _place_for_more(eqn), dict[int, _MaskSteps]()
         for n in _unchanging(eqn):
             recipe = _recipe(graph, known, eqn.invars[n])
             if recipe and (place is not None or not recipe.passed):
@@ -77,11 +77,11 @@ def _place_for_more(eqn: JaxprEqn) -> int | None:
     return 1 if eqn.primitive.name == "cond" else eqn.params.get("cond_nconsts", 0)
 
 
-def _recipe(graph: Graph, known: Masks, mask: Atom) -> _Recipe | None:
+def _recipe(graph: Graph, known: Masks, mask: Atom) -> _MaskSteps | None:
     """For positions, a mask with a window in it, or a mask that is made from smaller arrays."""
     if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
         return None
-    recipe, worthy = _Recipe([], {}, []), dict[Var, bool]()
+    recipe, worthy = _MaskSteps([], {}, []), dict[Var, bool]()
 
     def is_worth_making(var: Var) -> bool:
         """Whether it holds a window, or is larger than what it is made from."""
@@ -152,7 +152,7 @@ def _edges(fact: Diagonals) -> np.ndarray:
 
 
 def _with_masks(
-    edit: Editor, call: JaxprEqn, recipes: dict[int, _Recipe], passed: list[Var], body: Body
+    edit: Editor, call: JaxprEqn, recipes: dict[int, _MaskSteps], passed: list[Var], body: Body
 ) -> AnyJaxpr:
     if not body.gives_results:  # the condition of a `while`
         return body.jaxpr
@@ -174,7 +174,7 @@ def _with_masks(
     return jax_internals.with_body(body.jaxpr, jaxpr)
 
 
-def _made(recipe: _Recipe, mask: Atom, *passed: Array) -> list[Array]:
+def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
     values: dict[Atom, Array] = dict(zip(recipe.passed, passed, strict=True))
     values.update({var: _built(fact, equations.aval(var)) for var, fact in recipe.known.items()})
     for eqn in recipe.eqns:

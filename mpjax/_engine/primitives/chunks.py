@@ -29,7 +29,7 @@ from mpjax._engine.primitives.define import Dims, Linear, Tangent, to
 _MOST_ROWS, _LEAST_CHUNKS, _ALIGNMENT = 2048, 4, 128
 
 
-class Operand(NamedTuple):
+class ChunkOperand(NamedTuple):
     by_token: bool  # its first dimension is the tokens. Or else all tokens share it
     half: DType | None = None  # the work reads it only as rounded to this
 
@@ -42,7 +42,7 @@ class Result(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Work:
     fn: Callable[..., Sequence[Array]]  # on any number of tokens, with types that have no shardings
-    operands: Sequence[Operand]
+    operands: Sequence[ChunkOperand]
     results: Sequence[Result]
     copies: int = 1  # that `vmap` has made of each token
 
@@ -70,7 +70,7 @@ def _loop(work: Work, groups: int, *arrays: Array) -> list[Array]:
     pairs = list(zip(work.operands, arrays, strict=True))
     count = next(len(x) for operand, x in pairs if operand.by_token) // groups
 
-    def grouped(operand: Operand, x: Array) -> Array:
+    def grouped(operand: ChunkOperand, x: Array) -> Array:
         x = to(x, operand.half or x.dtype)
         return x.reshape(*lead, count, *x.shape[1:]) if operand.by_token else lax.broadcast(x, lead)
 
@@ -124,21 +124,28 @@ def _is_inexact(aval: ShapedArray) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def _linearized(
+    work: Work, moving: Sequence[int], arrays: Sequence[Array]
+) -> tuple[list[Array], Callable[..., list[Array]]]:
+    """Unlike `jax.jvp`, this takes a `custom_vjp`, for as long as it is only transposed."""
+
+    def of_moving(*values: Array) -> list[Array]:
+        given = dict(zip(moving, values, strict=True))
+        return list(work.fn(*(given.get(n, x) for n, x in enumerate(arrays))))
+
+    return jax.linearize(of_moving, *(arrays[n] for n in moving))
+
+
 def tangents_of(work: Work, primals: Sequence[Array], tangents: dict[int, Array]) -> list[Tangent]:
     """Those of the results, from those of some operands."""
     varied = [n for n, result in enumerate(work.results) if tangents and _is_inexact(result.type)]
+    count, moving = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
 
     def tangent(*arrays: Array) -> list[Array]:
-        def of_moving(*moving: Array) -> list[Array]:
-            given = dict(zip(tangents, moving, strict=True))
-            results = work.fn(*(given.get(n, x) for n, x in enumerate(arrays[: len(primals)])))
-            return [results[n] for n in varied]
+        found = _linearized(work, moving, arrays[:count])[1](*arrays[count:])
+        return [found[n] for n in varied]
 
-        # Unlike `jax.jvp`, this takes a `custom_vjp`, for as long as it is only transposed.
-        _, linear = jax.linearize(of_moving, *(arrays[n] for n in tangents))
-        return linear(*arrays[len(primals) :])
-
-    operands = *work.operands, *(Operand(work.operands[n].by_token) for n in tangents)
+    operands = *work.operands, *(ChunkOperand(work.operands[n].by_token) for n in tangents)
     derivative = Work(tangent, operands, [work.results[n] for n in varied], work.copies)
     found = run(derivative, *primals, *tangents.values()) if varied else []
     by_place = dict(zip(varied, found, strict=True))
@@ -153,7 +160,14 @@ def _jvp(
         for n, tangent in enumerate(tangents)
         if not isinstance(tangent, ad.Zero) and _is_inexact(jax.typeof(primals[n]))
     }
-    return run(work, *primals), tangents_of(work, primals, moving)
+    places = list(moving)
+
+    def primal(*arrays: Array) -> list[Array]:
+        """As in JAX, a function with a custom rule gives way to that rule's own results."""
+        return _linearized(work, places, arrays)[0]
+
+    results = run(dataclasses.replace(work, fn=primal), *primals)
+    return results, tangents_of(work, primals, moving)
 
 
 def _transpose(cotangents: Sequence[Tangent], *args: Linear, work: Work) -> list[Array | None]:
@@ -163,16 +177,17 @@ def _transpose(cotangents: Sequence[Tangent], *args: Linear, work: Work) -> list
     if not given:
         return [None] * len(args)
     operands = [work.operands[n] for n in known] + [
-        Operand(work.results[n].by_token) for n in given
+        ChunkOperand(work.results[n].by_token) for n in given
     ]
+    places, read = [*linear, *known], list(given)
 
     def transposed(*arrays: Array) -> Sequence[Array]:
         rows = next(len(x) for x, each in zip(arrays, operands, strict=True) if each.by_token)
 
         def of_linear(*values: Array) -> list[Array]:
-            placed = dict(zip([*linear, *known], [*values, *arrays], strict=False))
-            results = work.fn(*(placed[n] for n in range(len(args))))
-            return [results[n] for n in given]
+            placed = dict(zip(places, [*values, *arrays], strict=False))
+            results = work.fn(*(placed[n] for n in range(len(places))))
+            return [results[n] for n in read]
 
         types = (
             jax.ShapeDtypeStruct(
@@ -180,7 +195,7 @@ def _transpose(cotangents: Sequence[Tangent], *args: Linear, work: Work) -> list
             )
             for n, x in linear.items()
         )
-        return jax.linear_transpose(of_linear, *types)(list(arrays[len(known) :]))
+        return jax.linear_transpose(of_linear, *types)(list(arrays[-len(read) :]))
 
     results = [
         Result(work.operands[n].by_token, x.update(weak_type=False)) for n, x in linear.items()

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT16, FLOAT32, DType
 from mpjax._engine.primitives import chunks, half_matmul
-from mpjax._engine.primitives.chunks import Operand, Result, Work
+from mpjax._engine.primitives.chunks import ChunkOperand, Result, Work
 from mpjax._engine.primitives.half_matmul import Matmul
 
 _LARGEST_EXPONENT = 15  # of a cotangent in fp16
@@ -42,7 +42,7 @@ class OutputLayers:
     """Its operands are the features and the weights of each layer, and then the `others`."""
 
     layers: Sequence[Layer]
-    others: Sequence[Operand]
+    others: Sequence[ChunkOperand]
     for_a_token: Callable[..., list[Array]]  # of each layer's logits, and the others
     results: Sequence[Result]
 
@@ -51,7 +51,9 @@ class OutputLayers:
         def after_logits(*operands: Array) -> list[Array]:
             return self._after(self._logits(operands), operands)
 
-        own = [Operand(by_token, each.half) for each in self.layers for by_token in (True, False)]
+        own = [
+            ChunkOperand(by_token, each.half) for each in self.layers for by_token in (True, False)
+        ]
         return Work(after_logits, [*own, *self.others], self.results)
 
     def _logits(self, operands: Sequence[Array]) -> list[Array]:
@@ -140,7 +142,7 @@ class OutputLayers:
 
         types = {n: jax.typeof(x).update(weak_type=False) for n, x in moving.items()}
         gradients = [Result(work.operands[n].by_token, aval) for n, aval in types.items()]
-        operands = *work.operands, *[Operand(by_token=True)] * len(read)
+        operands = *work.operands, *[ChunkOperand(by_token=True)] * len(read)
         return Work(with_gradients, operands, [*self.results, *gradients])
 
 

@@ -104,6 +104,27 @@ def test_transformations(transform, name):
     assert_close(*(each(PARAMS) for each in pair), 0.04)
 
 
+@pytest.mark.parametrize("transform", ["forward over reverse", "reverse over reverse"])
+@pytest.mark.sampled(2)
+def test_a_second_derivative_uses_the_custom_rule(transform):
+    fn = FUSED["a custom rule's variance"][0]
+    pair = (jax.jit(TRANSFORMS[transform](scalar(f))) for f in (mpjax.autocast(fn, IN_FP16), fn))
+    assert_close(*(each(PARAMS) for each in pair), 0.01)
+
+
+@pytest.mark.parametrize("name", ["integer labels", "variance"])
+def test_no_tracer_leaks(name):
+    with jax.checking_leaks():
+        text = with_gradient(mpjax.autocast(FUSED[name][0], POLICY)).trace(PARAMS, BATCH).jaxpr
+    assert "in_chunks" in str(text)
+
+
+def test_audit_does_not_call_a_float32_loss_fused():
+    with pytest.warns(UserWarning, match="can have no effect"):
+        fn = mpjax.autocast(PLAIN_LOSS, "float32,loss=fused")
+        assert "is fused" not in str(mpjax.audit(fn, *jax.eval_shape(lambda: (PARAMS, BATCH))))
+
+
 def test_a_second_derivative_does_not_underflow_in_fp16():
     pair = mpjax.autocast(PLAIN_LOSS, IN_FP16), PLAIN_LOSS
     assert_close(

@@ -142,6 +142,7 @@ def _packed(ids, is_token):
 
 
 def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
+    kept = kept & np.tri(4, dtype=bool) if window.is_limited else kept
     lost = ~kept.any(-1, keepdims=True)
     dense = kept | lost
     if bias is not None:
@@ -158,7 +159,7 @@ def _in_chunks(for_a_token, has_total, linear=()):
     def ours(features, kernel, bias, weights):
         features, *_ = varying_alike(features, kernel, bias, weights)
         results = [chunks.Result(True, jax.typeof(features).update(shape=(9,)))]
-        layer, shared = Layer((0,), FLOAT16, None), chunks.Operand(by_token=False)
+        layer, shared = Layer((0,), FLOAT16, None), chunks.ChunkOperand(by_token=False)
         layers = OutputLayers([layer], [shared], lambda *x: [for_a_token(*x)], results)
         if not has_total:
             return chunks.run(layers.work, features, kernel, bias)[0] * weights
@@ -290,7 +291,7 @@ CASES = {
     ),
     "attention with a bias, and lost rows that leave its window": _attention(
         functools.partial(_added, window=Window(ahead=0)),
-        lambda s, kept, bias: s + bias + jnp.where(kept, 0, _FILL),
+        lambda s, kept, bias: s + bias + jnp.where(kept & np.tri(4, dtype=bool), 0, _FILL),
         LEFT_PADDED[..., :4],
         BIAS[..., :4],
         keys=4,

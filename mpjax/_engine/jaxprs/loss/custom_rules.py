@@ -24,6 +24,10 @@ from mpjax._engine.jaxprs.loss.tokens import Tokens
 Function = Callable[..., list[Array]]
 
 MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
+_IN_CHECKPOINT = (
+    "a checkpoint reads its logits and does not give a result for each token (remove it, since "
+    "chunks save nothing anyway)"
+)
 
 
 class _Inside(Follower):
@@ -102,7 +106,12 @@ def follow_call(follower: Follower, graph: Graph, eqn: JaxprEqn, derivatives: in
     tokens = _of_operands(follower, eqn)
     slots = [follower.slot(*each, eqn) for each in zip(eqn.invars, tokens, strict=True)]
     body = next(calls.bodies(eqn)).jaxpr
-    fn, outs = _for_a_token(follower, graph, eqn, body, tokens, None, derivatives)
+    try:
+        fn, outs = _for_a_token(follower, graph, eqn, body, tokens, None, derivatives)
+    except Unfollowed as why:
+        if not kinds.is_a(eqn, Kind.REMAT):
+            raise
+        raise Unfollowed(_IN_CHECKPOINT) from why
     if not _is_transparent(eqn):
         fn = _with_rule(follower, graph, eqn, fn, tokens, outs, derivatives)
     results = zip(eqn.outvars, follower.step(fn, slots, *eqn.outvars), outs, strict=True)
@@ -120,6 +129,8 @@ def _of_operands(follower: Follower, eqn: JaxprEqn) -> list[Tokens]:
         if x in follower.followed
     }
     first = next(iter(own.values()))
+    if any((first.drops_some or each.drops_some) and each != first for each in own.values()):
+        raise Unfollowed(f"{kinds.name_of(eqn)} reads two parts of its tokens")
     shared = first._replace(dimensions=(None,) * len(first.shape))
 
     def guess(shape: tuple[int, ...]) -> Tokens:

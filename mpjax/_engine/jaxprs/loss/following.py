@@ -39,7 +39,7 @@ class Slot:
         self.has_derivative = has_derivative
 
 
-class Step(NamedTuple):
+class TokenStep(NamedTuple):
     fn: Callable[..., Sequence[Array]]
     operands: Sequence[Slot]
     results: Sequence[Slot]
@@ -54,7 +54,7 @@ class Follower:
     """Subclasses say what becomes of the arrays that no equation here can make."""
 
     def __init__(self, known: Masks) -> None:
-        self.known, self.steps = known, list[Step]()
+        self.known, self.steps = known, list[TokenStep]()
         self.followed: dict[Var, Followed] = {}
         self.nonlinear_rules: list[JaxprEqn] = []  # whose gradients a factor does not just scale
         self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
@@ -78,7 +78,7 @@ class Follower:
         self, fn: Callable[..., Sequence[Array]], operands: Sequence[Slot], *like: Atom
     ) -> list[Slot]:
         self.steps.append(
-            Step(fn, operands, results := [Slot(equations.is_inexact(x)) for x in like])
+            TokenStep(fn, operands, results := [Slot(equations.is_inexact(x)) for x in like])
         )
         return results
 
@@ -213,7 +213,7 @@ def _if_kept(is_kept: Array, x: Array) -> list[Array]:
 
 
 def needed_for(
-    steps: Sequence[Step], results: Sequence[Slot], *, for_derivatives: bool = False
+    steps: Sequence[TokenStep], results: Sequence[Slot], *, for_derivatives: bool = False
 ) -> set[Slot]:
     needed = {slot for slot in results if slot.has_derivative or not for_derivatives}
     for step in reversed(steps):
@@ -223,7 +223,7 @@ def needed_for(
 
 
 def as_function(
-    steps: Sequence[Step], inputs: Sequence[Slot], results: Sequence[Slot]
+    steps: Sequence[TokenStep], inputs: Sequence[Slot], results: Sequence[Slot]
 ) -> Callable[..., list[Array]]:
     needed = needed_for(steps, results)
     kept = [step for step in steps if not needed.isdisjoint(step.results)]

@@ -1,9 +1,10 @@
 """The part of a program that runs in chunks: what it takes, what it gives, and what it leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._compat import jax_internals
@@ -57,7 +58,7 @@ class Input(NamedTuple):
     slot: Slot
 
 
-class Plan(Follower):
+class ChunkedPart(Follower):
     """Making one raises `Unfollowed` if anything as large as the logits would be left."""
 
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
@@ -118,7 +119,11 @@ class Plan(Follower):
             self.results[var] = self.followed[var]
 
     def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
-        """A reduction over the vocabulary and the tokens at once, as one over each."""
+        """As equations that can be followed, if it is not one itself."""
+        if eqn.primitive.name == "split":
+            is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present  # type: ignore[index]
+            return list(_as_slices(eqn)) if is_of_tokens else []
+        # A reduction over the vocabulary and the tokens at once is one over each.
         if eqn.primitive.name not in parallel.REDUCTIONS:
             return []
         (operand,), axes = equations.variables(eqn.invars), set(eqn.params["axes"])
@@ -156,6 +161,16 @@ class Plan(Follower):
 
     def call(self, eqn: JaxprEqn) -> None:
         custom_rules.follow_call(self, self._graph, eqn, custom_rules.MOST_DERIVATIVES)
+
+
+def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
+    shape, axis, start = equations.shape(split.invars[0]), split.params["axis"], 0
+    for var in split.outvars:
+        starts, limits = [0] * len(shape), list(shape)
+        starts[axis], limits[axis] = start, start + equations.shape(var)[axis]
+        start = limits[axis]
+        params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
+        yield equations.beside(split, lax.slice_p, split.invars, var, **params)
 
 
 def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:

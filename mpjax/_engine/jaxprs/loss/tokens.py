@@ -95,7 +95,8 @@ class Tokens(NamedTuple):
 
     def is_like(self, other: "Tokens") -> bool:
         """Whether each token is in the same place in both."""
-        if self == other or sorted(self.present) != sorted(other.present):
+        is_partial = None in self.dimensions or None in other.dimensions
+        if self == other or is_partial or sorted(self.present) != sorted(other.present):
             return self == other
         return np.array_equal(self._places(), other._places())
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -77,7 +78,8 @@ def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
 
 def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
     name, moves = eqn.primitive.name, [isinstance(x, Var) and x in affine for x in eqn.invars]
-    if name == "stop_gradient" or not all(map(equations.is_inexact, eqn.outvars)):
+    is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
+    if name == "stop_gradient" or not is_real:
         return False
     if any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars)):
         return False  # a cotangent could underflow there, before the loss scale is known

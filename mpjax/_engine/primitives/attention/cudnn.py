@@ -49,7 +49,7 @@ def obstacle(
 def forward(
     attention: Attention, saves: bool, query: Array, key: Array, value: Array, mask: KernelMask
 ) -> list[Array]:
-    call = _Call(attention, query, key, mask, of_bias=False)
+    call = _CudnnCall(attention, query, key, mask, of_bias=False)
     run = functools.partial(jax_cudnn.forward, call.options, saves)
     parts = _in_parts(run, *call.inputs(query, key, value))
     result, *saved = map(jnp.concatenate, parts)
@@ -60,7 +60,7 @@ def forward(
 
 def backward(attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array) -> list[Array]:
     query, key, value, result, logsumexp, cotangent = arrays
-    call = _Call(attention, query, key, mask, of_bias=of_bias)
+    call = _CudnnCall(attention, query, key, mask, of_bias=of_bias)
     result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
     logsumexp = logsumexp.reshape(len(result), -1, query.shape[-4])
     logsumexp = _padded(logsumexp, -1, call.queries, LEFT_OUT)
@@ -79,7 +79,7 @@ def backward(attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Arr
     return gradients
 
 
-class _Call:
+class _CudnnCall:
     """What both passes send beside the query, key and value, and how those are padded."""
 
     def __init__(
