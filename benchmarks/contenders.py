@@ -8,6 +8,9 @@ mpjax-fp8        the same, with mixed_float8
 mpjax-...-half   the same, with activations=half
 mpjax-...-fused  the same, with attention=fused
 mpjax-...-loss   the same, with loss=fused, and `autocast` around the loss function
+mpjax-...-master   the same, with bf16 parameters, `with_master_weights` and `with_loss_scaling`
+mpjax-...-compact  the same, with `with_compact_state`
+mpjax-...-clipped  the same, with the gradients clipped by their global norm
 hand-bf16-fused  by hand, with the model edited to call cuDNN's attention; NVIDIA GPUs only
 hand-fp8-fused   that, and edited to use Flax's fp8 matmul with delayed scaling
 mpjax-fp16-bare  without loss scaling, to show what that costs
@@ -28,6 +31,8 @@ NAMES = (
     *("fp32", "hand-bf16", "jmp-bf16", "mpjax-bf16", "mpjax-bf16-half"),
     *("hand-bf16-fused", "mpjax-bf16-fused", "mpjax-bf16-fused-half"),
     "mpjax-bf16-fused-half-loss",
+    "mpjax-bf16-fused-half-loss-master-compact",
+    "mpjax-bf16-fused-half-loss-master-compact-clipped",
     *("hand-fp8-fused", "mpjax-fp8", "mpjax-fp8-fused", "mpjax-fp8-fused-half"),
     *("hand-fp16", "mpjax-fp16", "mpjax-fp16-half", "mpjax-fp16-fused", "mpjax-fp16-bare"),
 )
@@ -35,7 +40,8 @@ _OPTIONS = {
     "half": ",activations=half",
     "fused": ",attention=fused",
     "loss": ",loss=fused",
-    "bare": "",
+    "master": ",params=bfloat16",
+    **dict.fromkeys(("bare", "clipped", "compact"), ""),
 }
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 _FP8_STATE = "_overwrite_with_gradient"
@@ -49,7 +55,12 @@ class Contender:
         self._way, self._half = [*name.split("-"), None][:2]
         self._options = name.split("-")[2:]
         tx = tx or optax.adamw(1e-4)
-        self._scales_loss = name.startswith("mpjax-fp16") and "bare" not in self._options
+        if "clipped" in self._options:
+            tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
+        tx = mpjax.with_compact_state(tx) if "compact" in self._options else tx
+        tx = mpjax.with_master_weights(tx) if "master" in self._options else tx
+        is_fp16 = name.startswith("mpjax-fp16") and "bare" not in self._options
+        self._scales_loss = is_fp16 or "master" in self._options
         self.tx = mpjax.with_loss_scaling(tx) if self._scales_loss else tx
         self.step = jax.jit(self._step, donate_argnums=0)
 
@@ -77,7 +88,7 @@ class Contender:
             # Plain arrays, so that every contender differentiates with JAX and none with NNX.
             (drawn, treedef), rest = jax.tree.flatten(model), {}
             self._apply = lambda v, x, **_: (treedef.unflatten(v["params"])(x), {})
-        params = drawn if params is None else params
+        params = drawn if params is None else optax.tree.cast_like(params, drawn)
         return (
             params,
             rest,

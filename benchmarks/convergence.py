@@ -55,7 +55,15 @@ def float8_task(steps=2500):
     return task
 
 
-TASKS = {"resnet": resnet_task, "language": language_task, "float8": float8_task}
+TASKS = {
+    "resnet": (resnet_task, NAMES),
+    "language": (language_task, NAMES),
+    "float8": (float8_task, ("mpjax-bf16", "mpjax-fp8")),
+    "state": (
+        functools.partial(language_task, 2500, 128, 64),
+        ("fp32", "mpjax-bf16-master-compact"),
+    ),
+}
 
 
 def main():
@@ -67,9 +75,10 @@ def main():
         os.environ.get("XLA_FLAGS", "") + " --xla_allow_excess_precision=false"
     )
     for task in args.tasks:
-        build, batches, steps, peak, held_out, training = TASKS[task]()
+        make_task, names = TASKS[task]
+        build, batches, steps, peak, held_out, training = make_task()
         schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 20, steps)
-        for name in ("mpjax-bf16", "mpjax-fp8") if task == "float8" else NAMES:
+        for name in names:
             tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
             contender = Contender(name, build, tx, training)
             # Jitted for a CPU, the by-hand bf16 ResNet evaluates to NaN; op by op it does not.

@@ -10,12 +10,17 @@ from mpjax._inference.freeze import for_inference
 from mpjax._inference.frozen import Frozen
 from mpjax._modules import policy_of, with_policy
 from mpjax._policy import PolicyLike, get_policy
+from mpjax._scaling.compact.transform import CompactState, with_compact_state
+from mpjax._scaling.master.state import MasterWeightsState, master_weights
+from mpjax._scaling.master.transform import with_master_weights
 from mpjax._scaling.state import LossScalingState, ScalingMetrics, scaling_metrics
 from mpjax._scaling.transform import with_loss_scaling
 
 __all__ = [
+    "CompactState",
     "Frozen",
     "LossScalingState",
+    "MasterWeightsState",
     "NonFinite",
     "PolicyLike",
     "Report",
@@ -27,9 +32,12 @@ __all__ = [
     "full_precision",
     "get_policy",
     "grad",
+    "master_weights",
     "policy_of",
     "scaling_metrics",
     "value_and_grad",
+    "with_compact_state",
     "with_loss_scaling",
+    "with_master_weights",
     "with_policy",
 ]

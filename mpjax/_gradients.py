@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from mpjax import _frameworks
 from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
-from mpjax._dtypes import DType, PyTree, is_array, is_float, is_half, widen
+from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
 from mpjax._rules import Path
-from mpjax._scaling import good_steps
+from mpjax._scaling import good_steps, trees
+from mpjax._scaling.master.state import masters_in
 from mpjax._scaling.state import scaling_metrics
+from mpjax._scaling.trees import Names
 from mpjax._trees import Args, Function, Kwargs
 
 
@@ -37,8 +39,9 @@ def value_and_grad(
     It takes NNX arguments as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`.
     The loss is widened to fp32 and scaled for the backward pass. The value and the gradients come
     back unscaled, so they can be logged, clipped and accumulated as usual. Half parameters get
-    fp32 gradients. If the gradients are bad, so that the optimizer will skip the step, every
-    `nnx.BatchStat` and `nnx.Param` in the arguments is left as it was before the call.
+    fp32 gradients, except that under `with_master_weights` those of bf16 ones are rounded to bf16.
+    If the gradients are bad, so that the optimizer will skip the step, every `nnx.BatchStat`
+    and `nnx.Param` in the arguments is left as it was before the call.
 
     Args:
       fn: returns a scalar loss, or `(loss, aux)` with `has_aux`.
@@ -87,10 +90,16 @@ def value_and_grad(
         wanted: list[int], halves: dict[int, dict[Path, DType]], args: Args, kwargs: Kwargs
     ) -> object:
         scale, adapters = scaling_metrics(state).scale, _frameworks.adapters()
+        has_masters = any(masters_in(getattr(state, "opt_state", state)))
+        rounded = [_bfloat16_names(args[n]) if has_masters else set() for n in wanted]
 
         def scaled(*args: object, **kwargs: object) -> object:
             widened = [
-                (variable.value, dtypes[variable.path])
+                widening.Widened(
+                    variable.value,
+                    dtypes[variable.path],
+                    has_masters and dtypes[variable.path] == BFLOAT16,
+                )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])
                 if variable.path in dtypes and is_float(variable.value)
@@ -120,6 +129,7 @@ def value_and_grad(
         is_single = not isinstance(argnums, Sequence)
         found = (found,) if is_single else found
         grads = jax.tree.map(functools.partial(_unscaled, scale), found)
+        grads = tuple(map(_rounded, rounded, grads))
         grads = guard(found, grads, judge) if guard else grads
         return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)
 
@@ -146,6 +156,14 @@ def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = F
 def _half_parameters(tree: PyTree) -> dict[Path, DType]:
     found = (each for each in _frameworks.variables(tree) if each.is_parameter is not False)
     return {each.path: each.value.dtype for each in found if is_half(each.value)}
+
+
+def _bfloat16_names(tree: PyTree) -> set[Names]:
+    return {k for k, x in trees.by_names(tree).items() if is_half(x) and x.dtype == BFLOAT16}
+
+
+def _rounded(names: set[Names], grads: PyTree) -> PyTree:
+    return trees.map_with_names(lambda k, x: cast(x, BFLOAT16) if k in names else x, grads)
 
 
 def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:

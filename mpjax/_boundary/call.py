@@ -58,7 +58,9 @@ def converted(
                 yield
 
         with _undone_on_error(call.undo), _explaining_trace_errors(repair):
-            values = convert.run(call.in_trace, context=resumed)
+            values = convert.run(
+                call.in_trace, context=resumed, widened_by_grad=widening.with_rounded_gradients()
+            )
         return call.finish(values)
 
     return widening.trying_half_state(

@@ -98,11 +98,19 @@ class _Met:
         return [_KEEP] if self.widened else []
 
 
+class Widened(NamedTuple):
+    """A half parameter that `mpjax.grad` differentiates."""
+
+    value: jax.Array
+    stored: DType
+    has_rounded_gradient: bool
+
+
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _met = contextvars.ContextVar[_Met]("met")
-_widened_by_grad = contextvars.ContextVar[dict[int, tuple[jax.Array, DType]]]("widened_by_grad")
+_widened_by_grad = contextvars.ContextVar[dict[int, Widened]]("widened_by_grad")
 
 
 def is_asked_by(policy: jmp.Policy) -> bool:
@@ -155,8 +163,8 @@ def of_parameter(leaf: object, widens: bool) -> PyTree:
     if widens:
         note_parameter(is_half(leaf))
         return widen(leaf)
-    _, stored = _widened_by_grad.get({}).get(id(leaf), (None, None))
-    return leaf if stored is None else cast(leaf, stored)
+    known = _widened_by_grad.get({}).get(id(leaf))
+    return leaf if known is None else cast(leaf, known.stored)
 
 
 def undo_grad(tree: PyTree) -> PyTree:
@@ -164,9 +172,14 @@ def undo_grad(tree: PyTree) -> PyTree:
     return map_leaves(functools.partial(of_parameter, widens=False), tree)
 
 
-def done_by_grad(leaves: list[tuple[jax.Array, DType]]) -> AbstractContextManager[object]:
+def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
     """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
     return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
+
+
+def with_rounded_gradients() -> set[int]:
+    """The ids of those whose gradients it rounds to bf16."""
+    return {key for key, each in _widened_by_grad.get({}).items() if each.has_rounded_gradient}
 
 
 def of_state(leaf: object, widens: bool, owner: object) -> PyTree:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -29,12 +29,18 @@ _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'
 _UNFUSED = "The call runs as it does without attention=fused."
 
 
-def run(call: Callable[[], T], *, context: walk.Context = contextlib.nullcontext) -> T:
+def run(
+    call: Callable[[], T],
+    *,
+    context: walk.Context = contextlib.nullcontext,
+    widened_by_grad: Collection[int] = (),
+) -> T:
     """Returns `call()`, with every region that it marks converted.
 
     Args:
       call: runs the model. Any array it makes and does not return is lost.
       context: entered around `call`, and again around derivative rules that JAX traces later.
+      widened_by_grad: the ids of arrays that were bf16, and whose gradients will be again.
     """
 
     @contextlib.contextmanager
@@ -45,9 +51,16 @@ def run(call: Callable[[], T], *, context: walk.Context = contextlib.nullcontext
     region = regions.outermost()
     if jax_internals.derivative_order() > 1:
         region = region._replace(why_not_float8=float8_layers.SECOND_DERIVATIVE)
-    place = Place(region, is_eager=jax_internals.is_eager())
+    is_eager = jax_internals.is_eager()
     with resume():
         traced = tracing.trace(call)
+    consts = zip(
+        jax_internals.body_of(traced.jaxpr).constvars,
+        jax_internals.consts_of(traced.jaxpr),
+        strict=True,
+    )
+    widened = frozenset(var for var, value in consts if id(value) in widened_by_grad)
+    place = Place(region, is_eager=is_eager, widened_by_grad=widened)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [*_shortfalls(notes), *_float8_shortfalls(notes)]
     origins = (region.of(eqn).origin for eqn in jax_internals.body_of(traced.jaxpr).eqns)

@@ -15,6 +15,7 @@ from mpjax._engine.passes import (
     remat,
     selections,
     softmax,
+    stacks,
     streams,
     sums,
 )
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     loss.run,  # an output layer and its loss run in chunks, if the policy asks for that
     caches.run,  # half state is updated in half
     sums.run,  # the cotangents of half weights are summed in fp32
+    stacks.run,  # a stack of half weights is widened one layer at a time
     boundaries.run,  # activations cross loops and checkpoints in half
     streams.run,  # activations wait for their skip connections in half
     selections.run,  # ReLU and max pools work on half values

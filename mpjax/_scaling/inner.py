@@ -8,23 +8,52 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._dtypes import PyTree, cast, is_half, widen
+from mpjax._scaling import trees
 from mpjax._scaling.good_steps import is_float0
+from mpjax._scaling.master.state import is_master, masters_in, remainders_in
+
+
+def require_optimizer(tx: object, wrapper: str) -> None:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`tx` must be an optax optimizer, not {type(tx).__name__}. For example: "
+            f"{wrapper}(optax.adam(1e-3)). Wrap it before making a TrainState or an "
+            "nnx.Optimizer."
+        )
 
 
 def adapted(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """`tx`, working in fp32 on half parameters and leaving integer ones alone.
 
     The gradients of half parameters are fp32, so a state that began in half would change its dtype
-    at the first step, and one kept in fp16 would lose Adam's second moments.
+    at the first step, and one kept in fp16 would lose Adam's second moments. A
+    `with_master_weights` inside `tx` gets its parameters as they are, and its updates stay exact.
     """
     takes = _keywords_taken(tx)
+
+    def init(params: PyTree) -> PyTree:
+        if not any(map(is_half, jax.tree.leaves(params))):
+            return tx.init(params)
+        has_master = bool(list(masters_in(tx.init(params))))
+        return around_masters(params) if has_master else tx.init(_widened(params))
+
+    @jax.jit  # so that only the parts that are kept ever exist
+    def around_masters(params: PyTree) -> PyTree:
+        states = tx.init(params), tx.init(_widened(params))
+        state = jax.tree.map(lambda a, b: a if is_master(a) else b, *states, is_leaf=is_master)
+        return trees.sharded_like(params, state)
 
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
     ) -> tuple[PyTree, PyTree]:
         extra_args = {name: value for name, value in extra_args.items() if takes(name)}
         usable = jax.tree.map(lambda g: _no_update(g) if is_float0(g) else widen(g), grads)
-        updates, new_state = tx.update(usable, state, _widened(params), **extra_args)
+        if kept := remainders_in(state):
+            params = trees.map_with_names(lambda k, x: x if k in kept else widen(x), params)
+            grads = trees.map_with_names(lambda k, x: widen(x) if k in kept else x, grads)
+        else:
+            params = _widened(params)
+        updates, new_state = tx.update(usable, state, params, **extra_args)
         if any(is_half(leaf) or is_float0(leaf) for leaf in jax.tree.leaves(grads)):
             updates = _map_beside(_like_gradient, grads, updates)
         if any(map(is_float0, jax.tree.leaves(grads))):
@@ -33,7 +62,7 @@ def adapted(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
             )
         return updates, new_state
 
-    return optax.GradientTransformationExtraArgs(lambda params: tx.init(_widened(params)), update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _keywords_taken(tx: optax.GradientTransformation) -> Callable[[str], bool]:

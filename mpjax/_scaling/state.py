@@ -87,13 +87,15 @@ def find_state(holder: object) -> LossScalingState:
     )
 
 
-def refuse_restored_dict(tree: PyTree) -> None:
+def refuse_restored_dict(
+    tree: PyTree, wrapper: str = "with_loss_scaling", field: str = "loss_scale"
+) -> None:
     def is_restored(node: object) -> bool:
-        return isinstance(node, Mapping) and "loss_scale" in node and "inner_state" in node
+        return isinstance(node, Mapping) and field in node and "inner_state" in node
 
     if any(map(is_restored, jax.tree.leaves(tree, is_leaf=is_restored))):
         raise RestoredAsDictError(
-            "The state of with_loss_scaling has become a plain dict, as it does when a checkpoint "
+            f"The state of {wrapper} has become a plain dict, as it does when a checkpoint "
             "is restored without a target. Restore it into a fresh state, which has the right "
             "types: checkpointer.restore(path, target) for Orbax, or "
             "flax.serialization.from_state_dict(target, restored), where `target` is "

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._dtypes import is_half
-from mpjax._scaling import good_steps
-from mpjax._scaling.inner import adapted
+from mpjax._scaling import good_steps, trees
+from mpjax._scaling.inner import adapted, require_optimizer
+from mpjax._scaling.master.state import remainders_in
 from mpjax._scaling.state import LossScalingState, refuse_restored_dict
 
 # A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
@@ -55,12 +56,7 @@ def with_loss_scaling(
     >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
     (True, 16384.0)
     """
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TypeError(
-            f"`tx` must be an optax optimizer, not {type(tx).__name__}. For example: "
-            "with_loss_scaling(optax.adam(1e-3)). Wrap it before making a TrainState or an "
-            "nnx.Optimizer."
-        )
+    require_optimizer(tx, "with_loss_scaling")
     schedule = _Schedule(
         initial_scale, dynamic, growth_interval, growth_factor, backoff_factor, min_scale, max_scale
     )
@@ -69,12 +65,15 @@ def with_loss_scaling(
 
     def init(params: optax.Params) -> LossScalingState:
         _refuse_keys(params)
-        if any(is_half(leaf) for leaf in jax.tree.leaves(params)):
+        inner_state = inner.init(params)
+        kept = remainders_in(inner_state)
+        if any(is_half(x) and names not in kept for names, x in trees.by_names(params).items()):
             warnings.warn(
                 "with_loss_scaling was given half-precision parameters, which lose small updates. "
-                "Widen those that you train. In Linen a policy does not change a checkpoint, so "
-                "write params = optax.tree.cast(params, jnp.float32); in NNX, with_policy does it "
-                "under a policy with fp32 parameters. Leave frozen ones out of the optimizer.",
+                "Write with_loss_scaling(mpjax.with_master_weights(tx)), or widen those that you "
+                "train. In Linen a policy does not change a checkpoint, so for that write params = "
+                "optax.tree.cast(params, jnp.float32); in NNX, with_policy does it under a policy "
+                "with fp32 parameters. Leave frozen ones out of the optimizer.",
                 stacklevel=2,
             )
         return LossScalingState(
@@ -85,7 +84,7 @@ def with_loss_scaling(
             skipped_steps=jnp.zeros((), jnp.int32),
             consecutive_skips=jnp.zeros((), jnp.int32),
             skips_at_floor=jnp.zeros((), jnp.int32),
-            inner_state=inner.init(params),
+            inner_state=inner_state,
         )
 
     def update(

@@ -1,7 +1,7 @@
 """Which fp32 values may be rounded to half. The passes ask here, and the editor holds them to it.
 
-There are three kinds: a half matmul's result, a value that every reader would round anyway, and an
-activation that is safe to store.
+There are four kinds: a half matmul's result, a value that every reader would round anyway, one that
+was half before, and an activation that is safe to store.
 """
 
 import weakref
@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mpjax._dtypes import HALF, DType
+from mpjax._dtypes import BFLOAT16, HALF, DType
 from mpjax._engine.jaxprs import equations, kinds, softmaxes, storage, uses
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
@@ -18,6 +18,7 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Origin, Region
 from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 
+_REARRANGING = "copy", "reshape", "sharding_constraint", "slice", "squeeze", "transpose"
 _cache: weakref.WeakKeyDictionary[Graph, dict[Atom, DType | None]] = weakref.WeakKeyDictionary()
 
 
@@ -38,9 +39,26 @@ def may_round_result(graph: Graph, eqn: JaxprEqn, index: int, half: DType) -> bo
 def may_cross_in(graph: Graph, call: JaxprEqn, port: Port, half: DType) -> bool:
     """For an operand or a result of a call, whose readers are inside it too."""
     made, region = graph.producer(port.atom), graph.region(call)
+    if not port.is_carried and half_behind(graph, port.atom) == half:
+        return True
     if made and equations.is_widening(made) and not port.is_carried:
         return equations.dtype(made.invars[0]) == half or _is_safe(port, region, half)
     return _is_safe(port, region, half)
+
+
+def half_behind(graph: Graph, atom: Atom) -> DType | None:
+    """The dtype of the array that it is a widened copy of, if no other cotangent goes there too."""
+    while equations.is_float32(atom) and len(graph.readers(atom)) == 1:
+        if atom in graph.place.widened_by_grad:
+            return BFLOAT16
+        if (eqn := graph.producer(atom)) is None:
+            break
+        if equations.is_widening(eqn):
+            return equations.dtype(eqn.invars[0])
+        if eqn.primitive.name not in _REARRANGING:
+            break
+        atom = eqn.invars[0]
+    return None
 
 
 def _is_safe(port: Port, region: Region, half: DType) -> bool:

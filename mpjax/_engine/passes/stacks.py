@@ -1,0 +1,32 @@
+"""Widening a stack of half weights inside its loop, one layer at a time.
+
+    w32 = convert w16
+    y   = scan[body] x w32   ->   y = scan[convert; body] x w16
+
+Neither the stack nor its gradient then exists in fp32. Each element of that gradient is rounded in
+the turn that makes it, which gives what rounding them all afterwards gave.
+"""
+
+from mpjax._compat import jax_internals
+from mpjax._engine.editor import Editor
+from mpjax._engine.jaxprs import kinds, rounding
+from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.passes import boundaries
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if eqn.primitive.name == "scan":
+            first = sum(jax_internals.scan_operand_counts(eqn))
+        elif kinds.is_a(eqn, Kind.REMAT):
+            first = 0  # or the widened weight would be saved for the backward pass
+        else:
+            continue
+        halves = {
+            n: half
+            for n, atom in enumerate(eqn.invars)
+            if n >= first and (half := rounding.half_behind(graph, atom))
+        }
+        if halves and graph.region(eqn).origin is not None:
+            boundaries.narrow(edit, eqn, halves, {})

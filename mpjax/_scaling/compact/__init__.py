@@ -1,0 +1,1 @@
+"""An optimizer's moments in 8 bits."""

@@ -1,0 +1,128 @@
+"""fp32 arrays as 8-bit floats, whose exponent and precision each group chooses. A stored format.
+
+A group's magnitudes lie in 2**depth segments of equally many levels. The first segment goes from
+zero to the `base`, a power of two, and each further one doubles that. So a group of like values is
+nearly linear and fine, and one of unlike values is logarithmic. All the arithmetic is exact, and a
+value that is on a level stays there.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mpjax._dtypes import FLOAT32, DType
+from mpjax._scaling.compact.groups import Groups
+
+_MANTISSA = 23
+_COARSEST_STEP = 2**21  # between two levels, in the bits of an fp32
+_LARGEST = 2.0**125
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
+
+
+class Format(NamedTuple):
+    dtype: DType
+    bits: int  # of the magnitude
+    most_depth: int
+    least_level: int  # a group is as deep as it must be for its smallest value to reach 2**this
+
+
+SIGNED = Format(jnp.dtype(jnp.int8), 7, 4, 0)
+POSITIVE = Format(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
+
+
+def scales_of(arrays: Sequence[Array], forms: Sequence[Format], groups: Groups) -> list[Array]:
+    """For arrays of one shape.
+
+    XLA computes an array inside a reduction only if that has one operand and is the only reader.
+    So the extreme exponents of two arrays are found together, as the bytes of one integer.
+    """
+    fields = [each for x in arrays for each in _exponents(x)]
+    found = []
+    for start in range(0, len(fields), 4):
+        own = fields[start : start + 4]
+        word = functools.reduce(operator.or_, (x << 8 * n for n, x in enumerate(own)))
+        combine = functools.partial(_largest_bytes, len(own))
+        word = lax.reduce(groups.apart(word), np.uint32(0), combine, [groups.axis + 1])
+        found += [(word >> 8 * n & 0xFF).astype(jnp.int32) for n in range(len(own))]
+    return list(map(_scales, forms, found[::2], (-x & 0xFF for x in found[1::2])))
+
+
+def _exponents(x: Array) -> tuple[Array, Array]:
+    """With room to round up; and negated, so that the smallest but for zero is the largest."""
+    bits = _magnitude(x).view(jnp.uint32)
+    return (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
+
+
+def _largest_bytes(count: int, x: Array, y: Array) -> Array:
+    masks = (np.uint32(0xFF << 8 * n) for n in range(count))
+    return functools.reduce(operator.or_, (lax.max(x & mask, y & mask) for mask in masks))
+
+
+def _magnitude(x: Array) -> Array:
+    """What is not finite, or nearly so, is stored as zero and spoils no neighbour."""
+    return jnp.where(abs(x) < _LARGEST, abs(x), 0)
+
+
+def encode(x: Array, form: Format, scales: Array, step: Array) -> Array:
+    """Rounds up or down at random, so that a change of less than a level counts on average."""
+    magnitude, groups = _magnitude(x), Groups.of(x.shape, scales.shape)
+    base, shift = map(groups.spread, _unpacked(form, scales))
+    place = (magnitude + jnp.maximum(magnitude, base.view(FLOAT32))).view(jnp.int32)
+    noise = (_noise(form, x.shape, step) >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
+    level = jnp.minimum((place - base + noise) >> shift, 2**form.bits - 1)
+    if form is POSITIVE:
+        return jnp.maximum(level, magnitude > 0).astype(form.dtype)
+    return jnp.where(x < 0, -level, level).astype(form.dtype)
+
+
+def decode(codes: Array, scales: Array) -> Array:
+    form = SIGNED if codes.dtype == SIGNED.dtype else POSITIVE
+    groups = Groups.of(codes.shape, scales.shape)
+    base, shift = map(groups.spread, _unpacked(form, jnp.asarray(scales)))
+    level = codes.astype(jnp.int32)
+    place = (base + ((abs(level) if form is SIGNED else level) << shift)).view(FLOAT32)
+    magnitude = jnp.minimum(place - base.view(FLOAT32), place * 0.5)
+    return jnp.where(level < 0, -magnitude, magnitude) if form is SIGNED else magnitude
+
+
+def _scales(form: Format, largest: Array, smallest: Array) -> Array:
+    """From the exponents of a group. The high byte is the depth, the low the base's exponent."""
+    spread = largest - smallest
+    depth = 1 + sum(
+        (spread > 2**n - 2 + form.bits - n - form.least_level).astype(jnp.int32)
+        for n in range(1, form.most_depth)
+    )
+    exponent = jnp.maximum(largest + 2 - (1 << depth), 1)
+    return (depth << 8 | exponent).astype(jnp.uint16)
+
+
+def _unpacked(form: Format, scales: Array) -> tuple[Array, Array]:
+    """The bits of the base, and how many bits of an fp32 mantissa lie between two levels."""
+    scales = scales.astype(jnp.int32)
+    return (scales & 0xFF) << _MANTISSA, _MANTISSA - form.bits + (scales >> 8)
+
+
+def _noise(form: Format, shape: tuple[int, ...], step: Array) -> Array:
+    """Uniform 32 bits. They depend on the place and the step alone, so replicas round alike."""
+    index = jnp.zeros((), jnp.uint32)
+    for axis, length in enumerate(shape):
+        along = jnp.arange(length, dtype=jnp.uint32) * jnp.uint32(
+            math.prod(shape[axis + 1 :]) % 2**32
+        )
+        index = index + lax.expand_dims(along, [n for n in range(len(shape)) if n != axis])
+    turn = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
+    # A variance decays by a small part of a level in a step. Evenly spread noise drops it by a
+    # level at even intervals, where independent noise would make it wander.
+    return _hashed(index) + turn if form is POSITIVE else _hashed(index ^ _hashed(~turn))
+
+
+def _hashed(x: Array) -> Array:
+    for _ in range(2):
+        x = (x ^ (x >> 16)) * jnp.uint32(0x45D9F3B)
+    return x ^ (x >> 16)

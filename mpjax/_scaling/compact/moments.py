@@ -1,0 +1,180 @@
+"""Which fields of optax's states are moments, and storing those as codes."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from mpjax._dtypes import FLOAT32, HALF, PyTree
+from mpjax._scaling import trees
+from mpjax._scaling.compact import codes, groups
+from mpjax._scaling.compact.groups import Groups
+
+LEAST_SIZE = 4096
+
+
+class Fields(NamedTuple):
+    """A signed moment is stored over the root of the first positive one, if there is any.
+
+    That is the size of its update. So no rounding of either can make an update much larger.
+    """
+
+    signed: tuple[str, ...] = ()
+    positive: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.positive, *self.signed
+
+    @property
+    def formats(self) -> list[codes.Format]:
+        return [codes.SIGNED if name in self.signed else codes.POSITIVE for name in self.names]
+
+    def of(self, node: PyTree) -> list[PyTree]:
+        return [getattr(node, name) for name in self.names]
+
+    def replace(self, node: PyTree, values: Sequence[PyTree]) -> PyTree:
+        return node._replace(**dict(zip(self.names, values, strict=True)))
+
+    def scaled(
+        self, apply: Callable[[Array, Array], Array], arrays: Sequence[Array]
+    ) -> list[Array]:
+        """One parameter's moments, with the inverse root applied to the signed ones."""
+        arrays, count = [x.astype(FLOAT32) for x in arrays], len(self.positive)
+        if not count:
+            return arrays
+        return arrays[:count] + [apply(x, _inverse_root(arrays[0])) for x in arrays[count:]]
+
+
+_FIELDS = {
+    optax.ScaleByAdamState: Fields(("mu",), ("nu",)),
+    optax.ScaleByAmsgradState: Fields(("mu",), ("nu", "nu_max")),
+    optax.ScaleByBeliefState: Fields(("mu",), ("nu",)),
+    optax.ScaleByAdanState: Fields(("m", "v"), ("n",)),
+    optax.contrib.ScaleByAdemamixState: Fields(("m1",), ("nu",)),  # `m2` changes too slowly
+    optax.ScaleByLionState: Fields(("mu",)),
+    optax.ScaleByNovogradState: Fields(("mu",)),
+    optax.contrib.MuonState: Fields(("mu",)),
+    optax.TraceState: Fields(("trace",)),
+    optax.ScaleByRmsState: Fields(positive=("nu",)),
+    type(optax.scale_by_rms(bias_correction=True).init({})): Fields(positive=("nu",)),
+}
+
+
+class Moment(NamedTuple):
+    """What stands in a moment's field. Both trees are like the parameters. A stored format."""
+
+    codes: PyTree  # with each small array as it is
+    scales: PyTree  # with an `optax.MaskedNode` for each of those
+
+
+def _is_moment(node: object) -> bool:
+    return isinstance(node, Moment)
+
+
+def _is_known(node: object) -> bool:
+    return type(node) in _FIELDS
+
+
+def map_known(fn: Callable[..., PyTree], state: PyTree, *rest: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x, *others: fn(x, *others) if _is_known(x) else x, state, *rest, is_leaf=_is_known
+    )
+
+
+def moments_in(state: PyTree) -> Iterator[Moment]:
+    return filter(_is_moment, jax.tree.leaves(state, _is_moment))
+
+
+def layout_of(node: PyTree) -> PyTree:
+    """With the shapes of the scales. It decides which arrays have codes, and where their groups are."""
+    names = _FIELDS[type(node)].names
+    first, *others = (jax.tree.map(_new_scales, getattr(node, name)) for name in names)
+    if any(jax.tree.flatten(each) != jax.tree.flatten(first) for each in others):
+        return node  # some other optimizer has borrowed the type
+    return node._replace(**dict.fromkeys(names, Moment(None, first)))
+
+
+def scales_of(node: PyTree, layout: PyTree) -> PyTree:
+    """With new scales, and no codes. A shard's own shapes could not tell their layout."""
+    fields = _FIELDS[type(node)]
+    if not _is_moment(old := getattr(layout, fields.names[0])):
+        return node
+
+    def of_parameter(like: Array, *arrays: Array) -> list[Array]:
+        if isinstance(like, optax.MaskedNode):
+            return [like] * len(arrays)
+        where = Groups.of(arrays[0].shape, like.shape)
+        return codes.scales_of(fields.scaled(operator.mul, arrays), fields.formats, where)
+
+    found = _map_to_trees(of_parameter, len(fields.names), old.scales, *fields.of(node))
+    return fields.replace(node, [Moment(None, each) for each in found])
+
+
+def compact(step: Array, node: PyTree, with_scales: PyTree) -> PyTree:
+    fields = _FIELDS[type(node)]
+    if not _is_moment((held := fields.of(with_scales))[0]):
+        return node
+    scales, count = [each.scales for each in held], len(held)
+
+    def of_parameter(*arrays: Array) -> Sequence[Array]:
+        if isinstance(arrays[0], optax.MaskedNode):
+            return arrays[count:]
+        values = fields.scaled(operator.mul, arrays[count:])
+        return list(map(functools.partial(codes.encode, step=step), values, fields.formats, arrays))
+
+    found = _map_to_trees(of_parameter, count, *scales, *fields.of(node))
+    return fields.replace(node, list(map(Moment, found, scales)))
+
+
+def expand(node: PyTree) -> PyTree:
+    """With its moments in fp32."""
+    fields = _FIELDS[type(node)]
+    if not _is_moment((held := fields.of(node))[0]):
+        return node
+    count = len(held)
+
+    def of_parameter(*arrays: Array) -> Sequence[Array]:
+        if isinstance(arrays[0], optax.MaskedNode):
+            return arrays[count:]
+        return fields.scaled(operator.truediv, list(map(codes.decode, arrays[count:], arrays)))
+
+    found = _map_to_trees(of_parameter, count, *(x.scales for x in held), *(x.codes for x in held))
+    return fields.replace(node, found)
+
+
+def _map_to_trees(fn: Callable[..., Sequence[Array]], count: int, *given: PyTree) -> list[PyTree]:
+    """As `jax.tree.map`, for a function with `count` results. The first tree has scales."""
+    _, structure = trees.flatten(given[0], lambda node: isinstance(node, optax.MaskedNode))
+    results = list(map(fn, *map(structure.flatten_up_to, given)))
+    return [structure.unflatten(each[n] for each in results) for n in range(count)]
+
+
+def after(node: PyTree, earlier: PyTree) -> PyTree:
+    """The same, but XLA must finish the earlier scales before it reads these."""
+    fields = _FIELDS[type(node)]
+    if not _is_moment((held := fields.of(node))[0]):
+        return node
+    scales = (each.scales for each in (*held, *fields.of(earlier)))
+    tied = _map_to_trees(_barrier, len(held), *scales)
+    return fields.replace(node, list(map(Moment, (each.codes for each in held), tied)))
+
+
+def _barrier(*arrays: Array) -> Sequence[Array]:
+    return lax.optimization_barrier(arrays)
+
+
+def _inverse_root(variance: Array) -> Array:
+    """Within 9%, and finite for zero. It is cheap, and has the same bits on every device."""
+    return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
+
+
+def _new_scales(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:
+    if jnp.size(x) < LEAST_SIZE or x.dtype not in (FLOAT32, *HALF):
+        return optax.MaskedNode()
+    return jax.ShapeDtypeStruct(groups.shape_of_scales(x.shape), jnp.uint16)

@@ -1,0 +1,1 @@
+"""Exact fp32 weights behind half parameters."""

@@ -1,0 +1,96 @@
+"""The state of `with_master_weights`, and the weights that it holds."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from mpjax._dtypes import FLOAT32, PyTree, is_array, widen
+from mpjax._scaling import trees
+from mpjax._scaling.master import remainders
+from mpjax._scaling.state import refuse_restored_dict
+from mpjax._scaling.trees import Names
+
+
+class MasterWeightsState(NamedTuple):
+    """Checkpoints hold these fields by name, so they are a stored format."""
+
+    remainders: optax.Params  # with an `optax.MaskedNode` for each parameter that is not half
+    inner_state: optax.OptState
+
+    def with_weights(self, weights: optax.Params) -> tuple[optax.Params, "MasterWeightsState"]:
+        """Returns the parameters and the state that together hold these fp32 weights exactly."""
+
+        def split(remainder: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+            half = remainders.half_of(remainder)
+            rounded, remainder = remainders.split(jnp.asarray(weight, FLOAT32), half)
+            return rounded.astype(half), remainder
+
+        params, new = map_remainders(split, self.remainders, weights)
+        return params, self._replace(remainders=new)
+
+
+def map_remainders(
+    fn: Callable[..., tuple[jax.Array, jax.Array]], held: PyTree, tree: PyTree, *rest: PyTree
+) -> tuple[PyTree, PyTree]:
+    """A new `tree` and new remainders. `fn` makes the leaves that have a remainder."""
+    leaves, structure = trees.flatten(held, trees.is_absent)
+    pairs = [
+        fn(remainder, x, *others) if is_array(remainder) and x is not None else (x, remainder)
+        for remainder, x, *others in zip(
+            leaves, *map(structure.flatten_up_to, (tree, *rest)), strict=True
+        )
+    ]
+    return structure.unflatten(x for x, _ in pairs), structure.unflatten(x for _, x in pairs)
+
+
+def is_master(node: object) -> bool:
+    return isinstance(node, MasterWeightsState)
+
+
+def masters_in(state: PyTree) -> Iterator[MasterWeightsState]:
+    return filter(is_master, jax.tree.leaves(state, is_master))
+
+
+def remainders_in(state: PyTree) -> dict[Names, jax.Array]:
+    """By the path of each parameter. `optax.partition` may give several wrappers a part each."""
+    return {k: x for each in masters_in(state) for k, x in trees.by_names(each.remainders).items()}
+
+
+def master_weights(state: object, params: PyTree) -> PyTree:
+    """Returns the exact fp32 weights behind half parameters, in the structure of `params`.
+
+    Args:
+      state: anything that holds the state of `with_master_weights`: the optax state, a
+        `TrainState` or an `nnx.Optimizer`.
+      params: the parameters that belong to that state, or the NNX or Equinox model that has them.
+
+    >>> params = jnp.ones(2, jnp.bfloat16)
+    >>> state = mpjax.with_master_weights(optax.sgd(0.1)).init(params)
+    >>> master_weights(state, params)
+    Array([1., 1.], dtype=float32)
+    """
+    held = getattr(state, "opt_state", state)
+    counts = [len(jax.tree.leaves(each.remainders)) for each in masters_in(held)]
+    if not counts:
+        refuse_restored_dict(held, "with_master_weights", "remainders")
+        raise ValueError(
+            f"`state` ({type(state).__name__}) holds no state of with_master_weights. Pass the "
+            "state of an optimizer that it wraps, and then the parameters."
+        )
+    found, given = remainders_in(held), trees.by_names(params)
+    if len(found) < sum(counts):
+        raise ValueError("`state` holds several optimizers' master weights. Pass the state of one.")
+    for names, remainder in found.items():
+        if getattr(given.get(names), "shape", None) != remainder.shape:
+            raise ValueError(
+                f"`params` has no array of shape {remainder.shape} at {'/'.join(names)!r}, as the "
+                "optimizer's state has. Pass the tree that was given to tx.init."
+            )
+
+    def weight(names: Names, leaf: jax.Array) -> jax.Array:
+        return remainders.join(leaf, found[names]) if names in found else widen(leaf)
+
+    return trees.map_with_names(weight, params)
