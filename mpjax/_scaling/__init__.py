@@ -1,1 +1,1 @@
-"""Loss scaling as an optax transformation. Knows nothing of the engine."""
+"""The optax wrappers: loss scaling, master weights and compact state. None knows the engine."""

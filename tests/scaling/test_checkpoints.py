@@ -4,26 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
+from support.checkpoints import through_msgpack, through_orbax
 from support.helpers import assert_identical
 from support.training import X, Y, new_state, train_step
 
 import mpjax
 
 BATCHES = [X, X + jnp.inf, -X, X, 2 * X]
-
-
-def through_orbax(saved, target, directory):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(directory / "state", saved)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(directory / "state", target)
-
-
-def through_msgpack(saved, target, _directory):
-    return serialization.from_bytes(target, serialization.to_bytes(saved))
 
 
 @pytest.mark.parametrize("round_trip", [through_orbax, through_msgpack])

@@ -77,7 +77,7 @@ def encode(x: Array, form: Format, scales: Array, step: Array) -> Array:
     noise = (_noise(form, x.shape, step) >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
     level = jnp.minimum((place - base + noise) >> shift, 2**form.bits - 1)
     if form is POSITIVE:
-        return jnp.maximum(level, magnitude > 0).astype(form.dtype)
+        return jnp.maximum(level, (magnitude > 0).astype(level.dtype)).astype(form.dtype)
     return jnp.where(x < 0, -level, level).astype(form.dtype)
 
 
@@ -99,7 +99,7 @@ def _scales(form: Format, largest: Array, smallest: Array) -> Array:
         for n in range(1, form.most_depth)
     )
     exponent = jnp.maximum(largest + 2 - (1 << depth), 1)
-    return (depth << 8 | exponent).astype(jnp.uint16)
+    return depth << 8 | exponent
 
 
 def _unpacked(form: Format, scales: Array) -> tuple[Array, Array]:
@@ -112,9 +112,8 @@ def _noise(form: Format, shape: tuple[int, ...], step: Array) -> Array:
     """Uniform 32 bits. They depend on the place and the step alone, so replicas round alike."""
     index = jnp.zeros((), jnp.uint32)
     for axis, length in enumerate(shape):
-        along = jnp.arange(length, dtype=jnp.uint32) * jnp.uint32(
-            math.prod(shape[axis + 1 :]) % 2**32
-        )
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        along = jnp.arange(length, dtype=jnp.uint32) * stride
         index = index + lax.expand_dims(along, [n for n in range(len(shape)) if n != axis])
     turn = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
     # A variance decays by a small part of a level in a step. Evenly spread noise drops it by a

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from mpjax._dtypes import FLOAT32, HALF, PyTree
+from mpjax._dtypes import BFLOAT16, FLOAT32, PyTree
 from mpjax._scaling import trees
 from mpjax._scaling.compact import codes, groups
 from mpjax._scaling.compact.groups import Groups
 
 LEAST_SIZE = 4096
+# The dtype of the scales tells that of the moment, as a `cond` around `mu_dtype` needs it back.
+_SCALES = {FLOAT32: jnp.dtype(jnp.uint16), BFLOAT16: jnp.dtype(jnp.int16)}
+_MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 
 
 class Fields(NamedTuple):
@@ -92,27 +95,31 @@ def moments_in(state: PyTree) -> Iterator[Moment]:
 
 
 def layout_of(node: PyTree) -> PyTree:
-    """With the shapes of the scales. It decides which arrays have codes, and where their groups are."""
-    names = _FIELDS[type(node)].names
-    first, *others = (jax.tree.map(_new_scales, getattr(node, name)) for name in names)
-    if any(jax.tree.flatten(each) != jax.tree.flatten(first) for each in others):
+    """With the shapes of the scales, which say what has codes and where its groups are."""
+    fields = _FIELDS[type(node)]
+    layouts = [jax.tree.map(_new_scales, each) for each in fields.of(node)]
+    shapes = [jax.tree.flatten(jax.tree.map(lambda x: x.shape, each)) for each in layouts]
+    if any(each != shapes[0] for each in shapes):
         return node  # some other optimizer has borrowed the type
-    return node._replace(**dict.fromkeys(names, Moment(None, first)))
+    return fields.replace(node, [Moment(None, each) for each in layouts])
 
 
 def scales_of(node: PyTree, layout: PyTree) -> PyTree:
     """With new scales, and no codes. A shard's own shapes could not tell their layout."""
     fields = _FIELDS[type(node)]
-    if not _is_moment(old := getattr(layout, fields.names[0])):
+    if not _is_moment((held := fields.of(layout))[0]):
         return node
+    count = len(held)
 
-    def of_parameter(like: Array, *arrays: Array) -> list[Array]:
-        if isinstance(like, optax.MaskedNode):
-            return [like] * len(arrays)
-        where = Groups.of(arrays[0].shape, like.shape)
-        return codes.scales_of(fields.scaled(operator.mul, arrays), fields.formats, where)
+    def of_parameter(*arrays: Array) -> Sequence[Array]:
+        old, values = arrays[:count], arrays[count:]
+        if isinstance(old[0], optax.MaskedNode):
+            return old
+        where = Groups.of(values[0].shape, old[0].shape)
+        new = codes.scales_of(fields.scaled(operator.mul, values), fields.formats, where)
+        return [x.astype(like.dtype) for x, like in zip(new, old, strict=True)]
 
-    found = _map_to_trees(of_parameter, len(fields.names), old.scales, *fields.of(node))
+    found = _map_to_trees(of_parameter, count, *(x.scales for x in held), *fields.of(node))
     return fields.replace(node, [Moment(None, each) for each in found])
 
 
@@ -133,7 +140,6 @@ def compact(step: Array, node: PyTree, with_scales: PyTree) -> PyTree:
 
 
 def expand(node: PyTree) -> PyTree:
-    """With its moments in fp32."""
     fields = _FIELDS[type(node)]
     if not _is_moment((held := fields.of(node))[0]):
         return node
@@ -142,7 +148,8 @@ def expand(node: PyTree) -> PyTree:
     def of_parameter(*arrays: Array) -> Sequence[Array]:
         if isinstance(arrays[0], optax.MaskedNode):
             return arrays[count:]
-        return fields.scaled(operator.truediv, list(map(codes.decode, arrays[count:], arrays)))
+        values = fields.scaled(operator.truediv, list(map(codes.decode, arrays[count:], arrays)))
+        return [x.astype(_MOMENTS[like.dtype]) for x, like in zip(values, arrays, strict=False)]
 
     found = _map_to_trees(of_parameter, count, *(x.scales for x in held), *(x.codes for x in held))
     return fields.replace(node, found)
@@ -175,6 +182,6 @@ def _inverse_root(variance: Array) -> Array:
 
 
 def _new_scales(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:
-    if jnp.size(x) < LEAST_SIZE or x.dtype not in (FLOAT32, *HALF):
+    if jnp.size(x) < LEAST_SIZE or x.dtype not in _SCALES:
         return optax.MaskedNode()
-    return jax.ShapeDtypeStruct(groups.shape_of_scales(x.shape), jnp.uint16)
+    return jax.ShapeDtypeStruct(groups.shape_of_scales(x.shape), _SCALES[x.dtype])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import HALF, PyTree, cast
+from mpjax._dtypes import PyTree
 from mpjax._scaling import trees
 from mpjax._scaling.compact import moments
 from mpjax._scaling.inner import adapted, require_optimizer
@@ -24,7 +24,7 @@ class CompactState(NamedTuple):
     inner_state: optax.OptState  # with codes and scales in the field of each moment
 
     def expanded(self) -> optax.OptState:
-        """Returns the state of the wrapped optimizer, with its moments in fp32."""
+        """Returns the state of the wrapped optimizer, with its moments as plain arrays."""
         return moments.map_known(moments.expand, self.inner_state)
 
     def with_inner_state(self, inner_state: optax.OptState) -> "CompactState":
@@ -91,33 +91,24 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
                 f"{type(state).__name__}. To go on from a state made without the wrapper, use "
                 "tx.init(params).with_inner_state(state)."
             )
-        # With `mu_dtype`, a `cond` inside `tx` needs the moments in the dtypes that they began in.
-        fresh = jax.eval_shape(inner.init, updates if params is None else params)
-
-        def expanded(held: optax.OptState) -> optax.OptState:
-            return moments.map_known(
-                lambda x, like: _in_dtypes_of(moments.expand(x), like), held, fresh
-            )
 
         def step(old: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
             return inner.update(updates, old, params, **extra_args)
 
         # A code needs its group's scale, so two kernels read the new moments. XLA would write them
-        # out in fp32 in between. If it cannot tell that two runs are equal, each kernel has its own.
-        old = expanded(state.inner_state)
-        (result, new), again = _repeatable(step, old)
+        # out in fp32 in between. If it cannot tell that two runs are equal, each kernel has one.
+        (result, new), again = _repeatable(step, state.expanded())
         scales = state._scales_of(new)
         if again:
-            result, new = again(
-                expanded(moments.map_known(moments.after, state.inner_state, scales))
-            )
+            held = moments.map_known(moments.after, state.inner_state, scales)
+            result, new = again(moments.map_known(moments.expand, held))
         return result, state._replace(roundings=state.roundings + 1)._holding(new, scales)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None]:
-    """`fn(argument)`, and what runs it again without tracing, unless it is eager or has an effect."""
+    """`fn(argument)`, and a way to run its trace again, unless it is eager or has an effect."""
     if jax_internals.is_eager():
         return fn(argument), None
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(argument)
@@ -127,10 +118,6 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run(argument), None if jaxpr.effects else run
-
-
-def _in_dtypes_of(node: PyTree, like: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, y: cast(x, y.dtype) if y.dtype in HALF else x, node, like)
 
 
 def _is_scaler(node: object) -> bool:

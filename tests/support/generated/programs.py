@@ -92,7 +92,8 @@ class Program:
         # Under `params=keep`, half inputs would make all the model's own arithmetic half.
         is_kept = "params=keep" in self.options
         self.half_inputs = not is_kept and rng.random() < (0.7 if self.memory else 0.15)
-        self.half_weights = is_kept or rng.random() < 0.1
+        is_stacked = any(step is steps.stacked_scan for step in chosen)
+        self.half_weights = is_kept or rng.random() < (0.5 if is_stacked else 0.1)
         self.logs = collections.defaultdict(list)
 
     @classmethod
