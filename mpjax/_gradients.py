@@ -98,7 +98,7 @@ def value_and_grad(
                 widening.Widened(
                     variable.value,
                     dtypes[variable.path],
-                    has_masters and dtypes[variable.path] == BFLOAT16,
+                    set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])

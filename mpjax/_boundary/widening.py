@@ -103,7 +103,7 @@ class Widened(NamedTuple):
 
     value: jax.Array
     stored: DType
-    has_rounded_gradient: bool
+    rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
@@ -177,9 +177,10 @@ def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
     return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
-def with_rounded_gradients() -> set[int]:
-    """The ids of those whose gradients it rounds to bf16."""
-    return {key for key, each in _widened_by_grad.get({}).items() if each.has_rounded_gradient}
+def with_rounded_gradients() -> dict[int, set[object]]:
+    """By their ids, those whose gradients it rounds to bf16."""
+    found = _widened_by_grad.get({}).items()
+    return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
 
 
 def of_state(leaf: object, widens: bool, owner: object) -> PyTree:

@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import TypeVar
 
 import jax
@@ -26,6 +27,11 @@ _cache: walk.Cache = weakref.WeakKeyDictionary()
 _told_of: set[devices.Device] = set()
 _CONVERTING = "attention", "float8", "loss", "matmuls"
 _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
+_ROUNDED_TWICE = (
+    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
+    "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
+    "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
+)
 _UNFUSED = "The call runs as it does without attention=fused."
 
 
@@ -33,14 +39,15 @@ def run(
     call: Callable[[], T],
     *,
     context: walk.Context = contextlib.nullcontext,
-    widened_by_grad: Collection[int] = (),
+    widened_by_grad: Mapping[int, set[object]] = MappingProxyType({}),
 ) -> T:
     """Returns `call()`, with every region that it marks converted.
 
     Args:
       call: runs the model. Any array it makes and does not return is lost.
       context: entered around `call`, and again around derivative rules that JAX traces later.
-      widened_by_grad: the ids of arrays that were bf16, and whose gradients will be again.
+      widened_by_grad: by their ids, the arrays that were bf16 and whose gradients will be again.
+        Each has a set, to which a call adds itself if it rounds its own part of that gradient.
     """
 
     @contextlib.contextmanager
@@ -63,6 +70,10 @@ def run(
     place = Place(region, is_eager=is_eager, widened_by_grad=widened)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [*_shortfalls(notes), *_float8_shortfalls(notes)]
+    taken = (int(key) for n in notes if n.name == "stacks" and not n.reason for key in n.details)
+    for calls in (widened_by_grad[key] for key in taken):
+        calls.add(call)
+        messages += [_ROUNDED_TWICE] if len(calls) == 2 and _ROUNDED_TWICE not in messages else []
     origins = (region.of(eqn).origin for eqn in jax_internals.body_of(traced.jaxpr).eqns)
     if (of_loss := list(_loss_shortfalls(notes))) and regions.Origin.INITIALIZER not in origins:
         messages += of_loss  # a model that is being initialised has no loss yet

@@ -10,7 +10,7 @@ import optax
 from mpjax._dtypes import PyTree, cast, is_half, widen
 from mpjax._scaling import trees
 from mpjax._scaling.good_steps import is_float0
-from mpjax._scaling.master.state import is_master, masters_in, remainders_in
+from mpjax._scaling.master.state import is_master, masters_in, refuse_later_changes, remainders_in
 
 
 def require_optimizer(tx: object, wrapper: str) -> None:
@@ -41,6 +41,7 @@ def adapted(tx: optax.GradientTransformation) -> optax.GradientTransformationExt
     def around_masters(params: PyTree) -> PyTree:
         states = tx.init(params), tx.init(_widened(params))
         state = jax.tree.map(lambda a, b: a if is_master(a) else b, *states, is_leaf=is_master)
+        refuse_later_changes(state)
         return trees.sharded_like(params, state)
 
     def update(

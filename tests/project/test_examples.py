@@ -197,6 +197,16 @@ def test_finetune_fused_loss():
 
 
 @pytest.mark.pretrained
+def test_finetune_master_weights():
+    output = run("finetune_master_weights.py", "--steps", 12)
+    exact, plain, ours = (
+        figure(f"{n}, mean loss of the last third:", output)
+        for n in ("float32", "plain bf16", "mpjax")
+    )
+    assert abs(ours - exact) < abs(plain - exact) / 2
+
+
+@pytest.mark.pretrained
 def test_generate_t5():
     exact, bf16, fp16 = re.findall(r"\(matmuls: (.*)\)\n((?: .*\n){3})", run("generate_t5.py"))
     assert "Das Haus" in exact[1] and exact[1] == bf16[1] == fp16[1]

@@ -213,6 +213,12 @@ def test_the_state_shards_as_its_parameter_and_nothing_is_sent(shape, spec, kind
     assert relative_error(found[0], expected[0]) < 0.01
 
 
+@pytest.mark.parametrize(("length", "shards"), [(768, 6), (768, 16), (4096, 128), (1000, 8)])
+def test_the_scales_divide_as_their_axis_does(length, shards):
+    state = jax.eval_shape(COMPACT_ADAM.init, jnp.zeros((64, length)))
+    assert state.inner_state[0].mu.scales.shape[1] % shards == 0
+
+
 @pytest.mark.cpu_only("it needs four devices")
 def test_under_shard_map_replicas_stay_identical():
     mesh, spec = make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2), P(None, "model")

@@ -127,7 +127,7 @@ def test_a_parameter_may_be_pruned_or_infinite():
 def test_a_parameter_that_was_widened_by_its_update_warns_and_trains_on():
     tx, params = with_master_weights(optax.sgd(2.0**-10)), jnp.ones(2, jnp.bfloat16)
     updates, state = tx.update(jnp.ones(2), tx.init(params), params)
-    with pytest.warns(UserWarning, match="Use optax.apply_updates"):
+    with pytest.warns(UserWarning, match=r"Use optax\.apply_updates"):
         later, state = tx.update(jnp.ones(2), state, params + updates)
     assert mpjax.master_weights(state, params + updates + later).tolist() == [1 - 2.0**-9] * 2
 
@@ -147,8 +147,11 @@ def test_mistakes_name_their_repair():
         tx.update(params, state._asdict(), params)
     with pytest.raises(ValueError, match="holds no state of with_master_weights"):
         mpjax.master_weights(params, state)
-    with pytest.raises(ValueError, match="no array of shape .* at 'kernel'"):
+    with pytest.raises(ValueError, match=r"no array of shape .* at 'kernel'"):
         mpjax.master_weights(state, {"params": params})
+    for outer in (optax.chain(tx, optax.scale(0.5)), optax.contrib.schedule_free(tx, 1e-3)):
+        with pytest.raises(ValueError, match="Wrap the whole optimizer"):
+            with_loss_scaling(outer).init(params)
     with pytest.raises(ValueError, match="several optimizers"):
         mpjax.master_weights((state, state), params)
 
@@ -203,6 +206,20 @@ def test_a_stack_that_has_another_reader_is_still_rounded_once():
     gradient = jax.jit(jax.grad(mpjax.autocast(penalised, "mixed_bfloat16")))
     expected = optax.tree.cast_like(gradient(widened(stacked())), stacked())
     assert_identical(gradient(stacked()), expected)
+
+
+def test_two_calls_of_a_stack_warn_and_the_repair_rounds_once():
+    def difference(params):
+        model = mpjax.autocast(layers, "mixed_bfloat16")
+        return model(params, jnp.arange(7) % 5) - model(params, jnp.arange(8) % 5)
+
+    params, plain = stacked(), with_loss_scaling(ADAM).init(0.0)
+    state = with_loss_scaling(with_master_weights(ADAM)).init(params)
+    with pytest.warns(UserWarning, match="calls twice"):
+        jax.eval_shape(mpjax.grad(difference, state), params)
+    repaired = mpjax.autocast(difference, "mixed_bfloat16")
+    exact, rounded = (jax.jit(mpjax.grad(repaired, s))(params)["layers"] for s in (plain, state))
+    assert_identical(rounded, optax.tree.cast(exact, jnp.bfloat16))
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -90,6 +90,32 @@ def test_linen_boxes_give_every_array_its_parameters_spec():
     assert [each["kernel"] for each in found] == [jax.P(None, "a")] * 3
 
 
+def test_a_running_nnx_job_with_a_shared_parameter_moves_in_and_out():
+    def tied():
+        model = nnx.Sequential(*(nnx.Linear(64, 64, rngs=nnx.Rngs(n)) for n in range(2)))
+        model.layers[1].kernel = model.layers[0].kernel
+        return model
+
+    wide, half = tied(), mpjax.with_policy(tied(), POLICY)
+    plain = nnx.Optimizer(wide, ADAM, wrt=nnx.Param)
+    plain.update(wide, nnx.grad(lambda model: loss(model(X)))(wide))
+    small = nnx.Optimizer(
+        half, mpjax.with_master_weights(mpjax.with_compact_state(ADAM)), wrt=nnx.Param
+    )
+
+    params, state = small.opt_state.with_weights(nnx.state(wide, nnx.Param))
+    nnx.update(half, params)
+    small.opt_state = state._replace(
+        inner_state=state.inner_state.with_inner_state(plain.opt_state)
+    )
+
+    assert_identical(jax.tree.leaves(mpjax.master_weights(small, half)), jax.tree.leaves(wide))
+    moments = jax.tree.leaves(small.opt_state.inner_state.expanded()[0].mu)
+    assert 0 < relative_error(moments, jax.tree.leaves(plain.opt_state[0].mu)) < 0.05
+    small.update(half, nnx.grad(lambda model: loss(model(X)))(half))
+    assert small.opt_state.inner_state.inner_state[0].count[...] == 2
+
+
 def stored_run():
     """The file has this after three steps, with the fp32 values. Never write it again: migrate."""
     params = {

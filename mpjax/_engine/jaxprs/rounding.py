@@ -48,17 +48,21 @@ def may_cross_in(graph: Graph, call: JaxprEqn, port: Port, half: DType) -> bool:
 
 def half_behind(graph: Graph, atom: Atom) -> DType | None:
     """The dtype of the array that it is a widened copy of, if no other cotangent goes there too."""
-    while equations.is_float32(atom) and len(graph.readers(atom)) == 1:
-        if atom in graph.place.widened_by_grad:
-            return BFLOAT16
-        if (eqn := graph.producer(atom)) is None:
-            break
-        if equations.is_widening(eqn):
-            return equations.dtype(eqn.invars[0])
+    atom = first_copy(graph, atom)
+    if not equations.is_float32(atom) or len(graph.readers(atom)) != 1:
+        return None
+    if (eqn := graph.producer(atom)) and equations.is_widening(eqn):
+        return equations.dtype(eqn.invars[0])
+    return BFLOAT16 if isinstance(atom, Var) and atom in graph.place.widened_by_grad else None
+
+
+def first_copy(graph: Graph, atom: Atom) -> Atom:
+    """What it is a rearrangement of, back to a value that has other readers."""
+    while len(graph.readers(atom)) == 1 and (eqn := graph.producer(atom)):
         if eqn.primitive.name not in _REARRANGING:
             break
         atom = eqn.invars[0]
-    return None
+    return atom
 
 
 def _is_safe(port: Port, region: Region, half: DType) -> bool:

@@ -66,9 +66,11 @@ def constants(eqn: JaxprEqn) -> int:
     return len(eqn.invars) if eqn.primitive.name == "while" else 0
 
 
-def narrow(edit: Editor, eqn: JaxprEqn, operands: Halves, results: Halves) -> None:
+def narrow(
+    edit: Editor, eqn: JaxprEqn, operands: Halves, results: Halves, details: tuple[str, ...] = ()
+) -> None:
     """Makes these operands and results of a call half, and casts them on both sides."""
-    new = edit.replace(eqn)
+    new = edit.replace(eqn, details=details)
     inputs = [new.copy(x, operands[n]) if n in operands else x for n, x in enumerate(eqn.invars)]
     outputs = [new.like(x, results[n]) if n in results else x for n, x in enumerate(eqn.outvars)]
     narrowed = calls.map_bodies(eqn, lambda body: _with_casts(eqn, body, operands, results))

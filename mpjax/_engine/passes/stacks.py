@@ -7,9 +7,13 @@ Neither the stack nor its gradient then exists in fp32. Each element of that gra
 the turn that makes it, which gives what rounding them all afterwards gave.
 """
 
+from collections.abc import Iterable
+
+from jax.extend.core import JaxprEqn
+
 from mpjax._compat import jax_internals
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import kinds, rounding
+from mpjax._engine.jaxprs import equations, kinds, rounding
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.passes import boundaries
@@ -29,4 +33,10 @@ def run(graph: Graph, edit: Editor) -> None:
             if n >= first and (half := rounding.half_behind(graph, atom))
         }
         if halves and graph.region(eqn).origin is not None:
-            boundaries.narrow(edit, eqn, halves, {})
+            boundaries.narrow(edit, eqn, halves, {}, _taken_from_grad(graph, eqn, halves))
+
+
+def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tuple[str, ...]:
+    """The ids of the arrays whose rounding is done here for `mpjax.grad`."""
+    firsts = equations.variables(rounding.first_copy(graph, eqn.invars[n]) for n in places)
+    return tuple(str(id(graph.consts[x])) for x in firsts if x in graph.place.widened_by_grad)

@@ -15,15 +15,15 @@ from jax import Array, lax
 Shape: TypeAlias = tuple[int, ...]
 
 _SIZE = 32
-# Each a number of shards that the scales should allow, and the shortest block that is worth it.
-_BLOCKS = (64, 24), (32, 24), (16, 24), (8, 4), (4, 4), (2, 4)
+# Numbers of shards that the scales might allow, best first, each with its shortest block.
+_BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
 
 
 def shape_of_scales(shape: Shape) -> Shape:
     """The last axis has the neighbours in memory, so it is taken if it is long enough."""
     axis = max(range(len(shape)), key=lambda n: (min(shape[n], 8 * _SIZE), n))
     length = shape[axis]
-    blocks = next((n for n, least in _BLOCKS if length % n == 0 and length >= n * least), 1)
+    blocks = next((n for n, least in _BLOCKS.items() if length % n == 0 and length >= n * least), 1)
     return (*shape[:axis], blocks * math.ceil(length / blocks / _SIZE), *shape[axis + 1 :])
 
 

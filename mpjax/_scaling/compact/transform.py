@@ -59,7 +59,10 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         layout = CompactState(
             jnp.zeros((), jnp.uint32), moments.map_known(moments.layout_of, plain)
         )
-        return layout.with_inner_state(plain)
+        # XLA would work out the scales of zeros while it compiles, and that takes minutes.
+        is_true = jax.lax.optimization_barrier(True)
+        hide = functools.partial(jax.tree.map, lambda x: jnp.where(is_true, x, jnp.ones_like(x)))
+        return layout.with_inner_state(moments.map_known(hide, plain))
 
     def init(params: optax.Params) -> CompactState:
         state = make(params)

@@ -35,6 +35,6 @@ def join(parameter: Array, remainder: Array) -> Array:
     """A parameter that is zero or not finite has been set so, and its old remainder is void."""
     wide = jnp.asarray(parameter).astype(FLOAT32)
     if remainder.dtype == FLOAT32:
-        return wide + remainder
+        return wide + remainder  # where a zero may be a weight that has underflowed
     weight = (wide.view(jnp.int32) + remainder.astype(jnp.int32)).view(FLOAT32)
     return jnp.where((wide != 0) & jnp.isfinite(wide), weight, wide)

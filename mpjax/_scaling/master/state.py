@@ -13,6 +13,8 @@ from mpjax._scaling.master import remainders
 from mpjax._scaling.state import refuse_restored_dict
 from mpjax._scaling.trees import Names
 
+_WITH_OWN_WEIGHTS = optax.LookaheadState, optax.contrib.ScheduleFreeState
+
 
 class MasterWeightsState(NamedTuple):
     """Checkpoints hold these fields by name, so they are a stored format."""
@@ -22,14 +24,31 @@ class MasterWeightsState(NamedTuple):
 
     def with_weights(self, weights: optax.Params) -> tuple[optax.Params, "MasterWeightsState"]:
         """Returns the parameters and the state that together hold these fp32 weights exactly."""
+        held, given = trees.by_names(self.remainders), trees.by_names(weights)
+        _require_all(held, given)
+        parts = {
+            names: remainders.split(jnp.asarray(given[names], FLOAT32), remainders.half_of(x))
+            for names, x in held.items()
+        }
+        halves = {k: parts[k][0].astype(remainders.half_of(x)) for k, x in held.items()}
+        new = trees.map_with_names(lambda names, _: parts[names][1], self.remainders)
+        return _with_leaves(weights, halves), self._replace(remainders=new)
 
-        def split(remainder: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-            half = remainders.half_of(remainder)
-            rounded, remainder = remainders.split(jnp.asarray(weight, FLOAT32), half)
-            return rounded.astype(half), remainder
 
-        params, new = map_remainders(split, self.remainders, weights)
-        return params, self._replace(remainders=new)
+def _require_all(held: dict[Names, jax.Array], given: dict[Names, PyTree]) -> None:
+    for names, remainder in held.items():
+        if getattr(given.get(names), "shape", None) != remainder.shape:
+            raise ValueError(
+                f"The parameters have no array of shape {remainder.shape} at {'/'.join(names)!r}, "
+                "as the optimizer's state has. Pass the tree that was given to tx.init."
+            )
+
+
+def _with_leaves(tree: PyTree, new: dict[Names, jax.Array]) -> PyTree:
+    """A model may hold a parameter at several paths, of which its state has one."""
+    given = trees.by_names(tree)
+    shared = {id(given[names]): x for names, x in new.items()}
+    return trees.map_with_names(lambda k, x: new.get(k, shared.get(id(x), x)), tree)
 
 
 def map_remainders(
@@ -52,6 +71,21 @@ def is_master(node: object) -> bool:
 
 def masters_in(state: PyTree) -> Iterator[MasterWeightsState]:
     return filter(is_master, jax.tree.leaves(state, is_master))
+
+
+def refuse_later_changes(state: PyTree) -> None:
+    """Its updates lead from one rounded weight to the next, and mean nothing once changed."""
+
+    def is_suspect(node: object) -> bool:
+        if type(node) is tuple:  # the state of a chain
+            return any(any(masters_in(each)) for each in node[:-1])
+        return isinstance(node, _WITH_OWN_WEIGHTS) and any(masters_in(node))
+
+    if any(map(is_suspect, jax.tree.leaves(state, is_suspect))):
+        raise ValueError(
+            "Another transformation may change the updates of with_master_weights, which would "
+            "spoil the weights. Wrap the whole optimizer: with_master_weights(optax.chain(...))."
+        )
 
 
 def remainders_in(state: PyTree) -> dict[Names, jax.Array]:
@@ -83,14 +117,6 @@ def master_weights(state: object, params: PyTree) -> PyTree:
     found, given = remainders_in(held), trees.by_names(params)
     if len(found) < sum(counts):
         raise ValueError("`state` holds several optimizers' master weights. Pass the state of one.")
-    for names, remainder in found.items():
-        if getattr(given.get(names), "shape", None) != remainder.shape:
-            raise ValueError(
-                f"`params` has no array of shape {remainder.shape} at {'/'.join(names)!r}, as the "
-                "optimizer's state has. Pass the tree that was given to tx.init."
-            )
-
-    def weight(names: Names, leaf: jax.Array) -> jax.Array:
-        return remainders.join(leaf, found[names]) if names in found else widen(leaf)
-
-    return trees.map_with_names(weight, params)
+    _require_all(found, given)
+    weights = {names: remainders.join(given[names], x) for names, x in found.items()}
+    return jax.tree.map(widen, _with_leaves(params, weights))
