@@ -12,7 +12,7 @@ import text
 import transformers
 
 import mpjax
-from mpjax._engine.jaxprs import float8_layers
+from mpjax._engine.primitives.formats import float8
 
 NAME, WINDOWS, LENGTH = "openai-community/gpt2", 16, 512
 
@@ -24,7 +24,7 @@ def loss(params, model, window):
 
 
 def main():
-    float8_layers.LEAST_WIDTH = 0
+    float8.LEAST_WIDTH = 0
     config = transformers.AutoConfig.from_pretrained(NAME)
     gpt2 = transformers.FlaxGPT2LMHeadModel(config, _do_init=False)
     tensors = {f"transformer.{name}": each for name, each in pretrained.tensors(NAME).items()}

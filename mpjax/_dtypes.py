@@ -12,7 +12,6 @@ PyTree: TypeAlias = Any
 
 BFLOAT16, FLOAT16 = HALF = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOAT32 = jnp.dtype(jnp.float32)
-E4M3, E5M2 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 _FLOATS = (*HALF, FLOAT32, jnp.dtype(jnp.float64))
 
 
@@ -27,6 +26,12 @@ def is_float(value: PyTree) -> bool:
 
 def is_half(value: PyTree) -> bool:
     return is_array(value) and value.dtype in HALF
+
+
+def spacing(dtype: DType) -> float:
+    """Between its largest numbers, relative to their size."""
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    return 1 / int(jnp.iinfo(dtype).max) if is_integer else float(jnp.finfo(dtype).eps)
 
 
 def cast(value: PyTree, dtype: DTypeLike) -> PyTree:

@@ -21,6 +21,8 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full"), jnp.float32),
     **dict.fromkeys(("f64", "fp64", "float64"), jnp.float64),
 }
+# The formats below half, with their other spellings. Each has a file in the engine's `formats`.
+FORMATS = {"float8": ("fp8", "f8")}
 _OPTIONS = {"activations": "half", "attention": "fused", "loss": "fused", "passes": "minimal"}
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
@@ -28,12 +30,12 @@ _KEYS = {
 }
 _SPECIAL_DTYPES = {
     "params": {"keep": "keep"},
-    "compute": {"float8": "float8", "fp8": "float8", "f8": "float8"},
+    "compute": {each: name for name, others in FORMATS.items() for each in (name, *others)},
     "output": {"keep": "keep"},
 }
-_MIXED = {"mixed_bfloat16": "bfloat16", "mixed_float16": "float16", "mixed_float8": "float8"}
+MIXED = {f"mixed_{name}": name for name in ("bfloat16", "float16", *FORMATS)}
 _SPELLINGS = (
-    "Valid policies: 'mixed_bfloat16', 'mixed_float16', 'mixed_float8', 'float32', "
+    f"Valid policies: {', '.join(map(repr, MIXED))}, 'float32', "
     "'params=float32,compute=bfloat16,output=float32', 'mixed_bfloat16,activations=half', "
     "or a jmp.Policy."
 )
@@ -45,7 +47,7 @@ class PolicyWithOptions(jmp.Policy):
 
     half_activations: bool = False
     fused_attention: bool = False
-    float8: bool = False  # the compute dtype is then bfloat16, for all that is not fp8
+    format: str | None = None  # of wide layers. The compute dtype is then bfloat16
     minimal_passes: bool = False
     fused_loss: bool = False
 
@@ -54,6 +56,11 @@ class PolicyWithOptions(jmp.Policy):
 
     def cast_to_output(self, x: T) -> T:
         return x if self.output_dtype is None else super().cast_to_output(x)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        state = {"format": "float8" if state.get("float8") else None, **state}  # an earlier field
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     def __str__(self) -> str:
         return spelling(self)
@@ -109,7 +116,7 @@ def spelling(policy: jmp.Policy) -> str:
         may_keep = isinstance(policy, PolicyWithOptions) and field != "compute_dtype"
         return "keep" if dtype is None and may_keep else _dtype_name(dtype, field)
 
-    compute = "float8" if options_of(policy).float8 else name("compute_dtype")
+    compute = options_of(policy).format or name("compute_dtype")
     dtypes = f"p={name('param_dtype')},c={compute},o={name('output_dtype')}"
     return ",".join([dtypes, *_options_set(policy)])
 
@@ -142,9 +149,9 @@ def parse(spec: str) -> jmp.Policy:
             f"The policy {spec!r} keeps the parameters' dtypes, so it needs a compute dtype: "
             f"write 'params=keep,compute=bfloat16'. {_SPELLINGS}"
         )
-    is_float8 = compute == "float8"
-    output = chosen.get("output", "float32" if is_float8 else compute)
-    names = chosen["params"], "bfloat16" if is_float8 else compute, output
+    format = compute if compute in FORMATS else None
+    output = chosen.get("output", "float32" if format else compute)
+    names = chosen["params"], "bfloat16" if format else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
     wanted = [f"{key}={chosen[key]}" for key in _OPTIONS if key in chosen and key != "passes"]
     if wanted and "passes" in chosen:
@@ -152,15 +159,15 @@ def parse(spec: str) -> jmp.Policy:
             f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
             "switches every optimisation off. Leave one of them out."
         )
-    options = "activations" in chosen, "attention" in chosen, is_float8, "passes" in chosen
+    options = "activations" in chosen, "attention" in chosen, format, "passes" in chosen
     if "keep" in names or any(options) or "loss" in chosen:
         return PolicyWithOptions(*dtypes, *options, fused_loss="loss" in chosen)
     return jmp.Policy(*dtypes)
 
 
 def _preset(name: str, spec: str) -> dict[str, str]:
-    if name in _MIXED:
-        return {"params": "float32", "compute": _MIXED[name], "output": "float32"}
+    if name in MIXED:
+        return {"params": "float32", "compute": MIXED[name], "output": "float32"}
     return dict.fromkeys(("params", "compute", "output"), _named(name, spec))
 
 
@@ -198,7 +205,7 @@ def _named(name: str, spec: str) -> str:
     if name != "half" and name not in _DTYPES:
         raise ValueError(
             f"Unknown or unsupported dtype {name!r} in the policy {spec!r}: use bfloat16, "
-            f"float16, float32 or float64, or compute=float8. {_SPELLINGS}"
+            f"float16, float32 or float64, or compute={' or '.join(FORMATS)}. {_SPELLINGS}"
         )
     return jnp.dtype(_DTYPES.get(name) or jmp.half_dtype()).name
 

@@ -10,7 +10,6 @@ from mpjax._audit.comparison import Comparison, Loop
 from mpjax._audit.non_finite import NonFinite
 from mpjax._audit.sites import Cause, Site, Source
 from mpjax._audit.study import Measure, Study, errors_of
-from mpjax._dtypes import E4M3
 from mpjax._text import percent
 
 _FEW = 8  # kinds of place, where like layers count once
@@ -102,7 +101,7 @@ def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
         return f"Give the whole model's with_policy the rules {suggest.moving(group, sites)}."
     if first.cause is Cause.MODEL:
         return "That comes from the model's `dtype` or the policy's output dtype: make it float32."
-    if first.dtype == E4M3:
+    if first.is_quantized:
         return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
     if first.cause is Cause.STORAGE and first.policy.half_activations:
         return "Wrap it in mpjax.full_precision, or leave out activations=half."

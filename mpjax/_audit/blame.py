@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
+from mpjax import _dtypes
 from mpjax._audit import comparison, segments
 from mpjax._audit.comparison import Reference
 from mpjax._audit.program import Run
@@ -39,7 +40,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, sources: Sequence[Source], *, is_gradient: bool) -> "Limits":
-        spacing = max((float(jnp.finfo(source.dtype).eps) for source in sources), default=0.0)
+        spacing = max((_dtypes.spacing(source.dtype) for source in sources), default=0.0)
         spacing = min(spacing, _COARSEST)
         smooth = max(4 * spacing, 0.01)
         if is_gradient:

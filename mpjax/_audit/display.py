@@ -54,6 +54,8 @@ def _head(report: Report) -> list[str]:
         summary += f" {len(report.overflows)} of {len(report.rows)} places overflow."
     elif report.has_values:
         summary += " Nothing overflows."
+    if report.underflows[1]:
+        summary += " {:,} of {:,} quantised values underflow.".format(*report.underflows)
     return [report.verdict, summary]
 
 

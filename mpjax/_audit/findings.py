@@ -44,8 +44,17 @@ def half_share(sites: Sequence[Site]) -> float:
 
 
 def float8_share(sites: Sequence[Site]) -> float:
-    in_float8 = [site for site in sites if site.is_narrow and site.dtype.itemsize == 1]
-    return _flops(in_float8) / (_flops(sites) or 1)
+    return _flops([site for site in sites if _is_float8(site)]) / (_flops(sites) or 1)
+
+
+def underflows(sites: Sequence[Site]) -> tuple[int, int]:
+    """How many quantised values become zero, and how many were not zero before."""
+    operands = [each for site in sites if site.quantizers for each in site.values[1:]]
+    return int(sum(x.underflowing for x in operands)), int(sum(x.nonzero for x in operands))
+
+
+def _is_float8(site: Site) -> bool:
+    return jnp.issubdtype(site.dtype, jnp.floating) and site.dtype.itemsize == 1
 
 
 def _flops(sites: Sequence[Site]) -> int:
@@ -56,7 +65,7 @@ def _row(name: str, sites: list[Site], error_share: float | None) -> Row:
     values = [each for site in sites for each in site.values]
     nonzero = sum(each.nonzero for each in values) or 1
     gradients = [each.largest for site in sites for each in site.gradients if each.nonzero]
-    reasons = (site.why_not_float8 if site.is_narrow else site.reason for site in sites)
+    reasons = (site.why_not_quantized if site.is_narrow else site.reason for site in sites)
     return Row(
         name=name,
         dtype="+".join(dict.fromkeys(site.dtype.name for site in sites)),

@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._audit.interpreter import lock
-from mpjax._dtypes import E4M3, DType
-from mpjax._engine.primitives import scaled
+from mpjax._dtypes import DType
+from mpjax._engine.primitives.scaled import Quantizer
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def summarise(values: jax.Array, dtype: DType) -> jax.Array:
-    """The input of `Magnitudes.add`, for values that are to be stored as `dtype`."""
+def summarise(values: jax.Array, stored: DType | Quantizer) -> jax.Array:
+    """The input of `Magnitudes.add`, for values that are to be stored in that way."""
     sizes = jnp.abs(values).astype(jnp.float32)
     sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
     largest = sizes.max(initial=0)
-    vanishing: float | jax.Array = float(jnp.finfo(dtype).smallest_subnormal) / 2
-    if dtype == E4M3:
-        vanishing *= scaled.power_of_two(scaled.quantize(largest, dtype).exponent)
-    counts = sizes > 0, (sizes > 0) & (sizes <= vanishing)
+    if isinstance(stored, Quantizer):
+        vanishes = stored.rounded(sizes) == 0
+    else:
+        vanishes = sizes <= float(jnp.finfo(stored).smallest_subnormal) / 2
+    counts = sizes > 0, (sizes > 0) & vanishes
     return jnp.stack([
         largest,
         sizes.min(initial=jnp.inf, where=sizes > 0),

@@ -17,16 +17,18 @@ from mpjax._audit.magnitudes import Magnitudes, summarise
 from mpjax._audit.sites import STORED, Site, Source
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import E4M3, FLOAT16, FLOAT32, HALF, DType
+from mpjax._dtypes import FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import calls, equations, matmuls
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import Treatment
-from mpjax._engine.primitives import float8_matmul, half_matmul, scaled
+from mpjax._engine.primitives import formats, half_matmul
 from mpjax._engine.primitives.define import as_stored, define
+from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
+from mpjax._engine.primitives.scaled import Quantizer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Mark:
     rounds_cotangent: bool
     gradients: Magnitudes | None = None  # where to measure that cotangent
     prescale: float = 1.0
+    quantizer: Quantizer | None = None
 
 
 class Probes:
@@ -66,8 +69,8 @@ class Probes:
         stored = sites.stored(graph)
         for eqn in graph.eqns:
             treatment = graph.treatment(eqn)
-            if treatment and (site := self._site(graph, eqn)).is_quantized:
-                _mark_float8_matmul(edit.replace(eqn), eqn, site.source)
+            if treatment and (site := self._site(graph, eqn)).quantizers:
+                _mark_quantized_matmul(edit.replace(eqn), eqn, site)
             elif treatment and site.dtype in HALF:
                 _mark_matmul(edit.replace(eqn), eqn, site, treatment)
             elif eqn in stored:
@@ -105,14 +108,15 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
     _then(new, eqn.replace(invars=operands), mark_p, [], mark=mark, is_cotangent=is_gradient)
 
 
-def _mark_float8_matmul(new: Replacement, eqn: JaxprEqn, source: Source) -> None:
-    """Beside fp8's rounding, that of the bf16 results does not count."""
-    mark = Mark(source, rounds_value=True, rounds_cotangent=False)
+def _mark_quantized_matmul(new: Replacement, eqn: JaxprEqn, site: Site) -> None:
+    """Beside the format's rounding, that of the bf16 results does not count."""
+    of_cotangent, *own = site.quantizers
+    marks = (Mark(site.source, True, False, quantizer=each) for each in own)
     operands: list[Atom] = [
         new.emit(mark_p, [operand], new.like(operand), mark=mark, is_cotangent=False)
-        for operand in eqn.invars
+        for operand, mark in zip(eqn.invars, marks, strict=True)
     ]
-    mark = Mark(source, rounds_value=False, rounds_cotangent=True)
+    mark = Mark(site.source, rounds_value=False, rounds_cotangent=True, quantizer=of_cotangent)
     _then(new, eqn.replace(invars=operands), mark_p, [], mark=mark, is_cotangent=False)
 
 
@@ -136,16 +140,22 @@ def watched(jaxpr: AnyJaxpr) -> Iterator[tuple[Site, int]]:
             yield from ((site, turns * runs) for site, runs in watched(body.jaxpr))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _exact_and_error(
-    matmul: Matmul, half: DType, prescale: float, result: Array, *operands: Array
+    matmul: Matmul,
+    half: DType,
+    prescale: float,
+    format: Format | None,
+    quantizers: tuple[Quantizer, ...],
+    result: Array,
+    *operands: Array,
 ) -> tuple[Array, Array]:
     lhs, rhs, *others = operands
     if lhs.dtype in HALF and rhs.dtype in HALF:  # the model's own half matmul may have overflowed
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
-    if half == E4M3:
-        rounded = float8_matmul.product(matmul, *(scaled.quantize(x, half) for x in (lhs, rhs)))
+    if format and quantizers:
+        rounded = format.product(matmul, quantizers[1](lhs), quantizers[2](rhs))
     else:
         lhs = lhs if prescale == 1 else lhs * prescale
         rounded = half_matmul.bind(matmul, half, lhs, rhs, *others)
@@ -158,13 +168,19 @@ def _exact_and_error(
 
 def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array:
     tensors, error = [result] if site.reason == STORED else list(operands[:2]), jnp.zeros(())
-    if not jnp.issubdtype(site.dtype, jnp.floating):
+    if not (site.quantizers or jnp.issubdtype(site.dtype, jnp.floating)):
         tensors = []
     elif site.matmul is not None:
         exact = result
-        if site.dtype in HALF or site.is_quantized:
+        if site.dtype in HALF or site.quantizers:
             exact, error = _exact_and_error(
-                site.matmul, site.dtype, site.prescale, result, *operands
+                site.matmul,
+                site.dtype,
+                site.prescale,
+                formats.of(site.region.policy),
+                site.quantizers,
+                result,
+                *operands,
             )
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 
@@ -176,7 +192,10 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
             found = math.inf if math.isnan(error) else float(error)
             site.rounding_error = max(site.rounding_error, found)
 
-    dtypes = [FLOAT32 if site.has_wider_result else site.dtype, site.dtype, site.dtype]
+    dtypes = [
+        FLOAT32 if site.has_wider_result else site.dtype,
+        *(site.quantizers[1:] or [site.dtype] * 2),
+    ]
     jax.debug.callback(record, list(map(summarise, tensors, dtypes)), error)
     return result
 

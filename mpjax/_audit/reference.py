@@ -15,13 +15,13 @@ from mpjax._audit.probes import Mark
 from mpjax._audit.sites import Cause, Source
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import E4M3, E5M2, FLOAT32, HALF, DType
+from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import calls, equations, kinds, treatments
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.primitives import scaled
 from mpjax._engine.primitives.define import as_stored, to
+from mpjax._engine.primitives.scaled import Quantizer
 
 _READ_BITS = frozenset({"bitcast_convert_type", "nextafter", "rng_bit_generator"})
 
@@ -38,7 +38,9 @@ class Float32(Interpreter):
     def admit(self, atom: Atom, value: Array) -> Array:
         return lax.convert_element_type(value, FLOAT32) if _is_half(atom) else value
 
-    def rounded(self, value: Array, source: Source, dtype: DType, prescale: float = 1.0) -> Array:
+    def rounded(
+        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
+    ) -> Array:
         self.sources.setdefault(source, len(self.sources))
         return value
 
@@ -65,10 +67,8 @@ class Float32(Interpreter):
             probes.record_gradient(mark, value)
         if not (mark.rounds_cotangent if is_cotangent else mark.rounds_value):
             return value
-        source, dtype = mark.source, mark.source.dtype
-        if is_cotangent:
-            return self.rounded(value, source, E5M2 if dtype == E4M3 else dtype)
-        return self.rounded(value, source, dtype, mark.prescale)
+        prescale = 1.0 if is_cotangent else mark.prescale
+        return self.rounded(value, mark.source, mark.quantizer or mark.source.dtype, prescale)
 
 
 class Simulation(Float32):
@@ -80,7 +80,9 @@ class Simulation(Float32):
         super().__init__(None, reference)
         self.sources, self._switches = sources, switches
 
-    def rounded(self, value: Array, source: Source, dtype: DType, prescale: float = 1.0) -> Array:
+    def rounded(
+        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
+    ) -> Array:
         return _rounded(dtype, prescale, value, self._switches, self.sources[source])
 
 
@@ -145,14 +147,16 @@ def _widened(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(params={**eqn.params, **dict.fromkeys(halves, FLOAT32)})
 
 
-def _round(dtype: DType, prescale: float, value: Array) -> Array:
-    if dtype not in HALF:
-        return scaled.rounded(value, dtype)
+def _round(dtype: DType | Quantizer, prescale: float, value: Array) -> Array:
+    if isinstance(dtype, Quantizer):
+        return dtype.rounded(value)
     return as_stored(to(value * prescale, dtype)) / prescale
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _rounded(dtype: DType, prescale: float, value: Array, switches: Array, index: int) -> Array:
+def _rounded(
+    dtype: DType | Quantizer, prescale: float, value: Array, switches: Array, index: int
+) -> Array:
     @jax.custom_vjp
     def switched(value: Array, switch: Array) -> Array:
         return jnp.where(switch[0] > 0, _round(dtype, prescale, value), value)

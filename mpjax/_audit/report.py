@@ -39,6 +39,8 @@ class Report:
       first_non_finite: where a NaN or inf that reaches the results or gradients first arises.
       half_share: the share of the forward pass's matmul FLOPs in half or less, from 0 to 1.
       float8_share: the share of them in fp8.
+      underflows: how many of the inputs and weights that the policy quantises become zero, and how
+        many of them were not zero. It counts a tensor once for each matmul that reads it.
       overflows: the module paths, or source lines, that overflow, in order of execution.
       suggested_rules: rules for `with_policy` that cure the overflows.
       loss_scales: the lowest and highest loss scale that fit, if the function returns a loss.
@@ -72,6 +74,7 @@ class Report:
     has_values: bool = True
     float8_share: float = 0.0
     differentiated: str | None = None
+    underflows: tuple[int, int] = (0, 0)
     search: dataclasses.InitVar[Callable[[float], dict[str, str]] | None] = None
 
     def __post_init__(self, search: Callable[[float], dict[str, str]] | None) -> None:

@@ -40,6 +40,7 @@ def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Repo
     return Report(
         half_share=findings.half_share(sites),
         float8_share=findings.float8_share(sites),
+        underflows=findings.underflows(sites),
         overflows=study.overflows,
         suggested_rules=suggest.against_overflow(sites),
         attention=outcomes.of_attention(study.notes),

@@ -11,10 +11,8 @@ from mpjax._audit import advice, suggest
 from mpjax._audit.program import Subject
 from mpjax._audit.sites import Source
 from mpjax._audit.study import Study, errors_of
-from mpjax._dtypes import BFLOAT16, E4M3
+from mpjax._dtypes import BFLOAT16, spacing
 from mpjax._text import percent
-
-_FLOAT8_OVER_BFLOAT16 = 16  # the ratio of their spacings
 
 
 def rules_for(subject: Subject, tolerance: float) -> dict[str, str]:
@@ -30,11 +28,11 @@ def rules_for(subject: Subject, tolerance: float) -> dict[str, str]:
 
 class _Move(NamedTuple):
     module: str
-    is_from_float8: bool  # to bf16. Any other is to fp32
+    is_from_format: bool  # to bf16. Any other is to fp32
 
     @classmethod
     def of(cls, source: Source) -> "_Move":
-        return cls(source.name, source.dtype == E4M3)
+        return cls(source.name, source.is_quantized)
 
 
 class _RuleSearch:
@@ -75,8 +73,9 @@ class _RuleSearch:
         for source, part in self._parts.items():
             if advice.takes_a_rule(source, study.sites):
                 self._add(source, part)
-                if source.dtype == E4M3:
-                    self._add(source._replace(dtype=BFLOAT16), part / _FLOAT8_OVER_BFLOAT16**2)
+                if source.is_quantized:
+                    finer = spacing(BFLOAT16) / spacing(source.dtype)
+                    self._add(source._replace(dtype=BFLOAT16), part * finer**2)
 
     def _add(self, source: Source, part: float) -> None:
         self._gains[_Move.of(source)] += part

@@ -11,13 +11,15 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._audit.lines import Location, locate
 from mpjax._audit.magnitudes import Magnitudes
-from mpjax._dtypes import E4M3, FLOAT16, FLOAT32, HALF, DType
+from mpjax._dtypes import FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import calls, equations, kinds, matmuls, storage
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 from mpjax._engine.passes import boundaries, streams
+from mpjax._engine.primitives import formats
 from mpjax._engine.primitives.half_matmul import Matmul
+from mpjax._engine.primitives.scaled import Quantizer
 from mpjax._policy import PolicyWithOptions
 
 STORED = "activations=half stores it"
@@ -42,6 +44,11 @@ class Source(NamedTuple):
     policy: PolicyWithOptions
     is_module: bool  # so that a rule can name it
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is the rounding of the policy's format, such as fp8."""
+        return self.cause is Cause.MATMUL and self.dtype not in HALF
+
 
 def source(at: Location, region: Region, dtype: DType, cause: Cause) -> Source:
     is_module = bool(region.path) and not region.from_function
@@ -64,7 +71,9 @@ class Site:
     flops_per_run: int = 0
     prescale: float = 1.0
     is_half_as_stored: bool = False  # under `params=keep`, with no cast of the model's own
-    why_not_float8: str | None = None
+    why_not_quantized: str | None = None
+    # If the policy quantises it: for the result's cotangent, then for the operands.
+    quantizers: tuple[Quantizer, ...] = ()
     runs: int = 0
     rounding_error: float = 0.0
     # The result, then the operands.
@@ -81,13 +90,9 @@ class Site:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it works in half or in fp8."""
-        return jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize <= 2
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether the policy, and not the model, runs it in fp8."""
-        return self.dtype == E4M3 and self.reason is None
+        """Whether it works in half or in less."""
+        is_float = jnp.issubdtype(self.dtype, jnp.floating)
+        return bool(self.quantizers) or (is_float and self.dtype.itemsize <= 2)
 
     @property
     def source(self) -> Source:
@@ -107,7 +112,7 @@ class Site:
 
     @property
     def headroom(self) -> float:
-        # An fp8 operand is scaled to fit, by us or by the model.
+        # An 8-bit operand is scaled to fit, by us or by the model.
         if not self.largest or self.dtype.itemsize == 1:
             return math.inf
         return float(jnp.finfo(self.dtype).max) / self.largest
@@ -156,13 +161,17 @@ def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
     dtype, result = _widest_operand(eqn), equations.dtype(eqn.outvars[0])
     if treatment.half is not None:
         dtype, result = treatment.half, FLOAT32 if treatment.has_float32_result else treatment.half
-    if treatment.float8_weight is not None:
-        dtype, result, treatment = E4M3, region.compute, treatment._replace(reason=None)
+    quantizers: tuple[Quantizer, ...] = ()
+    if (weight := treatment.quantized_weight) is not None and (format := formats.of(region.policy)):
+        dtype, result = format.operands.dtype, region.compute
+        treatment = treatment._replace(reason=None)
+        own = (format.of_operand(eqn, side, is_weight=side == weight) for side in (0, 1))
+        quantizers = format.of_cotangent(eqn, weight), *own
     if gives_fused_scores:
         result, treatment = FLOAT32, treatment._replace(prescale=1.0)
     matmul, flops = Matmul.of(eqn, result, (False, False)), matmuls.flops(eqn)
     site = Site(region, at, dtype, treatment.reason, matmul, flops, treatment.prescale)
-    site.why_not_float8 = treatment.why_not_float8
+    site.why_not_quantized, site.quantizers = treatment.why_not_quantized, quantizers
     if treatment.reason == ALREADY_HALF and region.policy.param_dtype is None:
         makers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(made and narrows(made) for made in makers)

@@ -1,4 +1,4 @@
-"""Spelling few rules that move some modules, and no others, to fp32, or from fp8 to bf16."""
+"""Spelling few rules that move some modules, and no others, to fp32, or from a format to bf16."""
 
 import dataclasses
 import fnmatch
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mpjax import _policy
 from mpjax._audit.sites import Site, Source
-from mpjax._dtypes import E4M3, HALF
+from mpjax._dtypes import HALF
 from mpjax._policy import PolicyWithOptions
 
 # Once something overflows, a module this close to the limit is next on another batch.
@@ -31,8 +31,8 @@ def against_overflow(sites: Sequence[Site]) -> dict[str, str]:
 def moving(sources: Iterable[Source], sites: Sequence[Site]) -> dict[str, str]:
     """Rules for the modules of these sources, which leave all other sites as they are."""
     as_stored = {site.name for site in sites if site.is_half_as_stored}
-    # A module that needs fp32 gets it, though its fp8 matmuls need only bf16.
-    in_order = sorted(sources, key=lambda source: source.dtype != E4M3)
+    # A module that needs fp32 gets it, though its quantised matmuls need only bf16.
+    in_order = sorted(sources, key=lambda source: not source.is_quantized)
     moved = {each.name: _spelled(_raised(each, each.name in as_stored)) for each in in_order}
     safe = [site for site in sites if site.matmul and site.region.path and site.name not in moved]
     # A rule on a module reaches its submodules too.
@@ -63,8 +63,8 @@ def _covering(paths: list[str], spared: set[str]) -> Iterator[str]:
 def _raised(source: Source, widens: bool) -> PolicyWithOptions:
     """Only matmuls that are half as stored need `params=keep` undone."""
     policy = source.policy
-    if source.dtype == E4M3:
-        return dataclasses.replace(policy, float8=False)
+    if source.is_quantized:
+        return dataclasses.replace(policy, format=None)
     keeps = policy.param_dtype is None and not widens
     own = None if keeps else jnp.float32
     return PolicyWithOptions(own, jnp.float32, own)
@@ -72,7 +72,7 @@ def _raised(source: Source, widens: bool) -> PolicyWithOptions:
 
 def _spelled(policy: PolicyWithOptions) -> str:
     text = _policy.spelling(policy)
-    for preset in ("float32", "mixed_bfloat16", "mixed_float16", "mixed_float8"):
+    for preset in ("float32", *_policy.MIXED):
         if text.startswith(start := _policy.spelling(_policy.get_policy(preset))):
             return preset + text.removeprefix(start)
     return text

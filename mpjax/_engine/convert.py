@@ -15,17 +15,18 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import is_float
 from mpjax._engine import devices, eager, pipeline, walk
 from mpjax._engine.editor import Note
-from mpjax._engine.jaxprs import equations, float8_layers, kinds, regions, tracing, treatments
+from mpjax._engine.jaxprs import equations, kinds, quantized_layers, regions, tracing, treatments
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.loss import plans
 from mpjax._engine.passes import loss
+from mpjax._engine.primitives import formats
 
 T = TypeVar("T")
 
 _cache: walk.Cache = weakref.WeakKeyDictionary()
-_told_of: set[devices.Device] = set()
-_CONVERTING = "attention", "float8", "loss", "matmuls"
+_told_of: set[tuple[devices.Device, str]] = set()
+_CONVERTING = "attention", "loss", "matmuls", "quantize"
 _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
 _ROUNDED_TWICE = (
     "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
@@ -57,7 +58,7 @@ def run(
 
     region = regions.outermost()
     if jax_internals.derivative_order() > 1:
-        region = region._replace(why_not_float8=float8_layers.SECOND_DERIVATIVE)
+        region = region._replace(why_not_quantized=quantized_layers.SECOND_DERIVATIVE)
     is_eager = jax_internals.is_eager()
     with resume():
         traced = tracing.trace(call)
@@ -69,7 +70,7 @@ def run(
     widened = frozenset(var for var, value in consts if id(value) in widened_by_grad)
     place = Place(region, is_eager=is_eager, widened_by_grad=widened)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
-    messages = [*_shortfalls(notes), *_float8_shortfalls(notes)]
+    messages = [*_shortfalls(notes), *_format_shortfalls(notes)]
     taken = (int(key) for n in notes if n.name == "stacks" and not n.reason for key in n.details)
     for calls in (widened_by_grad[key] for key in taken):
         calls.add(call)
@@ -151,17 +152,20 @@ def _loss_shortfalls(notes: Sequence[Note]) -> Iterator[str]:
     yield message
 
 
-def _float8_shortfalls(notes: Sequence[Note]) -> Iterator[str]:
-    considered = [note for note in notes if note.name == "float8"]
-    wide = [note for note in considered if note.reason in (None, float8_layers.NO_UNITS)]
-    if considered and not wide:
+def _format_shortfalls(notes: Sequence[Note]) -> Iterator[str]:
+    considered = [note for note in notes if note.name == "quantize"]
+    if not considered or not (format := formats.of(policy := considered[0].region.policy)):
+        return
+    preset = f"'mixed_{policy.format}'"
+    wide = [note for note in considered if note.reason in (None, quantized_layers.NO_UNITS)]
+    if not wide:
         reasons = "; ".join(dict.fromkeys(str(note.reason) for note in considered))
         yield (
-            f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' does here "
+            f"mpjax runs no matmul of this call in {format} ({reasons}). So {preset} does here "
             "what 'mixed_bfloat16' does. mpjax.audit has the reason for each layer."
         )
-    for device in {devices.of(equations.aval(note.eqn.invars[1])) for note in wide} - _told_of:
-        if not device.has_float8_units:
-            _told_of.add(device)
+    for device in {devices.of(equations.aval(note.eqn.invars[1])) for note in wide}:
+        if not format.has_units(device) and (device, preset) not in _told_of:
+            _told_of.add((device, preset))
             how = "is emulated, slowly" if device.platform == "cpu" else "runs as 'mixed_bfloat16'"
-            yield f"This device ({device.kind}) has no fp8 units, so 'mixed_float8' {how}."
+            yield f"This device ({device.kind}) has no {format} units, so {preset} {how}."

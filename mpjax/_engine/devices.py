@@ -29,13 +29,6 @@ class Device(NamedTuple):
         known = (n for names, n in _CAPABILITIES.items() if re.search(names, self.kind, re.I))
         return next(known, 8.9)
 
-    @property
-    def has_float8_units(self) -> bool:
-        """For the formats that we use, of which most AMD GPUs have only variants."""
-        if self.platform == "tpu":
-            return not re.match("TPU v[2-6]", self.kind)
-        return self.platform == "cuda" and self.compute_capability >= 8.9
-
 
 def of(aval: ShapedArray) -> Device:
     """That of the mesh that the value is on, if it is on one, or else the default one."""

@@ -6,12 +6,12 @@ from mpjax._engine.passes import (
     boundaries,
     caches,
     cotangents,
-    float8,
     loop_weights,
     loss,
     masks_in_calls,
     matmuls,
     precision,
+    quantize,
     remat,
     selections,
     softmax,
@@ -35,7 +35,7 @@ PASSES: tuple[Pass, ...] = (
     softmax.run,  # attention keeps its weights, and not its scores
     cotangents.run,  # the cotangent before an activation function is stored in half
     bodies.run,  # all of these passes, on each nested jaxpr and derivative rule
-    float8.run,  # wide layers run in fp8, if the policy asks for that
+    quantize.run,  # wide layers run in a format such as fp8, if the policy names one
     matmuls.run,  # matmuls read and write half values
     loop_weights.run,  # a recurrent weight's gradient is one matmul after the loop
     remat.run,  # the arithmetic between matmuls is recomputed, and not saved

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from mpjax import _callables
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import E4M3, PyTree
+from mpjax._dtypes import HALF, PyTree
 from mpjax._inference import folding, known
 from mpjax._inference.frozen import BatchNormOutcome, Frozen, Recipe, interpret
 from mpjax._inference.interpreter import Plan, Runner, Survey
@@ -116,8 +116,8 @@ def _plan(
                 has_other_uses = len(survey.uses[kernel.without_layout().key]) > 1
                 if has_other_uses or norm.scale.loops - kernel.loops:
                     reason = "its kernel is shared"
-                elif half == E4M3:
-                    reason = "its kernel is in fp8, with one scale for all channels"
+                elif half is not None and half not in HALF:
+                    reason = f"its kernel is in {half.name}, with one scale for all channels"
                 elif half is None or folding.fits(
                     compute(scaled), compute(kernel), _summed_axes(kernel, norm.kernel_axis), half
                 ):

@@ -14,12 +14,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import E4M3, FLOAT32, HALF, DType
+from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.environment import Environment
 from mpjax._engine.jaxprs import calls, equations, flags, inlining, matmuls, normal_form, treatments
+from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.regions import MINIMAL, as_parameters
-from mpjax._engine.primitives import scaled
+from mpjax._engine.primitives import formats, scaled
+from mpjax._engine.primitives.formats.format import Format
 from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
 from mpjax._inference.known import Evaluator, Known, Scan
@@ -146,12 +148,12 @@ class _Frame(Runner):
         return self._call(eqn, operands)
 
     def _call(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-        in_float8, half = self._float8_weight(eqn, operands), self._half_of(eqn)
+        quantized, half = self._quantized_weight(eqn, operands), self._half_of(eqn)
 
         def array(index: int, operand: Value) -> Array:
             if index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32):
-                if index == in_float8:
-                    return as_parameters(self._from_float8(eqn, index, operand))
+                if quantized and index == quantized[1]:
+                    return as_parameters(self._dequantized(eqn, *quantized, operand))
                 if half is not None:  # the engine takes the half array back out of this cast
                     kernel = self._array(known.in_dtype(operand, half))
                     return as_parameters(kernel.astype(operand.dtype))
@@ -160,21 +162,32 @@ class _Frame(Runner):
         arrays = [array(*each) for each in enumerate(operands)]
         return jax_internals.apply_equation(eqn, arrays)
 
-    def _float8_weight(self, eqn: JaxprEqn, operands: Sequence[Value]) -> int | None:
+    def _quantized_weight(
+        self, eqn: JaxprEqn, operands: Sequence[Value]
+    ) -> tuple[Format, int] | None:
         """The graph may not know which operand is a parameter, but the engine will."""
-        if self.graph.treatment(eqn) is None:
+        if not (
+            self.graph.treatment(eqn) and (format := formats.of(self.graph.region(eqn).policy))
+        ):
             return None
-        roles = [flags.PARAMETER if _has_weights(each) else flags.INPUT for each in operands]
-        return treatments.decide(self.graph, eqn, roles).float8_weight
+        roles = [
+            (flags.PARAMETER if _has_weights(each) else flags.INPUT)
+            | self.graph.role(atom) & Role.SUMMED
+            for each, atom in zip(operands, eqn.invars, strict=True)
+        ]
+        side = treatments.decide(self.graph, eqn, roles).quantized_weight
+        return None if side is None else (format, side)
 
-    def _from_float8(self, eqn: JaxprEqn, side: int, kernel: Known) -> Array:
+    def _dequantized(self, eqn: JaxprEqn, format: Format, side: int, kernel: Known) -> Array:
         """It is stored with its summed axes last, or XLA would transpose it for every call."""
-        summed = matmuls.dot_dimensions(eqn)[0][side]
-        order = (*(n for n in range(len(kernel.shape)) if n not in summed), *summed)
-        values, exponent = map(self._array, known.in_float8(kernel, order))
-        return scaled.dequantize_p.bind(
-            values.transpose(np.argsort(order)), exponent, dtype=kernel.dtype
+        dimensions, rank = matmuls.dot_dimensions(eqn), len(kernel.shape)
+        order = (*(n for n in range(rank) if n not in dimensions[0][side]), *dimensions[0][side])
+        parts = map(
+            self._array,
+            known.quantized(kernel, order, format.of_operand(eqn, side, is_weight=True)),
         )
+        back = (each.transpose(np.argsort(order)) for each in parts)
+        return scaled.dequantize_p.bind(*back, dtype=kernel.dtype)
 
     def _half_of(self, eqn: JaxprEqn) -> DType | None:
         treatment = self.graph.treatment(eqn)
@@ -188,8 +201,8 @@ class _Frame(Runner):
         else:
             operands = values.read(norm.matmul.invars)
             kernel, half = operands[norm.side], self._half_of(norm.matmul)
-            if self._float8_weight(norm.matmul, operands) is not None:
-                half = E4M3
+            if quantized := self._quantized_weight(norm.matmul, operands):
+                half = quantized[0].operands.dtype
             self.survey.norms.append((norm, kernel, half))
             self.survey.uses[kernel.without_layout().key].add(norm.scale.key)
             folded = folding.scaled(kernel, norm.kernel_axis, norm.scale)

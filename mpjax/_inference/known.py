@@ -18,9 +18,9 @@ from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import Atom
-from mpjax._dtypes import E4M3, DType
+from mpjax._dtypes import DType
 from mpjax._engine.jaxprs import calls, equations
-from mpjax._engine.primitives import scaled
+from mpjax._engine.primitives.scaled import Axes, Quantizer
 
 _LAYOUTS = frozenset({"reshape", "rev", "squeeze", "transpose"})
 _VIEWS = _LAYOUTS | {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "split"}
@@ -142,17 +142,28 @@ def in_dtype(value: Known, dtype: DType) -> Known:
     return dataclasses.replace(value, key=key, dtype=dtype, inputs=(source, *value.inputs[1:]))
 
 
-def in_float8(kernel: Known, order: tuple[int, ...]) -> Iterator[Known]:
-    """Its values, transposed, and its exponent. Each step of a scan has a scale of its own."""
+def quantized(kernel: Known, order: Axes, quantizer: Quantizer) -> Iterator[Known]:
+    """Its values and its exponents, transposed. Each step of a scan has scales of its own."""
 
     def part(index: int, value: Array) -> Array:
-        return scaled.quantize(value.transpose(order), E4M3)[index]
+        return quantizer(value)[index].transpose(order)
 
-    types = ([kernel.shape[n] for n in order], E4M3), ([1] * len(order), np.dtype(np.int32))
+    sizes = [kernel.shape[n] if n in quantizer.axes else 1 for n in order]
+    types = (
+        ([kernel.shape[n] for n in order], quantizer.encoding.dtype),
+        (sizes, np.dtype(np.int32)),
+    )
     axes = [kernel.axis_key(n) for n in order if kernel.shape[n] != 1]
     for index, (shape, dtype) in enumerate(types):
         compute = functools.partial(part, index)
-        yield derived("quantize", (index, axes), compute, [kernel], shape, dtype)
+        yield derived(
+            "quantize",
+            (index, axes, [size for size in sizes if size != 1], dtype),
+            compute,
+            [kernel],
+            shape,
+            dtype,
+        )
 
 
 class Evaluator:

@@ -18,6 +18,7 @@ class Role(enum.Flag):
     DATA = enum.auto()  # an input that is not known to be a parameter
     LAYERS = enum.auto()  # a matmul, or a look-up in a table
     # What its elements hold.
+    SUMMED = enum.auto()  # a sum, since the last matmul
     STATISTIC = enum.auto()  # a reduction's result
     ROUNDED = enum.auto()  # a half matmul's result, and so its rounding error
     CONVOLVED = enum.auto()  # and that matmul is a convolution
@@ -67,12 +68,14 @@ class Use(enum.Flag):
     INDEX = enum.auto()  # a cast to an integer
     PHASE = enum.auto()  # a sine or cosine
     LOGITS = enum.auto()  # a softmax, for which it may hold a mask
+    SOFTMAX = enum.auto()  # a softmax, after any steps on each element, such as a cap
     SCALED = enum.auto()  # a factor that is the same along its rows, and not close to 1
     UNSCALED = enum.auto()  # anything else, before such a factor
     SHIFT = enum.auto()  # an offset, which may cancel its leading digits
     FLOAT32_RESULT = enum.auto()  # an output, an fp32 matmul or an fp32 region, element by element
     # What it reaches in the end.
     MATMUL = enum.auto()
+    LAYER = enum.auto()  # a matmul that is more than a weighted sum for each result
 
 
 READINGS = Use.AS_BFLOAT16 | Use.AS_FLOAT16 | Use.AS_FLOAT32

@@ -11,9 +11,9 @@ from mpjax._engine.jaxprs import anchors, calls, flags, kinds, normal_form, role
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
-from mpjax._engine.jaxprs.float8_layers import OWN_RULE
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.normal_form import NormalForm
+from mpjax._engine.jaxprs.quantized_layers import OWN_RULE
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.jaxprs.view import View
@@ -144,7 +144,7 @@ class Graph(View):
     def _place_of(self, eqn: JaxprEqn) -> Place:
         region, place = self.region(eqn), self.place._replace(widened_by_grad=frozenset())
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
-            region = region._replace(why_not_float8=OWN_RULE)
+            region = region._replace(why_not_quantized=OWN_RULE)
             place = place._replace(has_custom_rule=True)
         in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
         return place._replace(region=region._replace(in_solver=in_solver))

@@ -29,3 +29,10 @@ def contraction_length(eqn: JaxprEqn) -> int:
 
 def flops(eqn: JaxprEqn) -> int:
     return 2 * equations.size(eqn.outvars[0]) * contraction_length(eqn)
+
+
+def is_weighted_sum(eqn: JaxprEqn) -> bool:
+    """Whether it has no axis but those that both operands have, as `losses @ weights` has none."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    return len(equations.shape(eqn.outvars[0])) == len(dot_dimensions(eqn)[1][0])

@@ -53,7 +53,7 @@ class Region(NamedTuple):
     least_precision: lax.Precision | None = None  # of a matmul that is not under a half policy
     in_solver: bool = False
     backward: bool = False  # inside a custom backward rule
-    why_not_float8: str | None = None  # whatever its layers are like
+    why_not_quantized: str | None = None  # whatever its layers are like
     is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
     in_fused_loss: bool = False  # a function around it has `loss=fused`, whatever its own policy
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _LARGEST_FLOAT16 = 65504
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
-_NOT_FROM_STATE = ~flags.FROM_STATE
+_CONTENTS = ~(flags.FROM_STATE | Role.SUMMED)
 _NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.UNFIT | Role.WIDE
 
 
@@ -68,7 +68,8 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
         treatment = graph.treatments[eqn.outvars[0]] = treatments.decide(graph, eqn, operands)
         role |= Role.LAYERS | _of_matmul(graph, eqn, treatment)
     else:
-        role |= _contents(graph, eqn, operands) & _NOT_FROM_STATE | _of_state(graph, eqn, operands)
+        role |= _contents(graph, eqn, operands) & _CONTENTS | _of_state(graph, eqn, operands)
+        role |= _of_terms(eqn, operands)
     return [((graph, var), role) for var in eqn.outvars]
 
 
@@ -103,6 +104,13 @@ def _of_matmul(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
     if treatment.has_float32_result:
         return Role.EXACT
     return Role.ROUNDED | (Role.CONVOLVED if matmuls.is_convolution(eqn) else Role.CONSTANT)
+
+
+def _of_terms(eqn: JaxprEqn, roles: list[Role]) -> Role:
+    if not any(roles) or not any(map(equations.is_inexact, eqn.outvars)):
+        return Role.CONSTANT
+    is_sum = kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name in ("reduce_sum", "scatter-add")
+    return Role.SUMMED if is_sum else flags.union(roles, Role.CONSTANT) & Role.SUMMED
 
 
 def _of_state(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:

@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT16, FLOAT32, HALF, DType
-from mpjax._engine.jaxprs import equations, float8_layers, kinds, matmuls
+from mpjax._engine.jaxprs import equations, kinds, matmuls, quantized_layers
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
+from mpjax._engine.primitives import formats
 
 if TYPE_CHECKING:
     from mpjax._engine.jaxprs.graph import Graph
@@ -33,8 +34,10 @@ class Treatment(NamedTuple):
     weights: tuple[bool, bool] = (False, False)  # the operands whose gradients are wanted in fp32
     has_float32_result: bool = False
     prescale: float = 1.0  # a power of two by which the result is smaller while it is half
-    float8_weight: int | None = None  # if it runs in fp8, the operand that is its weight
-    why_not_float8: str | None = None  # if its policy asks for fp8
+    quantized_weight: int | None = (
+        None  # if it runs in its policy's format, the operand that is its weight
+    )
+    why_not_quantized: str | None = None  # if its policy names a format
 
     @property
     def prescales(self) -> tuple[float, float]:
@@ -45,15 +48,16 @@ class Treatment(NamedTuple):
 def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
     region, use = graph.region(eqn), graph.use(eqn.outvars[0])
     treatment = _in_half(graph, eqn, roles)
-    # fp8 is a step below half, also for a matmul that the model's own casts have made half.
-    if not region.policy.float8 or treatment.reason not in (None, ALREADY_HALF):
+    # A format is a step below half, also for a matmul that the model's own casts have made half.
+    format = formats.of(region.policy)
+    if format is None or treatment.reason not in (None, ALREADY_HALF):
         return treatment
-    if reason := _need_of_digits(eqn, region, use) or float8_layers.obstacle(
-        eqn, region, roles, use
+    if reason := _need_of_digits(eqn, region, use) or quantized_layers.obstacle(
+        format, eqn, region, roles, use
     ):
-        return treatment._replace(why_not_float8=reason)
-    weight = float8_layers.weight_of(eqn, roles)
-    return treatment._replace(weights=_weights(eqn, *roles[:2]), float8_weight=weight)
+        return treatment._replace(why_not_quantized=reason)
+    weight = quantized_layers.weight_of(eqn, roles)
+    return treatment._replace(weights=_weights(eqn, *roles[:2]), quantized_weight=weight)
 
 
 def _in_half(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:

@@ -67,7 +67,18 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
     if not (result or eqn.effects):
         return []
     use = _with_stores(graph, eqn, _of_operands(graph, eqn, result), result)
+    use = use & ~(Use.LAYER | Use.SOFTMAX) | _ends(graph, eqn, result)
     return [((graph, atom), use) for atom in eqn.invars]
+
+
+def _ends(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
+    """Whether its operands reach another layer, and whether they reach a softmax before that."""
+    if kinds.is_a(eqn, Kind.MATMUL):
+        return result & Use.LAYER if matmuls.is_weighted_sum(eqn) else Use.LAYER
+    if not kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT):
+        return result & Use.LAYER
+    begins = Use.LOGITS in _begun(graph, eqn)
+    return result & (Use.LAYER | Use.SOFTMAX) | (Use.SOFTMAX if begins else Use.NONE)
 
 
 def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.editor import Editor, essential
-from mpjax._engine.jaxprs import calls, flags, float8_layers, kinds, tracing
+from mpjax._engine.jaxprs import calls, flags, kinds, quantized_layers, tracing
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.kinds import Kind
@@ -57,7 +57,7 @@ def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[...,
     if name in jax_internals.BACKWARD_RULES:
         region, result_uses = region._replace(backward=True), flags.OUTPUT
     # A rule's operands may be tangents, in which a matmul must stay linear.
-    region = region._replace(why_not_float8=float8_layers.OWN_RULE)
+    region = region._replace(why_not_quantized=quantized_layers.OWN_RULE)
     place = Place(region, uses=result_uses, in_derivative_rule=True)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
     return functools.partial(rewrite, walk, place)

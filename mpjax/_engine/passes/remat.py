@@ -20,9 +20,9 @@ from mpjax._engine.jaxprs import calls, equations, kinds, storage, ties
 from mpjax._engine.jaxprs.equations import Atom, Readers
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.primitives.float8_matmul import float8_matmul_p
 from mpjax._engine.primitives.half_matmul import half_matmul_p
 from mpjax._engine.primitives.identities import remat_barrier_p
+from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p
 
 Stretch = list[JaxprEqn]
 
@@ -88,7 +88,7 @@ def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _is_matmul(eqn: JaxprEqn | None) -> bool:
-    return eqn is not None and eqn.primitive in (half_matmul_p, float8_matmul_p)
+    return eqn is not None and eqn.primitive in (half_matmul_p, quantized_matmul_p)
 
 
 def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> list[Stretch]:

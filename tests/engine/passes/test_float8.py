@@ -31,23 +31,25 @@ from support.helpers import (
 
 import mpjax
 from mpjax._engine import convert, devices
-from mpjax._engine.jaxprs import float8_layers
+from mpjax._engine.primitives.formats import float8
 
 DEVICE = devices.default_device()
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This device .* no fp8 units", "error:mpjax runs no"),
-    pytest.mark.skipif(DEVICE.platform != "cpu" and not DEVICE.has_float8_units, reason="no fp8"),
+    pytest.mark.skipif(
+        DEVICE.platform != "cpu" and not float8.FORMAT.has_units(DEVICE), reason="no fp8"
+    ),
 ]
 # Of a sum. The fp8 units of an H100 keep about 14 bits of the terms that they add at once.
 ACCUMULATION = 1e-6 if DEVICE.platform == "cpu" else 1e-3
 FP8, KEY, E4, E5 = "mixed_float8", jax.random.key(0), "f8E4M3FN", "f8E5M2"
 X, W, HEAD = normal(0, 24, 64), dense(1, 64, 96), dense(2, 96, 8)
-REAL_WIDTH = float8_layers.LEAST_WIDTH
+REAL_WIDTH = float8.LEAST_WIDTH
 
 
 @pytest.fixture(autouse=True)
 def narrow_layers_qualify(monkeypatch):
-    monkeypatch.setattr(float8_layers, "LEAST_WIDTH", 64)
+    monkeypatch.setattr(float8, "LEAST_WIDTH", 64)
 
 
 def products(fn, *args):
@@ -285,7 +287,7 @@ def test_what_stays_out_of_fp8_has_its_reason(reason):
 
 @pytest.mark.parametrize("rows", [1, 7, 8192])
 def test_the_weights_shape_decides_and_the_batch_never_does(rows, monkeypatch):
-    monkeypatch.setattr(float8_layers, "LEAST_WIDTH", REAL_WIDTH)
+    monkeypatch.setattr(float8, "LEAST_WIDTH", REAL_WIDTH)
     sizes = [4096, 4096, 1024, 1024, 768, 3072, 4096]
     model = mpjax.with_policy(nn.Sequential([nn.Dense(size) for size in sizes]), FP8)
     x = jax.ShapeDtypeStruct((rows, 2048), jnp.float32)

@@ -11,7 +11,7 @@ from jax import lax
 
 from mpjax._audit import probes
 from mpjax._compat.jax_internals import varying_alike
-from mpjax._dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32
+from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from mpjax._engine.primitives import chunks, half_matmul, scaled
 from mpjax._engine.primitives.attention import rules
 from mpjax._engine.primitives.attention.operands import (
@@ -21,7 +21,7 @@ from mpjax._engine.primitives.attention.operands import (
     Window,
     lowest_bias,
 )
-from mpjax._engine.primitives.float8_matmul import float8_matmul_p
+from mpjax._engine.primitives.formats.float8 import FORMAT
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.half_max_pool import half_max_pool_p
 from mpjax._engine.primitives.half_softmax import half_softmax_p
@@ -29,6 +29,7 @@ from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
 from mpjax._engine.primitives.normalise import normalise_p
 from mpjax._engine.primitives.output_layers import Layer, OutputLayers
+from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
 from support.conformance.transformations import Program, grid
@@ -78,11 +79,14 @@ def _convolution(x, w):
 
 
 def _float8_matmul(plain, args, weights):
-    matmul = Matmul.of(_equation(plain, *args), BFLOAT16, weights)
+    matmul = Matmul.of(eqn := _equation(plain, *args), BFLOAT16, weights)
 
     def ours(*operands):
-        values, exponents = zip(*(scaled.quantize(x, E4M3) for x in operands), strict=True)
-        return float8_matmul_p.bind(*operands, *values, *exponents, matmul=matmul, sides=(0, 1))
+        pairs = (FORMAT.of_operand(eqn, n, is_weight=weights[n])(x) for n, x in enumerate(operands))
+        values, exponents = zip(*pairs, strict=True)
+        return quantized_matmul_p.bind(
+            *operands, *values, *exponents, format=FORMAT, matmul=matmul, sides=(0, 1)
+        )
 
     cannot = {
         r"(jvp|grad).*(jvp|grad)": "no second derivative",
@@ -199,11 +203,13 @@ CASES = {
     "fp8 matmul": _float8_matmul(jnp.dot, [X, grid(1, 7, 3)], (False, True)),
     "fp8 matmul with batch axes": _float8_matmul(_dot, DOT, (True, False)),
     "dequantize": Case(
-        lambda x, exponent: scaled.dequantize_p.bind(x.astype(E4M3), exponent, dtype=BFLOAT16),
+        lambda x, exponent: scaled.dequantize_p.bind(
+            x.astype(FORMAT.operands.dtype), exponent, dtype=BFLOAT16
+        ),
         lambda x, exponent: x * 2.0**exponent,
         [X, np.int32([[-3]])],
         ([0],),
-        cannot={r"jvp|grad|linear_transpose": "stored in fp8"},
+        cannot={r"jvp|grad|linear_transpose": "has quantised"},
     ),
     "max pool": Case(_half_max_pool, _max_pool, [X], rounds_to=BFLOAT16),
     "softmax": Case(_softmax, jax.nn.softmax, [X], rounds_to=FLOAT16),

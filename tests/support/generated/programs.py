@@ -19,8 +19,8 @@ import pytest
 import mpjax
 from mpjax._engine import pipeline
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import float8_layers
 from mpjax._engine.passes import loss
+from mpjax._engine.primitives.formats import float8
 from support.generated import attention_steps, loss_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
@@ -229,6 +229,6 @@ def _watching_passes():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Editor, "finish", watched)
-        patch.setattr(float8_layers, "LEAST_WIDTH", steps.WIDE)
+        patch.setattr(float8, "LEAST_WIDTH", steps.WIDE)
         patch.setattr(loss, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
         yield fired

@@ -55,7 +55,7 @@ class Reference:
                 jax.jit(jaxpr_as_fun(self._jaxpr))(*self._flat)
             ):
                 del runs["compiled"]
-        worst, allowed = 0.0, self._allowed(half, getattr(policy, "float8", False))
+        worst, allowed = 0.0, self._allowed(half, getattr(policy, "format", None))
         for run, results in runs.items():
             leaves = zip(self._names, results, self._expected, allowed, strict=True)
             for name, actual, wanted, limit in leaves:

@@ -1,4 +1,4 @@
-"""Deciding which matmuls of a `mixed_float8` region run in fp8."""
+"""Deciding which matmuls run in the format that their policy names, such as fp8."""
 
 from collections.abc import Sequence
 
@@ -11,13 +11,10 @@ from mpjax._engine import devices
 from mpjax._engine.jaxprs import equations, matmuls
 from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.regions import Region
+from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import free_axes
 
-# The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
-# traffic of quantising with their sum.
-LEAST_WIDTH = 1600
-_TILE = 16  # cuBLASLt takes multiples of it, and XLA would copy anything else to pad it
-NO_UNITS = "the device has no fp8 units"
+NO_UNITS = "the device has no units for it"
 SECOND_DERIVATIVE = "it is differentiated twice"
 OWN_RULE = "it has a custom derivative rule"
 
@@ -27,18 +24,22 @@ def weight_of(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
     lhs, rhs = roles[:2]
     if lhs.is_parameter or rhs.is_parameter:
         return None if lhs.is_parameter == rhs.is_parameter else int(rhs.is_parameter)
+    (_, summed), _ = matmuls.dot_dimensions(eqn)
+    ranks = [len(equations.shape(operand)) for operand in eqn.invars[:2]]
+    if Role.SUMMED in rhs and 0 in summed and ranks[0] >= ranks[1] == 2 and not lhs.is_activation:
+        return 1  # as in `x @ (w + a @ b)`, where an unmarked adapter passes for a layer
     if lhs.is_activation or rhs.is_activation:
         return None if lhs.is_activation == rhs.is_activation else int(lhs.is_activation)
     # The first layer of a function, whose parameters are not marked.
-    (_, summed), _ = matmuls.dot_dimensions(eqn)
-    ranks = [len(equations.shape(operand)) for operand in eqn.invars[:2]]
     if ranks.count(2) == 1 and len(summed) == 1 and 1 in ranks:
         return ranks.index(2)
     return 1 if 0 in summed or ranks[0] > ranks[1] == 2 else None
 
 
-def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> str | None:
-    """Why a matmul that may run in bf16 may not run in fp8."""
+def obstacle(
+    format: Format, eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use
+) -> str | None:
+    """Why a matmul that may run in bf16 may not run in the format."""
     if eqn.primitive is not lax.dot_general_p:
         return "it is a convolution" if matmuls.is_convolution(eqn) else "it is a ragged_dot"
     side = weight_of(eqn, roles)
@@ -46,11 +47,13 @@ def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> 
     if side is None or (must_be_marked and not roles[side].is_parameter):
         is_attention = matmuls.is_batched(eqn) and not any(role.is_parameter for role in roles)
         return "it is attention or a like product" if is_attention else "it has no one weight"
-    if Use.MATMUL not in use:
+    if Use.LAYER not in use:
         return "it is the output layer"
-    if use & (Use.DECISION | Use.LOGITS):
+    if use & (Use.DECISION | Use.SOFTMAX):
         return "it feeds a choice or a softmax, as a router does"
-    if reason := _shape_obstacle(eqn, side):
+    if Role.SUMMED in roles[side]:
+        return "its weight is a sum, whose smaller term would be rounded away"
+    if reason := _shape_obstacle(format, eqn, side):
         return reason
     if any(equations.dtype(operand) not in (*HALF, FLOAT32) for operand in eqn.invars):
         return "an operand holds integers"
@@ -59,17 +62,17 @@ def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> 
     if jax_internals.is_in_a_backward_pass(eqn):
         return "it belongs to a gradient that is taken inside the policy"
     device = devices.of(equations.aval(eqn.invars[side]))
-    # A CPU emulates fp8, so that its numerics can be tried anywhere.
-    has_no_units = device.platform != "cpu" and not device.has_float8_units
-    return region.why_not_float8 or (NO_UNITS if has_no_units else None)
+    # A CPU emulates the format, so that its numerics can be tried anywhere.
+    has_no_units = device.platform != "cpu" and not format.has_units(device)
+    return region.why_not_quantized or (NO_UNITS if has_no_units else None)
 
 
-def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
+def _shape_obstacle(format: Format, eqn: JaxprEqn, side: int) -> str | None:
     dimensions, shape = matmuls.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
     outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
-    if not inputs * outputs or 2 * inputs * outputs < LEAST_WIDTH * (inputs + outputs):
+    if not inputs * outputs or not format.gains(inputs, outputs):
         return "its weight is too narrow to gain"
-    if inputs % _TILE or outputs % _TILE:
-        return f"its weight's sizes are not multiples of {_TILE}"
+    if inputs % format.tile or outputs % format.tile:
+        return f"its weight's sizes are not multiples of {format.tile}"
     return None

@@ -1,0 +1,130 @@
+"""What a format must say, and the three products of one whose scales do not vary along a sum."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+
+from mpjax._dtypes import BFLOAT16, FLOAT32
+from mpjax._engine.devices import Device
+from mpjax._engine.primitives import half_matmul
+from mpjax._engine.primitives.define import to
+from mpjax._engine.primitives.half_matmul import Matmul, free_axes
+from mpjax._engine.primitives.scaled import OF_ZEROS, Encoding, Quantizer, Scaled, power_of_two
+
+
+class Format:
+    label: str  # in messages
+    operands: Encoding
+    cotangents: Encoding
+    tile: int  # a weight's sizes must be multiples of it
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def gains(self, inputs: int, outputs: int) -> bool:
+        """Whether a layer of these sizes is faster than in bf16."""
+        raise NotImplementedError
+
+    def has_units(self, device: Device) -> bool:
+        raise NotImplementedError
+
+    def of_operand(self, eqn: JaxprEqn, side: int, *, is_weight: bool) -> Quantizer:
+        """An input has a scale for each token, and a weight one for each matrix of a stack."""
+        dimensions = eqn.params["dimension_numbers"]
+        free = free_axes(dimensions, side, _ranks(eqn)[side])
+        axes = *dimensions[1][side], *(free[:-1] if is_weight else free)
+        return Quantizer(self.operands, tuple(sorted(axes)))
+
+    def of_cotangent(self, eqn: JaxprEqn, weight: int) -> Quantizer:
+        """It has a scale wherever an operand has one."""
+        places = _Places(eqn.params["dimension_numbers"], _ranks(eqn))
+        owns = (self.of_operand(eqn, side, is_weight=side == weight).axes for side in (0, 1))
+        axes = {places.of(side)[n] for side, own in enumerate(owns) for n in own}
+        return Quantizer(self.cotangents, tuple(sorted(axes)))
+
+    def product(self, matmul: Matmul, lhs: Scaled, rhs: Scaled) -> Array:
+        """With JAX's own primitive, which checkpoint policies recognise."""
+        places = _Places.around(matmul, (lhs, rhs))
+        exponent = places.in_result(lhs.exponent, 0) + places.in_result(rhs.exponent, 1)
+        return _rescaled(matmul(lhs.values, rhs.values), exponent)
+
+    def gradients(
+        self,
+        matmul: Matmul,
+        avals: Sequence[tuple[int, ShapedArray]],
+        cotangent: Array,
+        copies: Sequence[Scaled],
+    ) -> list[Array]:
+        """For the operands on these sides, and of these types."""
+        places = _Places.around(matmul, copies)
+        exponents = [places.in_result(each.exponent, side) for side, each in enumerate(copies)]
+        axes = tuple(n for n in range(cotangent.ndim) if any(e.shape[n] != 1 for e in exponents))
+        shared, gradients = self.cotangents.quantize(cotangent, axes), []
+        for side, aval in avals:
+            values, other = shared.values, exponents[1 - side]
+            exponent = shared.exponent + other
+            if summed := [n for n in places.free(1 - side) if n in axes]:
+                # The sum runs over tokens or experts with scales of their own, so those go into its
+                # terms. A term of zeros must not decide their common scale.
+                is_zero = (shared.exponent == OF_ZEROS) | (other == OF_ZEROS)
+                each = jnp.where(is_zero, 4 * OF_ZEROS, exponent)
+                exponent = each.max(summed, keepdims=True, initial=2 * OF_ZEROS)
+                values = self.cotangents.values(cotangent, shared.exponent + exponent - each)
+            like = aval.update(dtype=FLOAT32 if matmul.weights[side] else BFLOAT16, weak_type=False)
+            gradient = self.transposed(matmul, side, like, values, copies[1 - side].values)
+            gradients.append(to(_rescaled(gradient, places.in_operand(exponent, side)), aval.dtype))
+        return gradients
+
+    def transposed(self, matmul: Matmul, side: int, like: ShapedArray, *values: Array) -> Array:
+        """The product of a cotangent's values and the other operand's, summed at full precision."""
+        exact = matmul.with_params(precision=(lax.Precision.HIGHEST,) * 2)
+        return half_matmul.jax_transpose(exact, side, like, *values)
+
+
+class _Places:
+    """Where the axes of each operand stand in the result."""
+
+    def __init__(self, dimensions: lax.DotDimensionNumbers, ranks: Sequence[int]) -> None:
+        self._summed, self._batch = dimensions
+        self._free = [free_axes(dimensions, side, rank) for side, rank in enumerate(ranks)]
+
+    @classmethod
+    def around(cls, matmul: Matmul, copies: Sequence[Scaled]) -> "_Places":
+        return cls(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
+
+    def free(self, side: int) -> tuple[int, ...]:
+        first = len(self._batch[0]) + side * len(self._free[0])
+        return tuple(range(first, first + len(self._free[side])))
+
+    def of(self, side: int) -> dict[int, int]:
+        """For each axis that is not summed."""
+        places = *range(len(self._batch[0])), *self.free(side)
+        return dict(zip((*self._batch[side], *self._free[side]), places, strict=True))
+
+    def in_result(self, exponent: Array, side: int) -> Array:
+        order, kept = self._order(side)
+        own = lax.squeeze(lax.transpose(exponent, order), range(kept, len(order)))
+        return lax.expand_dims(own, self.free(1 - side))
+
+    def in_operand(self, exponent: Array, side: int) -> Array:
+        order, kept = self._order(side)
+        own = lax.expand_dims(lax.squeeze(exponent, self.free(1 - side)), range(kept, len(order)))
+        return lax.transpose(own, np.argsort(order).tolist())
+
+    def _order(self, side: int) -> tuple[list[int], int]:
+        return [*self.of(side), *self._summed[side]], len(self.of(side))
+
+
+def _ranks(eqn: JaxprEqn) -> list[int]:
+    return [len(getattr(atom.aval, "shape", ())) for atom in eqn.invars]
+
+
+def _rescaled(result: Array, exponent: Array) -> Array:
+    """In two steps, since the whole factor leaves the range of fp32 long before the result does."""
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        result *= to(power_of_two(part), result.dtype)
+    return result
