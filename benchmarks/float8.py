@@ -1,11 +1,15 @@
 """Checks that XLA gives our fp8 matmuls to cuBLASLt, and shows from which sizes they gain.
 
 Start it with `SCRIPT=float8.py ./compile_for h100`. An fp8 matmul that XLA does not match runs in
-half, silently, so this fails if too few FLOPs are in fp8 calls.
+half, silently, so this fails if too few FLOPs are in fp8 calls. It also fails if Triton, which
+XLA may choose by default, would sum a gradient in fewer bits than fp32's.
 """
 
 import functools
 import json
+import pathlib
+import re
+import tempfile
 
 import compilers
 import flax.linen as nn
@@ -13,6 +17,8 @@ import jax
 import jax.numpy as jnp
 from contenders import Contender
 from workloads import workload
+
+import mpjax
 
 LEAST_SHARE = 0.85
 
@@ -27,7 +33,30 @@ def stack(width, _dtype):
     return nn.Sequential([*layers, nn.Dense(16)])
 
 
+def sums_in_triton():
+    """The operands of each product that Triton gets in a backward pass, and whether it is loose."""
+    x = jax.ShapeDtypeStruct(
+        (2048, 2048), jnp.float32, sharding=jax.NamedSharding(compilers.mesh_of("h100", 1), jax.P())
+    )
+    layers = mpjax.autocast(lambda x, w: (x @ w @ w[:, :16]).sum(), "mixed_float8")
+    with tempfile.TemporaryDirectory() as folder:
+        options = {
+            "xla_gpu_enable_triton_gemm": True,
+            "xla_gpu_cublas_fallback": False,
+            "xla_dump_to": folder,
+            "xla_dump_emitter_re": "triton",
+        }
+        jax.jit(jax.grad(layers, (0, 1))).lower(x, x).compile(options)
+        text = "".join(path.read_text() for path in pathlib.Path(folder).glob("*triton*"))
+    dots = re.findall(r"(?:tt\.dot|warp_group_dot) (.*?) : \S+?x([a-z]\w+)", text)
+    return {(dtype, "maxNumImpreciseAcc = 2147483647" in settings) for settings, dtype in dots}
+
+
 def main():
+    found = sums_in_triton()
+    print(json.dumps({"triton": sorted(found)}), flush=True)
+    if not found or any(is_loose for _, is_loose in found):
+        raise SystemExit("Triton got no product, or sums a gradient loosely.")
     flops = of_a_step("mpjax-fp8-fused", *workload("wide", small=False))["TFLOP"]
     share = flops.get("f8", 0) / sum(flops.values())
     print(json.dumps({"model": "wide", "share_in_fp8_calls": round(share, 3)}), flush=True)

@@ -20,6 +20,11 @@ def loss_fn(model, tokens, labels):
     return optax.softmax_cross_entropy_with_integer_labels(model(tokens), labels).mean()
 
 
+def widened(model):
+    nnx.update(model, optax.tree.cast(nnx.state(model), jnp.float32))
+    return model
+
+
 def tune(model, tx, data, value_and_grad=lambda fn, _: nnx.value_and_grad(fn)):
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
@@ -31,35 +36,39 @@ def tune(model, tx, data, value_and_grad=lambda fn, _: nnx.value_and_grad(fn)):
 
     losses = np.array([train_step(model, optimizer, batch) for batch in data])
     held = sum(x.nbytes for x in jax.tree.leaves((model, optimizer)))
-    return losses, held / sum(x.size for x in jax.tree.leaves(model))
+    return losses, optimizer, held / sum(x.size for x in jax.tree.leaves(model))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--rate", type=float, default=1e-5)
     args = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     tokens = np.array(tokenizer(text.load(), verbose=False).input_ids)
     rng, adamw = np.random.default_rng(0), optax.adamw(args.rate)
-    data = [text.batch(tokens, rng, 4, 64) for _ in range(args.steps)]
+    train, held_out = np.split(tokens, [len(tokens) * 9 // 10])
+    data = [text.batch(train, rng, 2, 64) for _ in range(args.steps)]
+    batch = text.batch(held_out, rng, 16, 64)
 
-    wide = Llama(NAME)
-    nnx.update(wide, optax.tree.cast(nnx.state(wide), jnp.float32))
+    models = {"float32": widened(Llama(NAME)), "plain bf16": Llama(NAME)}
+    models["mpjax"] = mpjax.with_policy(Llama(NAME), "params=keep,compute=bfloat16")
+    tx = mpjax.with_loss_scaling(mpjax.with_master_weights(mpjax.with_compact_state(adamw)))
     with jax.default_matmul_precision("highest"):  # or a GPU or TPU would round
-        runs = {"float32": tune(wide, adamw, data)}
-    runs["plain bf16"] = tune(Llama(NAME), adamw, data)
-    runs["mpjax"] = tune(
-        mpjax.with_policy(Llama(NAME), "params=keep,compute=bfloat16"),
-        mpjax.with_loss_scaling(mpjax.with_master_weights(mpjax.with_compact_state(adamw))),
-        data,
-        mpjax.value_and_grad,
-    )
-    last = slice(-max(args.steps // 3, 1), None)
-    for name, (losses, size) in runs.items():
-        print(f"{name} losses:", " ".join(f"{loss:.3f}" for loss in losses))
-        print(f"{name}, mean loss of the last third: {losses[last].mean():.4f}")
+        runs = {"float32": tune(models["float32"], adamw, data)}
+    runs["plain bf16"] = tune(models["plain bf16"], adamw, data)
+    runs["mpjax"] = tune(models["mpjax"], tx, data, mpjax.value_and_grad)
+
+    evaluate = nnx.jit(loss_fn)
+    print(f"Pretrained, held-out loss: {evaluate(widened(Llama(NAME)), *batch):.4f}")
+    for name, (losses, _, size) in runs.items():
+        means = (each.mean() for each in np.array_split(losses, 5))
+        print(f"{name}, mean loss in each fifth:", " ".join(f"{loss:.3f}" for loss in means))
+        print(f"{name}, held-out loss: {evaluate(models[name], *batch):.4f}")
         print(f"{name}, bytes of weights and state for a parameter: {size:.2f}")
+    weights = mpjax.master_weights(runs["mpjax"][1], nnx.state(models["mpjax"]))
+    exported = nnx.merge(nnx.graphdef(models["float32"]), weights)
+    print(f"Master weights in fp32, held-out loss: {evaluate(exported, *batch):.4f}")
 
 
 if __name__ == "__main__":

@@ -28,14 +28,15 @@ _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTIONS},
 }
-_SPECIAL_DTYPES = {
-    "params": {"keep": "keep"},
-    "compute": {each: name for name, others in FORMATS.items() for each in (name, *others)},
-    "output": {"keep": "keep"},
-}
-MIXED = {f"mixed_{name}": name for name in ("bfloat16", "float16", *FORMATS)}
+
+
+def presets() -> dict[str, str]:
+    """Those with fp32 parameters and outputs, each with what it computes in."""
+    return {f"mixed_{name}": name for name in ("bfloat16", "float16", *FORMATS)}
+
+
 _SPELLINGS = (
-    f"Valid policies: {', '.join(map(repr, MIXED))}, 'float32', "
+    f"Valid policies: {', '.join(map(repr, presets()))}, 'float32', "
     "'params=float32,compute=bfloat16,output=float32', 'mixed_bfloat16,activations=half', "
     "or a jmp.Policy."
 )
@@ -166,8 +167,8 @@ def parse(spec: str) -> jmp.Policy:
 
 
 def _preset(name: str, spec: str) -> dict[str, str]:
-    if name in MIXED:
-        return {"params": "float32", "compute": MIXED[name], "output": "float32"}
+    if name in presets():
+        return {"params": "float32", "compute": presets()[name], "output": "float32"}
     return dict.fromkeys(("params", "compute", "output"), _named(name, spec))
 
 
@@ -186,7 +187,7 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
                 f"'output', 'activations', 'attention', 'loss' and 'passes'. {_SPELLINGS}"
             )
         role = _KEYS[key]
-        value = _OPTIONS.get(role) or _SPECIAL_DTYPES[role].get(name) or _named(name, spec)
+        value = _OPTIONS.get(role) or _special(role, name) or _named(name, spec)
         if role in _OPTIONS and name != value:
             raise ValueError(
                 f"Unknown value {name!r} for {role!r} in the policy {spec!r}: write "
@@ -198,6 +199,12 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
                 f"keep one. {_SPELLINGS}"
             )
     return chosen
+
+
+def _special(role: str, name: str) -> str | None:
+    if role != "compute":
+        return name if name == "keep" else None
+    return next((each for each, others in FORMATS.items() if name in (each, *others)), None)
 
 
 def _named(name: str, spec: str) -> str:

@@ -28,7 +28,7 @@ from mpjax._engine.primitives import formats, half_matmul
 from mpjax._engine.primitives.define import as_stored, define
 from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
-from mpjax._engine.primitives.scaled import Quantizer
+from mpjax._engine.primitives.scaled import Quantizer, rescaled
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,7 +155,9 @@ def _exact_and_error(
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
     if format and quantizers:
-        rounded = format.product(matmul, quantizers[1](lhs), quantizers[2](rhs))
+        copies = quantizers[1](lhs), quantizers[2](rhs)
+        exponent = format.exponent_of_product(matmul, *(each.exponent for each in copies))
+        rounded = rescaled(format.product(matmul, *copies), exponent)
     else:
         lhs = lhs if prescale == 1 else lhs * prescale
         rounded = half_matmul.bind(matmul, half, lhs, rhs, *others)

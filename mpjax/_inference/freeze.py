@@ -117,7 +117,7 @@ def _plan(
                 if has_other_uses or norm.scale.loops - kernel.loops:
                     reason = "its kernel is shared"
                 elif half is not None and half not in HALF:
-                    reason = f"its kernel is in {half.name}, with one scale for all channels"
+                    reason = "its kernel is quantised, as in fp8, with one scale for all channels"
                 elif half is None or folding.fits(
                     compute(scaled), compute(kernel), _summed_axes(kernel, norm.kernel_axis), half
                 ):

@@ -199,11 +199,9 @@ def test_finetune_fused_loss():
 @pytest.mark.pretrained
 def test_finetune_master_weights():
     output = run("finetune_master_weights.py", "--steps", 12)
-    exact, plain, ours = (
-        figure(f"{n}, mean loss of the last third:", output)
-        for n in ("float32", "plain bf16", "mpjax")
-    )
-    assert abs(ours - exact) < abs(plain - exact) / 2
+    names = "float32", "plain bf16", "Master weights in fp32"
+    exact, plain, ours = (figure(f"{name}, held-out loss:", output) for name in names)
+    assert abs(ours - exact) < abs(plain - exact) / 4
 
 
 @pytest.mark.pretrained

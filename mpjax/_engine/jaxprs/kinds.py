@@ -48,7 +48,7 @@ _TABLE = {
         one_minus_square or rem round sign square xor
     """,
     K.ELEMENTWISE | K.LINEAR: """
-        convert_element_type half_cotangent half_sum iota neg reduce_precision scale
+        convert_element_type half_cotangent half_sum iota neg reduce_precision rescale scale
     """,
     K.ELEMENTWISE | K.LINEAR | K.SUM: "add add_any sub",
     K.ELEMENTWISE | K.PRODUCT: "div mul",

@@ -3,12 +3,14 @@
                              x8, ex = quantize (convert x)
                              w8, ew = quantize w
     y = dot_general x w  ->  y16    = quantized_matmul x w x8 w8 ex ew
-                             y      = convert y16
+                             y      = rescale y16 (ex + ew)
 
 A tensor is quantised once, for all the layers that read it.
 """
 
-from jax import lax
+import functools
+
+from jax import Array, lax
 
 from mpjax._dtypes import BFLOAT16
 from mpjax._engine.editor import Editor, Replacement, essential
@@ -17,8 +19,9 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.primitives import formats, scaled
 from mpjax._engine.primitives.define import pinning
+from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
-from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p
+from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 from mpjax._engine.primitives.scaled import Quantizer
 
 
@@ -41,12 +44,19 @@ def run(graph: Graph, edit: Editor) -> None:
                 copies[key] = _quantized(edit, new, operand, quantizer, is_weight)
             pairs.append(copies[key])
         values, exponents = zip(*pairs, strict=True)
-        result = out if equations.dtype(out) == BFLOAT16 else equations.retyped(out, BFLOAT16)
+        result = equations.retyped(out, BFLOAT16)
         matmul = Matmul.of(eqn, BFLOAT16, treatment.weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(quantized_matmul_p, operands, result, format=format, matmul=matmul, sides=(0, 1))
-        if result is not out:
-            new.convert(result, out)
+        of_product = functools.partial(_exponent_of_product, format, matmul)
+        traced = edit.trace(of_product, [x.aval for x in exponents], eqn)
+        new.emit(
+            rescale_p, [result, *new.splice(traced, exponents)], out, dtype=equations.dtype(out)
+        )
+
+
+def _exponent_of_product(format: Format, matmul: Matmul, *exponents: Array) -> list[Array]:
+    return [format.exponent_of_product(matmul, *exponents)]
 
 
 def _quantized(

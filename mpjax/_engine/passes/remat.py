@@ -22,7 +22,7 @@ from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.primitives.half_matmul import half_matmul_p
 from mpjax._engine.primitives.identities import remat_barrier_p
-from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p
+from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 
 Stretch = list[JaxprEqn]
 
@@ -123,7 +123,8 @@ def _with_own_casts(graph: Graph, stretch: Stretch) -> Stretch:
     casts = []
     for var in equations.inputs_of(stretch):
         cast = graph.producer(var)
-        if cast and equations.is_widening(cast) and storage.is_activation(var, graph.role(var)):
+        widens = cast and (equations.is_widening(cast) or cast.primitive is rescale_p)
+        if cast and widens and storage.is_activation(var, graph.role(var)):
             renamed[var] = Var(var.aval)
             casts.append(cast.replace(outvars=[renamed[var]]))
     return [*casts, *(equations.substituted(eqn, renamed) for eqn in stretch)]

@@ -5,6 +5,10 @@
 As with `half_matmul`, values come from the copies, and derivatives flow through `lhs` and `rhs`.
 Its tangent is a second primitive, with tangents in their place. That one's transpose gives both
 gradients, and its residuals are the copies alone.
+
+Its result lacks the scales, which `rescale` must apply next. So the backward pass can keep what the
+matmul's kernel wrote, and no scaled copy. Its tangent has them already, since a row of zeros has a
+tangent but no useful scale.
 """
 
 import functools
@@ -20,11 +24,12 @@ from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AxisData
-from mpjax._dtypes import BFLOAT16
+from mpjax._dtypes import BFLOAT16, FLOAT32, DType
 from mpjax._engine.primitives import scaled
 from mpjax._engine.primitives.define import (
     Dims,
     Tangent,
+    batch_in_front,
     batch_with,
     define,
     no_tangent,
@@ -53,7 +58,9 @@ def _jvp(
 ) -> tuple[Array, Tangent]:
     exponents = list(map(_last_derivative_p.bind, primals[4:], primals[:2]))
     copies = *primals[2:4], *exponents
-    out = format.product(matmul, *_copies(copies))
+    out = functools.reduce(
+        _last_derivative_p.bind, primals[:2], format.product(matmul, *_copies(copies))
+    )
     if not (moving := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
         return out, no_tangent(out)
     changes = [tangents[n] for n in moving]
@@ -150,6 +157,22 @@ ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 for _each in (quantized_matmul_p, _tangent_p):
     batch_with(_each, functools.partial(_batch, _each))
+
+
+def _rescale_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, dtype: DType
+) -> tuple[Array, Array]:
+    return rescale_p.bind(*primals, dtype=dtype), to(tangents[0], dtype)
+
+
+rescale_p = define(
+    "rescale",
+    lambda _, x, exponent, dtype: to(scaled.rescaled(to(x, FLOAT32), exponent), dtype),
+    lambda x, _, dtype: x.update(dtype=dtype),
+)
+ad.primitive_jvps[rescale_p] = _rescale_jvp
+ad.primitive_transposes[rescale_p] = _refuse_transpose
+batch_in_front(rescale_p)
 
 # Returns its first operand, which comes from quantising the second. The values carry no
 # tangent, so if that tensor were differentiated again, a term would be silently missing.

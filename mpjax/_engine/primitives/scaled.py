@@ -69,6 +69,13 @@ class Quantizer(NamedTuple):
         return dequantize(*self(x))
 
 
+def rescaled(product: Array, exponent: Array) -> Array:
+    """In two steps, since the whole factor leaves the range of fp32 long before the result does."""
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        product *= to(power_of_two(part), product.dtype)
+    return product
+
+
 def dequantize(values: Array, exponent: Array, dtype: DType = FLOAT32) -> Array:
     return to(to(values, FLOAT32) * power_of_two(exponent), dtype)
 

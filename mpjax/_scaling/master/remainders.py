@@ -32,7 +32,7 @@ def split(weight: Array, half: DType) -> tuple[Array, Array]:
 
 
 def join(parameter: Array, remainder: Array) -> Array:
-    """A bf16 parameter that is zero or not finite has been set so, and its old remainder is void."""
+    """A bf16 parameter that is zero or not finite was set so, and its old remainder is void."""
     wide = jnp.asarray(parameter).astype(FLOAT32)
     if remainder.dtype == FLOAT32:
         return wide + remainder  # where a zero may be a weight that has underflowed

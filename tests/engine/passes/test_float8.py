@@ -44,6 +44,7 @@ pytestmark = [
 ACCUMULATION = 1e-6 if DEVICE.platform == "cpu" else 1e-3
 FP8, KEY, E4, E5 = "mixed_float8", jax.random.key(0), "f8E4M3FN", "f8E5M2"
 X, W, HEAD = normal(0, 24, 64), dense(1, 64, 96), dense(2, 96, 8)
+ROWS = np.logspace(-3, 3, 24, dtype=np.float32)[:, None]
 REAL_WIDTH = float8.LEAST_WIDTH
 
 
@@ -71,12 +72,12 @@ def three_products(x, w, cotangent):
     return y, *pullback(cotangent)
 
 
-def in_numpy(array, dtype, through=np.float32):
+def in_numpy(array, dtype, through=np.float32, axis=None):
+    """The quantised values, and their scales."""
     array = np.asarray(array).astype(through).astype(np.float64)
-    scale = 2.0 ** np.ceil(
-        np.log2(np.abs(array).max() / {ml_dtypes.float8_e4m3fn: 240}.get(dtype, 57344))
-    )
-    return (array / scale).astype(dtype).astype(np.float64) * scale
+    largest = np.abs(array).max(axis, keepdims=True)
+    scale = 2.0 ** np.ceil(np.log2(largest / {ml_dtypes.float8_e4m3fn: 240}.get(dtype, 57344)))
+    return (array / scale).astype(dtype).astype(np.float64) * scale, scale
 
 
 @pytest.mark.parametrize(
@@ -85,20 +86,83 @@ def in_numpy(array, dtype, through=np.float32):
         (1, 1, 1),
         (1e-30, 1, 1e10),
         (1e30, 1e-25, 1),
-        (1, 1, 1e-32),
+        (1, 1, 1e-29),
         (1e-9, 1e9, 1e25),
-        (1e-16, 1e-16, 1),
+        (1e-16, 1e-15, 1),
     ],
 )
 def test_all_three_products_are_numpys_at_any_magnitude(sizes):
     x, w, g = (size * a for size, a in zip(sizes, (X, W, normal(3, 24, 96)), strict=True))
-    x8 = in_numpy(x, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16)
-    w8 = in_numpy(w, ml_dtypes.float8_e4m3fn)
-    g8 = in_numpy(g, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16)
+    x, g = x * ROWS, g * ROWS[::-1]
+    x8, scales = in_numpy(x, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, axis=1)
+    w8, _ = in_numpy(w, ml_dtypes.float8_e4m3fn)
+    g8, _ = in_numpy(g, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16, axis=1)
+    terms, _ = in_numpy(
+        scales * np.asarray(g).astype(ml_dtypes.bfloat16), ml_dtypes.float8_e5m2, float
+    )
     y, dx, dw = jax.jit(three_products)(x, w, g)
-    assert relative_error(y, x8 @ w8) < 2**-8  # the rounding of a bf16 result
-    assert max(relative_error(dx, g8 @ w8.T), relative_error(dw, x8.T @ g8)) < ACCUMULATION
+    assert max(map(relative_error, y, x8 @ w8)) < 2**-8  # the rounding of a bf16 result
+    assert max(map(relative_error, dx, g8 @ w8.T)) < ACCUMULATION
+    assert relative_error(dw, (x8 / scales).T @ terms) < ACCUMULATION
     assert 0.02 < relative_error(y, np.float64(x) @ np.float64(w)) < 0.05
+
+
+@pytest.mark.parametrize("where", [0, 2], ids=["input", "cotangent"])
+@pytest.mark.parametrize("size", [0, 1e20])
+def test_no_token_changes_anothers_result_or_gradient(where, size):
+    args = [X, W, normal(3, 24, 96)]
+    before = three_products(*args)
+    args[where] = args[where].at[-1].multiply(size)
+    assert_identical([x[:-1] for x in three_products(*args)[:2]], [x[:-1] for x in before[:2]])
+
+
+@pytest.mark.parametrize(("of_input", "of_cotangent"), [(1e37, 0), (0, 1e37)])
+def test_a_discarded_token_spoils_no_weights_gradient(of_input, of_cotangent):
+    x, g = 1e-15 * X, 1e-15 * normal(3, 24, 96)
+    padded = three_products(x.at[0].set(of_input), W, g.at[0].set(of_cotangent))
+    assert relative_error(padded[2], three_products(x[1:], W, g[1:])[2]) < ACCUMULATION
+
+
+def test_a_row_of_zeros_keeps_its_gradient():
+    g = normal(3, 24, 96)
+    assert relative_error(three_products(X.at[0].set(0), W, g)[1][0], g[0] @ W.T) < 0.08
+
+
+@pytest.mark.parametrize("spelling", ["etd,edh->eth", "td,edh->eth", "td,deh->teh"])
+def test_each_expert_has_its_own_scale(spelling):
+    class Experts(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            y = jnp.einsum(spelling, x, self.param("stack", lambda _: stack))
+            return y, y @ HEAD
+
+    def results(model):
+        y, pullback = jax.vjp(lambda p, x: model.apply(p, x)[0], model.init(KEY, x), x)
+        of_stack, of_x = pullback(normal(3, *y.shape) / sizes.reshape(-1, *[1] * (2 - at[1])))
+        return [
+            *jnp.unstack(y, axis=at[1]),
+            *jnp.unstack(of_stack["params"]["stack"], axis=at[0]),
+            of_x,
+        ]
+
+    at = [part.index("e") for part in spelling.partition(",")[2].split("->")]
+    sizes, x = jnp.array([1e-8, 1e8]), jnp.stack([X, -X]) if spelling[0] == "e" else X
+    stack = jnp.stack([size * W for size in sizes], at[0])
+    errors = list(
+        map(relative_error, results(mpjax.with_policy(Experts(), FP8)), results(Experts()))
+    )
+    assert min(errors) > 0.02 and max(errors) < 0.08
+
+
+def test_a_result_that_the_model_wants_in_fp16_is_scaled_before_it_is_cast():
+    x, w = X.astype(jnp.float16), W.astype(jnp.float16)
+    y, _ = mpjax.autocast(layer, FP8 + ",params=keep")(x, w)
+    assert y.dtype == jnp.float16 and 0.02 < relative_error(y, X @ W) < 0.05
+
+
+def test_a_gpu_gets_no_fp8_operands_that_triton_would_sum_loosely():
+    found = lowered_matmuls(three_products, X, W, X @ W, platform="cuda")
+    assert sum(m.lhs == E5 for m in found) == (2 if jax.__version_info__ >= (0, 12, 1) else 0)
 
 
 def test_the_largest_element_always_fits():
@@ -265,6 +329,11 @@ DECLINED = {
     "multiples of 16": lambda h: h @ SQUARE[:, :90] @ HEAD[:90],
     "as a router does": lambda h: lax.top_k(h @ SQUARE, 8)[0] @ HEAD[:8],
     "a softmax": lambda h: jax.nn.softmax(h @ SQUARE) @ HEAD,
+    "choice or a softmax": lambda h: jax.nn.softmax(9 * jnp.tanh(h @ SQUARE / 9)) @ HEAD,
+    "feeds a choice": lambda h: jax.nn.softmax(jax.nn.soft_sign(h @ SQUARE)) @ HEAD,
+    "is the output": lambda h: ((h @ SQUARE) ** 2).mean(1) @ X[:, 0],
+    "is a sum": lambda h: h @ ((SQUARE + 1e-3 * SQUARE.T).T / 2) @ HEAD,
+    "weight is a sum": lambda h: h @ (SQUARE * (1 + HEAD[:, 0] / 99)) @ HEAD,
     "convolution": lambda h: lax.conv(h[..., None], SQUARE[..., None], [1], "SAME")[..., 0] @ HEAD,
     "attention": lambda h: jnp.einsum("bqd,bkd->bqk", *[jnp.tile(h, (2, 4, 1))] * 2) @ HEAD,
     "no one weight": lambda h: h.T @ h @ HEAD,
@@ -293,6 +362,14 @@ def test_the_weights_shape_decides_and_the_batch_never_does(rows, monkeypatch):
     x = jax.ShapeDtypeStruct((rows, 2048), jnp.float32)
     found = lowered_matmuls(model.apply, jax.eval_shape(model.init, KEY, x), x)
     assert [m.lhs for m in found] == [E4, E4, E4, "bf16", "bf16", "bf16", "bf16"]
+
+
+def test_a_merged_adapter_in_the_first_layer_of_a_function_is_no_layer():
+    def merged(x, w, a, b):
+        return jnp.tanh(x @ (w + a @ b)) @ SQUARE @ HEAD
+
+    args = jnp.tile(X, (4, 1)), W, W[:, :8], HEAD.T
+    assert products(mpjax.autocast(merged, FP8), *args) == {(E4, E4, "bf16"): 1}
 
 
 def test_data_is_not_taken_for_a_weight():
@@ -441,6 +518,23 @@ def test_a_kernel_of_any_layout_is_stored_with_its_summed_axes_last():
     frozen = mpjax.for_inference(run, w, X, policy=FP8)
     assert (2, 96, 64) in [a.shape for a in jax.tree.leaves(frozen) if a.dtype.itemsize == 1]
     assert relative_error(frozen(X[:5]), run(w, X[:5])) < 0.05
+
+
+def test_for_inference_gives_each_expert_its_scale_and_leaves_a_sum_in_bf16():
+    def run(weights, x):
+        y = jnp.einsum("td,edh->eth", x, weights["stack"])
+        return y @ (weights["base"] + weights["change"]) @ HEAD
+
+    weights = {"stack": jnp.stack([1e-8 * W, 1e8 * W]), "base": SQUARE, "change": SQUARE.T / 99}
+    frozen = mpjax.for_inference(run, weights, X, policy=FP8)
+    assert [a.shape for a in jax.tree.leaves(frozen) if a.dtype.itemsize == 1] == [(2, 96, 64)]
+    assert max(map(relative_error, frozen(X[:5]), run(weights, X[:5]))) < 0.06
+
+
+def test_audit_counts_the_values_that_underflow_in_their_own_row():
+    x = (ROWS**3 * jnp.sign(X)).at[0, :5].multiply(1e-6)
+    report = mpjax.audit(mpjax.autocast(layer, FP8), x, jnp.sign(W))
+    assert report.underflows == (5, X.size + W.size) and "5 of 7,680 quantised" in str(report)
 
 
 def test_batchnorm_is_not_folded_into_an_fp8_kernel():

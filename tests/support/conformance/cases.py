@@ -29,7 +29,7 @@ from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
 from mpjax._engine.primitives.normalise import normalise_p
 from mpjax._engine.primitives.output_layers import Layer, OutputLayers
-from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p
+from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
 from support.conformance.transformations import Program, grid
@@ -84,9 +84,9 @@ def _float8_matmul(plain, args, weights):
     def ours(*operands):
         pairs = (FORMAT.of_operand(eqn, n, is_weight=weights[n])(x) for n, x in enumerate(operands))
         values, exponents = zip(*pairs, strict=True)
-        return quantized_matmul_p.bind(
-            *operands, *values, *exponents, format=FORMAT, matmul=matmul, sides=(0, 1)
-        )
+        params = {"format": FORMAT, "matmul": matmul, "sides": (0, 1)}
+        result = quantized_matmul_p.bind(*operands, *values, *exponents, **params)
+        return rescale_p.bind(result, FORMAT.exponent_of_product(matmul, *exponents), dtype=FLOAT32)
 
     cannot = {
         r"(jvp|grad).*(jvp|grad)": "no second derivative",

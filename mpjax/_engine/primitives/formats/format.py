@@ -13,7 +13,7 @@ from mpjax._engine.devices import Device
 from mpjax._engine.primitives import half_matmul
 from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.half_matmul import Matmul, free_axes
-from mpjax._engine.primitives.scaled import OF_ZEROS, Encoding, Quantizer, Scaled, power_of_two
+from mpjax._engine.primitives.scaled import OF_ZEROS, Encoding, Quantizer, Scaled, rescaled
 
 
 class Format:
@@ -47,10 +47,13 @@ class Format:
         return Quantizer(self.cotangents, tuple(sorted(axes)))
 
     def product(self, matmul: Matmul, lhs: Scaled, rhs: Scaled) -> Array:
-        """With JAX's own primitive, which checkpoint policies recognise."""
-        places = _Places.around(matmul, (lhs, rhs))
-        exponent = places.in_result(lhs.exponent, 0) + places.in_result(rhs.exponent, 1)
-        return _rescaled(matmul(lhs.values, rhs.values), exponent)
+        """Its values, with JAX's own primitive, which checkpoint policies recognise."""
+        return matmul(lhs.values, rhs.values)
+
+    def exponent_of_product(self, matmul: Matmul, lhs: Array, rhs: Array) -> Array:
+        """From the exponents of the operands."""
+        places = _Places(dict(matmul.params)["dimension_numbers"], (lhs.ndim, rhs.ndim))
+        return places.in_result(lhs, 0) + places.in_result(rhs, 1)
 
     def gradients(
         self,
@@ -60,7 +63,7 @@ class Format:
         copies: Sequence[Scaled],
     ) -> list[Array]:
         """For the operands on these sides, and of these types."""
-        places = _Places.around(matmul, copies)
+        places = _Places(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
         exponents = [places.in_result(each.exponent, side) for side, each in enumerate(copies)]
         axes = tuple(n for n in range(cotangent.ndim) if any(e.shape[n] != 1 for e in exponents))
         shared, gradients = self.cotangents.quantize(cotangent, axes), []
@@ -76,7 +79,7 @@ class Format:
                 values = self.cotangents.values(cotangent, shared.exponent + exponent - each)
             like = aval.update(dtype=FLOAT32 if matmul.weights[side] else BFLOAT16, weak_type=False)
             gradient = self.transposed(matmul, side, like, values, copies[1 - side].values)
-            gradients.append(to(_rescaled(gradient, places.in_operand(exponent, side)), aval.dtype))
+            gradients.append(to(rescaled(gradient, places.in_operand(exponent, side)), aval.dtype))
         return gradients
 
     def transposed(self, matmul: Matmul, side: int, like: ShapedArray, *values: Array) -> Array:
@@ -91,10 +94,6 @@ class _Places:
     def __init__(self, dimensions: lax.DotDimensionNumbers, ranks: Sequence[int]) -> None:
         self._summed, self._batch = dimensions
         self._free = [free_axes(dimensions, side, rank) for side, rank in enumerate(ranks)]
-
-    @classmethod
-    def around(cls, matmul: Matmul, copies: Sequence[Scaled]) -> "_Places":
-        return cls(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
 
     def free(self, side: int) -> tuple[int, ...]:
         first = len(self._batch[0]) + side * len(self._free[0])
@@ -121,10 +120,3 @@ class _Places:
 
 def _ranks(eqn: JaxprEqn) -> list[int]:
     return [len(getattr(atom.aval, "shape", ())) for atom in eqn.invars]
-
-
-def _rescaled(result: Array, exponent: Array) -> Array:
-    """In two steps, since the whole factor leaves the range of fp32 long before the result does."""
-    for part in (exponent >> 1, exponent - (exponent >> 1)):
-        result *= to(power_of_two(part), result.dtype)
-    return result
