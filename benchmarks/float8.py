@@ -34,7 +34,7 @@ def stack(width, _dtype):
 
 
 def sums_in_triton():
-    """The operands of each product that Triton gets in a backward pass, and whether it is loose."""
+    """The operands of each product that Triton gets, and whether it sums them loosely."""
     x = jax.ShapeDtypeStruct(
         (2048, 2048), jnp.float32, sharding=jax.NamedSharding(compilers.mesh_of("h100", 1), jax.P())
     )
@@ -44,18 +44,18 @@ def sums_in_triton():
             "xla_gpu_enable_triton_gemm": True,
             "xla_gpu_cublas_fallback": False,
             "xla_dump_to": folder,
-            "xla_dump_emitter_re": "triton",
+            "xla_dump_emitter_re": "triton.*",
         }
         jax.jit(jax.grad(layers, (0, 1))).lower(x, x).compile(options)
-        text = "".join(path.read_text() for path in pathlib.Path(folder).glob("*triton*"))
-    dots = re.findall(r"(?:tt\.dot|warp_group_dot) (.*?) : \S+?x([a-z]\w+)", text)
-    return {(dtype, "maxNumImpreciseAcc = 2147483647" in settings) for settings, dtype in dots}
+        text = "".join(path.read_text() for path in pathlib.Path(folder).glob("*.ttir.txt"))
+    dots = re.findall(r"= tt\.dot (.*?) : \S+x(\w+)> \* \S+x(\w+)>", text)
+    return {(lhs, rhs, "maxNumImpreciseAcc" in settings) for settings, lhs, rhs in dots}
 
 
 def main():
     found = sums_in_triton()
     print(json.dumps({"triton": sorted(found)}), flush=True)
-    if not found or any(is_loose for _, is_loose in found):
+    if not found or any(is_loose and "f8E5M2" in dtypes for *dtypes, is_loose in found):
         raise SystemExit("Triton got no product, or sums a gradient loosely.")
     flops = of_a_step("mpjax-fp8-fused", *workload("wide", small=False))["TFLOP"]
     share = flops.get("f8", 0) / sum(flops.values())

@@ -59,7 +59,7 @@ MODELS = {
 }
 _WITHOUT_ATTENTION = {"resnet", "unet", "decoder", "lstm", "gru"}
 _PUBLISHED = {"qwen", "llama1b", "llama8b", "padded", "packed", "windowed"}  # too long, unfused
-_WITH_WIDE_LAYERS = {"llama", "wide"}  # on the others, mixed_float8 is mixed_bfloat16
+_WITH_WIDE_LAYERS = {"llama", "wide", "llama8b"}  # those on which fp8 is measured
 
 
 def applies(contender, model, has_cudnn):

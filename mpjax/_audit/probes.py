@@ -156,7 +156,9 @@ def _exact_and_error(
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
     if format and quantizers:
         copies = quantizers[1](lhs), quantizers[2](rhs)
-        exponent = format.exponent_of_product(matmul, *(each.exponent for each in copies))
+        exponent = format.exponent_of_product(
+            matmul, jax.typeof(result), *(each.exponent for each in copies)
+        )
         rounded = rescaled(format.product(matmul, *copies), exponent)
     else:
         lhs = lhs if prescale == 1 else lhs * prescale

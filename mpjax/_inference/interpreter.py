@@ -19,7 +19,7 @@ from mpjax._engine.environment import Environment
 from mpjax._engine.jaxprs import calls, equations, flags, inlining, matmuls, normal_form, treatments
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph, Place
-from mpjax._engine.jaxprs.regions import MINIMAL, as_parameters
+from mpjax._engine.jaxprs.regions import MINIMAL, Origin, as_parameters, under_policy
 from mpjax._engine.primitives import formats, scaled
 from mpjax._engine.primitives.formats.format import Format
 from mpjax._inference import folding, known
@@ -159,7 +159,11 @@ class _Frame(Runner):
                     return as_parameters(kernel.astype(operand.dtype))
             return self._array(operand)
 
-        arrays = [array(*each) for each in enumerate(operands)]
+        arrays, region = [array(*each) for each in enumerate(operands)], self.graph.region(eqn)
+        if half and region.policy.format and not quantized and any(map(_has_weights, operands)):
+            # Once it is stored, the engine could not tell that the kernel was made from several.
+            policy = dataclasses.replace(region.policy, format=None)
+            eqn = under_policy(eqn, policy, Origin.INFERENCE)
         return jax_internals.apply_equation(eqn, arrays)
 
     def _quantized_weight(
@@ -172,7 +176,7 @@ class _Frame(Runner):
             return None
         roles = [
             (flags.PARAMETER if _has_weights(each) else flags.INPUT)
-            | self.graph.role(atom) & Role.SUMMED
+            | self.graph.role(atom) & Role.COMBINED
             for each, atom in zip(operands, eqn.invars, strict=True)
         ]
         side = treatments.decide(self.graph, eqn, roles).quantized_weight

@@ -18,7 +18,7 @@ class Role(enum.Flag):
     DATA = enum.auto()  # an input that is not known to be a parameter
     LAYERS = enum.auto()  # a matmul, or a look-up in a table
     # What its elements hold.
-    SUMMED = enum.auto()  # a sum, since the last matmul
+    COMBINED = enum.auto()  # arithmetic on several arrays, since the last layer
     STATISTIC = enum.auto()  # a reduction's result
     ROUNDED = enum.auto()  # a half matmul's result, and so its rounding error
     CONVOLVED = enum.auto()  # and that matmul is a convolution
@@ -75,7 +75,7 @@ class Use(enum.Flag):
     FLOAT32_RESULT = enum.auto()  # an output, an fp32 matmul or an fp32 region, element by element
     # What it reaches in the end.
     MATMUL = enum.auto()
-    LAYER = enum.auto()  # a matmul that is more than a weighted sum for each result
+    LAYER = enum.auto()  # a matmul that does more than sum it with some weights
 
 
 READINGS = Use.AS_BFLOAT16 | Use.AS_FLOAT16 | Use.AS_FLOAT32

@@ -31,8 +31,9 @@ def flops(eqn: JaxprEqn) -> int:
     return 2 * equations.size(eqn.outvars[0]) * contraction_length(eqn)
 
 
-def is_weighted_sum(eqn: JaxprEqn) -> bool:
-    """Whether it has no axis but those that both operands have, as `losses @ weights` has none."""
+def only_sums(eqn: JaxprEqn, side: int) -> bool:
+    """Whether it adds no axis to that operand, as `losses @ weights` adds none to the losses."""
     if eqn.primitive.name != "dot_general":
         return False
-    return len(equations.shape(eqn.outvars[0])) == len(dot_dimensions(eqn)[1][0])
+    summed, batch = dot_dimensions(eqn)
+    return len(equations.shape(eqn.invars[1 - side])) == len(summed[0]) + len(batch[0])

@@ -8,13 +8,16 @@ from jax.extend.core import JaxprEqn
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, HALF
 from mpjax._engine import devices
-from mpjax._engine.jaxprs import equations, matmuls
+from mpjax._engine.jaxprs import equations, kinds, matmuls
 from mpjax._engine.jaxprs.flags import Role, Use
+from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
+from mpjax._engine.jaxprs.view import View
 from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import free_axes
 
 NO_UNITS = "the device has no units for it"
+COMBINED = "its weight is made from several arrays, and a small change would be rounded away"
 SECOND_DERIVATIVE = "it is differentiated twice"
 OWN_RULE = "it has a custom derivative rule"
 
@@ -24,16 +27,24 @@ def weight_of(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
     lhs, rhs = roles[:2]
     if lhs.is_parameter or rhs.is_parameter:
         return None if lhs.is_parameter == rhs.is_parameter else int(rhs.is_parameter)
-    (_, summed), _ = matmuls.dot_dimensions(eqn)
-    ranks = [len(equations.shape(operand)) for operand in eqn.invars[:2]]
-    if Role.SUMMED in rhs and 0 in summed and ranks[0] >= ranks[1] == 2 and not lhs.is_activation:
-        return 1  # as in `x @ (w + a @ b)`, where an unmarked adapter passes for a layer
     if lhs.is_activation or rhs.is_activation:
         return None if lhs.is_activation == rhs.is_activation else int(lhs.is_activation)
     # The first layer of a function, whose parameters are not marked.
+    (_, summed), _ = matmuls.dot_dimensions(eqn)
+    ranks = [len(equations.shape(operand)) for operand in eqn.invars[:2]]
     if ranks.count(2) == 1 and len(summed) == 1 and 1 in ranks:
         return ranks.index(2)
-    return 1 if 0 in summed or ranks[0] > ranks[1] == 2 else None
+    return 1 if 0 in summed else None
+
+
+def with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Sequence[Role]:
+    """In `x @ (w + a @ b)`, an adapter that is not marked would pass for an earlier layer."""
+    made = view.producer(view.source(eqn.invars[1]))
+    if any(role.is_parameter for role in roles) or roles[0].is_activation or made is None:
+        return roles
+    sizes = {equations.size(view.source(term)) for term in made.invars}
+    is_merged = kinds.is_a(made, Kind.SUM) and sizes == {equations.size(made.outvars[0])}
+    return [roles[0], roles[1] & ~Role.LAYERS] if is_merged else roles
 
 
 def obstacle(
@@ -51,8 +62,8 @@ def obstacle(
         return "it is the output layer"
     if use & (Use.DECISION | Use.SOFTMAX):
         return "it feeds a choice or a softmax, as a router does"
-    if Role.SUMMED in roles[side]:
-        return "its weight is a sum, whose smaller term would be rounded away"
+    if Role.COMBINED in roles[side]:
+        return COMBINED
     if reason := _shape_obstacle(format, eqn, side):
         return reason
     if any(equations.dtype(operand) not in (*HALF, FLOAT32) for operand in eqn.invars):

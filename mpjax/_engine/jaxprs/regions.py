@@ -110,8 +110,17 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
 
 
 def mark_policy(policy: jmp.Policy, origin: Origin) -> AbstractContextManager[object]:
-    text = _policy.spelling(policy).translate(_TO_SCOPE)
-    return jax.named_scope(f"{_PREFIX}{origin.value}.{text}")
+    return jax.named_scope(_scope(policy, origin))
+
+
+def under_policy(eqn: JaxprEqn, policy: jmp.Policy, origin: Origin) -> JaxprEqn:
+    """As if that were the innermost policy around it."""
+    stack = eqn.source_info.name_stack.extend(_scope(policy, origin))
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
+
+
+def _scope(policy: jmp.Policy, origin: Origin) -> str:
+    return f"{_PREFIX}{origin.value}.{_policy.spelling(policy).translate(_TO_SCOPE)}"
 
 
 def mark_path(path: str) -> AbstractContextManager[object]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _LARGEST_FLOAT16 = 65504
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
-_CONTENTS = ~(flags.FROM_STATE | Role.SUMMED)
+_CONTENTS = ~(flags.FROM_STATE | Role.COMBINED)
 _NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.UNFIT | Role.WIDE
 
 
@@ -67,6 +67,7 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     if kinds.is_a(eqn, Kind.MATMUL):
         treatment = graph.treatments[eqn.outvars[0]] = treatments.decide(graph, eqn, operands)
         role |= Role.LAYERS | _of_matmul(graph, eqn, treatment)
+        role |= Role.COMBINED if role.is_parameter else Role.CONSTANT
     else:
         role |= _contents(graph, eqn, operands) & _CONTENTS | _of_state(graph, eqn, operands)
         role |= _of_terms(eqn, operands)
@@ -107,10 +108,13 @@ def _of_matmul(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
 
 
 def _of_terms(eqn: JaxprEqn, roles: list[Role]) -> Role:
-    if not any(roles) or not any(map(equations.is_inexact, eqn.outvars)):
+    if not any(map(equations.is_inexact, eqn.outvars)):
         return Role.CONSTANT
-    is_sum = kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name in ("reduce_sum", "scatter-add")
-    return Role.SUMMED if is_sum else flags.union(roles, Role.CONSTANT) & Role.SUMMED
+    pairs = zip(eqn.invars, roles, strict=True)
+    arrays = {id(atom) for atom, role in pairs if role.ancestry and equations.is_inexact(atom)}
+    if len(arrays) > 1 and not kinds.is_a(eqn, Kind.LAYOUT):
+        return Role.COMBINED
+    return flags.union(roles, Role.CONSTANT) & Role.COMBINED
 
 
 def _of_state(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:

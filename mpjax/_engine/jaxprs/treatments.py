@@ -52,11 +52,12 @@ def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
     format = formats.of(region.policy)
     if format is None or treatment.reason not in (None, ALREADY_HALF):
         return treatment
+    seen = quantized_layers.with_merged_weight(graph, eqn, roles)
     if reason := _need_of_digits(eqn, region, use) or quantized_layers.obstacle(
-        format, eqn, region, roles, use
+        format, eqn, region, seen, use
     ):
         return treatment._replace(why_not_quantized=reason)
-    weight = quantized_layers.weight_of(eqn, roles)
+    weight = quantized_layers.weight_of(eqn, seen)
     return treatment._replace(weights=_weights(eqn, *roles[:2]), quantized_weight=weight)
 
 

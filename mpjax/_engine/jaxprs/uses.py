@@ -67,14 +67,14 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
     if not (result or eqn.effects):
         return []
     use = _with_stores(graph, eqn, _of_operands(graph, eqn, result), result)
-    use = use & ~(Use.LAYER | Use.SOFTMAX) | _ends(graph, eqn, result)
-    return [((graph, atom), use) for atom in eqn.invars]
+    use &= ~(Use.LAYER | Use.SOFTMAX)
+    return [((graph, x), use | _ends(graph, eqn, n, result)) for n, x in enumerate(eqn.invars)]
 
 
-def _ends(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
-    """Whether its operands reach another layer, and whether they reach a softmax before that."""
+def _ends(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
+    """Whether an operand reaches another layer, and whether it reaches a softmax before that."""
     if kinds.is_a(eqn, Kind.MATMUL):
-        return result & Use.LAYER if matmuls.is_weighted_sum(eqn) else Use.LAYER
+        return result & Use.LAYER if matmuls.only_sums(eqn, index) else Use.LAYER
     if not kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT):
         return result & Use.LAYER
     begins = Use.LOGITS in _begun(graph, eqn)

@@ -11,6 +11,7 @@ A tensor is quantised once, for all the layers that read it.
 import functools
 
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from mpjax._dtypes import BFLOAT16
 from mpjax._engine.editor import Editor, Replacement, essential
@@ -48,15 +49,17 @@ def run(graph: Graph, edit: Editor) -> None:
         matmul = Matmul.of(eqn, BFLOAT16, treatment.weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(quantized_matmul_p, operands, result, format=format, matmul=matmul, sides=(0, 1))
-        of_product = functools.partial(_exponent_of_product, format, matmul)
+        of_product = functools.partial(_exponent_of_product, format, matmul, equations.aval(out))
         traced = edit.trace(of_product, [x.aval for x in exponents], eqn)
         new.emit(
             rescale_p, [result, *new.splice(traced, exponents)], out, dtype=equations.dtype(out)
         )
 
 
-def _exponent_of_product(format: Format, matmul: Matmul, *exponents: Array) -> list[Array]:
-    return [format.exponent_of_product(matmul, *exponents)]
+def _exponent_of_product(
+    format: Format, matmul: Matmul, product: ShapedArray, *exponents: Array
+) -> list[Array]:
+    return [format.exponent_of_product(matmul, product, *exponents)]
 
 
 def _quantized(

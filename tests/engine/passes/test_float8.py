@@ -128,13 +128,13 @@ def test_a_row_of_zeros_keeps_its_gradient():
     assert relative_error(three_products(X.at[0].set(0), W, g)[1][0], g[0] @ W.T) < 0.08
 
 
-@pytest.mark.parametrize("spelling", ["etd,edh->eth", "td,edh->eth", "td,deh->teh"])
+@pytest.mark.parametrize("spelling", ["etd,edh->eth", "td,edh->eth", "td,deh->teh", "td,dhe->the"])
 def test_each_expert_has_its_own_scale(spelling):
     class Experts(nn.Module):
         @nn.compact
         def __call__(self, x):
             y = jnp.einsum(spelling, x, self.param("stack", lambda _: stack))
-            return y, y @ HEAD
+            return y, y.reshape(-1, 96) @ HEAD
 
     def results(model):
         y, pullback = jax.vjp(lambda p, x: model.apply(p, x)[0], model.init(KEY, x), x)
@@ -332,8 +332,9 @@ DECLINED = {
     "choice or a softmax": lambda h: jax.nn.softmax(9 * jnp.tanh(h @ SQUARE / 9)) @ HEAD,
     "feeds a choice": lambda h: jax.nn.softmax(jax.nn.soft_sign(h @ SQUARE)) @ HEAD,
     "is the output": lambda h: ((h @ SQUARE) ** 2).mean(1) @ X[:, 0],
-    "is a sum": lambda h: h @ ((SQUARE + 1e-3 * SQUARE.T).T / 2) @ HEAD,
-    "weight is a sum": lambda h: h @ (SQUARE * (1 + HEAD[:, 0] / 99)) @ HEAD,
+    "is the output layer": lambda h: jax.nn.log_sigmoid(h @ SQUARE) @ HEAD[:, 0],
+    "several arrays": lambda h: h @ ((SQUARE + 1e-3 * SQUARE.T).T / 2) @ HEAD,
+    "from several": lambda h: h @ (SQUARE * HEAD[:, 0]) @ HEAD,
     "convolution": lambda h: lax.conv(h[..., None], SQUARE[..., None], [1], "SAME")[..., 0] @ HEAD,
     "attention": lambda h: jnp.einsum("bqd,bkd->bqk", *[jnp.tile(h, (2, 4, 1))] * 2) @ HEAD,
     "no one weight": lambda h: h.T @ h @ HEAD,
@@ -370,6 +371,34 @@ def test_a_merged_adapter_in_the_first_layer_of_a_function_is_no_layer():
 
     args = jnp.tile(X, (4, 1)), W, W[:, :8], HEAD.T
     assert products(mpjax.autocast(merged, FP8), *args) == {(E4, E4, "bf16"): 1}
+
+
+def test_which_unmarked_operand_is_the_weight():
+    def on_the_left(x, w):
+        return HEAD.T @ jax.nn.gelu(w @ jax.nn.gelu(jnp.einsum("td,ehd->eht", x, W.T[None])[0] + 1))
+
+    found = products(mpjax.autocast(on_the_left, FP8), jnp.tile(X, (4, 1)), SQUARE)
+    assert found == {(E4, E4, "bf16"): 1}  # the first layer could be read either way
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        (jax.P("a", "b"), jax.P(None, "b"), jax.P("a", None, "b")),
+        (jax.P("a", None, "b"), jax.P("b"), jax.P("a", "b")),
+        (jax.P(), jax.P(), jax.P("a")),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_a_result_may_be_sharded_otherwise_than_its_input(specs):
+    def plain(x, w):
+        y = jnp.einsum("btd,df->btf", x, w, out_sharding=specs[2])
+        return (jnp.dot(jnp.sin(y), HEAD, out_sharding=jax.P("a")) ** 2).sum()
+
+    with jax.set_mesh(make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2)):
+        args = jax.device_put((X.reshape(4, 6, 64), W), specs[:2])
+        ours, exact = (jax.jit(jax.grad(f, (0, 1))) for f in (mpjax.autocast(plain, FP8), plain))
+        assert 0.02 < relative_error(ours(*args), exact(*args)) < 0.12
 
 
 def test_data_is_not_taken_for_a_weight():
@@ -528,6 +557,7 @@ def test_for_inference_gives_each_expert_its_scale_and_leaves_a_sum_in_bf16():
     weights = {"stack": jnp.stack([1e-8 * W, 1e8 * W]), "base": SQUARE, "change": SQUARE.T / 99}
     frozen = mpjax.for_inference(run, weights, X, policy=FP8)
     assert [a.shape for a in jax.tree.leaves(frozen) if a.dtype.itemsize == 1] == [(2, 96, 64)]
+    assert products(frozen, X) == {(E4, E4, "bf16"): 1}
     assert max(map(relative_error, frozen(X[:5]), run(weights, X[:5]))) < 0.06
 
 

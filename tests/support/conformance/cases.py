@@ -86,7 +86,11 @@ def _float8_matmul(plain, args, weights):
         values, exponents = zip(*pairs, strict=True)
         params = {"format": FORMAT, "matmul": matmul, "sides": (0, 1)}
         result = quantized_matmul_p.bind(*operands, *values, *exponents, **params)
-        return rescale_p.bind(result, FORMAT.exponent_of_product(matmul, *exponents), dtype=FLOAT32)
+        return rescale_p.bind(
+            result,
+            FORMAT.exponent_of_product(matmul, jax.typeof(result), *exponents),
+            dtype=FLOAT32,
+        )
 
     cannot = {
         r"(jvp|grad).*(jvp|grad)": "no second derivative",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,15 +34,20 @@ class Format:
         raise NotImplementedError
 
     def of_operand(self, eqn: JaxprEqn, side: int, *, is_weight: bool) -> Quantizer:
-        """An input has a scale for each token, and a weight one for each matrix of a stack."""
+        """An input has a scale for each token, and a weight one for each matrix of a stack.
+
+        Of the axes that a weight gives to the result, the longest is taken for the features.
+        """
         dimensions = eqn.params["dimension_numbers"]
-        free = free_axes(dimensions, side, _ranks(eqn)[side])
-        axes = *dimensions[1][side], *(free[:-1] if is_weight else free)
+        free = free_axes(dimensions, side, len(_shapes(eqn)[side]))
+        if is_weight and free:
+            free.remove(max(reversed(free), key=_shapes(eqn)[side].__getitem__))
+        axes = *dimensions[1][side], *free
         return Quantizer(self.operands, tuple(sorted(axes)))
 
     def of_cotangent(self, eqn: JaxprEqn, weight: int) -> Quantizer:
         """It has a scale wherever an operand has one."""
-        places = _Places(eqn.params["dimension_numbers"], _ranks(eqn))
+        places = _Places(eqn.params["dimension_numbers"], list(map(len, _shapes(eqn))))
         owns = (self.of_operand(eqn, side, is_weight=side == weight).axes for side in (0, 1))
         axes = {places.of(side)[n] for side, own in enumerate(owns) for n in own}
         return Quantizer(self.cotangents, tuple(sorted(axes)))
@@ -50,10 +56,15 @@ class Format:
         """Its values, with JAX's own primitive, which checkpoint policies recognise."""
         return matmul(lhs.values, rhs.values)
 
-    def exponent_of_product(self, matmul: Matmul, lhs: Array, rhs: Array) -> Array:
+    def exponent_of_product(
+        self, matmul: Matmul, product: ShapedArray, lhs: Array, rhs: Array
+    ) -> Array:
         """From the exponents of the operands."""
         places = _Places(dict(matmul.params)["dimension_numbers"], (lhs.ndim, rhs.ndim))
-        return places.in_result(lhs, 0) + places.in_result(rhs, 1)
+        lhs, rhs = (
+            _sharded_like(places.in_result(x, n), product) for n, x in enumerate((lhs, rhs))
+        )
+        return lhs + rhs
 
     def gradients(
         self,
@@ -64,7 +75,10 @@ class Format:
     ) -> list[Array]:
         """For the operands on these sides, and of these types."""
         places = _Places(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
-        exponents = [places.in_result(each.exponent, side) for side, each in enumerate(copies)]
+        exponents = [
+            _sharded_like(places.in_result(each.exponent, side), jax.typeof(cotangent))
+            for side, each in enumerate(copies)
+        ]
         axes = tuple(n for n in range(cotangent.ndim) if any(e.shape[n] != 1 for e in exponents))
         shared, gradients = self.cotangents.quantize(cotangent, axes), []
         for side, aval in avals:
@@ -79,7 +93,8 @@ class Format:
                 values = self.cotangents.values(cotangent, shared.exponent + exponent - each)
             like = aval.update(dtype=FLOAT32 if matmul.weights[side] else BFLOAT16, weak_type=False)
             gradient = self.transposed(matmul, side, like, values, copies[1 - side].values)
-            gradients.append(to(rescaled(gradient, places.in_operand(exponent, side)), aval.dtype))
+            exponent = _sharded_like(places.in_operand(exponent, side), aval)
+            gradients.append(to(rescaled(gradient, exponent), aval.dtype))
         return gradients
 
     def transposed(self, matmul: Matmul, side: int, like: ShapedArray, *values: Array) -> Array:
@@ -118,5 +133,14 @@ class _Places:
         return [*self.of(side), *self._summed[side]], len(self.of(side))
 
 
-def _ranks(eqn: JaxprEqn) -> list[int]:
-    return [len(getattr(atom.aval, "shape", ())) for atom in eqn.invars]
+def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
+    return [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+
+
+def _sharded_like(exponent: Array, scaled: ShapedArray) -> Array:
+    """With explicit axes, a product may be sharded otherwise than its operands."""
+    pairs = zip(scaled.sharding.spec, exponent.shape, strict=True)
+    spec = jax.P(*(None if size == 1 else axis for axis, size in pairs))
+    if tuple(spec) == tuple(jax.typeof(exponent).sharding.spec):
+        return exponent
+    return jax.reshard(exponent, scaled.sharding.update(spec=spec))
