@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from mpjax._compat import optax_internals
 from mpjax._dtypes import BFLOAT16, FLOAT32, PyTree
 from mpjax._scaling import trees
 from mpjax._scaling.compact import codes, groups
@@ -65,7 +66,7 @@ _FIELDS = {
     optax.contrib.MuonState: Fields(("mu",)),
     optax.TraceState: Fields(("trace",)),
     optax.ScaleByRmsState: Fields(positive=("nu",)),
-    type(optax.scale_by_rms(bias_correction=True).init({})): Fields(positive=("nu",)),
+    optax_internals.ScaleByRmsWithCountState: Fields(positive=("nu",)),
 }
 
 
