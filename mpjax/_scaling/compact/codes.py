@@ -25,18 +25,18 @@ _LARGEST = 2.0**125
 _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
-class Format(NamedTuple):
+class CodeType(NamedTuple):
     dtype: DType
     bits: int  # of the magnitude
     most_depth: int
     least_level: int  # a group is as deep as it must be for its smallest value to reach 2**this
 
 
-SIGNED = Format(jnp.dtype(jnp.int8), 7, 4, 0)
-POSITIVE = Format(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
+SIGNED = CodeType(jnp.dtype(jnp.int8), 7, 4, 0)
+POSITIVE = CodeType(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
 
 
-def scales_of(arrays: Sequence[Array], forms: Sequence[Format], groups: Groups) -> list[Array]:
+def scales_of(arrays: Sequence[Array], forms: Sequence[CodeType], groups: Groups) -> list[Array]:
     """For arrays of one shape.
 
     XLA computes an array inside a reduction only if that has one operand and is the only reader.
@@ -69,7 +69,7 @@ def _magnitude(x: Array) -> Array:
     return jnp.where(abs(x) < _LARGEST, abs(x), 0)
 
 
-def encode(x: Array, form: Format, scales: Array, step: Array) -> Array:
+def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
     """Rounds up or down at random, so that a change of less than a level counts on average."""
     magnitude, groups = _magnitude(x), Groups.of(x.shape, scales.shape)
     base, shift = map(groups.spread, _unpacked(form, scales))
@@ -91,7 +91,7 @@ def decode(codes: Array, scales: Array) -> Array:
     return jnp.where(level < 0, -magnitude, magnitude) if form is SIGNED else magnitude
 
 
-def _scales(form: Format, largest: Array, smallest: Array) -> Array:
+def _scales(form: CodeType, largest: Array, smallest: Array) -> Array:
     """From the exponents of a group. The high byte is the depth, the low the base's exponent."""
     spread = largest - smallest
     depth = 1 + sum(
@@ -102,13 +102,13 @@ def _scales(form: Format, largest: Array, smallest: Array) -> Array:
     return depth << 8 | exponent
 
 
-def _unpacked(form: Format, scales: Array) -> tuple[Array, Array]:
+def _unpacked(form: CodeType, scales: Array) -> tuple[Array, Array]:
     """The bits of the base, and how many bits of an fp32 mantissa lie between two levels."""
     scales = scales.astype(jnp.int32)
     return (scales & 0xFF) << _MANTISSA, _MANTISSA - form.bits + (scales >> 8)
 
 
-def _noise(form: Format, shape: tuple[int, ...], step: Array) -> Array:
+def _noise(form: CodeType, shape: tuple[int, ...], step: Array) -> Array:
     """Uniform 32 bits. They depend on the place and the step alone, so replicas round alike."""
     index = jnp.zeros((), jnp.uint32)
     for axis, length in enumerate(shape):

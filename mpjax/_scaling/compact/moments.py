@@ -36,7 +36,7 @@ class Fields(NamedTuple):
         return *self.positive, *self.signed
 
     @property
-    def formats(self) -> list[codes.Format]:
+    def formats(self) -> list[codes.CodeType]:
         return [codes.SIGNED if name in self.signed else codes.POSITIVE for name in self.names]
 
     def of(self, node: PyTree) -> list[PyTree]:
