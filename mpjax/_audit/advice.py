@@ -1,4 +1,4 @@
-"""Saying what the figures mean: one verdict, and what to change, worst first."""
+"""Saying what to change, worst first."""
 
 import math
 import re
@@ -6,60 +6,33 @@ from collections.abc import Iterator, Sequence
 
 from mpjax._audit import suggest
 from mpjax._audit.blame import NOT_FINITE, Blame
-from mpjax._audit.comparison import Comparison, Loop
+from mpjax._audit.comparison import Loop
 from mpjax._audit.non_finite import NonFinite
+from mpjax._audit.parts import Part
 from mpjax._audit.sites import Cause, Site, Source
-from mpjax._audit.study import Measure, Study, errors_of
 from mpjax._text import percent
 
 _FEW = 8  # kinds of place, where like layers count once
-_MOST_FROM_FLIPS = 0.5  # an untrained ResNet's gradients are off by a fifth, also by hand
-_NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
+_CAST = "Whether a cast, the model's `dtype` or the policy's output dtype asks for that dtype,"
 
 
-def verdict(
-    study: Study,
-    found: dict[Measure, Comparison],
-    blame: Blame,
-    culprits: Sequence[str],
-    first: NonFinite | None,
-) -> str:
-    loops = [loop for each in found.values() for loop in each.loops if loop.is_far_longer]
-    errors = errors_of(found)
-    off = " and ".join(f"its {measure}s by {percent(error)}" for measure, error in errors.items())
-    off = f"It differs from fp32: {off}." if off else ""
-    if study.why_no_gradients:
-        off += f" (The backward pass was not measured: {study.why_no_gradients})"
-    if first and (first.in_float32 or not study.overflows):
-        return " ".join([f"Do not trust this run. {first}", *culprits[:1]])
-    if study.overflows:
-        cure = "Use the rules below" if suggest.against_overflow(study.sites) else "See the advice"
-        return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
-    if not any(reference.sources for reference in study.references.values()):
-        repair = "The table says why." if study.notes else "Give the model a policy first."
-        return f"{_NO_POLICY} {repair}"
-    if culprits or loops:
-        return f"Check this conversion. {off} {culprits[0] if culprits else on_loop(loops[0])}"
-    beyond = [measure for measure, error in errors.items() if error > study.limits(measure).rough]
-    kind = "That is ordinary rounding."
-    is_smooth = beyond != ["gradient"] or blame.first_order > study.limits("gradient").rough
-    if not is_smooth and errors["gradient"] < _MOST_FROM_FLIPS:
-        kind = "Most of that comes from units, such as ReLUs, that any rounding flips."
-    elif beyond:
-        return (
-            f"Check this conversion. {off} That is more than usual, but many places share it. "
-            "report.rules_for(tolerance) finds the modules that need more precision."
-        )
-    if not errors:
-        changed = [each.changed_share for each in found["output"].choices if each.is_of_results]
-        which = (
-            f"{percent(changed[0])} of its integers differ from fp32's" if changed else "no arrays"
-        )
-        return f"The function returns no floating values to judge: {which}. Audit its logits."
-    is_scaled = "gradient" in found and found["gradient"].run.args[0] > 1
-    if is_scaled and study.loss_scales and study.loss_scales[0] > 1:
-        kind += " Those gradients need loss scaling: use with_loss_scaling and mpjax.grad."
-    return f"This conversion looks sound. {off} {kind}"
+def on_part(part: Part, name: str) -> str:
+    if part.over_typical is not None:
+        fault = f"is near zero in fp32, and off by {percent(part.over_typical)} of a typical one"
+    elif part.is_flushed:
+        fault = "is zero, and in fp32 it is not"
+    else:
+        fault = f"is off by {percent(part.error)}"
+    return f"{name[0].upper()}{name[1:]} {fault}."
+
+
+def on_unexplained(sites: Sequence[Site]) -> str:
+    """A way to look further, where no culprit was found."""
+    policies = {site.region.policy for site in sites}
+    trial = "passes=minimal"
+    if any(policy.fused_attention for policy in policies):
+        trial = "attention=fused left out"
+    return f"No few places were found to cause that. To narrow it down, audit it with {trial}."
 
 
 def on_culprits(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]:
@@ -100,7 +73,7 @@ def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
     if takes_a_rule(first, sites):
         return f"Give the whole model's with_policy the rules {suggest.moving(group, sites)}."
     if first.cause is Cause.MODEL:
-        return "That comes from the model's `dtype` or the policy's output dtype: make it float32."
+        return f"{_CAST} make it float32."
     if first.is_quantized:
         return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
     if first.cause is Cause.STORAGE and first.policy.half_activations:
@@ -128,20 +101,20 @@ def on_overflows(sites: Sequence[Site]) -> Iterator[str]:
             )
         else:
             yield (
-                f"The cast to {site.dtype.name} at {site.line} comes from the model's `dtype` or "
-                "the policy's output dtype: make that float32."
+                f"The value at {site.line} does not fit in {site.dtype.name}. {_CAST} make that "
+                "float32."
             )
 
 
 def on_non_finite(first: NonFinite) -> str:
     if first.in_float32:
         return f"{first} Check {'the batch and the weights' if first.is_given else 'that step'}."
-    return f"{first} Run that step under mpjax.full_precision or an fp32 rule."
+    return f"{first} Try that step, and those that feed it, under mpjax.full_precision."
 
 
 def on_loop(loop: Loop) -> str:
     turns = f"had not ended after {loop.turns:,}" if loop.was_stopped else f"takes {loop.turns:,}"
     return (
-        f"The loop at {loop.line} {turns} turns, and takes {loop.turns_in_float32:,} in fp32. Its "
-        "tolerance may be finer than rounding: loosen it, or wrap the loop in mpjax.full_precision."
+        f"The loop at {loop.line} {turns} turns, and takes {loop.turns_in_float32:,} in fp32. "
+        "Loosen its tolerance if it has one, or wrap the loop in mpjax.full_precision."
     )

@@ -51,7 +51,6 @@ class Limits(NamedTuple):
 class Blame(NamedTuple):
     errors: dict[Source, float]  # relative, of each source alone. Their squares add up, roughly
     culprits: list[Source]  # those beyond the limits, worst first
-    first_order: float = math.inf  # the error of them all, but for flips and saturation
 
     def shares(self) -> dict[Source, float]:
         parts = _normalised(np.square(list(self.errors.values())))
@@ -77,8 +76,17 @@ def find(reference: Reference, args: Sequence[Array], error: float, limits: Limi
         errors = _measured(reference, run, linear, error, limit.min())
         is_culprit = errors > limit
     worst_first = [sources[n] for n in np.argsort(-errors) if is_culprit[n]]
+    # Within a group the errors are only estimates, and a rewrite's error is in no source at all.
+    if worst_first:
+        switches = jnp.asarray(_switches(reference, np.flatnonzero(is_culprit)))
+        results = Simulation(reference.sources, switches, reference.log.turns)(run)
+        alone = comparison.distance(
+            reference.counted(results), reference.counted(reference.results)
+        )
+        if min(alone or 0, NOT_FINITE) < min(math.hypot(*errors[is_culprit]), NOT_FINITE) / 2:
+            worst_first = []
     by_source = dict(zip(sources, map(float, errors), strict=True))
-    return Blame(by_source, worst_first, math.inf if linear is None else math.hypot(*linear))
+    return Blame(by_source, worst_first)
 
 
 def _traced(kind: type[Simulation], reference: Reference, run: Run) -> ClosedJaxpr:

@@ -11,15 +11,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from mpjax._audit.interpreter import Interpreter, Log
+from mpjax._audit.parts import Part, on_host
 from mpjax._audit.program import Run
 from mpjax._audit.reference import Float32
 from mpjax._dtypes import FLOAT32
 
 _MASK = 1e9  # a value as large, and the same in both runs, is a mask's fill: it would hide the rest
 _BACKOFF = 16
-_FEW = 16  # elements, which may all be near zero by chance
-# Relative errors. Beyond the second, the true value is zero but for fp32's own rounding.
-_WRONG, _ONLY_NOISE = 0.1, 100
 
 
 class Loop(NamedTuple):
@@ -49,18 +47,6 @@ class Choices(NamedTuple):
         return self.operation == "integer"
 
 
-class Part(NamedTuple):
-    """The elements of one result that differ from fp32's at all."""
-
-    place: int
-    differs: np.ndarray
-    error: float
-
-    @property
-    def name(self) -> str:
-        return f"the result of shape {self.differs.shape}"
-
-
 class Reference:
     """One run in fp32."""
 
@@ -68,7 +54,7 @@ class Reference:
         self.run, self.log = run, Log()
         interpreter = Float32(self.log)
         self.results = interpreter(run)
-        self.sources = interpreter.sources
+        self.sources, self.decides = interpreter.sources, interpreter.decides
         self.is_finite = distance(self.results, self.results) != math.inf
         self.part: Part | None = None
 
@@ -76,7 +62,7 @@ class Reference:
         """What errors are measured on."""
         if self.part is None:
             return list(filter(is_inexact, results))
-        return [jnp.where(self.part.differs, results[self.part.place], 0)]
+        return [jnp.where(self.part.counts, results[self.part.place], 0)]
 
 
 class Comparison(NamedTuple):
@@ -85,7 +71,7 @@ class Comparison(NamedTuple):
     is_finite: bool  # with no exception for masks
     loops: list[Loop]
     choices: list[Choices]
-    hidden: Part | None  # one that is far worse than `error` says
+    results: list[Array]
 
 
 def compare(run: Run, reference: Reference) -> Comparison:
@@ -93,8 +79,7 @@ def compare(run: Run, reference: Reference) -> Comparison:
     error = distance(results, reference.results)
     loops = list(_loops(log, reference.log))
     choices = [*_choices(log, reference.log), *_integers(results, reference.results)]
-    hidden = None if run.args else _hidden(results, reference.results, error or 0)
-    return Comparison(run, error, is_finite(results), loops, choices, hidden)
+    return Comparison(run, error, is_finite(results), loops, choices, results)
 
 
 def compare_scaled(run: Run, reference: Reference, scale: float) -> Comparison:
@@ -130,8 +115,7 @@ def is_inexact(value: ArrayLike) -> bool:
 
 
 def _on_host(value: ArrayLike) -> np.ndarray:
-    array = np.asarray(value).ravel()
-    return array.astype(FLOAT32) if array.itemsize < FLOAT32.itemsize else array
+    return on_host(value).ravel()
 
 
 def _squares(actual: np.ndarray, expected: np.ndarray) -> list[float]:
@@ -141,19 +125,6 @@ def _squares(actual: np.ndarray, expected: np.ndarray) -> list[float]:
     with np.errstate(all="ignore"):
         sizes = np.abs(actual - expected), np.abs(expected)
     return [float(np.einsum("i,i", x, x, dtype=np.float64)) for x in sizes]
-
-
-def _hidden(
-    actual: Sequence[ArrayLike], expected: Sequence[ArrayLike], error: float
-) -> Part | None:
-    """A mask's fill, or a large result beside it, can hide a wrong result in the pooled error."""
-    parts = []
-    for place, pair in enumerate(zip(actual, expected, strict=True)):
-        ours, exact = map(np.asarray, pair)
-        if is_inexact(exact) and (differs := ours != exact).sum() >= _FEW:
-            parts.append(Part(place, differs, distance([ours[differs]], [exact[differs]]) or 0))
-    suspects = (part for part in parts if max(4 * error, _WRONG) < part.error < _ONLY_NOISE)
-    return max(suspects, key=lambda part: part.error, default=None)
 
 
 def _loops(log: Log, reference: Log) -> Iterator[Loop]:

@@ -58,7 +58,7 @@ def _is_float8(site: Site) -> bool:
 
 
 def _flops(sites: Sequence[Site]) -> int:
-    return sum(site.flops_per_run * site.runs for site in sites)
+    return sum(site.flops for site in sites)
 
 
 def _row(name: str, sites: list[Site], error_share: float | None) -> Row:

@@ -59,7 +59,7 @@ class Probes:
             elif eqn in stored and _may_overflow(stored[eqn]):
                 site, operands = stored[eqn], []
             elif found := sites.out_of_reach(graph, eqn):
-                site, operands = found, []
+                site, operands = found, eqn.invars[: found.grid_operands]
             else:
                 continue
             _then(edit.replace(eqn), eqn, watch_p, operands, site=site)
@@ -132,7 +132,7 @@ def watched(jaxpr: AnyJaxpr) -> Iterator[tuple[Site, int]]:
     """In program order, each with how often it runs if every branch and `while` body runs once."""
     for eqn in jax_internals.body_of(jaxpr).eqns:
         if eqn.primitive is watch_p:
-            yield eqn.params["site"], 1
+            yield eqn.params["site"], eqn.params["site"].runs_by_estimate
         turns = equations.count([eqn.params["length"]]) if eqn.primitive.name == "scan" else 1
         if eqn.primitive.name == "shard_map":
             turns = math.prod(eqn.params["mesh"].shape[n] for n in eqn.params["newly_manual_axes"])
@@ -172,7 +172,8 @@ def _exact_and_error(
 
 def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array:
     tensors, error = [result] if site.reason == STORED else list(operands[:2]), jnp.zeros(())
-    if not (site.quantizers or jnp.issubdtype(site.dtype, jnp.floating)):
+    runs = math.prod(operands[: site.grid_operands])
+    if site.is_kernel or not (site.quantizers or jnp.issubdtype(site.dtype, jnp.floating)):
         tensors = []
     elif site.matmul is not None:
         exact = result
@@ -188,11 +189,11 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
             )
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 
-    def record(summaries: list[Array], error: Array) -> None:
+    def record(summaries: list[Array], error: Array, runs: Array) -> None:
         for magnitudes, summary in zip(site.values, summaries, strict=False):
             magnitudes.add(summary)
         with lock:
-            site.runs += 1
+            site.runs += int(runs)
             found = math.inf if math.isnan(error) else float(error)
             site.rounding_error = max(site.rounding_error, found)
 
@@ -200,7 +201,7 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
         FLOAT32 if site.has_wider_result else site.dtype,
         *(site.quantizers[1:] or [site.dtype] * 2),
     ]
-    jax.debug.callback(record, list(map(summarise, tensors, dtypes)), error)
+    jax.debug.callback(record, list(map(summarise, tensors, dtypes)), error, runs)
     return result
 
 

@@ -39,6 +39,7 @@ class Run(NamedTuple):
 class Program:
     jaxpr: AnyJaxpr  # it takes no arguments: all arrays are constants
     results: Sequence[int]  # the outputs that the function returns. The others are state
+    paths: Sequence[str]  # of each within what it returns, such as `[1]['logits']`
     has_loss: bool  # the first result
     weights: Sequence[jax.Array]  # the constants with respect to which gradients are taken
     context: Context  # for derivative rules, which JAX traces only when it needs them
@@ -137,6 +138,12 @@ class Subject:
         found = [repr(n) for n, x in named if not ids.isdisjoint(map(id, _leaves(x, _is_floating)))]
         return f"argument {' and '.join(found)}" if found else "what the function closes over"
 
+    def arguments(self) -> Iterator[tuple[str, PyTree]]:
+        """Each with a name, and then what the function is bound to."""
+        callee, args, kwargs = self._inputs
+        yield from ((f"argument {n!r}", x) for n, x in (*enumerate(args), *kwargs.items()))
+        yield from (("", x) for x in (callee.fn, *callee.args, *callee.kwargs.values()))
+
     def converted(self, rules: Rules = ()) -> Program:
         """As it would run outside `audit`, perhaps with more rules than its models have."""
         with warnings.catch_warnings():
@@ -158,12 +165,13 @@ class Subject:
 
         with jax.check_tracer_leaks(False):
             jax.make_jaxpr(with_tracers)(*lifted)
-        trace, (results, has_loss), _ = traced
+        trace, (results, paths, has_loss), _ = traced
         jaxpr, outputs = trace.jaxpr, trace.outputs
         consts = [values.get(id(const), const) for const in jax_internals.consts_of(jaxpr)]
         places = {id(output): n for n, output in enumerate(outputs)}
         closed = ClosedJaxpr(jax_internals.body_of(jaxpr), consts)
-        return Program(closed, [places[id(x)] for x in results], has_loss, self._weights, context)
+        returned = [places[id(x)] for x in results]
+        return Program(closed, returned, paths, has_loss, self._weights, context)
 
 
 @contextlib.contextmanager
@@ -179,15 +187,17 @@ def _marking() -> Iterator[None]:
         yield
 
 
-def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], bool]:
-    """The arrays in the function's result, each an output of its own, and whether one is a loss."""
+def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], list[str], bool]:
+    """The arrays returned, each an output of its own; their paths; and whether one is a loss."""
     result = callee.joined()(*args, **kwargs)
-    arrays: list[PyTree] = []
-    for leaf in jax.tree.leaves(result, _frameworks.is_lent):
-        arrays += _objects.Search([leaf], is_array, data_in).targets.values()
-    numbers = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
+    numbers: list[PyTree] = []
+    paths: list[str] = []
+    for keys, leaf in jax.tree.leaves_with_path(result, _frameworks.is_lent):
+        arrays: list[PyTree] = [*_objects.Search([leaf], is_array, data_in).targets.values()]
+        numbers += [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
+        paths += [jax.tree_util.keystr(keys)] * (len(numbers) - len(paths))
     first = result[0] if isinstance(result, tuple | list) and result else result
-    return list(map(jnp.copy, numbers)), is_float(first) and first.shape == ()
+    return list(map(jnp.copy, numbers)), paths, is_float(first) and first.shape == ()
 
 
 def _mapped(fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:

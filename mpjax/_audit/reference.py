@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
@@ -15,7 +16,7 @@ from mpjax._audit.probes import Mark
 from mpjax._audit.sites import Cause, Source
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import FLOAT32, HALF, DType
+from mpjax._dtypes import FLOAT32, HALF, DType, is_float
 from mpjax._engine.jaxprs import calls, equations, kinds, treatments
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
@@ -24,6 +25,13 @@ from mpjax._engine.primitives.define import as_stored, to
 from mpjax._engine.primitives.scaled import Quantizer
 
 _READ_BITS = frozenset({"bitcast_convert_type", "nextafter", "rng_bit_generator"})
+_DECISIONS = frozenset({
+    *("eq", "ne", "lt", "le", "gt", "ge", "sign", "floor", "ceil", "round"),
+    *("argmax", "argmin", "approx_top_k", "top_k", "sort"),
+})  # fmt: skip
+# The gradients of a ReLU and of a max pool, with the operand that decides where they go.
+_ROUTED_BY = {"relu_jacobian": 0, "select_and_scatter_add": 1}
+LANES = "mpjax_audit_lanes"
 
 
 class Float32(Interpreter):
@@ -34,6 +42,7 @@ class Float32(Interpreter):
     ) -> None:
         super().__init__(log, reference)
         self.sources: dict[Source, int] = {}
+        self.decides = False  # whether any step jumps when a float moves a little
 
     def admit(self, atom: Atom, value: Array) -> Array:
         return lax.convert_element_type(value, FLOAT32) if _is_half(atom) else value
@@ -47,6 +56,7 @@ class Float32(Interpreter):
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if eqn.primitive is probes.mark_p:
             return [self._marked(*operands, **eqn.params)]
+        self.decides |= _is_decision(eqn)
         if kinds.is_a(eqn, Kind.MATMUL) and _is_plain(eqn):  # or a GPU would use TF32
             eqn = eqn.replace(params={**eqn.params, "precision": (lax.Precision.HIGHEST,) * 2})
         if not any(map(_is_half, (*eqn.invars, *eqn.outvars))):
@@ -71,6 +81,25 @@ class Float32(Interpreter):
         return self.rounded(value, mark.source, mark.quantizer or mark.source.dtype, prescale)
 
 
+class Jitter(Float32):
+    """Keeps only so many bits of each matmul's result, and wherever the policy would round."""
+
+    def __init__(self, bits: int, reference: Mapping[str, Turns]) -> None:
+        super().__init__(None, reference)
+        self._mask = np.int32(-1 << (jnp.finfo(FLOAT32).nmant - bits))
+
+    def rounded(
+        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
+    ) -> Array:
+        return _masked(value, self._mask)
+
+    def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
+        results = super().bind(eqn, operands, scope)
+        return (
+            [_masked(x, self._mask) for x in results] if kinds.is_a(eqn, Kind.MATMUL) else results
+        )
+
+
 class Simulation(Float32):
     """Rounds at each source whose row of `switches` is not zero."""
 
@@ -84,6 +113,21 @@ class Simulation(Float32):
         self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
     ) -> Array:
         return _rounded(dtype, prescale, value, self._switches, self.sources[source])
+
+
+class SimulationWithoutFlips(Simulation):
+    """To be mapped over the axis `LANES`. Every lane takes the decisions of the first."""
+
+    def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
+        if not _is_decision(eqn):
+            return super().bind(eqn, operands, scope)
+        if (router := _ROUTED_BY.get(eqn.primitive.name)) is not None:
+            held = [_of_first_lane(x) if n == router else x for n, x in enumerate(operands)]
+            return super().bind(eqn, held, scope)
+        results = super().bind(eqn, operands, scope)
+        # The values that are sorted do not jump, as their indices do.
+        is_sorted = eqn.primitive.name in ("approx_top_k", "top_k", "sort")
+        return [x if is_sorted and is_float(x) else _of_first_lane(x) for x in results]
 
 
 class Linearization(Simulation):
@@ -112,6 +156,22 @@ class Linearization(Simulation):
             return lambda state: lax.scan(body, state, length=side)[0]
 
         return several(several(lambda now: lax.cond(goes_on(now), turn, lambda x: x, now)))(state)
+
+
+def _is_decision(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return (name in _DECISIONS or name in _ROUTED_BY) and equations.is_inexact(eqn.invars[0])
+
+
+def _of_first_lane(value: Array) -> Array:
+    return lax.all_gather(value, LANES)[0]
+
+
+@jax.jit
+def _masked(value: Array, mask: Array) -> Array:
+    if value.dtype != FLOAT32:
+        return value
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & mask, FLOAT32)
 
 
 def _is_half(atom: Atom) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mpjax import _callables
-from mpjax._audit import advice, findings, outcomes, search, suggest
+from mpjax._audit import coverage, findings, outcomes, search, suggest
+from mpjax._audit.diagnosis import Diagnosis
 from mpjax._audit.program import Program, Subject
 from mpjax._audit.report import Report, SavedBytes
 from mpjax._audit.study import Study
@@ -48,47 +49,35 @@ def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Repo
         saved_bytes=_saved_bytes(real, subject.marked) if is_for_training else None,
         differentiated=subject.differentiated if has_gradients else None,
         search=functools.partial(search.rules_for, subject),
-        **(_from_shapes(study) if subject.is_abstract else _from_values(study, real)),
+        **(_from_shapes(study) if subject.is_abstract else _from_values(subject, study, real)),
     )
 
 
 def _from_shapes(study: Study) -> dict[str, Any]:
+    verdict = "Only shapes were given. Audit real arrays to see errors and overflows."
     return {
-        "verdict": "Only shapes were given. Audit real arrays to see errors and overflows.",
+        "verdict": f"{verdict} {coverage.shortfall(study.sites) or ''}".strip(),
         "has_values": False,
-        "advice": [],
+        "advice": coverage.advice(study.sites),
         "loss_scales": None,
         "rows": findings.rows(study.sites, {}),
     }
 
 
-def _from_values(study: Study, real: Program) -> dict[str, Any]:
-    found = study.compare(real)
-    blamed, first = study.worst(found), study.first_non_finite(found)
-    blame = study.blame(blamed, found[blamed])
-    culprits = advice.on_culprits(blame, f"the {blamed}s", study.sites)
-    if not culprits and (part := found["output"].hidden):
-        culprits = advice.on_culprits(study.blame_for(part), part.name, study.sites)
-    is_unexplained = first and (first.in_float32 or not (study.overflows or culprits))
-    # The run for the gradients has the loops of both directions.
-    loops = found.get("gradient", found["output"]).loops
-    lines = [
-        *([advice.on_non_finite(first)] if first and is_unexplained else []),
-        *advice.on_overflows(study.sites),
-        *culprits,
-        *(advice.on_loop(loop) for loop in loops if loop.is_far_longer),
-    ]
+def _from_values(subject: Subject, study: Study, real: Program) -> dict[str, Any]:
+    diagnosis = Diagnosis(subject, study, found := study.compare(real))
+    first = diagnosis.first_non_finite
     return {
-        "verdict": advice.verdict(study, found, blame, culprits, first),
+        "verdict": diagnosis.verdict(),
         "output_error": found["output"].error,
         "gradient_error": found["gradient"].error if "gradient" in found else None,
-        "blamed": blamed,
+        "blamed": diagnosis.blamed,
         "first_non_finite": first,
-        "loops": loops,
+        "loops": diagnosis.loops,
         "choices": found["output"].choices,
-        "advice": list(dict.fromkeys(lines)),
+        "advice": diagnosis.advice(),
         "loss_scales": None if first and first.in_float32 else study.loss_scales,
-        "rows": findings.rows(study.sites, blame.shares()),
+        "rows": findings.rows(study.sites, diagnosis.blame.shares()),
     }
 
 

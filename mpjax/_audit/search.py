@@ -85,7 +85,7 @@ class _RuleSearch:
         """By the error that they remove for their cost: their FLOPs, and a little for a rule."""
         flops = collections.Counter[str]()
         for site in self._study.sites:
-            flops[site.name] += site.flops_per_run * site.runs
+            flops[site.name] += site.flops
         rule = flops.total() / (4 * len(flops)) if flops.total() else 1
         return sorted(self._gains, key=lambda m: -self._gains[m] / (flops[m.module] + rule))
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -14,6 +15,7 @@ from mpjax._audit.magnitudes import Magnitudes
 from mpjax._dtypes import FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import calls, equations, kinds, matmuls, storage
 from mpjax._engine.jaxprs.graph import Graph
+from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 from mpjax._engine.passes import boundaries, streams
@@ -74,6 +76,10 @@ class Site:
     why_not_quantized: str | None = None
     # If the policy quantises it: for the result's cotangent, then for the operands.
     quantizers: tuple[Quantizer, ...] = ()
+    is_kernel: bool = False
+    # If operands give the size of a kernel's grid, each step along those axes counts as a run.
+    grid_operands: int = 0
+    runs_by_estimate: int = 1  # how many such steps its author expects
     runs: int = 0
     rounding_error: float = 0.0
     # The result, then the operands.
@@ -87,6 +93,10 @@ class Site:
     @property
     def line(self) -> str:
         return self.at.line
+
+    @property
+    def flops(self) -> int:
+        return self.flops_per_run * self.runs
 
     @property
     def is_narrow(self) -> bool:
@@ -186,7 +196,23 @@ def out_of_reach(graph: Graph, eqn: JaxprEqn) -> Site | None:
     if found := list(calls.matmuls_out_of_reach(eqn, graph.original)):
         dtype = max((_widest_operand(each) for each, _ in found), key=lambda dtype: dtype.itemsize)
         flops = sum(matmuls.flops(matmul) * runs for matmul, runs in found)
-        return Site(region, locate(eqn, region), dtype, reason, None, flops)
+        site = Site(region, locate(eqn, region), dtype, reason, None, flops)
+        return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
     if calls.reason_out_of_reach(eqn, graph.original):
         return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED, None)
     return None
+
+
+def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
+    site.is_kernel = True
+    # What it makes of half operands is its author's choice, which no cast outside can change.
+    given = {equations.dtype(x) for x in eqn.invars if equations.is_inexact(x)}
+    if given and given.issubset(HALF):
+        site.dtype = min(given, key=str)
+    grid = getattr(eqn.params.get("grid_mapping"), "grid", ())
+    if dynamic := [size for size in grid if not isinstance(size, int | np.integer)]:
+        site.flops_per_run //= equations.count(dynamic)
+        site.grid_operands = eqn.params["grid_mapping"].num_dynamic_grid_bounds
+        if (cost := eqn.params.get("cost_estimate")) and site.flops_per_run:
+            site.runs_by_estimate = max(cost.flops // site.flops_per_run, 1)
+    return site

@@ -8,8 +8,10 @@ from typing import Literal
 
 from mpjax._audit import blame, comparison, findings, non_finite, outcomes, probes, segments
 from mpjax._audit.blame import Blame, Limits
-from mpjax._audit.comparison import Comparison, Part, Reference
+from mpjax._audit.comparison import Comparison, Reference
+from mpjax._audit.judging import Judgement
 from mpjax._audit.non_finite import NonFinite
+from mpjax._audit.parts import Part
 from mpjax._audit.program import Program, Subject
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT16
@@ -95,10 +97,30 @@ class Study:
         reference, error = self.references[measure], found.error or 0
         return blame.find(reference, found.run.args, error, self.limits(measure))
 
-    def blame_for(self, part: Part) -> Blame:
-        narrowed = copy.copy(self.references["output"])
+    def judge(self, measure: Measure, found: Comparison) -> Judgement:
+        return Judgement(found, self.references[measure], is_gradient=measure == "gradient")
+
+    def blame_for(self, measure: Measure, found: Comparison, part: Part) -> Blame:
+        if part.over_typical is not None:  # it has no size to measure errors by
+            return Blame({}, [])
+        narrowed = copy.copy(self.references[measure])
         narrowed.part = part
-        return blame.find(narrowed, (), part.error, self.limits("output"))
+        limit = min(part.error, 1) / 4
+        return blame.find(narrowed, found.run.args, part.error, Limits(limit, limit))
+
+    def needs_loss_scaling(self, found: Comparison) -> bool:
+        """Whether some gradient is far worse without the scale that these were taken at."""
+        if found.run.args[0] == 1 or not self.loss_scales or self.loss_scales[0] <= 1:
+            return False
+        reference, limit = self.references["gradient"], self.limits("gradient").smooth
+        unscaled = comparison.compare_scaled(found.run, reference, 1).results
+        return any(
+            (comparison.distance([without], [exact]) or 0)
+            > max(4 * (comparison.distance([scaled], [exact]) or 0), limit / 4)
+            for without, scaled, exact in zip(
+                unscaled, found.results, reference.results, strict=True
+            )
+        )
 
     def first_non_finite(self, found: dict[Measure, Comparison]) -> NonFinite | None:
         for measure, each in found.items():
