@@ -23,16 +23,21 @@ def loss(params, model, window):
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
-def main():
-    float8.LEAST_WIDTH = 0
+def load():
     config = transformers.AutoConfig.from_pretrained(NAME)
     gpt2 = transformers.FlaxGPT2LMHeadModel(config, _do_init=False)
     tensors = {f"transformer.{name}": each for name, each in pretrained.tensors(NAME).items()}
     params = pretrained.params_like(gpt2.params_shape_tree, tensors)
-    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(text.load(), verbose=False).input_ids
+    return gpt2.module, params, transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def main():
+    float8.LEAST_WIDTH = 0
+    module, params, tokenizer = load()
+    tokens = tokenizer(text.load(), verbose=False).input_ids
     windows = np.reshape(tokens[: WINDOWS * (LENGTH + 1)], (WINDOWS, -1))
     for policy in ("float32", "mixed_bfloat16", "mixed_float8"):
-        model = mpjax.with_policy(gpt2.module, policy)
+        model = mpjax.with_policy(module, policy)
         run = jax.jit(
             lambda params, window, model=model: loss(params, model, window),
             compiler_options={"xla_allow_excess_precision": False},

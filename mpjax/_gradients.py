@@ -13,6 +13,7 @@ from mpjax import _frameworks
 from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
+from mpjax._engine import gradient_scaling
 from mpjax._rules import Path
 from mpjax._scaling import good_steps, trees
 from mpjax._scaling.master.state import masters_in
@@ -104,7 +105,7 @@ def value_and_grad(
                 for variable in _frameworks.variables(args[n])
                 if variable.path in dtypes and is_float(variable.value)
             ]
-            with widening.done_by_grad(widened):
+            with widening.done_by_grad(widened), gradient_scaling.under_loss_scale(True):
                 loss, aux = _split_result(fn(*args, **kwargs), has_aux)
             return loss * jnp.asarray(scale, loss.dtype), (loss, aux)
 

@@ -1,7 +1,6 @@
 """Reading a policy from the ways people spell one."""
 
 import dataclasses
-import itertools
 import warnings
 from typing import TypeAlias, TypeVar
 
@@ -23,7 +22,14 @@ _DTYPES = {
 }
 # The formats below half, with their other spellings. Each has a file in the engine's `formats`.
 FORMATS = {"float8": ("fp8", "f8")}
-_OPTIONS = {"activations": "half", "attention": "fused", "loss": "fused", "passes": "minimal"}
+_OPTIONS = {  # each key with its one value, and the field that it sets
+    "activations": ("half", "half_activations"),
+    "attention": ("fused", "fused_attention"),
+    "loss": ("fused", "fused_loss"),
+    "gradients": ("scaled", "scaled_gradients"),
+    "passes": ("minimal", "minimal_passes"),
+}
+_OPTIMISATIONS = "activations", "attention", "loss"
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTIONS},
@@ -51,6 +57,7 @@ class PolicyWithOptions(jmp.Policy):
     format: str | None = None  # of wide layers. The compute dtype is then bfloat16
     minimal_passes: bool = False
     fused_loss: bool = False
+    scaled_gradients: bool = False
 
     def cast_to_param(self, x: T) -> T:
         return x if self.param_dtype is None else super().cast_to_param(x)
@@ -90,12 +97,20 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
         shown = repr(spec) if isinstance(spec, type) or spec is None else type(spec).__name__
         raise TypeError(f"A policy must be a string or a jmp.Policy, not {shown}. {_SPELLINGS}")
     policy = parse(spec if isinstance(spec, str) else spelling(spec))
+    message = None
     if policy.compute_dtype not in HALF and (idle := _options_set(policy)):
-        warnings.warn(
+        preset = "mixed_float16" if options_of(policy).scaled_gradients else "mixed_bfloat16"
+        message = (
             f"The policy '{policy}' has no half compute dtype, so {' and '.join(idle)} can have no "
-            f"effect. Write 'mixed_bfloat16,{','.join(idle)}', or leave that out.",
-            stacklevel=jax_internals.user_stacklevel(),
+            f"effect. Write '{preset},{','.join(idle)}', or leave that out."
         )
+    elif options_of(policy).scaled_gradients and policy.compute_dtype is not jnp.float16:
+        message = (
+            f"The policy '{policy}' does not compute in float16, so gradients=scaled can have no "
+            "effect. bfloat16 has the range of float32, and needs no scaling: leave that out."
+        )
+    if message:
+        warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
     return policy
 
 
@@ -124,13 +139,7 @@ def spelling(policy: jmp.Policy) -> str:
 
 def _options_set(policy: jmp.Policy) -> list[str]:
     options = options_of(policy)
-    are_set = (
-        options.half_activations,
-        options.fused_attention,
-        options.fused_loss,
-        options.minimal_passes,
-    )
-    return list(itertools.compress((f"{key}={value}" for key, value in _OPTIONS.items()), are_set))
+    return [f"{key}={value}" for key, (value, field) in _OPTIONS.items() if getattr(options, field)]
 
 
 def parse(spec: str) -> jmp.Policy:
@@ -154,15 +163,15 @@ def parse(spec: str) -> jmp.Policy:
     output = chosen.get("output", "float32" if format else compute)
     names = chosen["params"], "bfloat16" if format else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    wanted = [f"{key}={chosen[key]}" for key in _OPTIONS if key in chosen and key != "passes"]
+    wanted = [f"{key}={chosen[key]}" for key in _OPTIMISATIONS if key in chosen]
     if wanted and "passes" in chosen:
         raise ValueError(
             f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
             "switches every optimisation off. Leave one of them out."
         )
-    options = "activations" in chosen, "attention" in chosen, format, "passes" in chosen
-    if "keep" in names or any(options) or "loss" in chosen:
-        return PolicyWithOptions(*dtypes, *options, fused_loss="loss" in chosen)
+    options = {field: True for key, (_, field) in _OPTIONS.items() if key in chosen}
+    if "keep" in names or format or options:
+        return dataclasses.replace(PolicyWithOptions(*dtypes), format=format, **options)
     return jmp.Policy(*dtypes)
 
 
@@ -184,10 +193,12 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
         if key not in _KEYS:
             raise ValueError(
                 f"Unknown key {key!r} in the policy {spec!r}: the keys are 'params', 'compute', "
-                f"'output', 'activations', 'attention', 'loss' and 'passes'. {_SPELLINGS}"
+                f"'output', {', '.join(map(repr, _OPTIONS))}. {_SPELLINGS}"
             )
         role = _KEYS[key]
-        value = _OPTIONS.get(role) or _special(role, name) or _named(name, spec)
+        value = (
+            _OPTIONS[role][0] if role in _OPTIONS else _special(role, name) or _named(name, spec)
+        )
         if role in _OPTIONS and name != value:
             raise ValueError(
                 f"Unknown value {name!r} for {role!r} in the policy {spec!r}: write "

@@ -36,6 +36,7 @@ def converted(
     *,
     context: Context = contextlib.nullcontext,
     repair: str = "",
+    is_part: bool = False,
 ) -> object:
     """Returns `fn(*inputs)`, with every region that it marks converted.
 
@@ -45,6 +46,7 @@ def converted(
       policy: says whether lent objects that have no policy of their own are widened.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
+      is_part: whether it is only a part of the model that carries the policy.
     """
     calls: list[_Call] = []
 
@@ -59,7 +61,10 @@ def converted(
 
         with _undone_on_error(call.undo), _explaining_trace_errors(repair):
             values = convert.run(
-                call.in_trace, context=resumed, widened_by_grad=widening.with_rounded_gradients()
+                call.in_trace,
+                context=resumed,
+                widened_by_grad=widening.with_rounded_gradients(),
+                is_part=is_part,
             )
         return call.finish(values)
 
@@ -147,6 +152,7 @@ class _Call:
         """Runs the call, and returns the arrays that outlive it, those of its result first."""
         trace, loans = jax_internals.current_trace(), self._loans
         originals, written = _run(self._fn, self._inputs, loans, self.results)
+        widening.end_probe()
         for holder in self._before.changed() if self._keeps_dtypes else ():
             _store_over_halves(holder, self._before.of(holder))
         self._search = search = _objects.Search(

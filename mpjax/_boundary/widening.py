@@ -3,7 +3,8 @@
 A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
 cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
 is tried again with the state widened, and then with the inputs as they are stored. What the error
-says plays no part: only which half arrays the model met.
+says plays no part: only which half arrays the model met. If all fail, a last trace with the
+parameters as stored too tells whether `params=keep` is worth suggesting.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import dataclasses
 import enum
 import functools
 import itertools
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -74,6 +76,7 @@ class _Inputs(enum.IntEnum):
 class _Attempt(NamedTuple):
     inputs: _Inputs
     state: _WideState
+    is_probe: bool = False  # it widens no parameter, and is never run
 
 
 @dataclasses.dataclass
@@ -98,6 +101,10 @@ class _Met:
         return [_KEEP] if self.widened else []
 
 
+class _ProbePassed(Exception):
+    pass
+
+
 class Widened(NamedTuple):
     """A half parameter that `mpjax.grad` differentiates."""
 
@@ -107,6 +114,7 @@ class Widened(NamedTuple):
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
+_PROBE = _Attempt(max(_Inputs), _WideState.NONE, is_probe=True)
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _met = contextvars.ContextVar[_Met]("met")
@@ -160,7 +168,7 @@ def note_parameter(was_widened: bool) -> None:
 
 def of_parameter(leaf: object, widens: bool) -> PyTree:
     """A parameter as the model is to see it."""
-    if widens:
+    if widens and _attempt.value != _PROBE:
         note_parameter(is_half(leaf))
         return widen(leaf)
     known = _widened_by_grad.get({}).get(id(leaf))
@@ -268,8 +276,32 @@ def trying_half_state(
             message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
             warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
         return result
-    _add_notes(errors[0], met.advice())
+    advice = met.advice()
+    if advice == [_KEEP] and not runs and may_repeat(errors[0], inputs, runs=runs):
+        advice = [] if _fails_alike_as_stored(trace, errors[0]) else advice
+    _add_notes(errors[0], advice)
     raise errors[0]
+
+
+def _fails_alike_as_stored(trace: Callable[[], object], error: Exception) -> bool:
+    met = _Met()
+    try:
+        with setting(_met, met), _attempt(_PROBE):
+            trace()
+    except Exception as again:
+        return not met.widened and _origin(again) == _origin(error)
+    return False
+
+
+def _origin(error: Exception) -> tuple[object, ...]:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return type(error), frames[-1:]
+
+
+def end_probe() -> None:
+    """For a trace that has got past the model's code."""
+    if _attempt.value == _PROBE:
+        raise _ProbePassed
 
 
 def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:

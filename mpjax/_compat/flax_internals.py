@@ -55,13 +55,13 @@ def scope_of(module: nn.Module) -> linen_scope.Scope:
 
 
 def route_method_calls(cls: Any, around: Function) -> None:
-    """Runs `around(module, call, args, kwargs)` for each method, even one named through a base."""
+    """Runs `around(module, name, call, args, kwargs)` for each method, even one of a base."""
 
     def call_method(self: nn.Module, fun: Function, args: object, kwargs: object) -> object:
         def call(*args: object, **kwargs: object) -> object:
             return nn.Module._call_wrapped_method(self, fun, args, kwargs)
 
-        return around(self, call, args, kwargs)
+        return around(self, linen_module._get_fn_name(fun), call, args, kwargs)
 
     cls._call_wrapped_method = call_method
 

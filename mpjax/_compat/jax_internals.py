@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeGuard
 import jax
 from jax._src import config, core, custom_derivatives, sharding_impls, traceback_util
 from jax._src.interpreters.ad import LinearizeTrace
-from jax._src.interpreters.batching import AxisData
+from jax._src.interpreters.batching import AxisData, batch_jaxpr2
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lax import other
 from jax._src.nn import functions
@@ -188,6 +188,40 @@ def batched_in_front(axis: AxisData, value: jax.Array, dim: int | None) -> jax.A
     return batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
 
 
+def batched(
+    fn: Callable[..., Sequence[jax.Array]],
+    axis: AxisData,
+    args: Sequence[jax.Array],
+    dims: Sequence[int | None],
+) -> tuple[ClosedJaxpr, Sequence[int | None]]:
+    """For batching rules: the jaxpr of `fn` under that `vmap`, and the axes of its results."""
+    types = (
+        core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(args, dims, strict=True)
+    )
+    with core.extend_axis_env_nd([(axis.name, axis.size)]):
+        jaxpr = jax.make_jaxpr(fn)(*types)
+    return batch_jaxpr2(jaxpr, axis, tuple(dims))
+
+
+def sparse_jvp(
+    fn: Callable[..., Sequence[jax.Array]],
+    primals: Sequence[jax.Array],
+    tangents: dict[int, jax.Array],
+) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+    """As `jax.jvp`, with only the tangents that are not known to be zero, by their places."""
+
+    def moved(given: dict[int, jax.Array]) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+        results: dict[int, Any] = dict(
+            enumerate(fn(*{**dict(enumerate(primals)), **given}.values()))
+        )
+        traced = (n for n, x in results.items() if belongs_to(x, current_trace()))
+        places = [n for n in traced if not isinstance(results[n].tangent, ad.Zero)]
+        return {n: results.pop(n) for n in places}, results
+
+    values, found, others = jax.jvp(moved, [{n: primals[n] for n in tangents}], [tangents], True)
+    return [x for _, x in sorted({**values, **others}.items())], found
+
+
 def current_trace() -> Trace:
     return find_top_trace(())
 
@@ -213,6 +247,22 @@ def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
         jax.lax.pcast(value, more, to="varying") if more else value
         for value, more in zip(values, missing, strict=True)
     ]
+
+
+def scalar_beside(avals: Sequence[ShapedArray], varying: frozenset[Hashable]) -> ShapedArray:
+    """The type of an fp32 scalar on the mesh of these."""
+    like = max(avals, key=lambda aval: len(aval.sharding.mesh.axis_names))
+    return ShapedArray(
+        (),
+        jax.numpy.dtype("float32"),
+        sharding=like.sharding.update(spec=jax.P()),
+        manual_axis_type=core.ManualAxisType(varying=varying),
+    )
+
+
+def axes_bound_by(eqn: JaxprEqn) -> frozenset[Hashable]:
+    """Those that a `shard_map` makes manual."""
+    return frozenset(eqn.params.get("newly_manual_axes", ()))
 
 
 def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
@@ -295,9 +345,14 @@ def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
     return Transform("transpose") in eqn.source_info.name_stack.stack
 
 
+def function_of(jaxpr: AnyJaxpr) -> str:
+    """The name, file and line of the function that it is a trace of."""
+    return body_of(jaxpr).debug_info.func_src_info
+
+
 def is_from_jax(jaxpr: AnyJaxpr) -> bool:
     """Whether its lines are JAX's own. This only serves to show users theirs."""
-    return body_of(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_JAX)
+    return function_of(jaxpr).partition(" at ")[2].startswith(_JAX)
 
 
 def is_jax_function(eqn: JaxprEqn, name: str) -> bool:

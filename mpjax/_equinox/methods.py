@@ -47,7 +47,8 @@ def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) 
         repair = (
             f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
         )
-        return call.converted(_call, inputs, tag.policy, repair=repair)
+        is_part = not tag.carried or method.__name__ != "__call__"
+        return call.converted(_call, inputs, tag.policy, repair=repair, is_part=is_part)
 
     covered_method.mpjax_covers = method  # type: ignore[attr-defined]
     return covered_method

@@ -32,9 +32,12 @@ def with_policy(model: PyTree, carried: Carried) -> object:
     names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
     earlier = filter(None, (getattr(fn, _MARK, None) for fn in jax.tree.leaves(model)))
     mark = _Wrapping(carried, frozenset(each for old in earlier for each in (old, *old.replaces)))
+    is_part = not callable(model.apply)  # `multi_transform` has several
     return type(model)(
         _marked(_initialising(model.init, carried), model.init, mark),
-        jax.tree.map(lambda fn: _marked(_applying(fn, carried, names), fn, mark), model.apply),
+        jax.tree.map(
+            lambda fn: _marked(_applying(fn, carried, names, is_part), fn, mark), model.apply
+        ),
     )
 
 
@@ -64,7 +67,7 @@ def _initialising(init: Function, carried: Carried) -> Function:
     return lambda *args, **kwargs: call.untraced(lambda: run(args, kwargs), (args, kwargs))
 
 
-def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Function:
+def _applying(apply: Function, carried: Carried, names: tuple[str, ...], is_part: bool) -> Function:
     def run(apply: Function, args: Args, kwargs: Kwargs) -> object:
         # Parameters and state are neither inputs nor outputs: the hooks see to them.
         leading, rest = list(args[: len(names)]), args[len(names) :]
@@ -91,6 +94,6 @@ def _applying(apply: Function, carried: Carried, names: tuple[str, ...]) -> Func
     def under_policy(*args: object, **kwargs: object) -> object:
         if regions.mode().deferred:
             return call.on_loan(run, (apply, args, kwargs), carried.policy)
-        return call.converted(run, (apply, args, kwargs), carried.policy)
+        return call.converted(run, (apply, args, kwargs), carried.policy, is_part=is_part)
 
     return under_policy

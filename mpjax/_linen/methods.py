@@ -51,7 +51,7 @@ def _mark_path(
         return method(*args, **kwargs)
 
 
-def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
+def enter(module: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs) -> object:
     """Calls a method of a module that has a policy. The outermost such call traces the rest."""
     if module.scope is None:
         return method(*args, **kwargs)
@@ -63,6 +63,7 @@ def enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> ob
         (module, method, args, kwargs),
         _subclasses.tag_of(module).policy,
         context=intercepting,
+        is_part=not carried_by(module) or name != "__call__",
     )
 
 
@@ -71,7 +72,7 @@ def call_unintercepted(
 ) -> object:
     """For the methods that Linen does not show to interceptors."""
     context = nn.module.InterceptorContext(module, name, method)
-    return enter(module, lambda *a, **k: _intercept(method, a, k, context), args, kwargs)
+    return enter(module, name, lambda *a, **k: _intercept(method, a, k, context), args, kwargs)
 
 
 def _intercept(

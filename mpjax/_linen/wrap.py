@@ -68,8 +68,8 @@ def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs
     return nn.Module.apply(self, widening.undo_grad(variables), *args, **kwargs)
 
 
-def _enter(module: nn.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
-    return _returned(module, methods.enter(module, method, args, kwargs))
+def _enter(module: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs) -> object:
+    return _returned(module, methods.enter(module, name, method, args, kwargs))
 
 
 def _covered(name: str, method: Function) -> Function:

@@ -89,7 +89,8 @@ def covered(method: Function) -> Function:
         repair = (
             f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
         )
-        return call.converted(_call, inputs, policy, repair=repair)
+        is_part = not _subclasses.tag_of(self).carried or method.__name__ != "__call__"
+        return call.converted(_call, inputs, policy, repair=repair, is_part=is_part)
 
     covered_method.mpjax_covers = method  # type: ignore[attr-defined]
     return covered_method

@@ -262,3 +262,14 @@ def test_audit_cures_an_overflow_of_a_half_checkpoint():
     rules = mpjax.audit(mpjax.with_policy(plain, policy).apply, variables, x).suggested_rules
     assert rules == {"layers_1": "float32"}
     assert jnp.isfinite(mpjax.with_policy(plain, policy, rules=rules).apply(variables, x)).all()
+
+
+@pytest.mark.parametrize("stored", [BF16, jnp.float32])
+@pytest.mark.parametrize("given", [BF16, jnp.float32])
+def test_an_error_that_keeping_would_not_cure_does_not_say_to_keep(stored, given):
+    layer, x = nn.Dense(4, param_dtype=stored), jnp.ones((2, 3), given)
+    model = mpjax.with_policy(nn.Sequential([layer, lambda y: y + jnp.ones(5)]), "mixed_bfloat16")
+    params = {"params": {"layers_0": layer.init(jax.random.key(0), x)["params"]}}
+    with pytest.raises(ValueError, match="Incompatible shapes") as caught:
+        model.apply(params, x)
+    assert "keep" not in "".join(getattr(caught.value, "__notes__", ()))

@@ -29,5 +29,5 @@ def test_every_pass_fires_in_a_right_program():
 
 
 def test_every_option_is_drawn():
-    assert {f"{key}={value}" for key, value in _policy._OPTIONS.items()} <= set(OPTIONS)
+    assert {f"{key}={value}" for key, (value, _) in _policy._OPTIONS.items()} <= set(OPTIONS)
     assert {option for seed in range(100) for option in Program(seed).options} == set(OPTIONS)

@@ -111,6 +111,15 @@ def holds_a_matmul(eqn: JaxprEqn) -> bool:
     return any(kinds.is_a(step, Kind.MATMUL) for step in steps(eqn))
 
 
+def may_hold_a_loss(eqn: JaxprEqn) -> bool:
+    """Whether it is a call without a rule, with a result that may be a mean over many tokens."""
+    return (
+        kinds.is_a(eqn, Kind.CALL)
+        and not any(name in eqn.params for name in jax_internals.DERIVATIVE_RULES)
+        and any(equations.is_inexact(x) and equations.is_vector(x) for x in eqn.outvars)
+    )
+
+
 def is_closed(eqn: JaxprEqn) -> bool:
     """Whether the engine stays out of whatever it holds. So it does of a primitive new to it."""
     return kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or not kinds.of(eqn)

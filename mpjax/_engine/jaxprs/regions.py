@@ -56,6 +56,7 @@ class Region(NamedTuple):
     why_not_quantized: str | None = None  # whatever its layers are like
     is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
     in_fused_loss: bool = False  # a function around it has `loss=fused`, whatever its own policy
+    scales_gradients: bool = False  # its policy or one around it has `gradients=scaled`
 
     @property
     def fuses_loss(self) -> bool:
@@ -101,6 +102,7 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
         is_minimal=options.minimal_passes
         or (outer.is_minimal and policy.compute_dtype not in HALF),
         in_fused_loss=outer.in_fused_loss or fuses_loss,
+        scales_gradients=outer.scales_gradients or options.scaled_gradients,
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

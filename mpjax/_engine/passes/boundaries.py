@@ -18,6 +18,7 @@ from mpjax._dtypes import DType
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import calls, equations, kinds, storage, uses
 from mpjax._engine.jaxprs.calls import Body
+from mpjax._engine.jaxprs.flags import Use
 from mpjax._engine.jaxprs.graph import Graph, Port
 from mpjax._engine.jaxprs.kinds import Kind
 
@@ -39,6 +40,9 @@ def choose(
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
     region = graph.region(eqn)
+    is_last = not any(Use.MATMUL in graph.use(var) for var in eqn.outvars)
+    if region.scales_gradients and is_last and calls.may_hold_a_loss(eqn):
+        return {}, {}  # it scales its own cotangents, and those that leave it may be tiny
 
     def half_for(port: Port) -> DType | None:
         atom, role, use, _ = port

@@ -232,4 +232,5 @@ def _layer(graph: Graph, head: Head) -> Layer:
     if treatment and treatment.reason == treatments.ALREADY_HALF and len(dtypes) == 1:
         half = dtypes.pop()
     summed = head.eqn.params["dimension_numbers"][0][1 - head.side]
-    return Layer(tuple(summed), half, head.eqn.params["precision"])
+    scales = graph.region(head.eqn).scales_gradients
+    return Layer(tuple(summed), half, head.eqn.params["precision"], scales)

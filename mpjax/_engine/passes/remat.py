@@ -148,5 +148,10 @@ def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: boo
     return whole.replace(params={**whole.params, "jaxpr": guarded})
 
 
+def is_ours(eqn: JaxprEqn) -> bool:
+    """Whether it is a checkpoint that this pass has made."""
+    return eqn.params.get("policy") is _is_reduction
+
+
 def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:
     return Kind.REDUCTION in kinds.KINDS.get(primitive.name, Kind.UNKNOWN)

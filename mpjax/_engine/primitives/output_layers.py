@@ -16,6 +16,7 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT16, FLOAT32, DType
 from mpjax._engine.primitives import chunks, half_matmul
 from mpjax._engine.primitives.chunks import ChunkOperand, Result, Work
+from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
 from mpjax._engine.primitives.half_matmul import Matmul
 
 _LARGEST_EXPONENT = 15  # of a cotangent in fp16
@@ -27,8 +28,12 @@ class Layer(NamedTuple):
     summed: tuple[int, ...]  # the dimensions of the weights
     half: DType | None
     precision: lax.PrecisionLike  # without a half dtype
+    scales_gradients: bool = False
 
     def __call__(self, features: Array, weights: Array) -> Array:
+        if self.scales_gradients and self.half == FLOAT16:
+            plain = self._replace(scales_gradients=False)
+            return with_scaled_cotangents(lambda *x: [plain(*x)], Scaling())(features, weights)[0]
         numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
         dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
         if self.half is None:
@@ -163,6 +168,7 @@ def _pulled_back(layer: Layer, side: int, cotangent: Array, *operands: Array) ->
 
 def _gradient(layer: Layer, side: int, *arrays: Array) -> Array:
     """That of the features or of the weights, from the logits' cotangent and those two."""
+    layer = layer._replace(scales_gradients=False)
     if layer.half != FLOAT16:
         return _pulled_back(layer, side, *arrays)
 

@@ -21,6 +21,7 @@ from mpjax._engine.primitives.attention.operands import (
     Window,
     lowest_bias,
 )
+from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
 from mpjax._engine.primitives.formats.float8 import FORMAT
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.half_max_pool import half_max_pool_p
@@ -188,6 +189,18 @@ def _in_chunks(for_a_token, has_total, linear=()):
     return Case(ours, plain, args, linear, FLOAT16)
 
 
+def _with_scaled_cotangents(scaling, cannot):
+    """Without a scale, the factor would flush every cotangent to zero."""
+
+    def ours(x, w):
+        matmul = _matmul(_dot, DOT, FLOAT16, FLOAT16).ours
+        (y,) = with_scaled_cotangents(lambda *a: [matmul(*a).astype(FLOAT32)], scaling)(x, w)
+        return factor * jnp.sin(y)
+
+    factor = 2.0**-30 if scaling.may_repeat else 1.0
+    return Case(ours, lambda x, w: factor * jnp.sin(_dot(x, w)), DOT, (), FLOAT16, cannot)
+
+
 X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
 BIAS, LEFT_PADDED = grid(3, 2, 1, 4, 5), np.tri(4, 5, dtype=bool)[None, None] & (np.arange(5) > 1)
 IDS, IS_TOKEN = np.int32([[[[7, 7, -1, 7]]]]), np.bool_([[[[0, 1, 1, 1]]]])
@@ -244,6 +257,12 @@ CASES = {
     ),
     "with tangent": Case(
         lambda x: with_tangent_p.bind(x.astype(FLOAT16), x), lambda x: x, [X], ([0],), FLOAT16
+    ),
+    "scaled cotangents": _with_scaled_cotangents(
+        Scaling(), {r"linear_transpose.*grad": "cannot be transposed"}
+    ),
+    "scaled cotangents that do not repeat": _with_scaled_cotangents(
+        Scaling(may_repeat=False), {r"linear_transpose.*grad": "cannot be transposed"}
     ),
     "mark": Case(
         functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),

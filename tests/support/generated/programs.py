@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 
 import mpjax
-from mpjax._engine import pipeline
+from mpjax._engine import gradient_scaling, pipeline
 from mpjax._engine.editor import Editor
 from mpjax._engine.passes import loss
+from mpjax._engine.primitives.cotangent_scaling import with_scaled_cotangents
 from mpjax._engine.primitives.formats import float8
 from support.generated import attention_steps, loss_steps, steps
 from support.generated.draw import Draw, Setting
@@ -27,7 +28,7 @@ from support.generated.ingredients import INGREDIENTS, WRAPPERS
 from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS
 from support.oracle.comparison import Reference, on_grid
 
-PASSES = [run.__module__.rpartition(".")[2] for run in pipeline.PASSES]
+PASSES = [*(run.__module__.rpartition(".")[2] for run in pipeline.PASSES), "gradient_scaling"]
 # (vmap, batch, time, features). Equal sizes hide wrong axes, and different ones expose them.
 SHAPES = [(8, 8, 8, 8), (3, 5, 6, 8), (3, 5, 6, 8)]
 # Each option with how often it is drawn, and the steps in which it has an effect.
@@ -35,6 +36,7 @@ OPTIONS = {
     "activations=half": (0.35, [steps.stream, steps.stacked_scan, steps.scaled_stream]),
     "attention=fused": (0.4, attention_steps.STEPS),
     "compute=float8": (0.1, [steps.wide]),
+    "gradients=scaled": (0.5, []),
     "loss=fused": (0.25, [loss_steps.token_loss]),
     "params=keep": (0.15, [steps.often_read, steps.recurrent_scan, steps.dense, steps.norm]),
     "output=half": (0.2, []),
@@ -69,6 +71,8 @@ class Program:
         self.seed, self.name, self.options = seed, f"{seed}/{attempt}", _options(rng)
         is_float8 = "compute=float8" in self.options
         self.half = jnp.dtype("bfloat16" if is_float8 or rng.random() < 0.55 else "float16")
+        if self.half != jnp.float16 and "gradients=scaled" in self.options:
+            self.options.remove("gradients=scaled")
         self.policy = ",".join([f"mixed_{self.half}", *self.options]).replace(
             "output=half", f"output={self.half}"
         )
@@ -132,6 +136,7 @@ class Program:
         with _watching_passes() as fired, warnings.catch_warnings():
             warnings.filterwarnings("error", "mpjax found")
             warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
+            warnings.filterwarnings("ignore", ".*gradients=scaled.* is not linear")
             converted = self.transformed(self.converted)
             return reference.judge(converted, self.policy, also=also, **options), fired
 
@@ -227,7 +232,12 @@ def _watching_passes():
         fired.update([editor._name] if graph is not editor.graph else [])
         return graph
 
+    def scaling(*args):
+        fired.add("gradient_scaling")
+        return with_scaled_cotangents(*args)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gradient_scaling, "with_scaled_cotangents", scaling)
         patch.setattr(Editor, "finish", watched)
         patch.setattr(float8, "LEAST_WIDTH", steps.WIDE)
         patch.setattr(loss, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
