@@ -95,8 +95,11 @@ class Judgement:
         for cut in cuts:
             allowed = cut.allowed(self._standard)
             is_beyond, is_tipped = cut.errors > allowed, self._is_tipped(cut, allowed)
+            is_widespread = (cut.errors > self._standard.limit * cut.sizes).mean() > 0.5
             for found, among in ((wrong, is_beyond & ~is_tipped), (tipped, is_beyond & is_tipped)):
-                if among.any():
+                # If most slices of a wrong array are off, to name one would clear the others.
+                is_named = any(part.place == cut.pair.place and not part.at for part in found)
+                if among.any() and not (is_named and is_widespread):
                     worst = np.where(among, cut.errors / allowed, 0).argmax()
                     found.append(cut.part(int(worst), self._standard))
         self.wrong, self.tipped = _worst_of_each_array(wrong), _worst_of_each_array(tipped)
@@ -138,9 +141,6 @@ class Judgement:
 
 def _worst_of_each_array(found: Sequence[Part]) -> list[Part]:
     worst: dict[int, Part] = {}
-    wholes = {part.place: part.error for part in found if not part.index}
     for part in sorted(found, key=lambda part: -part.size_of_error):
-        # If the rest of an array is nearly as bad, it is the array that is wrong.
-        if not part.index or part.size_of_error > 1.25 * wholes.get(part.place, 0):
-            worst.setdefault(part.place, part)
+        worst.setdefault(part.place, part)
     return list(worst.values())

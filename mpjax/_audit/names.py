@@ -14,7 +14,7 @@ from mpjax._engine.jaxprs.regions import Region
 
 
 def of(part: Part, subject: Subject, *, is_gradient: bool) -> str:
-    index = ", ".join(":" if isinstance(n, slice) else str(n) for n in part.index)
+    index = ", ".join(":" if isinstance(n, slice) else str(n) for n in part.at)
     if is_gradient:
         weight = subject.marked.weights[part.place]
         name = f"the gradient of {_path(weight, subject) or _by_reader(weight, subject.marked)}"

@@ -31,7 +31,7 @@ class Standard(NamedTuple):
 
 class Part(NamedTuple):
     place: int  # of its array among the results
-    index: tuple[int | slice, ...]  # empty for the whole array
+    at: tuple[int | slice, ...]  # empty for the whole array
     counts: np.ndarray  # which elements of that array it is measured on
     error: float  # relative to its own size
     is_flushed: bool  # it has become zero

@@ -166,6 +166,17 @@ def test_a_gradient_that_only_a_rewrite_spoils():
     assert bool(named) == (relative_error(*kernels) > 0.1)
 
 
+def test_a_bias_that_is_centred_away_raises_no_alarm():
+    def loss(p):
+        y = X @ p["w"] + p["bias"]
+        return jnp.mean(((y - y.mean(0)) @ W) ** 2)
+
+    converted, params = mpjax.autocast(loss, BF16), {"w": W, "bias": X[0]}
+    assert relative_error(*(jax.grad(fn)(params)["bias"] for fn in (converted, loss))) > 0.5
+    assert_sound(mpjax.audit(converted, params))
+
+
+@pytest.mark.exhaustive
 def test_gradients_that_are_zero_in_theory_raise_no_alarm():
     def loss(p):
         x = p["table"][jnp.arange(32) % 20]  # the other rows are not used
@@ -204,7 +215,7 @@ def test_a_near_tie_that_flips_is_told_and_is_no_fault():
     report = mpjax.audit(converted, W, x)
     assert_sound(report)
     assert re.search(
-        rf"Row \[\d+\] of the result is off by \d+%, because rounding flips", report.verdict
+        r"Row \[\d+\] of the result is off by \d+%, because rounding flips", report.verdict
     )
     assert relative_error(converted(W, x)[row], routed(W, x)[row]) > 0.2
 
