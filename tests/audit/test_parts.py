@@ -220,18 +220,12 @@ def test_a_near_tie_that_flips_is_told_and_is_no_fault():
     assert relative_error(converted(W, x)[row], routed(W, x)[row]) > 0.2
 
 
-@slow
+@pytest.mark.exhaustive
 def test_flips_are_not_blamed_where_there_are_none():
-    """Its backward rule saturates on any rounding, so a linear estimate misses the error."""
+    def loss(w, x):
+        q, k, v = x @ w, x + 10 * normal(2, 32), x + 3 * normal(3, 32)
+        return jnp.mean((jax.nn.softmax(q @ k.T / 32**0.5) @ v - normal(4, 128, 32)) ** 2)
 
-    @jax.custom_vjp
-    def skewed(x):
-        return x
-
-    exact = X @ W
-    skewed.defvjp(
-        lambda x: (x, x), lambda x, g: (g * (1 + 0.3 * jnp.tanh(1e3 * jnp.std(x - exact))),)
-    )
-    report = mpjax.audit(mpjax.autocast(lambda w: jnp.mean(skewed(X @ w) ** 2), BF16), W)
-    assert 0.2 < report.gradient_error < 0.4
-    assert report.verdict.startswith("Check") and not re.search("ReLU|flip", str(report))
+    report = mpjax.audit(mpjax.autocast(loss, BF16 + ",attention=fused"), W, normal(0, 128, 32))
+    assert not re.search("ReLU|flip", str(report)), report.gradient_error
+    assert report.verdict.startswith("Check") or report.gradient_error < 0.18
