@@ -5,6 +5,7 @@ needs `examples` on PYTHONPATH.
 """
 
 import argparse
+import bisect
 import functools
 from unittest import mock
 
@@ -71,8 +72,12 @@ def row(params, loss_under):
         filter(np.isfinite, (error(with_wrapper(params, x.init(()))) for x in scales))
     )
     ours = error(shifted(params, 0))
-    above = next(n for n in range(40) if not np.isfinite(error(shifted(params, n + 1))))
-    below = next(n for n in range(40) if error(shifted(params, -n - 1)) > 1.25 * by_wrapper)
+
+    def spare(is_bad):
+        return bisect.bisect_left(range(1, 32), True, key=is_bad)
+
+    above = spare(lambda n: not np.isfinite(error(shifted(params, n))))
+    below = spare(lambda n: error(shifted(params, -n)) > 1.25 * by_wrapper)
     return f"{by_wrapper:.2e}", f"{ours:.2e}", above, below
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import jax
 from jax._src import config, core, custom_derivatives, sharding_impls, traceback_util
-from jax._src.interpreters.ad import LinearizeTrace
+from jax._src.interpreters.ad import LinearizeTrace, fancy_transposes
 from jax._src.interpreters.batching import AxisData, batch_jaxpr2
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lax import other
@@ -260,6 +260,15 @@ def scalar_beside(avals: Sequence[ShapedArray], varying: frozenset[Hashable]) ->
     )
 
 
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """JAX counts naming an axis as an effect too."""
+    return not all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def has_transpose(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in ad.primitive_transposes or eqn.primitive in fancy_transposes
+
+
 def axes_bound_by(eqn: JaxprEqn) -> frozenset[Hashable]:
     """Those that a `shard_map` makes manual."""
     return frozenset(eqn.params.get("newly_manual_axes", ()))
@@ -270,7 +279,10 @@ def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
     return value if is_same else jax.sharding.reshard(value, aval.sharding)
 
 
-def with_mapped_axis(axis: AxisData, aval: ShapedArray, place: int) -> Any:
+def with_mapped_axis(axis: AxisData, aval: ShapedArray, place: int, like: jax.Array) -> Any:
+    """A type that has no mesh yet takes that of `like`, which is mapped already."""
+    if aval.sharding.mesh.empty:
+        aval = aval.update(sharding=jax.typeof(like).sharding.update(spec=aval.sharding.spec))
     return core.unmapped_aval(axis.size, place, aval, axis.explicit_mesh_axis)
 
 

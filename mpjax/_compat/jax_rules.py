@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_checkpoint, config, dispatch
+from jax._src import ad_checkpoint, checkify, config, dispatch
 from jax._src.interpreters import remat
 from jax._src.interpreters.partial_eval import RecomputeType, ensure_enum
 from jax.core import ShapedArray, Trace
@@ -65,6 +65,21 @@ def stand_in(
         setattr(primitive, method, functools.partial(forwarded, method))
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = partial_eval_rule
     remat.rules[primitive] = remat3_rule
+
+
+def as_a_call(primitive: Primitive, in_plain_jax: Callable[..., Sequence[jax.Array]]) -> None:
+    """Lets `checkify` and hijax into the parameter `jaxpr` of a primitive that only runs it."""
+
+    def checked(*args: Any, **params: Any) -> Any:
+        first = len(args) - len(params["jaxpr"].in_avals)
+        *context, error, enabled = args[:first]  # only later versions pass a context
+        jaxpr = jax.make_jaxpr(functools.partial(in_plain_jax, **params))(*args[first:])
+        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args[first:])
+
+    checkify.error_checks[primitive] = checked
+    methods = {"is_high": lambda *_, jaxpr, **__: jaxpr.is_high, "to_lojax": in_plain_jax}
+    for name, method in methods.items():
+        setattr(primitive, name, method)
 
 
 class Devices(NamedTuple):

@@ -12,8 +12,16 @@ import pytest
 from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 from jax import lax
-from jax.experimental import io_callback
-from support.helpers import dense, dtypes_used, make_mesh, normal, relative_error, saved_bytes
+from jax.experimental import checkify, io_callback
+from support.helpers import (
+    assert_identical,
+    dense,
+    dtypes_used,
+    make_mesh,
+    normal,
+    relative_error,
+    saved_bytes,
+)
 
 import mpjax
 from mpjax._engine.passes import loss as loss_pass
@@ -60,7 +68,7 @@ def test_a_loss_of_any_size(size):
 
 
 def test_without_the_option_those_gradients_are_lost():
-    gradient = jax.grad(loss_of(mpjax.autocast(model, "mixed_float16")))(PARAMS)
+    gradient = jax.jit(jax.grad(loss_of(mpjax.autocast(model, "mixed_float16"))))(PARAMS)
     assert not np.any(gradient[0])
 
 
@@ -95,6 +103,8 @@ LOSSES_INSIDE = {
     "checkpointed": jax.checkpoint(loss_of(model)),
     "in a branch": lambda p: lax.cond(X[0, 0] < 9, loss_of(model), lambda _: 0.0, p),
     "in microbatches": in_microbatches,
+    "in small microbatches": lambda p: lax.map(lambda x: loss_of(model)(p, x[None]), X[:4]).sum(),
+    "weighted by a dot": lambda p: jnp.square(model(p, X)).mean(1) @ jnp.full(64, 2.0**-23),
     "with a checkpointed head": with_a_checkpointed_head,
     "with a loss in each layer": with_a_loss_in_each_layer,
 }
@@ -129,6 +139,7 @@ def test_fused_attention():
     assert_close(ours, exact)
 
 
+@pytest.mark.slow
 def test_modules_and_rules():
     plain = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(256)])
     variables = plain.init(jax.random.key(0), X)
@@ -192,7 +203,9 @@ def test_second_derivatives_of_any_size(name, size):
     check(lambda c: SECOND_DERIVATIVES[name](jax.jit(loss_of(c(model), size))), PARAMS)
 
 
-def test_a_second_derivative_does_not_repeat_an_effect():
+@pytest.mark.parametrize("outer", ["reverse over reverse", "reverse over forward"])
+@pytest.mark.sampled(2)
+def test_a_second_derivative_does_not_repeat_an_effect(outer):
     seen = []
 
     def noisy(params, x):
@@ -201,8 +214,12 @@ def test_a_second_derivative_does_not_repeat_an_effect():
         h = io_callback(lambda: np.float32(1), jnp.float32(0)) * h
         return jax.nn.gelu(h @ params[1]) @ params[2]
 
-    second = SECOND_DERIVATIVES["reverse over reverse"]
-    assert_close(second(loss_of(scaled(noisy), 1))(PARAMS), second(loss_of(model, 1))(PARAMS), 3e-3)
+    def second(fn):
+        return jax.jit(SECOND_DERIVATIVES[outer](fn))
+
+    with pytest.warns(UserWarning, match="only the first derivative is scaled"):
+        found = second(loss_of(scaled(noisy), 1))(PARAMS)
+    assert_close(found, second(loss_of(model, 1))(PARAMS), 3e-3)
     assert len(seen) == 1
 
 
@@ -287,13 +304,41 @@ def test_explicit_sharding(spec):
         check(program, PARAMS, jax.device_put(X, jax.P("examples")))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["", ",loss=fused"])
+def test_examples_that_are_mapped_along_an_explicit_axis(option, monkeypatch):
+    def loss(params, x):
+        return -TINY * (jax.nn.log_softmax(model(params, x)) * jnp.eye(16, 256)).sum()
+
+    def program(convert):
+        each = jax.vmap(jax.jit(jax.grad(convert(loss))), (None, 0))
+        return lambda *args: jax.reshard(each(*args), jax.P())
+
+    monkeypatch.setattr(loss_pass, "LEAST_LOGITS", 1)
+    with jax.set_mesh(make_mesh((4,), ("examples",))):
+        x = jax.device_put(X.reshape(4, 16, 32), jax.P("examples"))
+        check(program, PARAMS, x, policy=SCALED + option)
+
+
 @pytest.mark.parametrize("scale", [2.0**15, 2.0**24, 1.0])
 @pytest.mark.sampled(3)
 def test_beside_another_scaler(scale):
-    loss, expected = loss_of(scaled(model), 1.0), jax.grad(loss_of(model, 1.0))(PARAMS)
+    loss, expected = loss_of(scaled(model)), jax.jit(jax.grad(loss_of(model)))(PARAMS)
     state = mpjax.with_loss_scaling(optax.sgd(1.0), initial_scale=scale).init(PARAMS)
     assert_close(jax.jit(mpjax.grad(loss, state))(PARAMS), expected)
-    assert_close(DynamicScale(scale=scale).value_and_grad(loss)(PARAMS)[-1], expected)
+    assert_close(jax.jit(DynamicScale(scale=scale).value_and_grad(loss))(PARAMS)[-1], expected)
+
+
+def test_a_higher_scale_of_the_wrapper_is_kept():
+    def faint(params, x):
+        return (x + 1e-7 * (jnp.tanh(x @ params[0]) @ params[1]) ** 3) @ params[2]
+
+    state = mpjax.with_loss_scaling(optax.sgd(1.0)).init(PARAMS)
+    with_option, without = (
+        jax.jit(mpjax.grad(loss_of(convert(faint), 0.25), state))(PARAMS)
+        for convert in (scaled, functools.partial(mpjax.autocast, policy="mixed_float16"))
+    )
+    assert_identical(with_option, without)
 
 
 def test_the_wrapper_can_still_back_off_from_an_overflow():
@@ -302,9 +347,10 @@ def test_the_wrapper_can_still_back_off_from_an_overflow():
         return (2.0**15 * (h - lax.stop_gradient(h)) + lax.stop_gradient(h)) @ params[2]
 
     loss = loss_of(jax.jit(scaled(growing)), 2.0**-6)
-    assert not np.isfinite(jax.grad(loss)(PARAMS)[0]).all()
+    assert not np.isfinite(jax.jit(jax.grad(loss))(PARAMS)[0]).all()
     state = mpjax.with_loss_scaling(optax.sgd(1.0), initial_scale=1).init(PARAMS)
-    assert_close(mpjax.grad(loss, state)(PARAMS), jax.grad(loss_of(growing, 2.0**-6))(PARAMS))
+    expected = jax.jit(jax.grad(loss_of(growing, 2.0**-6)))(PARAMS)
+    assert_close(jax.jit(mpjax.grad(loss, state))(PARAMS), expected)
 
 
 def with_rule(pullback):
@@ -320,6 +366,7 @@ def summed_in_a_loop(x, g):
 NOT_LINEAR = {
     "clips": lambda _, g: jnp.clip(g, -0.01, 0.01),
     "normalises": lambda _, g: g / jnp.linalg.norm(g),
+    "saturates": lambda _, g: jnp.arctan(g),
     "adds a term": lambda x, g: g + 0.01 * x,
     "ignores it": lambda x, _: 0.01 * x,
     "branches": lambda _, g: lax.cond(abs(g).max() > 1, lambda: g / 2, lambda: g),
@@ -327,6 +374,7 @@ NOT_LINEAR = {
 }
 LINEAR = {
     "reverses": lambda _, g: -g,
+    "filters": lambda _, g: jnp.fft.irfft(jnp.fft.rfft(g)),
     "masks": lambda x, g: jnp.where(x > 0, g, 0),
     "sums in a loop": summed_in_a_loop,
     "recomputes": lambda x, g: jax.vjp(jax.checkpoint(lambda x: jnp.sin(x @ PARAMS[1])), x)[1](g)[
@@ -340,6 +388,7 @@ def around(rule):
 
 
 @pytest.mark.parametrize("name", NOT_LINEAR)
+@pytest.mark.sampled(3)
 def test_a_rule_that_would_see_the_scale_declines_it(name):
     fn = around(jax.checkpoint(with_rule(NOT_LINEAR[name])))
     with pytest.warns(UserWarning, match=r"test_gradient_scaling.py:\d+ is not linear"):
@@ -347,9 +396,40 @@ def test_a_rule_that_would_see_the_scale_declines_it(name):
 
 
 @pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.sampled(3)
 def test_a_linear_rule_is_scaled(name):
     fn = around(with_rule(LINEAR[name]))
     check(lambda convert: jax.grad(loss_of(convert(fn))), PARAMS, tolerance=4e-3)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.grad(lambda p: jax.vmap(f, (None, 0))(p, X.reshape(4, 16, 32)).sum()),
+        *(SECOND_DERIVATIVES[f"{outer} over reverse"] for outer in ("reverse", "forward")),
+    ],
+)
+@pytest.mark.sampled(4)
+def test_a_linear_rule_under_transformations(transform):
+    fn = around(with_rule(LINEAR["sums in a loop"]))
+    check(lambda convert: transform(loss_of(convert(fn))), PARAMS, tolerance=4e-3)
+
+
+@pytest.mark.slow
+def test_checkify_sees_into_a_call_with_a_rule_and_keeps_its_scale():
+    fn = around(with_rule(LINEAR["reverses"]))
+    checked = checkify.checkify(loss_of(scaled(fn)), checkify.nan_checks)
+    gradient = jax.jit(jax.grad(lambda params: checked(params)[1]))(PARAMS)
+    assert_close(gradient, jax.grad(loss_of(fn))(PARAMS))
+    logarithm = checkify.checkify(scaled(lambda p: fn(p, jnp.log(X @ p[0]))), checkify.nan_checks)
+    assert "primitive: log" in jax.jit(logarithm)(PARAMS)[0].get()
+
+
+def test_a_rule_that_hides_the_loss_declines_it():
+    loss = jax.custom_jvp(lambda params: loss_of(model, 1.0)(params))
+    loss.defjvp(lambda xs, dxs: jax.jvp(loss_of(model, 1.0), xs, dxs))
+    with pytest.warns(UserWarning, match="both its last fp16 layer and its loss"):
+        jax.eval_shape(scaled(loss), PARAMS)
 
 
 def test_a_rule_before_or_after_all_layers_sees_true_cotangents():

@@ -29,7 +29,7 @@ class _Terms(enum.Flag):
     OTHER = CONSTANT | LINEAR
 
 
-_NOT_LINEAR = Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION | Kind.SELECTION
+_CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
 
 
 def pullback_of(eqn: JaxprEqn) -> AnyJaxpr:
@@ -110,6 +110,11 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms]) -> _Terms:
             return _Terms.ZERO
     elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name == "scatter-add"):
         return functools.reduce(operator.or_, values)
-    elif any(moves) and kinds.is_a(eqn, _NOT_LINEAR):
+    elif any(moves) and not _may_be_linear(eqn):
         return _Terms.OTHER
     return _Terms.LINEAR if any(moves) else _Terms.CONSTANT
+
+
+def _may_be_linear(eqn: JaxprEqn) -> bool:
+    is_closed = kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or eqn.primitive.name in _CLOSED_CALLS
+    return is_closed or jax_internals.has_transpose(eqn)

@@ -46,6 +46,8 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         if reason := _obstacle(eqn, body):
             edit.note(eqn, reason)
+        elif graph.region(eqn).scales_gradients and calls.may_hold_a_loss(eqn):
+            edit.note(eqn, "it may hold a loss, so gradients=scaled gives each turn its own scale")
         elif not (products := [each for each in products if _pays(each)]):
             edit.note(eqn, "each turn's cotangent is larger than the weight")
         else:

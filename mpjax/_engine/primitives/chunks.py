@@ -215,8 +215,9 @@ def _batch(
         for x, n, m in zip(args, dims, ins, strict=True)
     ]
     outs = [int(result.by_token) for result in work.results]
+    like = next(x for x, n in zip(args, dims, strict=True) if n is not None)
     results = [
-        result._replace(type=jax_internals.with_mapped_axis(axis, result.type, n))
+        result._replace(type=jax_internals.with_mapped_axis(axis, result.type, n, like))
         for result, n in zip(work.results, outs, strict=True)
     ]
 

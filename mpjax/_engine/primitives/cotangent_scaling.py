@@ -12,6 +12,7 @@ The pair exists only among tangents, since a second derivative would pass by it 
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,24 +21,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mpjax._compat import jax_internals
+from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AxisData
 from mpjax._dtypes import FLOAT16, FLOAT32, widen
 from mpjax._engine.primitives import define
 from mpjax._engine.primitives.define import Dims, Linear, Tangent, to
-from mpjax._engine.primitives.scaled import power_of_two
+from mpjax._engine.primitives.scaled import exponent_of, power_of_two
 
 Flat: TypeAlias = Callable[..., Sequence[Array]]
 
 # Exponents of two, above the scaled cotangents. docs/trainers.md has the margins that they leave.
-LARGEST = 2
+LARGEST = 4
 LARGEST_OF_A_MEAN = 12
 LARGEST_SUM = 11  # of all their magnitudes, if a weight's gradient is summed into fp16
 LARGEST_IN_A_PRODUCT = 0  # a second derivative multiplies two cotangents
-SLACK = 8  # by which a loss scale around the call may lower them
+SLACK = 8  # by which a loss scale around the call may leave them lower
+
+_ONLY_THE_FIRST = (
+    "mpjax found a second derivative of a call that gradients=scaled cannot run again, because it "
+    "has an effect or a reduced input. So only the first derivative is scaled, and the second may "
+    "underflow. Move the effect out of the call, or use 'mixed_bfloat16'."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +52,8 @@ class Scaling:
     largest: int = LARGEST
     means: frozenset[int] = frozenset()  # the results that may be means over many tokens
     sums_in_half: bool = False
-    slack: int = 0
+    under_loss_scale: bool = False  # which may be better, so this only lifts tiny cotangents
+    has_custom_vjp: bool = False
     axes: frozenset[Hashable] = frozenset()  # along which the function joins devices or lanes
     may_repeat: bool = True  # whether a second derivative may run the function again
 
@@ -60,7 +68,12 @@ class Scaling:
 
 def with_scaled_cotangents(fn: Flat, scaling: Scaling) -> Flat:
     """`fn` takes and returns arrays, and closes over no tracer."""
+    if scaling.has_custom_vjp:
+        return lambda *xs: scaled_call_p.bind(*xs, jaxpr=jax.make_jaxpr(fn)(*xs), scaling=scaling)
+    return _as_custom_jvp(fn, scaling)
 
+
+def _as_custom_jvp(fn: Flat, scaling: Scaling) -> Flat:
     @jax.custom_jvp
     def scaled_cotangents(*xs: Array) -> list[Array]:
         return list(fn(*xs))
@@ -98,6 +111,14 @@ def _jvp(
         tangents = dict(zip(places, arrays[count:], strict=True))
         return jax_internals.sparse_jvp(fn, arrays[:count], tangents)
 
+    def by_the_rules(*xs: Array) -> list[Array]:
+        """A custom rule gives the values too, and the next derivative is that of the rule."""
+
+        def moved(given: dict[int, Array]) -> list[Array]:
+            return list(fn(*(given.get(n, x) for n, x in enumerate(xs))))
+
+        return jax.linearize(moved, {n: xs[n] for n in places})[0]
+
     slot = jax_internals.scalar_beside(types, common)
     *dxs, sent = unscale_cotangents_p.bind(*moving.values(), slot=slot, scaling=scaling)
     ys, dys = with_tangents(*(map(lax.stop_gradient, xs) if scaling.may_repeat else xs), *dxs)
@@ -109,7 +130,7 @@ def _jvp(
         marked = _with_derivative(
             marked, lambda *x: list(with_tangents(*x)[1].values()), operands, scaling
         )
-        ys = _with_derivative(ys, fn, xs, scaling)
+        ys = _with_derivative(ys, by_the_rules, xs, scaling)
     return ys, dict(zip(dys, marked, strict=True))
 
 
@@ -122,12 +143,12 @@ def _exponent(cotangents: dict[int, Array], scaling: Scaling) -> Array:
         largest = LARGEST_OF_A_MEAN if n in scaling.means else scaling.largest
         sizes.append(magnitudes.max(initial=0) * 2.0**-largest)
         sums += [magnitudes.sum() * 2.0**-LARGEST_SUM] if scaling.sums_in_half else []
-    size = functools.reduce(jnp.maximum, sizes, sum(sums))
+    size = functools.reduce(jnp.maximum, sizes, sum(sums, jnp.float32(0)))
     if scaling.axes:
         size = lax.pmax(size, tuple(sorted(scaling.axes, key=str)))
     # Within the range in which fp32 has both the power and its inverse.
-    exponent = jnp.clip(-jnp.frexp(size)[1], -126, 126)
-    return exponent - jnp.clip(exponent, 0, scaling.slack)
+    exponent = jnp.clip(-exponent_of(size), -126, 126)
+    return jnp.maximum(exponent - SLACK, 0) if scaling.under_loss_scale else exponent
 
 
 def _times(value: Array, exponent: Array) -> Array:
@@ -154,22 +175,35 @@ def _scale(
     return [message, *linear]
 
 
-def _unscale(cotangents: Sequence[Tangent], *tangents: Linear, **_: object) -> list[Tangent | None]:
+def _unscale(
+    cotangents: Sequence[Tangent], *tangents: Linear, scaling: Scaling, slot: ShapedArray
+) -> list[Tangent | None]:
     *cotangents, message = cotangents
 
     def unscaled(x: Tangent) -> Tangent:
         if isinstance(x, ad.Zero) or isinstance(message, ad.Zero):
             return x
         x = _times(x, -lax.convert_element_type(message, jnp.int32))
-        return x if jax_internals.is_unreduced(jax.typeof(x)) else unscaled_p.bind(x)
+        is_unreduced = jax_internals.is_unreduced(jax.typeof(x))
+        return x if is_unreduced else unscaled_p.bind(x, may_repeat=scaling.may_repeat)
 
     pairs = zip(cotangents, tangents, strict=True)
     return [unscaled(x) if ad.is_undefined_primal(dx) else None for x, dx in pairs]
 
 
+def _warn_unless_repeated(may_repeat: bool) -> None:
+    if not may_repeat:
+        warnings.warn(_ONLY_THE_FIRST, stacklevel=jax_internals.user_stacklevel())
+
+
+def _tangent_of_unscaled(tangent: Array, _: Array, *, may_repeat: bool) -> Array:
+    _warn_unless_repeated(may_repeat)
+    return tangent
+
+
 # An identity that ends the backward pass, where a transpose of that pass would begin.
-unscaled_p = define.define("unscaled", lambda _, x: x, lambda x: x)
-ad.defjvp(unscaled_p, lambda tangent, _: tangent)
+unscaled_p = define.define("unscaled", lambda _, x, may_repeat: x, lambda x, may_repeat: x)
+ad.defjvp(unscaled_p, _tangent_of_unscaled)
 batching.defvectorized(unscaled_p)
 ad.primitive_transposes[unscaled_p] = define.refusal(
     "Under gradients=scaled a backward pass cannot be transposed: its scale is not linear in its "
@@ -197,6 +231,7 @@ def _marker(name: str, results: Callable[..., list], transpose: Callable[..., ob
         xs: Sequence[Array], dxs: Sequence[Tangent], scaling: Scaling, **slot: ShapedArray
     ) -> tuple[list[Array], list[Tangent]]:
         ys = results(xs, _zeros(slot["slot"]) if slot else None)
+        _warn_unless_repeated(scaling.may_repeat)
         if scaling.may_repeat:
             return ys, list(map(define.no_tangent, ys))
         return ys, results(dxs, define.no_tangent(ys[-1]) if slot else None)
@@ -215,6 +250,42 @@ def _marker(name: str, results: Callable[..., list], transpose: Callable[..., ob
 
 unscale_cotangents_p = _marker("unscale_cotangents", lambda xs, slot: [*xs, slot], _unscale)
 scale_cotangents_p = _marker("scale_cotangents", lambda xs, _: list(xs[1:]), _scale)
+
+
+def _jvp_of_call(
+    xs: Sequence[Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr, scaling: Scaling
+) -> tuple[list[Array], list[Tangent]]:
+    moving = {n: dx for n, dx in enumerate(tangents) if _moves(dx)}
+    ys, dys = _jvp(functools.partial(jax_internals.evaluate, jaxpr), scaling, xs, moving)
+    return ys, [dys.get(n, define.no_tangent(y)) for n, y in enumerate(ys)]
+
+
+def _batch_call(
+    axis: AxisData, xs: Sequence[Array], dims: Dims, *, jaxpr: ClosedJaxpr, scaling: Scaling
+) -> tuple[list[Array], Dims]:
+    mapped, out_dims = jax_internals.batch_jaxpr2(jaxpr, axis, tuple(dims))
+    return scaled_call_p.bind(*xs, jaxpr=mapped, scaling=scaling.without(axis)), out_dims
+
+
+def _call_as_custom_jvp(*xs: Array, jaxpr: ClosedJaxpr, scaling: Scaling) -> Sequence[Array]:
+    return _as_custom_jvp(functools.partial(jax_internals.evaluate, jaxpr), scaling)(*xs)
+
+
+# `vmap` would map the rule of a `custom_jvp`, and cannot map the tangent of a `custom_vjp` in it.
+scaled_call_p = _define(
+    "scaled_call",
+    lambda *xs, jaxpr, scaling: jax_internals.evaluate(jaxpr, *xs),
+    lambda *_, jaxpr, scaling: jaxpr.out_avals,
+)
+scaled_call_p.def_effectful_abstract_eval(
+    lambda *_, jaxpr, scaling: (jaxpr.out_avals, jaxpr.effects)
+)
+ad.primitive_jvps[scaled_call_p] = _jvp_of_call
+ad.primitive_transposes[scaled_call_p] = define.refusal(
+    "Under gradients=scaled a call with a custom_vjp is taken to be not linear. Use jax.vjp."
+)
+batching.fancy_primitive_batchers[scaled_call_p] = _batch_call
+jax_rules.as_a_call(scaled_call_p, _call_as_custom_jvp)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

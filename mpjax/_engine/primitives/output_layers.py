@@ -18,6 +18,7 @@ from mpjax._engine.primitives import chunks, half_matmul
 from mpjax._engine.primitives.chunks import ChunkOperand, Result, Work
 from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
 from mpjax._engine.primitives.half_matmul import Matmul
+from mpjax._engine.primitives.scaled import exponent_of, power_of_two
 
 _LARGEST_EXPONENT = 15  # of a cotangent in fp16
 
@@ -185,5 +186,5 @@ def _gradient(layer: Layer, side: int, *arrays: Array) -> Array:
 
 def _loss_scale(cotangent: Array) -> Array:
     """The step's own comes only in the backward pass. So in fp16 each chunk has one."""
-    _, exponent = jnp.frexp(lax.stop_gradient(abs(cotangent).max()))
-    return jnp.ldexp(FLOAT32.type(1), jnp.minimum(_LARGEST_EXPONENT - exponent, 100))
+    exponent = exponent_of(lax.stop_gradient(abs(cotangent).max()).astype(FLOAT32))
+    return power_of_two(jnp.minimum(_LARGEST_EXPONENT - exponent, 100))

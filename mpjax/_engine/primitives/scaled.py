@@ -34,6 +34,12 @@ def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(biased << _MANTISSA_BITS, FLOAT32)
 
 
+def exponent_of(size: Array) -> Array:
+    """Of an fp32 magnitude. `jnp.frexp` gives the same, but loses the mesh of its sharding."""
+    biased = lax.bitcast_convert_type(size, jnp.int32) >> _MANTISSA_BITS
+    return jnp.where((size > 0) & jnp.isfinite(size), biased - _BIAS + 1, 0)
+
+
 class Encoding(NamedTuple):
     dtype: DType
     largest: float  # of its values that are used

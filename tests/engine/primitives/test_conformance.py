@@ -110,6 +110,7 @@ def test_every_primitive_occurs_in_a_case():
     ],
 )
 @pytest.mark.sampled(29)
+@pytest.mark.filterwarnings("ignore:mpjax found a second derivative")
 def test_a_pair_of_transformations(name, outer, inner):
     programs = list(transformations.pairs(CASES[name].program, outer, inner))
     assert programs

@@ -264,6 +264,9 @@ CASES = {
     "scaled cotangents that do not repeat": _with_scaled_cotangents(
         Scaling(may_repeat=False), {r"linear_transpose.*grad": "cannot be transposed"}
     ),
+    "scaled call": _with_scaled_cotangents(
+        Scaling(has_custom_vjp=True), {r"linear_transpose.*grad": "cannot be transposed"}
+    ),
     "mark": Case(
         functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),
         lambda x: x,
