@@ -1,0 +1,82 @@
+"""The benchmarks still run. Their figures are not judged, and those for a device only trace."""
+
+import importlib
+import json
+import pathlib
+import re
+import sys
+
+import jax
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+SCRIPTS = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py"))
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _on_the_path(monkeypatch):
+    for folder in ("examples", "benchmarks"):
+        monkeypatch.syspath_prepend(ROOT / folder)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    width = "mpjax._engine.primitives.formats.float8.LEAST_WIDTH"
+    monkeypatch.setattr(width, 256)  # as the models are narrow. A script may change it too
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(script, *args):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, args)])
+        importlib.import_module(script).main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_every_script_imports():
+    for name in SCRIPTS:
+        assert pathlib.Path(importlib.import_module(name).__file__).parent.name == "benchmarks"
+
+
+@pytest.mark.filterwarnings("ignore:mpjax found an output layer", "ignore:This device")
+def test_every_model_and_contender_traces():
+    from contenders import NAMES, Contender
+    from workloads import MODELS, applies, workload
+
+    pairs = {(m, next(n for n in NAMES[3:] if applies(n, m, False))) for m in MODELS}
+    for name in NAMES:
+        pairs.update([(m, name) for m in ("llama", "llama1b") if applies(name, m, False)][:1])
+    assert {name for _, name in pairs} == set(NAMES) - {"hand-bf16-fused", "hand-fp8-fused"}
+    for model, name in sorted(pairs):
+        build, x, y = workload(model, small=True)
+        contender = Contender(name, build)
+        _, loss = jax.eval_shape(contender.step, jax.eval_shape(contender.init, x), x, y)
+        assert loss.shape == (), (model, name)
+
+
+def test_train_step(run):
+    names = "hand-bf16", "mpjax-bf16"
+    output = run("train_step", "--models", "gru", "--rounds", 1, "--contenders", *names)
+    for name in names:
+        assert re.search(rf"\| gru \| {name}( \| [\d.]+){{4}} \|", output)
+
+
+def test_compact_state(run):
+    assert re.search(r"\| [\d.]+% \| [\d.]+% \|", run("compact_state", "--steps", 2))
+
+
+def test_tracing(run):
+    assert [json.loads(x)["layers"] for x in run("tracing", "--layers", 2).splitlines()] == [2] * 4
+
+
+def test_inference(run):
+    assert sum(json.loads(x)["ms"] > 0 for x in run("inference", "--rounds", 1).splitlines()) == 5
+
+
+def test_plot(run, tmp_path):
+    row = {"target": "h100", "model": "gpt", "temp_MiB": 1, "traffic_GiB": 1}
+    rows = (json.dumps({**row, "contender": name}) for name in ("hand-bf16", "mpjax-bf16"))
+    (lines := tmp_path / "h100.jsonl").write_text("\n".join(rows))
+    run("plot", lines, "--output", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
