@@ -26,13 +26,21 @@ def on_part(part: Part, name: str) -> str:
     return f"{name[0].upper()}{name[1:]} {fault}."
 
 
-def on_unexplained(sites: Sequence[Site]) -> str:
-    """A way to look further, where no culprit was found."""
-    policies = {site.region.policy for site in sites}
-    trial = "passes=minimal"
-    if any(policy.fused_attention for policy in policies):
-        trial = "attention=fused left out"
-    return f"No few places were found to cause that. To narrow it down, audit it with {trial}."
+def how_to_narrow_down(sites: Sequence[Site]) -> str:
+    """Where no culprit is known."""
+    policies = {site.region.policy for site in sites if site.region.is_half}
+    rewrites = {
+        "attention=fused": any(policy.fused_attention for policy in policies),
+        "loss=fused": any(policy.fused_loss for policy in policies),
+        "gradients=scaled": any(policy.scaled_gradients for policy in policies),
+    }
+    if options := [option for option, is_on in rewrites.items() if is_on]:
+        trial = f"{' and '.join(options)} left out"
+    elif all(policy.minimal_passes for policy in policies):
+        trial = "parts of it under mpjax.full_precision"
+    else:
+        trial = "passes=minimal"
+    return f"To narrow it down, audit it with {trial}."
 
 
 def on_culprits(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]:

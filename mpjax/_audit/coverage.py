@@ -18,6 +18,13 @@ def shortfall(sites: Sequence[Site]) -> str | None:
     return f"Only {percent(share)} of its matmul FLOPs run in half precision."
 
 
+def why_none(sites: Sequence[Site]) -> str:
+    if not sites:
+        return "It runs no matmul for a policy to convert."
+    has_policy = any(site.region.origin is not None for site in sites)
+    return "The table says why." if has_policy else "Give the model a half policy first."
+
+
 def advice(sites: Sequence[Site]) -> list[str]:
     """On kernels, and if the share is low, on all else that no rule has put in fp32."""
     total, is_low = sum(site.flops for site in sites), shortfall(sites) is not None
@@ -26,7 +33,7 @@ def advice(sites: Sequence[Site]) -> list[str]:
     for site in sites:
         if site.is_narrow or not site.flops:
             continue
-        if site.is_kernel and site.region.is_half:
+        if site.is_given_float32 and site.region.is_half:
             kernels[site.line, site.region.compute.name] += site.flops
         elif is_low and has_policy and (site.region.is_half or site.region.origin is None):
             others[site.line, site.reason] += site.flops

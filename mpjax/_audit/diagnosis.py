@@ -45,8 +45,7 @@ class Diagnosis:
         left_out = coverage.advice(study.sites)
         rounds = any(reference.sources for reference in study.references.values())
         if not (rounds or findings.half_share(study.sites)):
-            repair = "The table says why." if study.notes else "Give the model a policy first."
-            return f"{_NO_POLICY} {left_out[0] if left_out else repair}"
+            return f"{_NO_POLICY} {left_out[0] if left_out else coverage.why_none(study.sites)}"
         errors = errors_of(self._found)
         off = " and ".join(f"its {each}s by {percent(error)}" for each, error in errors.items())
         facts = [f"It differs from fp32: {off}."] if off else []
@@ -105,11 +104,17 @@ class Diagnosis:
         wrong.sort(key=lambda pair: -pair[1].size_of_error)
         texts = [self._described(*pair) for pair in wrong]
         if wrong and not (self._culprits or self._study.overflows):
-            (measure, part), sites = wrong[0], self._study.sites
-            blame = self._study.blame_for(measure, self._found[measure], part)
-            causes = advice.on_culprits(blame, "it", sites) or [advice.on_unexplained(sites)]
-            texts[0] = " ".join([texts[0], *causes])
+            texts[0] = " ".join([texts[0], *self._causes(*wrong[0])])
         return texts
+
+    def _causes(self, measure: Measure, part: Part) -> list[str]:
+        sites = self._study.sites
+        trial = advice.how_to_narrow_down(sites)
+        if part.over_typical is not None:  # it has no size for a search to measure errors by
+            return [trial]
+        blame = self._study.blame_for(measure, self._found[measure], part)
+        causes = advice.on_culprits(blame, "it", sites)
+        return causes or ["No few places were found to cause that.", trial]
 
     def _described(self, measure: Measure, part: Part) -> str:
         name = names.of(part, self._subject, is_gradient=measure == "gradient")

@@ -28,7 +28,10 @@ def _path(weight: jax.Array, subject: Subject) -> str | None:
     for label, argument in subject.arguments():
         for variable in _frameworks.variables(argument):
             if variable.value is weight:
-                return "/".join(map(str, variable.path)) or label
+                path = [*map(str, variable.path)]
+                # A place in a list is no name by itself.
+                is_unnamed = label and (not path or path[0].isdigit())
+                return "/".join([label, *path] if is_unnamed else path)
     # A closure may hold anything, and not all of it can be flattened.
     for function in filter(inspect.isfunction, (x for _, x in subject.arguments())):
         with contextlib.suppress(TypeError, ValueError):

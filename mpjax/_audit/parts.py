@@ -50,7 +50,9 @@ class Pair:
 
     def counts(self) -> np.ndarray:
         """A mask's fill is large and the same in both, and would hide what stands beside it."""
-        return (self.ours != self.exact) | (np.abs(self.exact) <= 1)
+        sizes = np.abs(self.exact)
+        # A value at a bound, as after a clip, is the same in both too, but others come near it.
+        return sizes <= max(2 * float(sizes.max(initial=0, where=self.ours != self.exact)), 1)
 
     def counted(self) -> np.ndarray:
         return np.where(self.counts(), self.exact, 0)

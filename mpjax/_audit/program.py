@@ -1,6 +1,7 @@
 """Tracing the user's call: as it really runs, or with its policies only marked."""
 
 import contextlib
+import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,7 @@ from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.walk import Context, Pass, Rewritten, Walk
 from mpjax._rules import Rules
-from mpjax._trees import Args, Function, Kwargs
+from mpjax._trees import Args, Function, Kwargs, map_leaves
 
 _UNREADABLE = jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, AttributeError
 
@@ -99,7 +100,7 @@ class Subject:
     """A function and its arguments, to be traced as often as needed. Nothing is changed."""
 
     def __init__(self, fn: Function, args: Args, kwargs: Kwargs) -> None:
-        inputs = Callee.of(fn), args, kwargs
+        inputs = _distinct((Callee.of(fn), args, kwargs))
         for adapter in _frameworks.adapters():
             inputs = _frameworks.map_arrays(adapter.with_paths, inputs)
         if _leaves(inputs, _is_shape):
@@ -198,6 +199,18 @@ def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], 
         paths += [jax.tree_util.keystr(keys)] * (len(numbers) - len(paths))
     first = result[0] if isinstance(result, tuple | list) and result else result
     return list(map(jnp.copy, numbers)), paths, is_float(first) and first.shape == ()
+
+
+def _distinct(tree: PyTree) -> PyTree:
+    """Weights are known by identity, but `jax.grad` gives one that stands twice two gradients."""
+    seen: dict[int, PyTree] = {}
+
+    def own(leaf: PyTree) -> PyTree:
+        if is_float(leaf) and id(leaf) in seen:
+            return copy.copy(leaf)
+        return seen.setdefault(id(leaf), leaf)
+
+    return map_leaves(own, tree, _frameworks.is_lent)
 
 
 def _mapped(fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:

@@ -77,6 +77,7 @@ class Site:
     # If the policy quantises it: for the result's cotangent, then for the operands.
     quantizers: tuple[Quantizer, ...] = ()
     is_kernel: bool = False
+    is_given_float32: bool = False  # of a kernel, among its operands
     # If operands give the size of a kernel's grid, each step along those axes counts as a run.
     grid_operands: int = 0
     runs_by_estimate: int = 1  # how many such steps its author expects
@@ -207,6 +208,7 @@ def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
     site.is_kernel = True
     # What it makes of half operands is its author's choice, which no cast outside can change.
     given = {equations.dtype(x) for x in eqn.invars if equations.is_inexact(x)}
+    site.is_given_float32 = FLOAT32 in given
     if given and given.issubset(HALF):
         site.dtype = min(given, key=str)
     grid = getattr(eqn.params.get("grid_mapping"), "grid", ())

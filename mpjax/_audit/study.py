@@ -101,8 +101,6 @@ class Study:
         return Judgement(found, self.references[measure], is_gradient=measure == "gradient")
 
     def blame_for(self, measure: Measure, found: Comparison, part: Part) -> Blame:
-        if part.over_typical is not None:  # it has no size to measure errors by
-            return Blame({}, [])
         narrowed = copy.copy(self.references[measure])
         narrowed.part = part
         limit = min(part.error, 1) / 4

@@ -71,3 +71,24 @@ def test_a_low_share_is_not_sound(is_meant):
     line = f"audit/test_coverage.py:{fn.__code__.co_firstlineno + 3}"
     said = f"96% of the matmul FLOPs, at {line}, are not in half: it asks for precision=HIGHEST."
     assert report.advice == ([] if is_meant else [said])
+
+
+def test_a_kernel_that_gets_integers_is_not_said_to_get_fp32():
+    def fn(x, a, b):
+        return tiled((x @ a).astype(jnp.int8), b.astype(jnp.int8), inside=jnp.float32)
+
+    advice = mpjax.audit(mpjax.autocast(fn, BF16), *SHAPES).advice
+    assert advice and not any("gets fp32" in line for line in advice)
+
+
+@pytest.mark.parametrize(
+    ("fn", "said"),
+    [
+        (jnp.matmul, "Give the model a half policy first."),
+        (mpjax.autocast(lambda x, a: x + a[0], BF16), "It runs no matmul for a policy to convert."),
+        (mpjax.autocast(mpjax.full_precision(jnp.matmul), BF16), "The table says why."),
+    ],
+    ids=["no policy", "no matmul", "an island"],
+)
+def test_why_nothing_runs_in_half(fn, said):
+    assert mpjax.audit(fn, X, SMALL).verdict.endswith(said)

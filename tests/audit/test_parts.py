@@ -14,6 +14,9 @@ from jax import lax
 from support.helpers import dense, normal, relative_error
 
 import mpjax
+from mpjax._audit import advice
+from mpjax._audit.program import Subject
+from mpjax._audit.study import Study
 
 BF16, FP16, KEY = "mixed_bfloat16", "mixed_float16", jax.random.key(0)
 X, W = normal(0, 32, 32), dense(1, 32, 32)
@@ -229,3 +232,53 @@ def test_flips_are_not_blamed_where_there_are_none():
     report = mpjax.audit(mpjax.autocast(loss, BF16 + ",attention=fused"), W, normal(0, 128, 32))
     assert not re.search("ReLU|flip", str(report)), report.gradient_error
     assert report.verdict.startswith("Check") or report.gradient_error < 0.18
+
+
+def test_values_at_a_bound_are_not_taken_for_a_masks_fill():
+    def fn(w, x):
+        return jnp.clip(50 * (x @ w), -2, 2)
+
+    converted = mpjax.autocast(fn, BF16)
+    assert max(map(relative_error, converted(W, X), fn(W, X))) < 0.1
+    assert_sound(mpjax.audit(converted, W, X))
+
+
+@pytest.mark.parametrize("fill", [-20, -jnp.inf])
+def test_a_masks_fill_hides_nothing(fill):
+    def fn(w, x):
+        return x @ w, jnp.where(x > 0, 1e-4 * spoilt(w, x), fill)
+
+    (line,) = mpjax.audit(mpjax.autocast(fn, BF16), W, X).advice
+    assert line.startswith("The result [1] is off by")
+
+
+@pytest.mark.parametrize("w", [W, np.asarray(W)], ids=["JAX", "NumPy"])
+def test_an_array_that_stands_twice_has_two_gradients(w):
+    report = mpjax.audit(mpjax.autocast(lambda p, _: two_branches(*p), BF16), [w, w], w)
+    assert report.differentiated == "argument 0"
+    assert report.advice[0].startswith("The gradient of argument 0/1 is off by")
+
+
+def test_no_search_is_claimed_for_a_row_that_has_no_size():
+    is_bad = (jnp.arange(2048) == 3)[:, None]
+
+    def fn(w, x):
+        return spoilt(w, jnp.where(is_bad, 0, x), 300.0 * is_bad)
+
+    (line,) = mpjax.audit(mpjax.autocast(fn, BF16), W, normal(2, 2048, 32)).advice
+    assert line.startswith("Row [3] of the result is near zero in fp32")
+    assert "were found" not in line
+
+
+@pytest.mark.parametrize(
+    ("options", "trial"),
+    [
+        ("", "passes=minimal"),
+        (",loss=fused", "loss=fused left out"),
+        (",attention=fused,gradients=scaled", "attention=fused and gradients=scaled left out"),
+        (",passes=minimal", "parts of it under mpjax.full_precision"),
+    ],
+)
+def test_the_trial_to_narrow_it_down_changes_the_policy(options, trial):
+    sites = Study(Subject(mpjax.autocast(jnp.matmul, FP16 + options), (X, W), {})).sites
+    assert advice.how_to_narrow_down(sites).endswith(f"audit it with {trial}.")
