@@ -180,7 +180,7 @@ def _scaling(span: Jaxpr, means: frozenset[int]) -> Scaling:
         means=means,
         sums_in_half=any(map(_sums_in_half, own)),
         under_loss_scale=under_loss_scale.value,
-        has_custom_vjp=any(eqn.primitive.name == "custom_vjp_call" for eqn in own),
+        maps_tangents=not any(eqn.primitive.name in ("cond", "custom_vjp_call") for eqn in own),
         axes=_axes_of(both_ways),
         may_repeat=not any(map(jax_internals.has_side_effects, both_ways))
         and not any(jax_internals.defers_a_sum(equations.aval(var)) for var in span.invars),

@@ -233,6 +233,18 @@ def test_each_lane_of_vmap_has_its_own_scale():
     check(program)
 
 
+@pytest.mark.slow
+def test_a_branch_for_each_example():
+    def branching(params, x):
+        return lax.cond(x[0, 0] > 0, jnp.tanh, jnp.sin, x @ params[0]) @ params[1] @ params[2]
+
+    def program(convert):
+        each = jax.vmap(loss_of(convert(branching)), (None, 0))
+        return jax.grad(lambda params: each(params, X.reshape(4, 16, 32)).sum())
+
+    check(program, PARAMS)
+
+
 def centred(params, x, axis="examples"):
     h = x @ params[0]
     return jnp.tanh(h - lax.pmean(h, axis)) @ params[1] @ params[2]

@@ -53,7 +53,7 @@ class Scaling:
     means: frozenset[int] = frozenset()  # the results that may be means over many tokens
     sums_in_half: bool = False
     under_loss_scale: bool = False  # which may be better, so this only lifts tiny cotangents
-    has_custom_vjp: bool = False
+    maps_tangents: bool = True  # whether tangents that `vmap` has mapped can be transposed
     axes: frozenset[Hashable] = frozenset()  # along which the function joins devices or lanes
     may_repeat: bool = True  # whether a second derivative may run the function again
 
@@ -63,12 +63,14 @@ class Scaling:
 
     @property
     def for_second_derivative(self) -> "Scaling":
-        return Scaling(LARGEST_IN_A_PRODUCT, sums_in_half=self.sums_in_half, axes=self.axes)
+        return dataclasses.replace(
+            self, largest=LARGEST_IN_A_PRODUCT, means=frozenset(), under_loss_scale=False
+        )
 
 
 def with_scaled_cotangents(fn: Flat, scaling: Scaling) -> Flat:
     """`fn` takes and returns arrays, and closes over no tracer."""
-    if scaling.has_custom_vjp:
+    if not scaling.maps_tangents:
         return lambda *xs: scaled_call_p.bind(*xs, jaxpr=jax.make_jaxpr(fn)(*xs), scaling=scaling)
     return _as_custom_jvp(fn, scaling)
 
@@ -271,7 +273,7 @@ def _call_as_custom_jvp(*xs: Array, jaxpr: ClosedJaxpr, scaling: Scaling) -> Seq
     return _as_custom_jvp(functools.partial(jax_internals.evaluate, jaxpr), scaling)(*xs)
 
 
-# `vmap` would map the rule of a `custom_jvp`, and cannot map the tangent of a `custom_vjp` in it.
+# `vmap` maps this before it is differentiated. Of a `custom_jvp` it maps the rule.
 scaled_call_p = _define(
     "scaled_call",
     lambda *xs, jaxpr, scaling: jax_internals.evaluate(jaxpr, *xs),
@@ -282,7 +284,8 @@ scaled_call_p.def_effectful_abstract_eval(
 )
 ad.primitive_jvps[scaled_call_p] = _jvp_of_call
 ad.primitive_transposes[scaled_call_p] = define.refusal(
-    "Under gradients=scaled a call with a custom_vjp is taken to be not linear. Use jax.vjp."
+    "Under gradients=scaled a call with a cond or custom_vjp is taken to be not linear. "
+    "Use jax.vjp."
 )
 batching.fancy_primitive_batchers[scaled_call_p] = _batch_call
 jax_rules.as_a_call(scaled_call_p, _call_as_custom_jvp)

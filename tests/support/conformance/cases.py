@@ -265,7 +265,7 @@ CASES = {
         Scaling(may_repeat=False), {r"linear_transpose.*grad": "cannot be transposed"}
     ),
     "scaled call": _with_scaled_cotangents(
-        Scaling(has_custom_vjp=True), {r"linear_transpose.*grad": "cannot be transposed"}
+        Scaling(maps_tangents=False), {r"linear_transpose.*grad": "cannot be transposed"}
     ),
     "mark": Case(
         functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),

@@ -134,6 +134,7 @@ IN_NUMPY = {
     "optimization_barrier": lambda *xs, **_: xs,
     "pad": _pad,
     "psum_invariant": lambda x, **_: x,  # only a mesh of one device is interpreted
+    "pmax": lambda x, **_: x,
     "reduce_and": _reduction(np.all),
     "reduce_max": _reduction(np.max),
     "reduce_or": _reduction(np.any),
