@@ -23,6 +23,7 @@ from mpjax._engine.jaxprs import anchors, calls, equations, inlining, kinds, lin
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.passes import remat
+from mpjax._engine.primitives.chunks import in_chunks_p
 from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
 from mpjax._engine.primitives.half_matmul import half_matmul_p
 
@@ -174,6 +175,8 @@ def _scaling(span: Jaxpr, means: frozenset[int]) -> Scaling:
     if any(jax_internals.defers_a_sum(equations.aval(var)) for var in span.outvars):
         raise Declined("the sharding of a result is reduced or unreduced")
     own = list(_at_any_depth(span.eqns))
+    fused = [eqn.params["work"] for eqn in own if eqn.primitive is in_chunks_p]
+    own += _at_any_depth(eqn for work in fused for eqn in work.absorbed)
     pullbacks = [jax_internals.body_of(_pullback(eqn)) for eqn in own if _has_a_derivative(eqn)]
     both_ways = [*span.eqns, *(eqn for pullback in pullbacks for eqn in pullback.eqns)]
     return Scaling(

@@ -407,6 +407,17 @@ def test_a_rule_that_would_see_the_scale_declines_it(name):
         check(lambda convert: jax.grad(loss_of(convert(fn), 1.0)), PARAMS, tolerance=4e-3)
 
 
+@pytest.mark.slow
+def test_a_rule_that_a_fused_loss_has_absorbed_declines_it_too(monkeypatch):
+    def fn(params, x):
+        losses = -jax.nn.log_softmax(model(params, x))[:, 0]
+        return (with_rule(lambda _, g: jnp.tanh(g))(losses)[:, None] * x / 8) @ params[2]
+
+    monkeypatch.setattr(loss_pass, "LEAST_LOGITS", 1)
+    with pytest.warns(UserWarning, match="is not linear"):
+        check(lambda c: jax.grad(loss_of(c(fn), 1.0)), PARAMS, policy=SCALED + ",loss=fused")
+
+
 @pytest.mark.parametrize("name", LINEAR)
 @pytest.mark.sampled(3)
 def test_a_linear_rule_is_scaled(name):

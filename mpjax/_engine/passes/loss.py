@@ -223,7 +223,9 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
         )
 
     layers = [_layer(graph, head) for head in plan.heads]
-    return OutputLayers(layers, list(map(operand, plan.inputs)), for_a_token, results)
+    return OutputLayers(
+        layers, list(map(operand, plan.inputs)), for_a_token, results, plan.absorbed
+    )
 
 
 def _layer(graph: Graph, head: Head) -> Layer:

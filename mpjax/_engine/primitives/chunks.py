@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, xla
 
 from mpjax._compat import jax_internals, jax_rules
@@ -45,6 +45,7 @@ class Work:
     operands: Sequence[ChunkOperand]
     results: Sequence[Result]
     copies: int = 1  # that `vmap` has made of each token
+    absorbed: Sequence[JaxprEqn] = ()  # the model's equations that it runs, if it is untransformed
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", "work")

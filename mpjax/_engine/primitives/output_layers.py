@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
@@ -51,6 +52,7 @@ class OutputLayers:
     others: Sequence[ChunkOperand]
     for_a_token: Callable[..., list[Array]]  # of each layer's logits, and the others
     results: Sequence[Result]
+    absorbed: Sequence[JaxprEqn] = ()
 
     @functools.cached_property
     def work(self) -> Work:
@@ -60,7 +62,7 @@ class OutputLayers:
         own = [
             ChunkOperand(by_token, each.half) for each in self.layers for by_token in (True, False)
         ]
-        return Work(after_logits, [*own, *self.others], self.results)
+        return Work(after_logits, [*own, *self.others], self.results, absorbed=self.absorbed)
 
     def _logits(self, operands: Sequence[Array]) -> list[Array]:
         return [layer(*operands[2 * n : 2 * n + 2]) for n, layer in enumerate(self.layers)]

@@ -136,7 +136,9 @@ class Program:
         with _watching_passes() as fired, warnings.catch_warnings():
             warnings.filterwarnings("error", "mpjax found")
             warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
-            warnings.filterwarnings("ignore", ".*gradients=scaled.*(is not linear|and its loss)")
+            warnings.filterwarnings(
+                "ignore", ".*gradients=scaled.*(not linear|its loss|raises NotImpl)"
+            )
             warnings.filterwarnings("ignore", "mpjax found a second derivative of a call")
             converted = self.transformed(self.converted)
             return reference.judge(converted, self.policy, also=also, **options), fired
