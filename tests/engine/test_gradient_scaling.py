@@ -223,6 +223,14 @@ def test_a_second_derivative_does_not_repeat_an_effect(outer):
     assert len(seen) == 1
 
 
+def test_an_effect_in_a_mapped_rule_counts_too():
+    noisy = jax.custom_jvp(lambda x: x)
+    noisy.defjvp(lambda xs, dxs: (*xs, io_callback(id, None, *xs) or dxs[0]))
+    second = SECOND_DERIVATIVES["forward over reverse"](loss_of(scaled(around(jax.vmap(noisy)))))
+    with pytest.warns(UserWarning, match="only the first derivative is scaled"):
+        jax.eval_shape(second, PARAMS)
+
+
 def test_each_lane_of_vmap_has_its_own_scale():
     sizes = jnp.array([2.0**-60, 1.0, 2.0**40])
 

@@ -44,7 +44,10 @@ def pullback_of(eqn: JaxprEqn) -> AnyJaxpr:
             results = jax_internals.apply_equation(eqn, operands)
             return [results[n] for n in moved]
 
-        _, pullback = jax.vjp(call, {n: arrays[n] for n in moving})
+        primals = {n: arrays[n] for n in moving}
+        if eqn.primitive.name == "custom_jvp_call":
+            jax.jvp(call, [primals], [primals])  # for its effects: `vjp` drops one that is mapped
+        _, pullback = jax.vjp(call, primals)
         return jax.tree.leaves(pullback(list(arrays[count:])))
 
     types = [x.aval for x in (*eqn.invars, *(eqn.outvars[n] for n in moved))]

@@ -130,7 +130,9 @@ class Program:
     def check(self, reference, **options):
         """Returns the largest error as a share of the error allowed, and the passes that fired."""
         has_island = any(step is steps.island for step, *_ in self.plan)
-        also = ["f32"] if has_island else []
+        # In fp16, the second derivative of a fused loss has an fp32 matmul, lest it underflow.
+        is_fused_half = "loss=fused" in self.options and self.half == jnp.float16
+        also = ["f32"] if has_island or (is_fused_half and self.setting.derivatives > 1) else []
         if "compute=float8" in self.options:
             also += ["f8E4M3FN", "f8E5M2"]
         with _watching_passes() as fired, warnings.catch_warnings():
