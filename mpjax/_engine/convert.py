@@ -81,7 +81,7 @@ def run(
     if not is_eager and _asks_for_scaling(region, traced.jaxpr):
         try:
             jaxpr = gradient_scaling.rewritten(jaxpr)
-        except gradient_scaling.Declined as why:
+        except gradient_scaling.Unscalable as why:
             messages.append(_UNSCALED.format(why))
     if jax_internals.is_under_jet() and any(n.name in shortfalls.CONVERTING for n in notes):
         jaxpr = traced.jaxpr

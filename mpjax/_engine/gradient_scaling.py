@@ -31,7 +31,7 @@ from mpjax._engine.primitives.half_matmul import half_matmul_p
 under_loss_scale = TraceContext(False)
 
 
-class Declined(Exception):
+class Unscalable(Exception):
     """Its text says why."""
 
 
@@ -112,7 +112,7 @@ def _is_a_weighted_sum(eqn: JaxprEqn) -> bool:
 def _require_no_hidden_loss(eqn: JaxprEqn) -> None:
     is_closed = anchors.has_own_rule(eqn) or kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE)
     if is_closed and any(equations.is_inexact(x) and not equations.shape(x) for x in eqn.outvars):
-        raise Declined(
+        raise Unscalable(
             "a custom rule or kernel holds both its last fp16 layer and its loss, so the size of "
             "that layer's cotangents cannot be seen"
         )
@@ -169,11 +169,11 @@ def _varies(var: Var) -> bool:
 def _scaling(span: Jaxpr, means: frozenset[int]) -> Scaling:
     steps = [step for eqn in span.eqns for step in calls.steps(eqn)]
     if not all(equations.is_array(x) for eqn in steps for x in eqn.invars + eqn.outvars):
-        raise Declined("a Ref is read or written among its fp16 layers")
+        raise Unscalable("a Ref is read or written among its fp16 layers")
     if hijax := next((eqn for eqn in steps if jax_internals.hijax_primitive(eqn)), None):
-        raise Declined(f"the hijax primitive {kinds.name_of(hijax)} is among its fp16 layers")
+        raise Unscalable(f"the hijax primitive {kinds.name_of(hijax)} is among its fp16 layers")
     if any(jax_internals.defers_a_sum(equations.aval(var)) for var in span.outvars):
-        raise Declined("the sharding of a result is reduced or unreduced")
+        raise Unscalable("the sharding of a result is reduced or unreduced")
     own = list(_at_any_depth(span.eqns))
     fused = [eqn.params["work"] for eqn in own if eqn.primitive is in_chunks_p]
     own += _at_any_depth(eqn for work in fused for eqn in work.absorbed)
@@ -201,9 +201,11 @@ def _pullback(eqn: JaxprEqn) -> AnyJaxpr:
     try:
         pullback = linearity.pullback_of(eqn)
     except Exception as error:  # the rule is the model's own code, and may not be meant to run
-        raise Declined(f"{rule} raises {type(error).__name__}") from error
+        raise Unscalable(f"{rule} raises {type(error).__name__}") from error
     if not linearity.is_linear(pullback, len(eqn.invars)):
-        raise Declined(f"{rule} is not linear in its cotangent, so a scale would change its result")
+        raise Unscalable(
+            f"{rule} is not linear in its cotangent, so a scale would change its result"
+        )
     return pullback
 
 

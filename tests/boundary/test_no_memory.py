@@ -116,6 +116,7 @@ CALLS = {
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_eager_calls_retain_nothing(name):
     def ours_after(calls):
         for _ in range(calls):

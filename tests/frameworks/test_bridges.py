@@ -111,7 +111,7 @@ def floats(variables):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 def test_policies_and_rules_reach_through(name):
     build, prefix = MODELS[name]
     plain, expected = functional(build())
@@ -204,6 +204,7 @@ class Normalised(nn.Module):
 
 
 @pytest.mark.parametrize("wrapper", [nn.WeightNorm, nn.SpectralNorm])
+@pytest.mark.slow
 def test_linens_normalised_weights(wrapper):
     plain = Normalised(wrapper)
     variables = plain.init(KEY, X)

@@ -66,6 +66,7 @@ COMPACT_ADAM = with_compact_state(ADAM)
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_adam_never_blows_up(kind):
     assert_follows(COMPACT_ADAM, ADAM, 1000, kind)
 
@@ -106,6 +107,7 @@ def test_optimizers(name):
     assert_follows(with_compact_state(plain), plain, 100, "unlike columns")
 
 
+@pytest.mark.slow
 def test_a_variance_decays():
     def turn(state, _):
         return COMPACT_ADAM.update(jnp.zeros(SHAPE), state)[1], None

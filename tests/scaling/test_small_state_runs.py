@@ -90,6 +90,7 @@ def test_linen_boxes_give_every_array_its_parameters_spec():
     assert [each["kernel"] for each in found] == [jax.P(None, "a")] * 3
 
 
+@pytest.mark.slow
 def test_a_running_nnx_job_with_a_shared_parameter_moves_in_and_out():
     def tied():
         model = nnx.Sequential(*(nnx.Linear(64, 64, rngs=nnx.Rngs(n)) for n in range(2)))

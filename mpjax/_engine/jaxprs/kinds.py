@@ -72,6 +72,7 @@ _TABLE = {
     # A composite's name promises a meaning, and a back end may put its own kernel in its place.
     K.OPAQUE: """
         call_exported call_hi_primitive composite custom_fusion custom_partitioning fusible
+        scaled_call
     """,
     K.SCALAR_BODY: """
         reduce reduce_window scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub

@@ -30,7 +30,7 @@ from support.helpers import (
 )
 
 import mpjax
-from mpjax._engine import convert, devices
+from mpjax._engine import devices, shortfalls
 from mpjax._engine.primitives.formats import float8
 
 DEVICE = devices.default_device()
@@ -431,7 +431,7 @@ def test_a_call_with_no_wide_layer_says_so():
 @pytest.mark.cpu_only("it pretends to be on other devices")
 def test_a_device_without_fp8_is_named_once(platform, kind, is_told, runs_in_float8, monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: devices.Device(platform, kind))
-    monkeypatch.setattr(convert, "_told_of", set())
+    monkeypatch.setattr(shortfalls, "_told_of", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for rows in (8, 16):
@@ -524,7 +524,7 @@ def test_sharded_gradients_match_one_devices(way, specs):
 
 
 @pytest.mark.parametrize("block", [Block, SCANNED], ids=["plain", "scanned"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_for_inference_stores_those_kernels_in_fp8(block):
     variables = Model(block).init(KEY, TOKENS)
     frozen = mpjax.for_inference(Model(block).apply, variables, TOKENS, policy=FP8)
@@ -561,6 +561,7 @@ def test_for_inference_gives_each_expert_its_scale_and_leaves_a_sum_in_bf16():
     assert max(map(relative_error, frozen(X[:5]), run(weights, X[:5]))) < 0.06
 
 
+@pytest.mark.slow
 def test_audit_counts_the_values_that_underflow_in_their_own_row():
     x = (ROWS**3 * jnp.sign(X)).at[0, :5].multiply(1e-6)
     report = mpjax.audit(mpjax.autocast(layer, FP8), x, jnp.sign(W))

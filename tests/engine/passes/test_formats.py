@@ -30,6 +30,7 @@ class Int8(Format):
         return True
 
 
+@pytest.mark.slow
 def test_another_format_trains_and_is_audited_and_stored(monkeypatch):
     monkeypatch.setitem(_policy.FORMATS, "int8", ())
     monkeypatch.setitem(

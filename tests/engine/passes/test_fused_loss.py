@@ -140,6 +140,7 @@ def test_an_aux_result_can_be_differentiated_too():
     assert_close(both(mpjax.autocast(fn, IN_FP16)), both(fn), 0.003)
 
 
+@pytest.mark.slow
 def test_eager_calls_follow_float32_and_compile_once():
     fused = mpjax.autocast(PLAIN_LOSS, POLICY)
     assert_close(jax.grad(fused)(PARAMS, BATCH), jax.grad(PLAIN_LOSS)(PARAMS, BATCH), 0.01)
@@ -208,6 +209,7 @@ def test_the_option_may_be_on_either_policy(inner, outer):
     assert_close(jax.jit(jax.grad(fused))(variables), jax.grad(loss_of(Tied()))(variables), 0.02)
 
 
+@pytest.mark.slow
 def test_an_nnx_model():
     def loss(model):
         return cross_entropy(model(PARAMS["features"]), BATCH.labels).mean()

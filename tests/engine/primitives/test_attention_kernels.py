@@ -78,7 +78,7 @@ BIASES = ["bias plus a mask", "bias, then masks", "bias that undoes a mask", "bi
 
 @pytest.mark.parametrize("name", MASKS)
 @STANDS_IN
-@pytest.mark.sampled(17)
+@pytest.mark.slow
 def test_splash_attention_in_interpret_mode(name, monkeypatch):
     passes = (functools.partial(fn, interpret=True) for fn in (splash.forward, splash.backward))
     uses = standing_in(monkeypatch, kernels.Kernel(splash.obstacle, *passes))
