@@ -5,6 +5,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import pytest
 from support.helpers import dense, lowered_matmuls, normal, relative_error
 
 import mpjax

@@ -117,7 +117,7 @@ class _Site:
 
     reason, dtype, has_wider_result, values = None, np.dtype("int32"), False, ()
     runs, rounding_error = 0, 0.0
-    quantizers, grid_operands = (), 0
+    quantizers, grid_operands, is_kernel = (), 0, False
 
 
 _SCALE, _FILL, _UNLIMITED = 0.75, -1e9, Window()
