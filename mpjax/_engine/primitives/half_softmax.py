@@ -56,6 +56,10 @@ def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Arr
     total = jnp.sum(weights, axes, keepdims=True) + 1e-12  # `where=` may mask a whole row
     if platform == "tpu":  # the same value, in the form that each back end fuses best
         return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True) / total)
+    if platform == "cpu":
+        # It changes nothing. But XLA 0.10, without excess precision, would fuse the cast before it
+        # into this sum, and a row's gradients would no longer cancel.
+        vector = jax.lax.reduce_precision(vector, 8, 23)
     weights = weights / total
     return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True))
 
