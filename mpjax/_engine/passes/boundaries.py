@@ -40,8 +40,9 @@ def choose(
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
     region = graph.region(eqn)
-    if scales_its_own_loss(graph, eqn):
-        return {}, {}
+    is_last = not any(Use.MATMUL in graph.use(var) for var in eqn.outvars)
+    if region.scales_gradients and is_last and calls.may_hold_a_loss(eqn):
+        return {}, {}  # it scales its own cotangents, and those that leave it may be tiny
 
     def half_for(port: Port) -> DType | None:
         atom, role, use, _ = port
@@ -60,12 +61,6 @@ def choose(
         if not inputs[index].is_carried and (half := half_for(inputs[index])):
             operands[index] = half
     return operands, results
-
-
-def scales_its_own_loss(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Under `gradients=scaled`. The cotangents that leave such a call may be too small for fp16."""
-    is_last = not any(Use.MATMUL in graph.use(var) for var in eqn.outvars)
-    return graph.region(eqn).scales_gradients and is_last and calls.may_hold_a_loss(eqn)
 
 
 def constants(eqn: JaxprEqn) -> int:

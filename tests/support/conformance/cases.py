@@ -10,8 +10,10 @@ import numpy as np
 from jax import lax
 
 from mpjax._audit import probes
+from mpjax._audit.sites import Site
 from mpjax._compat.jax_internals import varying_alike
 from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.primitives import chunks, half_matmul, scaled
 from mpjax._engine.primitives.attention import rules
 from mpjax._engine.primitives.attention.operands import (
@@ -112,14 +114,8 @@ def _softmax(*operands):
     return half_softmax_p.bind(*operands, axes=(1,), half=FLOAT16, are_scores=False)
 
 
-class _Site:
-    """That of an integer matmul, of which `watch` only counts the runs."""
-
-    reason, dtype, has_wider_result, values = None, np.dtype("int32"), False, ()
-    runs, rounding_error = 0, 0.0
-    quantizers, grid_operands, is_kernel = (), 0, False
-
-
+# That of an integer matmul, of which `watch` only counts the runs.
+_SITE = Site(Region(), at=None, dtype=np.dtype("int32"), reason=None, matmul=None)
 _SCALE, _FILL, _UNLIMITED = 0.75, -1e9, Window()
 
 
@@ -274,7 +270,7 @@ CASES = {
         ([0],),
     ),
     "watch": Case(
-        functools.partial(probes.watch_p.bind, site=_Site()),
+        functools.partial(probes.watch_p.bind, site=_SITE),
         lambda x: x,
         [X],
         ([0],),

@@ -15,8 +15,15 @@ from mpjax._engine.primitives import chunks
 from mpjax._engine.primitives.attention import rules
 from support.oracle.primitives import IN_NUMPY
 
-CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
-CALLS |= {"scaled_call"}
+CALLS = {
+    "jit",
+    "closed_call",
+    "eval_jaxpr",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "scaled_call",
+}
 _MATMULS = {"dot_general", "conv_general_dilated"}
 _CALLBACKS = {"debug_callback", "io_callback"}
 _ONE_DEVICE = Devices(1, None, None, False)
