@@ -10,7 +10,7 @@ import pytest
 BACKEND = os.environ.get("JAX_PLATFORMS", "").partition(",")[0] or "cpu"
 os.environ["JAX_PLATFORMS"] = ",".join(dict.fromkeys([BACKEND, "cpu"]))
 FLAGS = []  # a device runs with XLA's defaults, as users' programs do
-if BACKEND == "cpu":
+if BACKEND == "cpu":  # the oracle's DEFAULT_FLAGS undoes these for a sample of programs
     FLAGS += ["--xla_allow_excess_precision=false"]  # or XLA may drop the very rounding under test
     # The programs are tiny, and compiling them is the cost.
     FLAGS += ["--xla_force_host_platform_device_count=4", "--xla_backend_optimization_level=0"]

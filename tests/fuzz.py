@@ -25,8 +25,9 @@ def run(seeds, options):
     for seed in seeds:
         program, reference = Program.valid(seed)
         lower, compile = seed % options.lower_every == 0, seed % options.compile_every == 0
+        optimise = seed % options.optimise_every == 0
         try:
-            share, fired = program.check(reference, lower=lower, compile=compile)
+            share, fired = program.check(reference, lower=lower, compile=compile, optimise=optimise)
         except Exception as error:
             failures += 1
             whole = len(seeds) == 1
@@ -45,6 +46,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes at a time")
     parser.add_argument("--lower-every", type=int, default=10, help="check the lowered dtypes")
     parser.add_argument("--compile-every", type=int, default=47, help="also run through XLA")
+    parser.add_argument("--optimise-every", type=int, default=23, help="and with its default flags")
     options = parser.parse_args()
 
     seeds = range(options.start, options.start + options.programs)

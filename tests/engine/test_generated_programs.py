@@ -1,6 +1,7 @@
 """A few random programs against fp32. `fuzz.py` runs thousands."""
 
 import pytest
+from support.generated import magnitude_steps, repetition_steps
 from support.generated.programs import OPTIONS, PASSES, Program
 
 from mpjax import _policy
@@ -9,7 +10,8 @@ from mpjax import _policy
 def run(seed):
     program, reference = Program.valid(seed)
     try:
-        return program.check(reference, lower=seed % 4 == 0, compile=seed % 10 == 0)[1]
+        samples = {"lower": seed % 4 == 0, "compile": seed % 10 == 0, "optimise": seed % 6 == 1}
+        return program.check(reference, **samples)[1]
     finally:
         print(program)  # shown on failure
 
@@ -29,5 +31,14 @@ def test_every_pass_fires_in_a_right_program():
 
 
 def test_every_option_is_drawn():
-    assert {f"{key}={value}" for key, (value, _) in _policy._OPTIONS.items()} <= set(OPTIONS)
+    assert set(_policy._OPTIONS) <= {option.partition("=")[0] for option in OPTIONS}
     assert {option for seed in range(100) for option in Program(seed).options} == set(OPTIONS)
+
+
+def test_every_step_and_size_is_drawn():
+    programs = [Program(seed) for seed in range(200)]
+    drawn = {step for program in programs for step, *_ in program.plan}
+    assert drawn >= {*magnitude_steps.STEPS, *repetition_steps.STEPS}
+    assert {size for program in programs for size in program.sizes.values()} >= {2**-24, 1, 2**24}
+    assert {program.factor for program in programs} >= {2**-24, 1, 2**24}
+    assert any("mpjax.grad" in program.stack for program in programs)

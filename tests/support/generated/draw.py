@@ -19,6 +19,8 @@ class Setting:
     derivatives: int
     sums_in_float32: bool
     is_converted: bool = False  # the reference must not call mpjax
+    in_reverse: bool = False  # whether a gradient is taken
+    quantised: tuple[int, ...] = ()  # the layers of `wide` that a reference runs in fp8
 
 
 class Draw:

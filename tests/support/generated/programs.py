@@ -7,6 +7,7 @@ and around them, and a stack of transformations stands around the policy.
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import random
 import warnings
@@ -17,37 +18,47 @@ import numpy as np
 import pytest
 
 import mpjax
-from mpjax._engine import gradient_scaling, pipeline
+from mpjax._engine import pipeline
 from mpjax._engine.editor import Editor
 from mpjax._engine.passes import loss
-from mpjax._engine.primitives.cotangent_scaling import with_scaled_cotangents
 from mpjax._engine.primitives.formats import float8
-from support.generated import attention_steps, loss_steps, steps
+from support.generated import attention_steps, loss_steps, magnitude_steps, repetition_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
-from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS
+from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS, times
 from support.oracle.comparison import Reference, on_grid
 
-PASSES = [*(run.__module__.rpartition(".")[2] for run in pipeline.PASSES), "gradient_scaling"]
+PASSES = [run.__module__.rpartition(".")[2] for run in pipeline.PASSES]
 # (vmap, batch, time, features). Equal sizes hide wrong axes, and different ones expose them.
 SHAPES = [(8, 8, 8, 8), (3, 5, 6, 8), (3, 5, 6, 8)]
 # Each option with how often it is drawn, and the steps in which it has an effect.
 OPTIONS = {
-    "activations=half": (0.35, [steps.stream, steps.stacked_scan, steps.scaled_stream]),
-    "attention=fused": (0.4, attention_steps.STEPS),
+    "activations=half": (
+        0.4,
+        [*[steps.stream, steps.stacked_scan, steps.scaled_stream] * 3, *repetition_steps.STEPS],
+    ),
+    "attention=fused": (0.45, attention_steps.STEPS),
     "compute=float8": (0.1, [steps.wide]),
-    "gradients=scaled": (0.5, []),
-    "loss=fused": (0.25, [loss_steps.token_loss]),
+    "gradients=off": (0.15, []),
+    "gradients=scaled": (0.35, []),
+    "loss=fused": (0.3, [loss_steps.token_loss]),
     "params=keep": (0.15, [steps.often_read, steps.recurrent_scan, steps.dense, steps.norm]),
     "output=half": (0.2, []),
     "passes=minimal": (0.15, []),
 }
+# Without these, a policy must give the results of `passes=minimal`.
+OPTIMISATIONS = {"activations=half", "attention=fused", "loss=fused"}
+EXPONENTS = [0, 0, 0, -24, -24, -16, -10, 10, 16, 24]  # of the size of a cotangent
 
 
 def _options(rng):
     drawn = [option for option, (rate, _) in OPTIONS.items() if rng.random() < rate]
-    is_optimised = {"activations=half", "attention=fused", "loss=fused"}.intersection(drawn)
-    return [option for option in drawn if option != "passes=minimal" or not is_optimised]
+    dropped = {"gradients=scaled"} if "gradients=off" in drawn else set()
+    if rng.random() < 0.35:  # the default is what most programs run
+        dropped |= OPTIMISATIONS | {"passes=minimal"}
+    elif OPTIMISATIONS.intersection(drawn):
+        dropped.add("passes=minimal")
+    return [option for option in drawn if option not in dropped]
 
 
 def _wrapper(rng, step):
@@ -71,8 +82,8 @@ class Program:
         self.seed, self.name, self.options = seed, f"{seed}/{attempt}", _options(rng)
         is_float8 = "compute=float8" in self.options
         self.half = jnp.dtype("bfloat16" if is_float8 or rng.random() < 0.55 else "float16")
-        if self.half != jnp.float16 and "gradients=scaled" in self.options:
-            self.options.remove("gradients=scaled")
+        if self.half != jnp.float16:
+            self.options = [each for each in self.options if not each.startswith("gradients=")]
         self.policy = ",".join([f"mixed_{self.half}", *self.options]).replace(
             "output=half", f"output={self.half}"
         )
@@ -84,7 +95,9 @@ class Program:
             sums_in_float32=not {"params=keep", "passes=minimal"} <= set(self.options),
         )
         wanted = [rng.choice(each) for option in self.options if (each := OPTIONS[option][1])]
-        others = rng.choices([*steps.STEPS, *attention_steps.STEPS], k=2)
+        pool = [*steps.STEPS, *attention_steps.STEPS, *repetition_steps.STEPS]
+        pool += [] if "activations=half" in self.options else magnitude_steps.STEPS
+        others = rng.choices(pool, k=2)
         chosen = [*wanted[::-1], *others][: max(len(wanted), rng.choice([1, 2, 2]))]
         self.plan = [
             (step, _wrapper(rng, step), rng.randrange(n + 1)) for n, step in enumerate(chosen)
@@ -98,7 +111,31 @@ class Program:
         self.half_inputs = not is_kept and rng.random() < (0.7 if self.memory else 0.15)
         is_stacked = any(step is steps.stacked_scan for step in chosen)
         self.half_weights = is_kept or rng.random() < (0.5 if is_stacked else 0.1)
+        self.has_own_float16 = self.half == jnp.float16 and (
+            self.half_inputs or self.half_weights or "output=half" in self.options
+        )
+        self._draw_gradients(rng)
         self.logs = collections.defaultdict(list)
+
+    def _draw_gradients(self, rng):
+        """Chooses who takes each gradient, and the size of its cotangents."""
+        if self.has_own_float16 and "gradients=scaled" in self.options:  # then it is a custom_vjp
+            self.stack = ["grad" if name == "jvp" else name for name in self.stack]
+        places = [n for n, name in enumerate(self.stack) if name == "grad"]
+        exponents = [0] if self.has_own_float16 or "gradients=off" in self.options else EXPONENTS
+        if "soft_clip" in self.setting.ingredients:
+            exponents = [n for n in exponents if n <= 0]  # or it gives signs, which rounding flips
+        self.sizes = {n: 2.0 ** rng.choice(exponents) for n in places}
+        is_last = places and "jvp" not in self.stack[places[-1] :]
+        if is_last and rng.random() < (0.3 if self.half == jnp.float16 else 0.1):
+            # Its one scale serves only its own cotangents, and lies between 1 and 2^24.
+            size = 2.0 ** rng.choice([max(n, -20) for n in exponents if n <= 0])
+            self.stack[places[-1]] = "mpjax.grad"
+            self.sizes = {**dict.fromkeys(places, 1.0), places[-1]: size}
+        self.factor = 1.0  # of the results, inside the policy
+        if places and self.memory != "written" and rng.random() < 0.4:
+            self.factor, self.sizes[places[0]] = self.sizes[places[0]], 1.0
+        self.setting = dataclasses.replace(self.setting, in_reverse=bool(places))
 
     @classmethod
     def valid(cls, seed):
@@ -106,8 +143,9 @@ class Program:
         for attempt in itertools.count():
             program = cls(seed, attempt)
             args = program.args()
+            any_size = {program.factor, *program.sizes.values()} != {1.0}
             try:
-                return program, Reference(program.transformed(program.plain), args)
+                return program, Reference(program.plain(), args, any_size=any_size)
             except Exception:  # such as forward mode through a custom_vjp, or a NaN
                 if attempt == 20:
                     raise
@@ -115,7 +153,10 @@ class Program:
     def __str__(self):
         halves = [name for name in ("half_inputs", "half_weights") if getattr(self, name)]
         mapped = [] if self.axis is None else [f"vmap({self.axis}) inside"]
-        around = " of ".join([*self.stack[::-1], self.policy])
+        sizes = {n: f"(2^{np.log2(size):.0f})" for n, size in self.sizes.items() if size != 1}
+        stack = [name + sizes.get(n, "") for n, name in enumerate(self.stack)]
+        factor = f" times 2^{np.log2(self.factor):.0f}" if self.factor != 1 else ""
+        around = " of ".join([*stack[::-1], self.policy + factor])
         lines = [
             f"seed {self.name}: {', '.join([around, f'x{self.shape}', *halves, *mapped])}",
             f"v0 = {self.stem}(x @ first)",
@@ -135,6 +176,9 @@ class Program:
         also = ["f32"] if has_island or (is_fused_half and self.setting.derivatives > 1) else []
         if "compute=float8" in self.options:
             also += ["f8E4M3FN", "f8E5M2"]
+            options["quantised"] = list(map(self.plain, self._quantised_layers()))
+        if not {*OPTIMISATIONS, "passes=minimal"}.intersection(self.options):
+            options["minimal"] = self.converted(f"{self.policy},passes=minimal")
         with _watching_passes() as fired, warnings.catch_warnings():
             warnings.filterwarnings("error", "mpjax found")
             warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
@@ -142,22 +186,46 @@ class Program:
                 "ignore", ".*gradients=scaled.*(not linear|its loss|raises NotImpl)"
             )
             warnings.filterwarnings("ignore", "mpjax found a second derivative of a call")
-            converted = self.transformed(self.converted)
+            warnings.filterwarnings("ignore", ".*gradients=.*no effect")
+            if self.has_own_float16:
+                warnings.filterwarnings("ignore", r".*mpjax\.grad")
+            converted = self.converted(self.policy)
             return reference.judge(converted, self.policy, also=also, **options), fired
 
-    def transformed(self, fn):
-        for name in self.stack:
-            fn = TRANSFORMATIONS[name](fn)
+    def converted(self, policy):
+        return self._transformed(functools.partial(self._converted, policy), is_converted=True)
+
+    def plain(self, quantised=()):
+        setting = dataclasses.replace(self.setting, quantised=quantised)
+        return self._transformed(functools.partial(self._plain, setting), is_converted=False)
+
+    def _quantised_layers(self):
+        """Each choice of the layers of `wide` that docs/float8.md allows to run in fp8."""
+        n, wrapper = next((n, each[1]) for n, each in enumerate(self.plan) if each[0] is steps.wide)
+        if wrapper.startswith("custom_"):
+            return [()]
+        # An ingredient may make a weight of several arrays, and a mapped branch may batch it.
+        is_touched = any(entry.startswith("at-weight") for entry in self.logs[n])
+        is_batched = wrapper == "cond" and self.axis is not None
+        return [(0, 1), (), (0,), (1,)] if is_touched or is_batched else [(0, 1)]
+
+    def _transformed(self, fn, is_converted):
+        for n, name in enumerate(self.stack):
+            options = {"is_converted": is_converted} if name == "mpjax.grad" else {}
+            if n in self.sizes:
+                inside = self.factor if n == min(self.sizes) else 1.0
+                options |= {"outside": self.sizes[n], "inside": inside}
+            fn = TRANSFORMATIONS[name](fn, **options)
         return fn
 
-    def converted(self, weights, inputs):
+    def _converted(self, policy, weights, inputs):
         setting, inputs = dataclasses.replace(self.setting, is_converted=True), dict(inputs)
-        results = mpjax.autocast(self._model, self.policy)(setting, weights, inputs)
+        results = mpjax.autocast(self._model, policy)(setting, weights, inputs)
         return {**results, **({"memory": inputs["memory"]} if self.memory == "written" else {})}
 
-    def plain(self, weights, inputs):
+    def _plain(self, setting, weights, inputs):
         weights, wide = _cast((weights, inputs), jnp.float32)
-        results = self._model(self.setting, weights, wide)
+        results = self._model(setting, weights, wide)
         results = _cast(results, self.half if "output=half" in self.options else jnp.float32)
         if self.memory == "written":
             results["memory"] = wide["memory"].astype(inputs["memory"].dtype)
@@ -204,7 +272,7 @@ class Program:
             data, x = (data, x) if self.axis is None else (data[0], x[0])
             memory, results["read"] = self._remember(setting, weights, data, x, inputs["memory"])
             (inputs if self.memory == "written" else results)["memory"] = memory
-        return results
+        return times(results, self.factor)
 
     def _draw(self, setting, name, weights, data):
         draw = Draw(f"{self.name}/{name}", weights, data, setting)
@@ -237,12 +305,7 @@ def _watching_passes():
         fired.update([editor._name] if graph is not editor.graph else [])
         return graph
 
-    def scaling(*args):
-        fired.add("gradient_scaling")
-        return with_scaled_cotangents(*args)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gradient_scaling, "with_scaled_cotangents", scaling)
         patch.setattr(Editor, "finish", watched)
         patch.setattr(float8, "LEAST_WIDTH", steps.WIDE)
         patch.setattr(loss, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)

@@ -4,12 +4,15 @@
 step's choices and hands out its weights. Under `params=keep` those are half.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import mpjax
+from support.oracle import float8
 from support.oracle.comparison import WIDE
 
 ACTIVATIONS = {
@@ -29,9 +32,12 @@ def multiply(draw, a, b):
     return draw.joint(b * a if draw.flag("commuted-product") else a * b, "product")
 
 
-def project(draw, x, w=None):
+def project(draw, x, w=None, is_quantised=False):
     w = draw.joint(draw.matrix(x.shape[-1]) if w is None else w, "weight")
-    return draw.joint(_matmul(draw, x, w.astype(x.dtype)), "matmul")
+    matmul = functools.partial(_matmul, draw)
+    if is_quantised:
+        matmul = functools.partial(float8.layer, matmul, in_reverse=draw.setting.in_reverse)
+    return draw.joint(matmul(x, w.astype(x.dtype)), "matmul")
 
 
 def _matmul(draw, x, w):
@@ -57,11 +63,12 @@ def gated(draw, x, y):
     return multiply(draw, activate(draw, project(draw, x)), jnp.tanh(project(draw, y)))
 
 
-def _convolve(draw, x, bounded=False):
+def convolve(draw, x, bounded=False, gain=1.0):
     features = x.shape[-1]
     groups = draw.choice(1, 1, 2, features, label="groups")
     shape = (5 if groups == features else 3, features // groups, features)
-    kernel = draw.bounded(shape) if bounded else draw.weight(shape, np.prod(shape[:2]) ** -0.5)
+    std = gain * np.prod(shape[:2]) ** -0.5
+    kernel = draw.bounded(shape) if bounded else draw.weight(shape, std)
     kernel = draw.joint(kernel, "kernel").astype(x.dtype)
     padding = draw.choice("SAME", ((shape[0] - 1, 0),), label="padding")
     options = {"window_strides": (1,), "padding": padding, "feature_group_count": groups}
@@ -71,20 +78,20 @@ def _convolve(draw, x, bounded=False):
 
 
 def convolution(draw, x, y):
-    return _convolve(draw, x)
+    return convolve(draw, x)
 
 
-def _below_one(draw, x):
+def below_one(draw, x):
     """A layer whose result is within (-1, 1), so that an offset decides a kink in any precision."""
     if draw.flag("convolved"):
-        return _convolve(draw, jnp.tanh(x), bounded=True)
+        return convolve(draw, jnp.tanh(x), bounded=True)
     return project(draw, jnp.tanh(x), draw.bounded(x.shape[-1:] * 2))
 
 
 def relu(draw, x, y):
     shape = x.shape[-1:] if draw.flag("per-channel") else x.shape
     signs = draw.numbers.permutation(np.resize(np.float32([1, -1]), np.prod(shape))).reshape(shape)
-    z = add(draw, _below_one(draw, x), draw.fixed(1.25 * signs))
+    z = add(draw, below_one(draw, x), draw.fixed(1.25 * signs))
     if draw.flag("skip"):
         z = add(draw, z, jnp.tanh(y) / 8)
     spellings = {
@@ -107,7 +114,7 @@ def global_max_pool(draw, x, y):
     winners = np.eye(x.shape[1], dtype=np.float32)[
         draw.numbers.randint(x.shape[1], size=x.shape[2])
     ]
-    z = add(draw, multiply(draw, _below_one(draw, x), 0.35), draw.fixed(winners.T))
+    z = add(draw, multiply(draw, below_one(draw, x), 0.35), draw.fixed(winners.T))
     largest = z.max(1, keepdims=True)
     z = jnp.where(z >= lax.stop_gradient(largest), z, 0) if draw.flag("one-hot") else z - largest
     return project(draw, activate(draw, z))
@@ -116,7 +123,7 @@ def global_max_pool(draw, x, y):
 def max_pool(draw, x, y):
     batch, time, features = x.shape
     signs = draw.numbers.choice(np.float32([1, -1]), (batch, time // 2, 1, features))
-    z = _below_one(draw, x) + 1.25 * np.concatenate([signs, -signs], 2).reshape(x.shape)
+    z = below_one(draw, x) + 1.25 * np.concatenate([signs, -signs], 2).reshape(x.shape)
     z = draw.joint(_pooled(draw, jax.nn.relu(z) if draw.flag("relu") else z), "pool")
     return add(draw, jnp.repeat(project(draw, z), 2, axis=1), y) / 2
 
@@ -158,7 +165,7 @@ def activated_norm(draw, x, y):
 
 def scaled_stream(draw, x, y):
     for _ in range(2):
-        layer = _convolve if draw.flag("convolved") else project
+        layer = convolve if draw.flag("convolved") else project
         branch = add(draw, layer(draw, jnp.tanh(x)), draw.weight(x.shape[-1:], 0.5))
         x = add(draw, x, branch)
         x = x / 2**0.5 if draw.flag("divided") else multiply(draw, x, 0.5**0.5)
@@ -221,9 +228,12 @@ def island(draw, x, y):
 
 
 def wide(draw, x, y):
+    def layer(n):
+        return project(draw, hidden, is_quantised=n in draw.setting.quantised)
+
     hidden = jnp.tanh(x @ draw.weight((x.shape[-1], WIDE), x.shape[-1] ** -0.5))
-    first = activate(draw, project(draw, hidden))
-    hidden = multiply(draw, first, project(draw, hidden)) if draw.flag("gated") else first
+    first = activate(draw, layer(0))
+    hidden = multiply(draw, first, layer(1)) if draw.flag("gated") else first
     return jnp.tanh(hidden) @ draw.weight((WIDE, x.shape[-1]), WIDE**-0.5)
 
 

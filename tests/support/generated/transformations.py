@@ -3,9 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
+import mpjax
 from support.oracle.comparison import on_grid
+
+SCALED_SIZE = 16.0  # of a cotangent times the loss scale. fp16 holds all that follows from it
 
 
 def _directions(tree):
@@ -39,10 +43,47 @@ def _shard_map(fn):
     return jax.shard_map(fn, mesh=mesh, in_specs=(jax.P(), split), out_specs=split)
 
 
-def _grad(fn):
+def times(tree, factor):
+    return tree if factor == 1 else jax.tree.map(lambda x: x * factor, tree)
+
+
+def grad(fn, outside=1.0, inside=1.0):
+    """Its cotangents have the size `outside`, and `fn` has multiplied its results by `inside`.
+
+    Both are powers of two and are divided out again, so that all leaves are judged at one size.
+    """
+
     def both(*args):
         value, pull_back = jax.vjp(fn, *args)
-        return {"value": value, "gradient": pull_back(_directions(value))}
+        gradient = pull_back(times(_directions(value), outside))
+        return {
+            "value": times(value, 1 / inside),
+            "gradient": times(gradient, 1 / (outside * inside)),
+        }
+
+    return both
+
+
+def scaled_grad(fn, outside=1.0, inside=1.0, *, is_converted):
+    """As `grad`, by `mpjax.grad`. That gives half arguments fp32 gradients."""
+
+    def loss(*args):
+        value = fn(*args)
+        terms = jax.tree.map(lambda x, d: jnp.sum(x * d.astype("f4")), value, _directions(value))
+        return sum(jax.tree.leaves(terms)) * outside, value
+
+    def both(*args):
+        if is_converted:
+            scale = SCALED_SIZE / (outside * inside)
+            state = mpjax.with_loss_scaling(optax.sgd(0.1), initial_scale=scale).init(jnp.ones(1))
+            gradient, value = mpjax.grad(loss, state, argnums=(0, 1), has_aux=True)(*args)
+        else:
+            wide = jax.tree.map(lambda x: x.astype(jnp.float32), args)
+            gradient, value = jax.grad(loss, (0, 1), has_aux=True)(*wide)
+        return {
+            "value": times(value, 1 / inside),
+            "gradient": times(gradient, 1 / (outside * inside)),
+        }
 
     return both
 
@@ -56,7 +97,7 @@ def _jvp(fn):
     return both
 
 
-DERIVATIVES = {"grad": _grad, "jvp": _jvp}
+DERIVATIVES = {"grad": grad, "mpjax.grad": scaled_grad, "jvp": _jvp}
 OTHERS = {
     "jit": jax.jit,
     "remat": jax.checkpoint,

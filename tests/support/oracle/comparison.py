@@ -1,7 +1,12 @@
-"""A converted program may be only a few times as wrong as one that rounds at matmuls alone."""
+"""A converted program may be only a few times as wrong as one that rounds at matmuls alone.
+
+Sharper checks compare it with `passes=minimal`, and an fp8 one with a reference that quantises.
+"""
 
 import collections
+import contextlib
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +16,24 @@ from jax.extend.core import jaxpr_as_fun
 import mpjax
 from support.helpers import lowered_matmuls
 from support.oracle.interpreter import evaluate
+from support.oracle.ties import Ties
 
 MULTIPLE = 4  # of the reference's error
 FLOOR = 2  # half-precision spacings
 WIDE = 16  # under an fp8 policy, a weight with two axes of this size is taken to be in fp8
+MINIMAL_MULTIPLE = 2  # of the error in a derivative under `passes=minimal`
+MINIMAL_FLOOR = 1  # half-precision spacings
+FLOAT32_ROUNDING = 2.0**-18  # relative. One rounding of an array to fp16 is fifty times that
+# XLA's own values of the flags that conftest.py changes.
+DEFAULT_FLAGS = {
+    flag: value
+    for flag, value in {
+        "xla_allow_excess_precision": True,
+        "xla_backend_optimization_level": 3,
+        "xla_cpu_use_fusion_emitters": True,
+    }.items()
+    if f"--{flag}=" in os.environ.get("XLA_FLAGS", "")
+}
 
 
 def on_grid(seed, shape, step, steps):
@@ -23,49 +42,60 @@ def on_grid(seed, shape, step, steps):
 
 
 class Reference:
-    """What a plain function gives, and how far each leaf of a converted one may be from that."""
+    """What a plain function gives, and how far each leaf of a converted one may be from that.
 
-    def __init__(self, plain, args):
+    With `any_size`, nothing may underflow, so the reference rounds as if half had fp32's range.
+    """
+
+    def __init__(self, plain, args, *, any_size=False):
         self._args, self._flat, self._effects = args, jax.tree.leaves(args), collections.Counter()
         self._jaxpr, types = jax.make_jaxpr(plain, return_shape=True)(*args)
         self._names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(types)]
         self._expected = evaluate(self._jaxpr, self._flat, effects=self._effects)
+        self._any_size = any_size
         if _has_nan(self._expected):
             raise FloatingPointError("The plain function gives NaN.")
 
-    def judge(self, converted, policy, *, lower=True, compile=False, also=(), forward=None):
+    def judge(
+        self,
+        converted,
+        policy,
+        *,
+        lower=True,
+        compile=False,
+        optimise=False,
+        also=(),
+        forward=None,
+        minimal=None,
+        quantised=(),
+    ):
         """Returns the largest error, as a share of the error allowed.
 
         Args:
           lower: also require the lowered matmuls to be half, or of a dtype in `also`.
           compile: also judge what XLA computes.
+          optimise: also judge what XLA computes with its default flags, as users run it.
           forward: a jaxpr that gives the last results in another way.
+          minimal: the same function under `passes=minimal`, to which the interpreted run is held.
+          quantised: plain functions with fp8 layers. It must agree with one, as if in bf16.
         """
         policy, effects = mpjax.get_policy(policy), collections.Counter()
         half, jaxpr = jnp.dtype(policy.compute_dtype), jax.make_jaxpr(converted)(*self._args)
-        runs = {"interpreted": evaluate(jaxpr, self._flat, effects=effects)}
+        own = evaluate(jaxpr, self._flat, effects=effects)
+        runs = {"interpreted": own}
         assert effects == self._effects, f"its effects are {effects}, not {self._effects}"
         if forward is not None:
             alone = evaluate(forward, self._flat)
-            runs["forward"] = [*runs["interpreted"][: -len(alone)], *alone]
+            runs["forward"] = [*own[: -len(alone)], *alone]
         if compile:
-            runs["compiled"] = jax.jit(jaxpr_as_fun(jaxpr))(*self._flat)
-            # Unoptimised, XLA may lose a maximum that has a derivative, in plain fp32 too.
-            if _has_nan(runs["compiled"]) and _has_nan(
-                jax.jit(jaxpr_as_fun(self._jaxpr))(*self._flat)
-            ):
-                del runs["compiled"]
-        worst, allowed = 0.0, self._allowed(half, getattr(policy, "format", None))
-        for run, results in runs.items():
-            leaves = zip(self._names, results, self._expected, allowed, strict=True)
-            for name, actual, wanted, limit in leaves:
-                assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), (run, name)
-                error = _distance(actual, wanted)
-                assert error <= limit, (
-                    f"{name}, {run}: off by {error:.3g} where {limit:.3g} is allowed, "
-                    f"in values of size {_distance(wanted):.3g}"
-                )
-                worst = max(worst, error / limit if error else 0.0)
+            runs |= self._compiled("compiled", jaxpr, None)
+        if optimise:
+            runs |= self._compiled("optimised", jaxpr, DEFAULT_FLAGS)
+        worst = self._compare(runs, self._allowed(half, getattr(policy, "format", None)))
+        if quantised:
+            worst = max(worst, self._compare_with_quantised(runs, quantised, half))
+        if minimal:
+            worst = max(worst, self._hold_to_minimal(jaxpr, own, minimal, half))
         if lower:
             matmuls = lowered_matmuls(jaxpr_as_fun(jaxpr), *self._flat)
             found = {dtype for matmul in matmuls for dtype in (matmul.lhs, matmul.rhs)}
@@ -73,17 +103,77 @@ class Reference:
             assert found - set(also) == {short}, f"the lowered matmuls have operands in {found}"
         return worst
 
+    def _compiled(self, name, jaxpr, flags):
+        def run(jaxpr):
+            return jax.jit(jaxpr_as_fun(jaxpr), compiler_options=flags)(*self._flat)
+
+        results = run(jaxpr)
+        # XLA may lose a maximum that has a derivative, in plain fp32 too.
+        return {} if _has_nan(results) and _has_nan(run(self._jaxpr)) else {name: results}
+
+    def _compare(self, runs, allowed):
+        worst = 0.0
+        for run, results in runs.items():
+            leaves = zip(self._names, results, self._expected, allowed, strict=True)
+            for name, *leaf in leaves:
+                worst = max(worst, _share(f"{name}, {run}", *leaf))
+        return worst
+
+    def _compare_with_quantised(self, runs, candidates, half):
+        runs, errors = {f"{run}, against quantised": each for run, each in runs.items()}, []
+        for plain in candidates:
+            reference = Reference(plain, self._args, any_size=self._any_size)
+            try:
+                return reference._compare(runs, reference._allowed(half, False))
+            except AssertionError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _hold_to_minimal(self, jaxpr, results, minimal, half):
+        other = jax.make_jaxpr(minimal)(*self._args)
+        with contextlib.suppress(AssertionError):  # a rounding beside a tie may have flipped
+            return self._compare_with_minimal(results, evaluate(other, self._flat), half)
+        ties = Ties()
+        evaluate(jaxpr, self._flat, narrowing=ties.record)
+        theirs = evaluate(other, self._flat, narrowing=ties.follow)
+        return self._compare_with_minimal(results, theirs, half)
+
+    def _compare_with_minimal(self, results, minimal, half):
+        worst, floor = 0.0, MINIMAL_FLOOR * float(jnp.finfo(half).eps)
+        sizes = _sizes(self._expected)
+        leaves = zip(self._names, results, minimal, self._expected, sizes, strict=True)
+        for name, actual, theirs, exact, size in leaves:
+            if "['gradient']" in name or "['tangent']" in name:
+                # Half weights may overflow in the sums that `passes=minimal` leaves as they are.
+                error = np.nan_to_num(_distance(theirs, exact), nan=np.inf, posinf=np.inf)
+                wanted, limit = exact, MINIMAL_MULTIPLE * error + floor * size
+            else:
+                wanted, limit = theirs, FLOAT32_ROUNDING * size
+            worst = max(worst, _share(f"{name}, against minimal", actual, wanted, limit))
+        return worst
+
     def _allowed(self, half, has_float8):
         def noisy(stretch):
             def rounding(eqn):
                 shapes = (atom.aval.shape for atom in (*eqn.invars, *eqn.outvars))
                 is_wide = has_float8 and any(shape.count(WIDE) > 1 for shape in shapes)
-                return functools.partial(_round, jnp.float8_e5m2 if is_wide else half, stretch)
+                rounded = _round_at_any_size if self._any_size else _round
+                return functools.partial(rounded, jnp.float8_e5m2 if is_wide else half, stretch)
 
             return evaluate(self._jaxpr, self._flat, rounding)
 
         draws = [noisy(stretch) for stretch in (1, 1.23, 1.61)]
         return _allowances(self._expected, draws, float(jnp.finfo(half).eps))
+
+
+def _share(label, actual, wanted, limit):
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), label
+    error = _distance(actual, wanted)
+    assert error <= limit, (
+        f"{label}: off by {error:.3g} where {limit:.3g} is allowed, "
+        f"in values of size {_distance(wanted):.3g}"
+    )
+    return error / limit if error else 0.0
 
 
 def check(plain, converted, args, policy, **options):
@@ -119,6 +209,11 @@ def _round(half, stretch, x):
     return np.where(exact | ~np.isfinite(rounded), x, rounded)
 
 
+def _round_at_any_size(half, stretch, x):
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(_round(half, stretch, fraction), exponent)
+
+
 def _has_nan(arrays):
     return any(np.isnan(x).any() for x in arrays if _is_float(x))
 
@@ -127,16 +222,21 @@ def _is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _allowances(expected, noisy, spacing):
+def _sizes(expected):
     sizes = [_distance(x) if _is_float(x) else 0.0 for x in expected]
     typical = np.median([size for size in sizes if size])
-    allowed = []
-    for size, wanted, *draws in zip(sizes, expected, *noisy, strict=True):
-        # Sums that cancel, by chance or as for the bias before a norm, say nothing of their terms.
-        if _is_float(wanted) and (wanted.size <= 4 or size < 1e-5 * typical):
-            size = max(size, typical)
-        allowed.append(MULTIPLE * _distance(np.stack(draws), wanted) + FLOOR * spacing * size)
-    return allowed
+    # Sums that cancel, by chance or as for the bias before a norm, say nothing of their terms.
+    return [
+        max(size, typical) if _is_float(x) and (x.size <= 4 or size < 1e-5 * typical) else size
+        for size, x in zip(sizes, expected, strict=True)
+    ]
+
+
+def _allowances(expected, noisy, spacing):
+    return [
+        MULTIPLE * _distance(np.stack(draws), wanted) + FLOOR * spacing * size
+        for size, wanted, *draws in zip(_sizes(expected), expected, *noisy, strict=True)
+    ]
 
 
 def _distance(x, y=0.0):

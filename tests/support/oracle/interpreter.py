@@ -36,10 +36,11 @@ BODIES = {
 }
 
 
-def evaluate(jaxpr, args, rounding=None, effects=None):
+def evaluate(jaxpr, args, rounding=None, effects=None, narrowing=None):
     """Applies `rounding(eqn)`, if given, to the operands and the result of each fp32 matmul.
 
-    Callbacks do not run. They are counted in `effects`.
+    Callbacks do not run. They are counted in `effects`. An fp32 array passes through `narrowing`
+    just before it is rounded to fewer bits.
     """
     body = getattr(jaxpr, "jaxpr", jaxpr)
     known = [*getattr(jaxpr, "consts", ()), *args]
@@ -50,14 +51,15 @@ def evaluate(jaxpr, args, rounding=None, effects=None):
 
     with np.errstate(all="ignore"):
         for eqn in body.eqns:
-            results = _equation(eqn, [read(atom) for atom in eqn.invars], rounding, effects)
+            operands = [read(atom) for atom in eqn.invars]
+            results = _equation(eqn, operands, rounding, effects, narrowing)
             values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in body.outvars]
 
 
-def _equation(eqn, operands, rounding, effects):
+def _equation(eqn, operands, rounding, effects, narrowing):
     name, params = eqn.primitive.name, eqn.params
-    run = functools.partial(evaluate, rounding=rounding, effects=effects)
+    run = functools.partial(evaluate, rounding=rounding, effects=effects, narrowing=narrowing)
     if name in CALLS or (name == "shard_map" and params["mesh"].size == 1):
         return run(params.get("call_jaxpr") or params["jaxpr"], operands)
     if name == "cond":
@@ -74,7 +76,7 @@ def _equation(eqn, operands, rounding, effects):
         return []
     if rounding and name in _MATMULS and all(x.dtype == np.float32 for x in operands):
         return map(rounding(eqn), _primitive(eqn, list(map(rounding(eqn), operands))))
-    return _primitive(eqn, operands)
+    return _primitive(eqn, operands, narrowing)
 
 
 def _scan(params, operands, run):
@@ -92,19 +94,23 @@ def _scan(params, operands, run):
     return [*carry, *((np if _are_numpy(y) else jnp).stack(y) for y in stacks)]
 
 
-def _primitive(eqn, operands):
+def _primitive(eqn, operands, narrowing=None):
     primitive, params = eqn.primitive, eqn.params
     if eqn.outvars and all(var.aval.dtype == jax.dtypes.float0 for var in eqn.outvars):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
     if primitive.name in IN_NUMPY and _are_numpy(operands):
+        if narrowing and primitive.name == "reduce_precision" and operands[0].dtype == np.float32:
+            operands = [narrowing(operands[0])]
         results = IN_NUMPY[primitive.name](*map(_widened, operands), **params)
     elif primitive.name in BODIES or _is_plain_jax(eqn):
         types = tuple(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)
-        return evaluate(_expanded(primitive, types, tuple(params.items())), operands)
+        body = _expanded(primitive, types, tuple(params.items()))
+        return evaluate(body, operands, narrowing=narrowing)
     else:
         results = primitive.bind(*operands, **params)
     results = results if primitive.multiple_results else [results]
-    return [_as_declared(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+    pairs = zip(results, eqn.outvars, strict=True)
+    return [_as_declared(x, var.aval, narrowing) for x, var in pairs]
 
 
 def _is_plain_jax(eqn):
@@ -128,12 +134,17 @@ def _to_numpy(x):
     return x if is_key else np.asarray(x)
 
 
+def _is_narrow(dtype):
+    return dtype.itemsize < 4 and dtype.kind not in "biu"
+
+
 def _widened(x):
-    is_narrow = x.dtype.itemsize < 4 and x.dtype.kind not in "biu"
-    return x.astype(np.float32) if is_narrow else x
+    return x.astype(np.float32) if _is_narrow(x.dtype) else x
 
 
-def _as_declared(x, declared):
+def _as_declared(x, declared, narrowing):
     x = _to_numpy(x)
     assert x.shape == declared.shape, (x.shape, declared)
+    if narrowing and x.dtype == np.float32 and _is_narrow(declared.dtype):
+        x = narrowing(x)
     return x if x.dtype == declared.dtype else x.astype(declared.dtype)

@@ -86,6 +86,7 @@ _ELEMENTWISE = {
     "add": np.add,
     "add_any": np.add,
     "and": np.bitwise_and,
+    "ceil": np.ceil,
     "clamp": lambda low, x, high: np.clip(x, low, high),
     "convert_element_type": np.asarray,  # every result is cast to its declared type
     "cos": np.cos,
@@ -94,6 +95,7 @@ _ELEMENTWISE = {
     "erf": special.erf,
     "erfc": special.erfc,
     "exp": np.exp,
+    "exp2": np.exp2,
     "expm1": np.expm1,
     "ge": np.greater_equal,
     "gt": np.greater,
