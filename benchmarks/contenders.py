@@ -13,8 +13,8 @@ mpjax-...-compact  the same, with `with_compact_state`
 mpjax-...-clipped  the same, with the gradients clipped by their global norm
 hand-bf16-fused  by hand, with the model edited to call cuDNN's attention; NVIDIA GPUs only
 hand-fp8-fused   that, and edited to use Flax's fp8 matmul with delayed scaling
-mpjax-fp16-bare  without loss scaling, to show what that costs
-mpjax-fp16-scaled  with gradients=scaled and plain `jax.grad`, in place of the wrapper
+mpjax-fp16-plain   with plain `jax.grad` and no wrapper, so that each matmul scales for itself
+mpjax-fp16-bare    the same with gradients=off, to show what scaling costs
 """
 
 import functools
@@ -36,15 +36,15 @@ NAMES = (
     "mpjax-bf16-fused-half-loss-master-compact-clipped",
     *("hand-fp8-fused", "mpjax-fp8", "mpjax-fp8-fused", "mpjax-fp8-fused-half"),
     *("hand-fp16", "mpjax-fp16", "mpjax-fp16-half", "mpjax-fp16-fused", "mpjax-fp16-bare"),
-    "mpjax-fp16-scaled",
+    "mpjax-fp16-plain",
 )
 _OPTIONS = {
     "half": ",activations=half",
     "fused": ",attention=fused",
     "loss": ",loss=fused",
-    "scaled": ",gradients=scaled",
+    "bare": ",gradients=off",
     "master": ",params=bfloat16",
-    **dict.fromkeys(("bare", "clipped", "compact"), ""),
+    **dict.fromkeys(("plain", "clipped", "compact"), ""),
 }
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 _FP8_STATE = "_overwrite_with_gradient"
@@ -62,7 +62,7 @@ class Contender:
             tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
         tx = mpjax.with_compact_state(tx) if "compact" in self._options else tx
         tx = mpjax.with_master_weights(tx) if "master" in self._options else tx
-        is_fp16 = name.startswith("mpjax-fp16") and {"bare", "scaled"}.isdisjoint(self._options)
+        is_fp16 = name.startswith("mpjax-fp16") and {"bare", "plain"}.isdisjoint(self._options)
         self._scales_loss = is_fp16 or "master" in self._options
         self.tx = mpjax.with_loss_scaling(tx) if self._scales_loss else tx
         self.step = jax.jit(self._step, donate_argnums=0)

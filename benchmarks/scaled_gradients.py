@@ -1,13 +1,11 @@
-"""The error of fp16 gradients under gradients=scaled, and how far its scale is from both limits.
+"""The error of fp16 gradients under `mpjax.grad`, and under `jax.grad` for losses of any size.
 
 The models are the small ones, with random weights. `--pretrained` adds GPT-2 on real text, and
 needs `examples` on PYTHONPATH.
 """
 
 import argparse
-import bisect
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +16,6 @@ from train_step import random_batch
 from workloads import MODELS, workload
 
 import mpjax
-from mpjax._engine.primitives import cotangent_scaling
 
 _jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
@@ -62,23 +59,16 @@ def row(params, loss_under):
         return mpjax.grad(loss_under("mixed_float16"), state)(params)
 
     @_jit
-    def shifted(params, shift):
-        chosen = cotangent_scaling._exponent
-        with mock.patch.object(cotangent_scaling, "_exponent", lambda *a: chosen(*a) + shift):
-            return jax.grad(loss_under("mixed_float16,gradients=scaled"))(params)
+    def plain(params, size):
+        gradients = jax.grad(lambda p: size * loss_under("mixed_float16")(p))(params)
+        return optax.tree.scale(1 / size, gradients)
 
     scales = (mpjax.with_loss_scaling(optax.identity(), initial_scale=2.0**n) for n in (15, 12, 9))
     by_wrapper = next(
         filter(np.isfinite, (error(with_wrapper(params, x.init(()))) for x in scales))
     )
-    ours = error(shifted(params, 0))
-
-    def spare(is_bad):
-        return bisect.bisect_left(range(1, 32), True, key=is_bad)
-
-    above = spare(lambda n: not np.isfinite(error(shifted(params, n))))
-    below = spare(lambda n: error(shifted(params, -n)) > 1.25 * by_wrapper)
-    return f"{by_wrapper:.2e}", f"{ours:.2e}", above, below
+    errors = by_wrapper, *(error(plain(params, 2.0**n)) for n in (0, -24, 24))
+    return [f"{each:.2e}" for each in errors]
 
 
 def main():
@@ -90,7 +80,7 @@ def main():
         ["gpt", "llama", "vit", "resnet", "unet", "lstm"] if args.models is None else args.models
     )
     cases = {name: functools.partial(small, name) for name in names}
-    print("| Model | mpjax.grad | gradients=scaled | Doublings to spare | Halvings to spare |")
+    print("| Model | mpjax.grad | jax.grad | Loss times 2^-24 | Loss times 2^24 |")
     for name, make in (cases | ({"GPT-2": gpt2} if args.pretrained else {})).items():
         print("|", " | ".join(map(str, (name, *row(*make())))), "|", flush=True)
 

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from mpjax._boundary import region, widening
 from mpjax._dtypes import HALF, PyTree, is_float, widen
+from mpjax._engine import statistics
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._trees import Args, Function, Kwargs
@@ -45,3 +46,9 @@ def last_finite(new: PyTree, old: PyTree) -> PyTree:
         return new
     new = widen(new)
     return jnp.where(jnp.isfinite(new), new, widen(old))
+
+
+def marked(new: PyTree, old: PyTree) -> PyTree:
+    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old."""
+    is_alike = len({jax.tree.structure(new), jax.tree.structure(old)}) == 1
+    return jax.tree.map(statistics.updated, new, old) if is_alike else new

@@ -21,8 +21,8 @@ from mpjax._dtypes import PyTree
 from mpjax._rules import Carried, Path, RulesLike
 from mpjax._trees import Args, Function, Kwargs, Pairs, map_leaves, path_of
 
-# From the gradients before and after unscaling, and a test of whether some are good, to the result.
-Guard: TypeAlias = Callable[[PyTree, PyTree, Callable[[PyTree], jax.Array]], PyTree]
+# From the gradients, and a test of whether some are good, to the result.
+Guard: TypeAlias = Callable[[PyTree, Callable[[PyTree], jax.Array]], PyTree]
 
 
 class Variable(NamedTuple):

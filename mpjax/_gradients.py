@@ -13,7 +13,9 @@ from mpjax import _frameworks
 from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
-from mpjax._engine import gradient_scaling
+from mpjax._engine import gradient_scaling, statistics
+from mpjax._engine.jaxprs import regions
+from mpjax._engine.primitives.scalers import Scaler, scaler
 from mpjax._rules import Path
 from mpjax._scaling import good_steps, trees
 from mpjax._scaling.master.state import masters_in
@@ -38,11 +40,14 @@ def value_and_grad(
     """As `jax.value_and_grad`, with loss scaling.
 
     It takes NNX arguments as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`.
-    The loss is widened to fp32 and scaled for the backward pass. The value and the gradients come
-    back unscaled, so they can be logged, clipped and accumulated as usual. Half parameters get
-    fp32 gradients, except that under `with_master_weights` those of bf16 ones are rounded to bf16.
-    If the gradients are bad, so that the optimizer will skip the step, every `nnx.BatchStat`
-    and `nnx.Param` in the arguments is left as it was before the call.
+    The gradients are true gradients, so they can be logged, clipped and accumulated as usual. If
+    the loss holds fp16 values, it is scaled for the backward pass and the gradients are unscaled.
+    It is not scaled if a custom rule is not linear, as when it clips its cotangent. Half parameters
+    get fp32 gradients, except that under `with_master_weights` those of bf16 ones are rounded.
+
+    If the gradients are bad, so that the optimizer will skip the step, the running statistics stay
+    as they were: each `nnx.BatchStat` and `nnx.Param` in the arguments, and the statistics of
+    Linen, Haiku and Equinox in `aux`, if their model has a policy.
 
     Args:
       fn: returns a scalar loss, or `(loss, aux)` with `has_aux`.
@@ -84,6 +89,8 @@ def value_and_grad(
         try:  # The model may need its parameters as they are stored.
             return differentiate(wanted, {}, args, kwargs)
         except Exception as error:
+            if isinstance(first, widening.HiddenFromKeep):
+                raise error from None
             widening.copy_advice(error, first)
         raise first
 
@@ -94,20 +101,29 @@ def value_and_grad(
         has_masters = any(masters_in(getattr(state, "opt_state", state)))
         rounded = [_bfloat16_names(args[n]) if has_masters else set() for n in wanted]
 
-        def scaled(*args: object, **kwargs: object) -> object:
+        backward, factors = contextlib.ExitStack(), []
+
+        def run(*args: object, **kwargs: object) -> tuple[jax.Array, PyTree]:
             widened = [
                 widening.Widened(
                     variable.value,
-                    dtypes[variable.path],
-                    set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
+                    dtypes.get(variable.path, variable.value.dtype),
+                    set() if has_masters and dtypes.get(variable.path) == BFLOAT16 else None,
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])
-                if variable.path in dtypes and is_float(variable.value)
+                if is_float(variable.value)
             ]
-            with widening.done_by_grad(widened), gradient_scaling.under_loss_scale(True):
-                loss, aux = _split_result(fn(*args, **kwargs), has_aux)
-            return loss * jnp.asarray(scale, loss.dtype), (loss, aux)
+            with widening.done_by_grad(widened):
+                return _split_result(fn(*args, **kwargs), has_aux)
+
+        def scaled(*args: object, **kwargs: object) -> object:
+            loss, aux = run(*args, **kwargs)
+            is_scaled = gradient_scaling.may_scale_loss()
+            factors.append(scale if is_scaled else None)
+            # The backward pass follows at once, inside the framework's own `grad`.
+            backward.enter_context(scaler(Scaler.LOSS if is_scaled else Scaler.MATMULS))
+            return loss * jnp.asarray(scale, loss.dtype) if is_scaled else loss, (loss, aux)
 
         def judge(grads: PyTree) -> jax.Array:
             return good_steps.is_good(grads, good_steps.axes_of(state, scale), scale)
@@ -118,20 +134,24 @@ def value_and_grad(
         guard = next(
             filter(None, (a.guard(state, primals, (args, kwargs)) for a in adapters)), None
         )
-        own = (
-            a.value_and_grad(scaled, argnums, args, kwargs, widens=bool(halves)) for a in adapters
-        )
-        if (result := next(filter(None, own), None)) is None:
-            # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
-            is_mixed = all(any(map(is_float, jax.tree.leaves(primal))) for primal in primals)
-            transform = jax.value_and_grad(scaled, argnums, has_aux=True, allow_int=is_mixed)  # type: ignore[arg-type]
-            result = transform(*args, **kwargs)
+        with backward:
+            own = (
+                a.value_and_grad(scaled, argnums, args, kwargs, widens=bool(halves))
+                for a in adapters
+            )
+            if (result := next(filter(None, own), None)) is None:
+                # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
+                is_mixed = all(any(map(is_float, jax.tree.leaves(primal))) for primal in primals)
+                transform = jax.value_and_grad(scaled, argnums, has_aux=True, allow_int=is_mixed)  # type: ignore[arg-type]
+                result = transform(*args, **kwargs)
         (_, (loss, aux)), found = result
         is_single = not isinstance(argnums, Sequence)
         found = (found,) if is_single else found
-        grads = jax.tree.map(functools.partial(_unscaled, scale), found)
+        grads = jax.tree.map(functools.partial(_unscaled, factors[0]), found)
         grads = tuple(map(_rounded, rounded, grads))
-        grads = guard(found, grads, judge) if guard else grads
+        grads = guard(grads, judge) if guard else grads
+        if any(map(is_array, jax.tree.leaves(aux))) and statistics.may_have_changed():
+            aux = _with_old_statistics(aux, judge(grads), run, args, kwargs)
         return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)
 
     return loss_and_grads
@@ -152,6 +172,30 @@ def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = F
         return (grads, value[1]) if has_aux else grads
 
     return grads_only
+
+
+def _with_old_statistics(
+    aux: PyTree, is_good: jax.Array, run: Function, args: Args, kwargs: Kwargs
+) -> PyTree:
+    """`aux`, whose statistics stay as they were unless the step is good. `run` makes it again."""
+
+    def aux_of(args: Args, kwargs: Kwargs) -> list[PyTree]:
+        with statistics.frozen(True):
+            return jax.tree.leaves(run(*args, **kwargs)[1], _frameworks.is_lent)
+
+    if not isinstance(is_good, jax.core.Tracer) and is_good:
+        return aux
+    try:
+        traced, again = call.inspected(aux_of, (args, kwargs), regions.deferring)
+        found = statistics.among_results(traced.jaxpr)
+        by_id = {id(traced.outputs[n]): value for n, value in found.items()}
+        olds = [by_id.get(id(leaf)) for leaf in again]
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it reads values, outside `jit`
+        olds = aux_of(*_frameworks.map_state(lambda x: x, (args, kwargs)))
+    leaves, tree = jax.tree.flatten(aux, _frameworks.is_lent)
+    pairs = zip(leaves, olds, strict=True)
+    chosen = (good_steps.select(is_good, a, b) if is_array(b) else a for a, b in pairs)
+    return jax.tree.unflatten(tree, chosen)
 
 
 def _half_parameters(tree: PyTree) -> dict[Path, DType]:
@@ -184,9 +228,9 @@ def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
     return widen(loss), aux
 
 
-def _unscaled(scale: jax.Array, leaf: jax.Array) -> jax.Array:
-    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-        return leaf
+def _unscaled(scale: jax.Array | None, leaf: jax.Array) -> jax.Array:
+    if scale is None or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return widen(leaf)
     factor = jnp.asarray(scale, widen(leaf).dtype)
     if jax_internals.is_unreduced(jax.typeof(leaf)):  # JAX 0.10 cannot divide such a value
         return widen(leaf) * jax_internals.reduced_for(1 / factor, leaf)

@@ -22,17 +22,19 @@ _DTYPES = {
 }
 # The formats below half, with their other spellings. Each has a file in the engine's `formats`.
 FORMATS = {"float8": ("fp8", "f8")}
-_OPTIONS = {  # each key with its one value, and the field that it sets
-    "activations": ("half", "half_activations"),
-    "attention": ("fused", "fused_attention"),
-    "loss": ("fused", "fused_loss"),
-    "gradients": ("scaled", "scaled_gradients"),
-    "passes": ("minimal", "minimal_passes"),
+_OPTIONS = {  # each spelling, with the field that it sets
+    "activations=half": "half_activations",
+    "attention=fused": "fused_attention",
+    "loss=fused": "fused_loss",
+    "gradients=scaled": "scaled_gradients",
+    "gradients=off": "unscaled_gradients",
+    "passes=minimal": "minimal_passes",
 }
+_OPTION_KEYS = dict.fromkeys(option.partition("=")[0] for option in _OPTIONS)
 _OPTIMISATIONS = "activations", "attention", "loss"
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
-    **{option: option for option in _OPTIONS},
+    **{option: option for option in _OPTION_KEYS},
 }
 
 
@@ -58,6 +60,7 @@ class PolicyWithOptions(jmp.Policy):
     minimal_passes: bool = False
     fused_loss: bool = False
     scaled_gradients: bool = False
+    unscaled_gradients: bool = False
 
     def cast_to_param(self, x: T) -> T:
         return x if self.param_dtype is None else super().cast_to_param(x)
@@ -98,7 +101,8 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
         raise TypeError(f"A policy must be a string or a jmp.Policy, not {shown}. {_SPELLINGS}")
     policy = parse(spec if isinstance(spec, str) else spelling(spec))
     message = None
-    if policy.compute_dtype not in HALF and (idle := _options_set(policy)):
+    idle = [option for option in _options_set(policy) if not option.endswith("=off")]
+    if policy.compute_dtype not in HALF and idle:
         preset = "mixed_float16" if options_of(policy).scaled_gradients else "mixed_bfloat16"
         message = (
             f"The policy '{policy}' has no half compute dtype, so {' and '.join(idle)} can have no "
@@ -139,7 +143,7 @@ def spelling(policy: jmp.Policy) -> str:
 
 def _options_set(policy: jmp.Policy) -> list[str]:
     options = options_of(policy)
-    return [f"{key}={value}" for key, (value, field) in _OPTIONS.items() if getattr(options, field)]
+    return [option for option, field in _OPTIONS.items() if getattr(options, field)]
 
 
 def parse(spec: str) -> jmp.Policy:
@@ -169,7 +173,7 @@ def parse(spec: str) -> jmp.Policy:
             f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
             "switches every optimisation off. Leave one of them out."
         )
-    options = {field: True for key, (_, field) in _OPTIONS.items() if key in chosen}
+    options = {_OPTIONS[f"{key}={chosen[key]}"]: True for key in _OPTION_KEYS if key in chosen}
     if "keep" in names or format or options:
         return dataclasses.replace(PolicyWithOptions(*dtypes), format=format, **options)
     return jmp.Policy(*dtypes)
@@ -193,16 +197,15 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
         if key not in _KEYS:
             raise ValueError(
                 f"Unknown key {key!r} in the policy {spec!r}: the keys are 'params', 'compute', "
-                f"'output', {', '.join(map(repr, _OPTIONS))}. {_SPELLINGS}"
+                f"'output', {', '.join(map(repr, _OPTION_KEYS))}. {_SPELLINGS}"
             )
         role = _KEYS[key]
-        value = (
-            _OPTIONS[role][0] if role in _OPTIONS else _special(role, name) or _named(name, spec)
-        )
-        if role in _OPTIONS and name != value:
+        value = name if role in _OPTION_KEYS else _special(role, name) or _named(name, spec)
+        if role in _OPTION_KEYS and part not in _OPTIONS:
+            valid = " or ".join(repr(x) for x in _OPTIONS if x.startswith(f"{role}="))
             raise ValueError(
-                f"Unknown value {name!r} for {role!r} in the policy {spec!r}: write "
-                f"'{role}={value}', or leave the key out. {_SPELLINGS}"
+                f"Unknown value {name!r} for {role!r} in the policy {spec!r}: write {valid}, "
+                f"or leave the key out. {_SPELLINGS}"
             )
         if chosen.setdefault(role, value) != value:
             raise ValueError(

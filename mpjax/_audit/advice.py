@@ -84,7 +84,7 @@ def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
         return f"{_CAST} make it float32."
     if first.is_quantized:
         return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
-    if first.cause is Cause.STORAGE and first.policy.half_activations:
+    if first.cause is Cause.STORAGE:
         return "Wrap it in mpjax.full_precision, or leave out activations=half."
     return "Wrap it in mpjax.full_precision."
 

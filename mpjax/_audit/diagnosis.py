@@ -92,10 +92,6 @@ class Diagnosis:
         for measure, judgement in self._judgements.items():
             for part in judgement.tipped[:1]:
                 remarks.append(f"{self._described(measure, part)[:-1]}, because {_FLIPS}")
-        if "gradient" in found and study.needs_loss_scaling(found["gradient"]):
-            remarks.append(
-                "Those gradients need loss scaling: use with_loss_scaling and mpjax.grad."
-            )
         return True, remarks
 
     def _on_parts(self) -> list[str]:

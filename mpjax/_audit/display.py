@@ -164,7 +164,7 @@ def _on_loss_scales(low: float, high: float) -> str:
         return f"Loss scales from {lowest} to {highest} fit the gradients."
     return (
         f"No loss scale fits all gradients: some overflow above {highest}, and others lose digits "
-        f"below {lowest}. bfloat16 has the range."
+        f"below {lowest}. Use bfloat16, or jax.grad, which gives each matmul its own scale."
     )
 
 

@@ -56,7 +56,7 @@ class Probes:
         for eqn in graph.eqns:
             if graph.treatment(eqn) or sites.narrows(eqn):
                 site, operands = self._site(graph, eqn), eqn.invars
-            elif eqn in stored and _may_overflow(stored[eqn]):
+            elif eqn in stored and stored[eqn].dtype == FLOAT16:
                 site, operands = stored[eqn], []
             elif found := sites.out_of_reach(graph, eqn):
                 site, operands = found, eqn.invars[: found.grid_operands]
@@ -86,10 +86,6 @@ class Probes:
         if key not in self._sites:
             self._sites[key] = sites.of(graph, eqn, outcomes.key_of(eqn, key[1]) in self._fused)
         return self._sites[key]
-
-
-def _may_overflow(stored: Site) -> bool:
-    return stored.dtype == FLOAT16 and stored.region.policy.half_activations
 
 
 def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatment) -> None:

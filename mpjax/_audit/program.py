@@ -18,9 +18,11 @@ from mpjax._callables import Callee
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import FLOAT32, PyTree, is_array, is_float, widen
+from mpjax._engine import gradient_scaling
 from mpjax._engine.jaxprs import calls, equations, kinds, regions
 from mpjax._engine.jaxprs.graph import Place
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.primitives.scalers import Scaler, scaler
 from mpjax._engine.walk import Context, Pass, Rewritten, Walk
 from mpjax._rules import Rules
 from mpjax._trees import Args, Function, Kwargs, map_leaves
@@ -55,15 +57,18 @@ class Program:
         return Run(self.jaxpr, (), self.results)
 
     def backward(self) -> Run:
-        """The gradients of the weights. Its one argument is the loss scale."""
+        """The weights' gradients, as `mpjax.grad` takes them. Its argument is the loss scale."""
 
         def gradients(scale: jax.Array, weights: Sequence[jax.Array]) -> list[jax.Array]:
-            def loss(weights: Sequence[jax.Array]) -> jax.Array:
+            def loss(weights: Sequence[jax.Array]) -> tuple[jax.Array, bool]:
                 new = dict(zip(map(id, self.weights), weights, strict=True))
                 consts = [new.get(id(old), old) for old in jax_internals.consts_of(self.jaxpr)]
-                return scale * widen(self._results_on(consts)[0])
+                return widen(self._results_on(consts)[0]), gradient_scaling.is_linear()
 
-            return [widen(gradient) / scale for gradient in jax.grad(loss)(weights)]
+            value, pullback, is_linear = jax.vjp(loss, weights, has_aux=True)
+            factor = (scale if is_linear else 1) * jnp.ones_like(value)
+            with scaler(Scaler.LOSS if is_linear else Scaler.MATMULS):
+                return [widen(gradient) / factor for gradient in pullback(factor)[0]]
 
         with self.context():
             jaxpr = jax.make_jaxpr(lambda scale: gradients(scale, self.weights))(FLOAT32.type(1))

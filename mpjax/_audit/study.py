@@ -106,20 +106,6 @@ class Study:
         limit = min(part.error, 1) / 4
         return blame.find(narrowed, found.run.args, part.error, Limits(limit, limit))
 
-    def needs_loss_scaling(self, found: Comparison) -> bool:
-        """Whether some gradient is far worse without the scale that these were taken at."""
-        if found.run.args[0] == 1 or not self.loss_scales or self.loss_scales[0] <= 1:
-            return False
-        reference, limit = self.references["gradient"], self.limits("gradient").smooth
-        unscaled = comparison.compare_scaled(found.run, reference, 1).results
-        return any(
-            (comparison.distance([without], [exact]) or 0)
-            > max(4 * (comparison.distance([scaled], [exact]) or 0), limit / 4)
-            for without, scaled, exact in zip(
-                unscaled, found.results, reference.results, strict=True
-            )
-        )
-
     def first_non_finite(self, found: dict[Measure, Comparison]) -> NonFinite | None:
         for measure, each in found.items():
             if each.is_finite and each.error != math.inf:

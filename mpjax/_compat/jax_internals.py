@@ -4,14 +4,14 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, TypeAlias, TypeGuard
 
 import jax
 from jax._src import config, core, custom_derivatives, sharding_impls, traceback_util
 from jax._src.interpreters.ad import LinearizeTrace, fancy_transposes
-from jax._src.interpreters.batching import AxisData, batch_jaxpr2
+from jax._src.interpreters.batching import AxisData
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax._src.lax import other
 from jax._src.nn import functions
@@ -31,6 +31,7 @@ StoredRule: TypeAlias = linear_util.WrappedFun | Callable[..., object]
 JAXPR_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk", "transpose_thunk")
 PYTHON_RULES = ("bwd", "rule")
 BACKWARD_RULES = ("bwd", "transpose_thunk")
+LINEAR_RULES = ("jvp_jaxpr_fun", *BACKWARD_RULES)  # they take tangents or cotangents
 DERIVATIVE_RULES = (*JAXPR_RULES, "bwd", "out_trees")
 ShardingTypeError = core.ShardingTypeError
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -188,40 +189,6 @@ def batched_in_front(axis: AxisData, value: jax.Array, dim: int | None) -> jax.A
     return batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
 
 
-def batched(
-    fn: Callable[..., Sequence[jax.Array]],
-    axis: AxisData,
-    args: Sequence[jax.Array],
-    dims: Sequence[int | None],
-) -> tuple[ClosedJaxpr, Sequence[int | None]]:
-    """For batching rules: the jaxpr of `fn` under that `vmap`, and the axes of its results."""
-    types = (
-        core.mapped_aval(axis.size, dim, jax.typeof(x)) for x, dim in zip(args, dims, strict=True)
-    )
-    with core.extend_axis_env_nd([(axis.name, axis.size)]):
-        jaxpr = jax.make_jaxpr(fn)(*types)
-    return batch_jaxpr2(jaxpr, axis, tuple(dims))
-
-
-def sparse_jvp(
-    fn: Callable[..., Sequence[jax.Array]],
-    primals: Sequence[jax.Array],
-    tangents: dict[int, jax.Array],
-) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-    """As `jax.jvp`, with only the tangents that are not known to be zero, by their places."""
-
-    def moved(given: dict[int, jax.Array]) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-        results: dict[int, Any] = dict(
-            enumerate(fn(*{**dict(enumerate(primals)), **given}.values()))
-        )
-        traced = (n for n, x in results.items() if belongs_to(x, current_trace()))
-        places = [n for n in traced if not isinstance(results[n].tangent, ad.Zero)]
-        return {n: results.pop(n) for n in places}, results
-
-    values, found, others = jax.jvp(moved, [{n: primals[n] for n in tangents}], [tangents], True)
-    return [x for _, x in sorted({**values, **others}.items())], found
-
-
 def current_trace() -> Trace:
     return find_top_trace(())
 
@@ -249,29 +216,22 @@ def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
     ]
 
 
-def scalar_beside(avals: Sequence[ShapedArray], varying: frozenset[Hashable]) -> ShapedArray:
-    """The type of an fp32 scalar on the mesh of these."""
-    like = max(avals, key=lambda aval: len(aval.sharding.mesh.axis_names))
-    return ShapedArray(
-        (),
-        jax.numpy.dtype("float32"),
-        sharding=like.sharding.update(spec=jax.P()),
-        manual_axis_type=core.ManualAxisType(varying=varying),
-    )
-
-
 def has_side_effects(eqn: JaxprEqn) -> bool:
+    return len(without_side_effects(eqn.effects)) < len(eqn.effects)
+
+
+def without_side_effects(effects: Iterable[Any]) -> frozenset[Any]:
     """JAX counts naming an axis as an effect too."""
-    return not all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    return frozenset(effect for effect in effects if isinstance(effect, core.NamedAxisEffect))
+
+
+def axis_names() -> tuple[Hashable, ...]:
+    """Those that a `vmap`, `pmap` or `shard_map` around the running code has bound."""
+    return core.get_axis_env().axis_names()
 
 
 def has_transpose(eqn: JaxprEqn) -> bool:
     return eqn.primitive in ad.primitive_transposes or eqn.primitive in fancy_transposes
-
-
-def axes_bound_by(eqn: JaxprEqn) -> frozenset[Hashable]:
-    """Those that a `shard_map` makes manual."""
-    return frozenset(eqn.params.get("newly_manual_axes", ()))
 
 
 def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
@@ -319,6 +279,17 @@ def defers_a_sum(aval: ShapedArray) -> bool:
     return is_unreduced(aval) or bool(aval.sharding.spec.reduced or aval.manual_axis_type.reduced)
 
 
+def with_sums_done(value: jax.Array) -> jax.Array:
+    """With an explicit sharding that is neither reduced nor unreduced."""
+    spec = jax.typeof(value).sharding.spec
+    plain = spec.update(reduced=frozenset(), unreduced=frozenset())
+    return (
+        value
+        if spec == plain
+        else jax.reshard(value, jax.typeof(value).sharding.update(spec=plain))
+    )
+
+
 def reduced_for(scalar: jax.Array, value: jax.Array) -> jax.Array:
     """`scalar`, typed so that it may multiply an unreduced value."""
     aval = jax.typeof(value)
@@ -343,6 +314,23 @@ def is_under_jet() -> bool:
 def derivative_order() -> int:
     """How many derivatives are being taken of the code that is running."""
     return sum(isinstance(trace, ad.JVPTrace | LinearizeTrace) for trace in _running_traces())
+
+
+def tangent_equations() -> list[JaxprEqn]:
+    """Inside `jax.vjp`, those recorded so far, which the backward pass will transpose."""
+    trace: Any = current_trace()
+    if not isinstance(trace, LinearizeTrace):
+        raise NotImplementedError(
+            "mpjax needs JAX's direct linearization to scale a loss. Leave the flag "
+            "jax_use_direct_linearize at its default."
+        )
+    return trace.tangent_trace.frame.get_eqns()
+
+
+def staged_equations() -> list[JaxprEqn] | None:
+    """Those of the innermost jaxpr under construction, so far. `None` if there is none."""
+    traces = current_trace(), *(getattr(x, "parent_trace", None) for x in _running_traces())
+    return next((x.frame.get_eqns() for x in traces if isinstance(x, DynamicJaxprTrace)), None)
 
 
 def _running_traces() -> Iterator[Trace]:

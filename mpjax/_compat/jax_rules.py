@@ -1,11 +1,12 @@
 """Registering rules in JAX's private tables."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_checkpoint, checkify, config, dispatch
+from jax._src import ad_checkpoint, config, dispatch
 from jax._src.interpreters import remat
 from jax._src.interpreters.partial_eval import RecomputeType, ensure_enum
 from jax.core import ShapedArray, Trace
@@ -13,6 +14,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir, partial_eval
 from jax.sharding import AbstractMesh, PartitionSpec
+
+from mpjax._dtypes import HALF
 
 
 def stand_in(
@@ -42,7 +45,9 @@ def stand_in(
         context: object, *operands: jax.Array, **own_params: object
     ) -> tuple[object, ...]:
         stock, taken, params = as_stock(**own_params)
-        if stock not in remat.rules:  # then no policy saves it; on JAX 0.10 `context` is the policy
+        is_plain = all(x.dtype in HALF or x.dtype.itemsize == 1 for x in operands[taken][:2])
+        # Then no policy saves it. On JAX 0.10 `context` is the policy.
+        if stock not in remat.rules or not is_plain:
             again = functools.partial(primitive.bind, **own_params)
             out, has_residuals = again(*operands), isinstance(context, Trace)
             return (out, (), lambda _, *args: again(*args)) if has_residuals else (out, again)
@@ -57,29 +62,14 @@ def stand_in(
 
         return value, *saved, recompute
 
-    def forwarded(method: str, *operands: object, **own_params: object) -> object:
+    def is_high(*avals: object, **own_params: object) -> bool:
         stock, taken, params = as_stock(**own_params)
-        return getattr(stock, method)(*operands[taken], **params)
+        return stock.is_high(*avals[taken], **params)
 
-    for method in ("is_high", "to_lojax"):  # an unreduced result is a hijax value
-        setattr(primitive, method, functools.partial(forwarded, method))
+    # An unreduced result is a hijax value.
+    vars(primitive).update(is_high=is_high, to_lojax=primitive.impl)
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = partial_eval_rule
     remat.rules[primitive] = remat3_rule
-
-
-def as_a_call(primitive: Primitive, in_plain_jax: Callable[..., Sequence[jax.Array]]) -> None:
-    """Lets `checkify` and hijax into the parameter `jaxpr` of a primitive that only runs it."""
-
-    def checked(*args: Any, **params: Any) -> Any:
-        first = len(args) - len(params["jaxpr"].in_avals)
-        *context, error, enabled = args[:first]  # only later versions pass a context
-        jaxpr = jax.make_jaxpr(functools.partial(in_plain_jax, **params))(*args[first:])
-        return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args[first:])
-
-    checkify.error_checks[primitive] = checked
-    methods = {"is_high": lambda *_, jaxpr, **__: jaxpr.is_high, "to_lojax": in_plain_jax}
-    for name, method in methods.items():
-        setattr(primitive, name, method)
 
 
 class Devices(NamedTuple):
@@ -89,6 +79,13 @@ class Devices(NamedTuple):
     mesh: AbstractMesh | None  # `None` if the program's arguments are on no one mesh
     first_spec: PartitionSpec  # of the first operand, along the explicit axes
     is_export: bool
+
+
+@contextlib.contextmanager
+def without_shardings() -> Iterator[None]:
+    """For tracing on types that say nothing of the mesh."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
+        yield
 
 
 def lower_partitioned(
@@ -108,7 +105,7 @@ def lower_partitioned(
             side: [ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, side)]
             for side in ("avals_in", "avals_out")
         }
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
+        with without_shardings():
             lower = mlir.lower_fun(functools.partial(fn, devices))
             results = lower(ctx.replace(**types), *operands, **params)
         typed = zip(results, ctx.avals_out, strict=True)

@@ -12,12 +12,7 @@ import jax
 from mpjax._compat import jax_internals
 from mpjax._dtypes import is_float
 from mpjax._engine import eager, gradient_scaling, pipeline, shortfalls, walk
-from mpjax._engine.jaxprs import (
-    calls,
-    quantized_layers,
-    regions,
-    tracing,
-)
+from mpjax._engine.jaxprs import quantized_layers, regions, tracing
 from mpjax._engine.jaxprs.graph import Place
 
 T = TypeVar("T")
@@ -27,10 +22,6 @@ _ROUNDED_TWICE = (
     "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
     "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
     "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
-)
-_UNSCALED = (
-    "mpjax found that gradients=scaled cannot scale this call, because {}. Small gradients may "
-    "underflow. Use 'mixed_bfloat16', or scale the loss with mpjax.grad."
 )
 
 
@@ -78,11 +69,6 @@ def run(
     origins = (region.of(eqn).origin for eqn in jax_internals.body_of(traced.jaxpr).eqns)
     if (of_loss := list(shortfalls.of_loss(notes))) and regions.Origin.INITIALIZER not in origins:
         messages += of_loss  # a model that is being initialised has no loss yet
-    if not is_eager and _asks_for_scaling(region, traced.jaxpr):
-        try:
-            jaxpr = gradient_scaling.rewritten(jaxpr)
-        except gradient_scaling.Unscalable as why:
-            messages.append(_UNSCALED.format(why))
     if jax_internals.is_under_jet() and any(n.name in shortfalls.CONVERTING for n in notes):
         jaxpr = traced.jaxpr
         messages = [shortfalls.JET]
@@ -96,12 +82,12 @@ def run(
             _with_varying_tangent(x) if is_float(x) and jax_internals.varying_axes(x) else x
             for x in inputs
         ]
-    return traced.result(jax_internals.evaluate(jaxpr, consts=inputs))
 
+    def evaluate(*consts: object) -> list[jax.Array]:
+        return jax_internals.evaluate(body, consts=consts)
 
-def _asks_for_scaling(region: regions.Region, jaxpr: jax_internals.AnyJaxpr) -> bool:
-    eqns = jax_internals.body_of(jaxpr).eqns
-    return any(x.scales_gradients for eqn in eqns for x in calls.regions_in(region.of(eqn), eqn))
+    body = jax_internals.body_of(jaxpr)
+    return traced.result(gradient_scaling.protected(evaluate, inputs, traced.jaxpr, region))
 
 
 @jax.custom_jvp

@@ -11,6 +11,7 @@ from jax.core import AbstractValue
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import DType
 from mpjax._engine import refusals
@@ -69,17 +70,28 @@ class Replacement:
 
     def copy(self, atom: Atom, dtype: DType) -> Atom:
         """In that dtype. A value gets one such copy at most, and none if it was just widened."""
-        if equations.dtype(atom) == dtype:
+        if equations.aval(atom).dtype == dtype:
             return atom
-        if isinstance(atom, Literal):
+        if isinstance(atom, Literal) and dtype is not STORED_FLOAT16:
             return Literal(np.asarray(atom.val).astype(dtype), equations.retyped(atom, dtype).aval)
         self.add(equations.conversion(self.original, atom, copy := self.like(atom, dtype)))
         self.copies.add(copy)
         return copy
 
+    def operand(self, atom: Atom, dtype: DType) -> Atom:
+        """A copy that derivatives pass through, shared only if that sums two cotangents at most.
+
+        One addition in half gives what adding in fp32 and rounding gives. More would lose terms.
+        """
+        readers = self._graph.readers(atom)
+        if sum(eqn.invars.count(atom) if eqn else 1 for eqn in readers) <= 2:
+            return self.copy(atom, dtype)
+        self.convert(atom, own := self.like(atom, dtype))
+        return own
+
     def offer(self, twin: Var, out: Var) -> None:
         """Lets `twin` serve as every copy of `out` in its dtype."""
-        self.twins[out, equations.dtype(twin)] = twin
+        self.twins[out, equations.aval(twin).dtype] = twin
 
     def convert(self, source: Atom, out: Var) -> None:
         self.add(equations.conversion(self.original, source, out))
@@ -208,11 +220,11 @@ def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) ->
     for eqn in eqns:
         eqn = equations.substituted(eqn, renamed)
         if eqn.outvars and (copy := eqn.outvars[0]) in copies:
-            first = known.setdefault((eqn.invars[0], equations.dtype(copy)), copy)
+            first = known.setdefault((eqn.invars[0], equations.aval(copy).dtype), copy)
             if first is not copy:
                 renamed[copy] = first
                 continue
         if equations.is_widening(eqn):
-            known[eqn.outvars[0], equations.dtype(eqn.invars[0])] = eqn.invars[0]
+            known[eqn.outvars[0], equations.aval(eqn.invars[0]).dtype] = eqn.invars[0]
         kept.append(eqn)
     return kept

@@ -10,9 +10,11 @@ from mpjax._engine.passes import (
     loss,
     masks_in_calls,
     matmuls,
+    pools,
     precision,
     quantize,
     remat,
+    repeats,
     selections,
     softmax,
     stacks,
@@ -29,9 +31,11 @@ PASSES: tuple[Pass, ...] = (
     caches.run,  # half state is updated in half
     sums.run,  # the cotangents of half weights are summed in fp32
     stacks.run,  # a stack of half weights is widened one layer at a time
+    repeats.run,  # nearest-neighbour resizing is a broadcast
     boundaries.run,  # activations cross loops and checkpoints in half
     streams.run,  # activations wait for their skip connections in half
-    selections.run,  # ReLU and max pools work on half values
+    selections.run,  # ReLU works on half values
+    pools.run,  # a max pool is written so that it can be recomputed
     softmax.run,  # attention keeps its weights, and not its scores
     cotangents.run,  # the cotangent before an activation function is stored in half
     bodies.run,  # all of these passes, on each nested jaxpr and derivative rule

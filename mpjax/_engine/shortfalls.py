@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import FLOAT16
 from mpjax._engine import devices
 from mpjax._engine.editor import Note
 from mpjax._engine.jaxprs import equations, kinds, quantized_layers, treatments
@@ -20,11 +19,6 @@ CONVERTING = "attention", "loss", "matmuls", "quantize"
 _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
 JET = f"mpjax found jet running, and so leaves all matmuls in fp32. {_FLOAT32}"
 _UNFUSED = "The call runs as it does without attention=fused."
-_GRADIENT_INSIDE = (
-    "mpjax found a gradient that is taken inside a call with gradients=scaled, which scales only "
-    "those taken of the call. Small gradients may underflow. Put the policy on the model or the "
-    "loss, and on no function that takes its gradient."
-)
 _told_of: set[tuple[devices.Device, str]] = set()
 
 
@@ -33,8 +27,6 @@ def of(notes: Sequence[Note], *, is_part: bool) -> Iterator[str]:
     yield from _of_attention(notes, is_part)
     yield from _of_matmuls(notes)
     yield from _of_format(notes, is_part)
-    if any(map(_is_an_unscaled_gradient, notes)):
-        yield _GRADIENT_INSIDE
 
 
 def _of_attention(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
@@ -82,14 +74,6 @@ def _gets_float32(note: Note) -> bool:
 def _place(note: Note) -> str:
     lines = (f"{file}:{line}" for file, line in jax_internals.source_lines(note.eqn))
     return next(lines, kinds.name_of(note.eqn))
-
-
-def _is_an_unscaled_gradient(note: Note) -> bool:
-    return (
-        note.region.scales_gradients
-        and note.region.compute == FLOAT16
-        and jax_internals.is_in_a_backward_pass(note.eqn)
-    )
 
 
 def of_loss(notes: Sequence[Note]) -> Iterator[str]:

@@ -88,7 +88,7 @@ def _last_finite(
             return _batchnorm.last_finite(new, old)
         return jnp.where(all_went if new.dtype == bool else any_went, new, old)
 
-    return {key: jax.tree.map(kept, value, old[key]) for key, value in new.items()}
+    return {k: _batchnorm.marked(jax.tree.map(kept, x, old[k]), old[k]) for k, x in new.items()}
 
 
 def _keys(tree: PyTree) -> Iterator[Hashable]:

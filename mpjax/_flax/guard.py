@@ -35,7 +35,7 @@ def of(state: object, primals: Args, inputs: PyTree) -> Guard:
     # By path, since a call may replace a Variable as well as write to it.
     before = {path: graph.read(variable) for path, variable in _guarded(objects).items()}
 
-    def guard(scaled: PyTree, grads: PyTree, judge: Callable[[PyTree], jax.Array]) -> object:
+    def guard(grads: PyTree, judge: Callable[[PyTree], jax.Array]) -> object:
         changed = [
             (variable, before[path])
             for path, variable in _guarded(objects).items()
@@ -48,11 +48,11 @@ def of(state: object, primals: Args, inputs: PyTree) -> Guard:
             select = functools.partial(good_steps.select, is_good)
             graph.write(variable, jax.tree.map(select, graph.read(variable), old))
 
-        def chosen(keys: jax.tree_util.KeyPath, new: PyTree, gradient: PyTree) -> object:
+        def chosen(keys: jax.tree_util.KeyPath, gradient: PyTree) -> object:
             old = overwritten.get(path_of(keys))
-            return gradient if old is None else _next_value(is_good, new, old)
+            return gradient if old is None else _next_value(is_good, gradient, old)
 
-        return jax.tree.map_with_path(chosen, scaled, grads, is_leaf=graph.is_variable)
+        return jax.tree.map_with_path(chosen, grads, is_leaf=graph.is_variable)
 
     return guard
 

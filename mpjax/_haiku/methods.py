@@ -111,6 +111,9 @@ def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodC
         return run()
     if level.policy and isinstance(module, hk.BatchNorm):
         method = functools.partial(_batch_norm, method)
+    elif level.policy and level.in_batch_norm and isinstance(module, hk.ExponentialMovingAverage):
+        is_update = context.method_name == "__call__"
+        method = functools.partial(_finite_average, method) if is_update else method
     with _level(level), regions.mark_path("/".join(level.path)):
         if begun is None:
             return method(*args, **kwargs)
@@ -121,6 +124,24 @@ def _batch_norm(method: Function, /, *args: object, **kwargs: object) -> object:
     # Without a policy its parameters take the dtype of its input.
     dtype = _batchnorm.result_dtype(None, (args, kwargs), ())
     return _batchnorm.call_in_float32(method, args, kwargs, dtype)
+
+
+def _finite_average(method: Function, /, value: jax.Array, update_stats: bool = True) -> object:
+    """Updates a moving average, whose channels keep their values if the batch's are not finite.
+
+    All channels share the count by which it corrects for starting at zero. So a channel that skips
+    is given its own average. At first it has none, and then no channel takes the batch.
+    """
+    before = {"counter": hk.get_state("counter", (), jnp.int32, jnp.zeros)}
+    for name in ("hidden", "average"):
+        before[name] = hk.get_state(name, value.shape, value.dtype, jnp.zeros)
+    is_finite = jnp.isfinite(value)
+    result = method(jnp.where(is_finite, value, before["average"]), update_stats)
+    is_taken = jnp.where(before["counter"] > 0, is_finite.any(), is_finite.all())
+    for name, old in before.items():
+        is_new = is_taken & is_finite if name == "average" else is_taken
+        hk.set_state(name, jnp.where(is_new, hk.get_state(name), old))
+    return result
 
 
 def _governed() -> _Level | None:
@@ -173,8 +194,6 @@ def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
         return put(value)
     if not level.in_batch_norm:
         return put(widening.written_state(old, value, context.module))
-    if isinstance(context.module, hk.ExponentialMovingAverage) and context.name == "hidden":
-        # It divides by what its count implies, so a batch that changed nothing must not count.
-        hk.set_state("counter", hk.get_state("counter") - ~jnp.isfinite(value).any())
     is_alike = len({jax.tree.structure(value), jax.tree.structure(old)}) == 1
-    return put(jax.tree.map(_batchnorm.last_finite, value, old) if is_alike else value)
+    value = jax.tree.map(_batchnorm.last_finite, value, old) if is_alike else value
+    return put(_batchnorm.marked(value, old))

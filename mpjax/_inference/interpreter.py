@@ -16,7 +16,7 @@ from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.environment import Environment
-from mpjax._engine.jaxprs import calls, equations, flags, inlining, matmuls, normal_form, treatments
+from mpjax._engine.jaxprs import calls, equations, inlining, matmuls, normal_form, treatments
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.regions import MINIMAL, Origin, as_parameters, under_policy
@@ -175,7 +175,7 @@ class _Frame(Runner):
         ):
             return None
         roles = [
-            (flags.PARAMETER if _has_weights(each) else flags.INPUT)
+            (Role.PARAMETERS if _has_weights(each) else Role.DATA)
             | self.graph.role(atom) & Role.COMBINED
             for each, atom in zip(operands, eqn.invars, strict=True)
         ]

@@ -4,13 +4,12 @@ import functools
 
 import flax.linen as nn
 import jax
-from flax.core.scope import Variable
 from jax.typing import DTypeLike
 
 from mpjax import _batchnorm
 from mpjax._boundary import widening
 from mpjax._compat import flax_internals
-from mpjax._dtypes import PyTree, widen
+from mpjax._dtypes import PyTree
 from mpjax._frameworks import Training
 from mpjax._linen import state
 from mpjax._linen.position import Position
@@ -37,7 +36,6 @@ def _batch_norm(module: nn.BatchNorm, name: str, method: Function, position: Pos
             dtype=_batchnorm.without_half(module.dtype),
             param_dtype=_batchnorm.without_half(module.param_dtype),
             force_float32_reductions=True,
-            variable=_guarded_variable(module),
         ):
             return _batchnorm.call_in_float32(method, args, kwargs, result_dtype)
 
@@ -79,26 +77,3 @@ def refuse_updated_statistics(
 
 def _is_half(dtype: DTypeLike) -> bool:
     return _batchnorm.without_half(dtype) is not dtype
-
-
-class _Statistic(Variable[PyTree]):
-    """Reads as fp32, even from a checkpoint in half, and takes no value that is not finite."""
-
-    @property
-    def value(self) -> object:
-        return jax.tree.map(widen, Variable.value.fget(self))  # type: ignore[attr-defined]
-
-    @value.setter
-    def value(self, new: PyTree) -> None:
-        kept = jax.tree.map(_batchnorm.last_finite, new, self.value)
-        Variable.value.fset(self, kept)  # type: ignore[attr-defined]
-
-
-def _guarded_variable(module: nn.Module) -> Function:
-    def variable(collection: str, *args: PyTree, **kwargs: PyTree) -> object:
-        found = type(module).variable(module, collection, *args, **kwargs)
-        if collection == "batch_stats":
-            found.__class__ = _Statistic
-        return found
-
-    return variable

@@ -5,13 +5,15 @@ import contextvars
 from collections.abc import Iterator
 
 import flax.linen as nn
+import jax
 from flax.core.scope import Variable
 from jax.typing import DTypeLike
 
+from mpjax import _batchnorm
 from mpjax._boundary import widening
 from mpjax._compat import flax_internals
 from mpjax._context import setting
-from mpjax._dtypes import PyTree, cast
+from mpjax._dtypes import PyTree, cast, widen
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._linen.shadowing import shadowing
@@ -39,7 +41,7 @@ def governing(
         if col == "params" and init_fn is not None:
             init_fn = _drawing(module, name, init_fn, param_dtype)
         found = cls.variable(module, col, name, init_fn, *args, **kwargs)
-        if type(found) is Variable and _is_state(module, col):
+        if type(found) is Variable and col != "params":
             found.__class__, vars(found)["owner"] = _State, module
         return found
 
@@ -48,9 +50,8 @@ def governing(
         return widening.read_state(value, module) if _is_state(module, col) else value
 
     def put_variable(col: str, name: str, value: object) -> None:
-        if _is_state(module, col):
-            value = widening.written_state(cls.get_variable(module, col, name), value, module)
-        cls.put_variable(module, col, name, value)
+        old: PyTree = cls.get_variable(module, col, name)
+        cls.put_variable(module, col, name, _written(module, col, old, value))
 
     return shadowing(
         module,
@@ -99,14 +100,26 @@ def _is_state(module: nn.Module, collection: str) -> bool:
     return collection != "params" and not is_average
 
 
+def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
+    if _is_state(module, collection):
+        new = widening.written_state(old, new, module)
+    elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
+        new = jax.tree.map(_batchnorm.last_finite, new, old)
+    return _batchnorm.marked(new, old) if collection == "batch_stats" else new
+
+
 class _State(Variable[PyTree]):
     owner: nn.Module
 
     @property
     def value(self) -> object:
-        return widening.read_state(Variable.value.fget(self), self.owner)  # type: ignore[attr-defined]
+        value = Variable.value.fget(self)  # type: ignore[attr-defined]
+        if _is_state(self.owner, self.collection):
+            return widening.read_state(value, self.owner)
+        # Even those of a checkpoint in half.
+        return map_leaves(widen, value) if isinstance(self.owner, nn.BatchNorm) else value
 
     @value.setter
     def value(self, new: PyTree) -> None:
         old = Variable.value.fget(self)  # type: ignore[attr-defined]
-        Variable.value.fset(self, widening.written_state(old, new, self.owner))  # type: ignore[attr-defined]
+        Variable.value.fset(self, _written(self.owner, self.collection, old, new))  # type: ignore[attr-defined]

@@ -209,10 +209,15 @@ def test_the_whole_argument_that_holds_the_parameters_is_differentiated():
     assert (report.differentiated, report.first_non_finite.direction) == ("argument 1", "backward")
 
 
-@pytest.mark.parametrize(("factor", "is_needed"), [(1e-6, True), (1e3, False)])
-def test_the_verdict_says_when_it_counts_on_loss_scaling(factor, is_needed):
-    loss = mpjax.autocast(lambda w, x: factor * jnp.mean((x @ w) ** 2), FP16)
-    assert ("need loss scaling" in mpjax.audit(loss, W, X).verdict) == is_needed
+def test_gradients_are_judged_as_mpjax_grad_takes_them():
+    def verdict(rule):
+        loss = mpjax.autocast(lambda w, x: 1e-13 * jnp.mean(rule(x @ w) ** 2), FP16)
+        return mpjax.audit(loss, W, X).verdict
+
+    clipping = jax.custom_vjp(lambda x: x)
+    clipping.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1e-16, 1e-16),))
+    assert "looks sound" not in verdict(lambda x: x)  # no loss scale is large enough
+    assert "looks sound" in verdict(clipping)  # then each matmul has its own
 
 
 def norm_of_zero(w, x):

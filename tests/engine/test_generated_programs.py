@@ -31,7 +31,7 @@ def test_every_pass_fires_in_a_right_program():
 
 
 def test_every_option_is_drawn():
-    assert set(_policy._OPTIONS) <= {option.partition("=")[0] for option in OPTIONS}
+    assert set(_policy._OPTIONS) <= set(OPTIONS)
     assert {option for seed in range(100) for option in Program(seed).options} == set(OPTIONS)
 
 

@@ -1,4 +1,4 @@
-"""`gradients=scaled` under plain `jax.grad`, against fp32. Each leaf is judged by itself."""
+"""fp16 gradients under any `grad`, against fp32. Each leaf is judged by itself."""
 
 import functools
 import itertools
@@ -26,10 +26,12 @@ from support.helpers import (
 import mpjax
 from mpjax._engine.passes import loss as loss_pass
 
-SCALED, TINY = "mixed_float16,gradients=scaled", 2.0**-30
+FP16, TINY = "mixed_float16", 2.0**-30
+SCALED, OFF = FP16 + ",gradients=scaled", FP16 + ",gradients=off"
+STATE = mpjax.with_loss_scaling(optax.sgd(1.0)).init(())
 PARAMS = dense(0, 32, 32), dense(1, 32, 32), 0.1 * normal(2, 32, 256)
 X, LABELS = normal(3, 64, 32), jnp.arange(64)
-scaled = functools.partial(mpjax.autocast, policy=SCALED)
+scaled = functools.partial(mpjax.autocast, policy=FP16)
 
 
 def features(params, x):
@@ -54,7 +56,7 @@ def assert_close(actual, expected, tolerance=2e-3):
     assert np.max(errors) < tolerance, errors
 
 
-def check(program, *args, policy=SCALED, **tolerance):
+def check(program, *args, policy=FP16, **tolerance):
     """`program(convert)` is a function of the arguments."""
     converted = program(functools.partial(mpjax.autocast, policy=policy))
     expected = jax.jit(program(lambda fn: fn))(*args)
@@ -67,17 +69,16 @@ def test_a_loss_of_any_size(size):
     check(lambda convert: jax.grad(loss_of(convert(model), size)), PARAMS)
 
 
-def test_without_the_option_those_gradients_are_lost():
-    gradient = jax.jit(jax.grad(loss_of(mpjax.autocast(model, "mixed_float16"))))(PARAMS)
+def test_with_gradients_off_they_are_lost():
+    gradient = jax.jit(jax.grad(loss_of(mpjax.autocast(model, OFF))))(PARAMS)
     assert not np.any(gradient[0])
 
 
 def test_the_matmuls_are_half_and_the_same_values_are_saved():
     assert dtypes_used(jax.grad(loss_of(scaled(model))), PARAMS) == {"f16"}
-    unscaled = mpjax.autocast(model, "mixed_float16")
+    unscaled = mpjax.autocast(model, OFF)
     np.testing.assert_array_equal(jax.jit(scaled(model))(PARAMS, X), jax.jit(unscaled)(PARAMS, X))
-    inputs = sum(x.nbytes for x in (*PARAMS, X))  # from which a second derivative would start
-    assert saved_bytes(scaled(model), PARAMS, X) <= saved_bytes(unscaled, PARAMS, X) + inputs
+    assert saved_bytes(scaled(model), PARAMS, X) <= saved_bytes(unscaled, PARAMS, X)
 
 
 def in_microbatches(params):
@@ -115,7 +116,7 @@ LOSSES_INSIDE = {
 @pytest.mark.sampled(4)
 def test_a_loss_inside_the_policy(name, option):
     loss = LOSSES_INSIDE[name]
-    check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=SCALED + option)
+    check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=FP16 + option)
 
 
 @pytest.mark.parametrize("total", [jnp.sum, lambda losses: jnp.square(losses).sum()])
@@ -125,7 +126,7 @@ def test_a_fused_loss(total, monkeypatch):
         return TINY * total(losses)
 
     monkeypatch.setattr(loss_pass, "LEAST_LOGITS", 1)
-    check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=SCALED + ",loss=fused")
+    check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=FP16 + ",loss=fused")
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_fused_attention():
     variables, weights = plain.init(jax.random.key(0), x), TINY * normal(1, 2, 128, 64)
     ours, exact = (
         jax.jit(jax.grad(lambda v, m=m: (m.apply(v, x) * weights).sum()))(variables)
-        for m in (mpjax.with_policy(plain, SCALED + ",attention=fused"), plain)
+        for m in (mpjax.with_policy(plain, FP16 + ",attention=fused"), plain)
     )
     assert_close(ours, exact)
 
@@ -144,33 +145,74 @@ def test_modules_and_rules():
     plain = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(256)])
     variables = plain.init(jax.random.key(0), X)
     expected = jax.grad(loss_of(plain.apply))(variables)
-    whole = mpjax.with_policy(plain, SCALED, rules={"layers_0": "mixed_float16"})
-    by_rule = mpjax.with_policy(plain, "float32", rules={nn.Dense: SCALED})
+    whole = mpjax.with_policy(plain, FP16, rules={"layers_0": FP16 + ",passes=minimal"})
+    by_rule = mpjax.with_policy(plain, "float32", rules={nn.Dense: FP16})
     for each in (whole, by_rule):
         assert_close(jax.jit(jax.grad(loss_of(each.apply)))(variables), expected)
 
     layer = nnx.Linear(32, 256, rngs=nnx.Rngs(0))
     gradient = nnx.grad(lambda layer: cross_entropy(layer(X)))
-    assert_close(gradient(mpjax.with_policy(layer, SCALED)), gradient(layer))
+    assert_close(gradient(mpjax.with_policy(layer, FP16)), gradient(layer))
 
 
-def test_a_gradient_that_is_summed_into_float16_does_not_overflow():
-    """Each of the 65,536 rows adds the same to it."""
-    x, w = jnp.ones((2**16, 8)), dense(0, 8, 8)
-
-    def in_half(w):
-        return (x.astype(jnp.float16) @ w.astype(jnp.float16)).astype(jnp.float32).mean()
-
-    assert_close(jax.grad(scaled(in_half))(w), jnp.full((8, 8), 1 / 8))
-    kept = mpjax.autocast(lambda w: (x @ w).mean(), "params=keep,c=f16,gradients=scaled")
-    assert_close(jax.grad(kept)(w.astype(jnp.float16)), jnp.full((8, 8), 1 / 8))
-
-
-def test_a_convolution_leaves_room_for_the_float16_gradient_of_a_gpu(monkeypatch):
-    x, kernel = jnp.ones((4, 8, 128, 128)), jnp.ones((1, 8, 1, 1))
-    gradient = jax.grad(scaled(lambda kernel: lax.conv(x, kernel, (1, 1), "SAME").mean()))
+@pytest.mark.parametrize("size", [1.0, 255.0, 1e-3])
+@pytest.mark.parametrize(
+    "transform", [jax.grad, lambda f: lambda k: jax.vmap(jax.grad(f))(k[None])[0]]
+)
+@pytest.mark.sampled(2)
+def test_a_convolution_leaves_room_for_the_float16_gradient_of_a_gpu(size, transform, monkeypatch):
+    x, kernel = jnp.full((4, 8, 128, 128), size), jnp.ones((1, 8, 1, 1))
+    gradient = transform(scaled(lambda kernel: lax.conv(x, kernel, (1, 1), "SAME").mean()))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # for the primitive's eager branch
-    assert (gradient(kernel) == 1).all()
+    assert_close(gradient(kernel), size * kernel)
+
+
+@pytest.mark.parametrize("size", [2e4, 1e-4])
+def test_weights_of_any_size_leave_an_inputs_gradient_in_range(size):
+    def loss(x):
+        layer = nn.Dense(64, use_bias=False)
+        return layer.apply({"params": {"kernel": jnp.full((32, 64), size)}}, x / 1024).sum()
+
+    def through_a_module(x):
+        layer = mpjax.with_policy(nn.Dense(64, use_bias=False), FP16)
+        return layer.apply({"params": {"kernel": jnp.full((32, 64), size)}}, x / 1024).sum()
+
+    assert_close(jax.jit(jax.grad(through_a_module))(X), jax.grad(loss)(X))
+
+
+@pytest.mark.parametrize("size", [TINY, 2.0**20])
+def test_fused_attention_in_which_all_queries_agree(size):
+    """The gradients of two keys and values are then sums over all the queries."""
+
+    def loss(q, k, v):
+        return size * (jax.nn.softmax(q @ k.mT / 8) @ v).sum()
+
+    args = 6 + normal(0, 1, 4096, 64), normal(1, 1, 2, 64) / 16, 30 * normal(2, 1, 2, 64)
+    check(
+        lambda c: jax.grad(c(loss), (0, 1, 2)),
+        *args,
+        policy=FP16 + ",attention=fused",
+        tolerance=5e-3,
+    )
+
+
+def test_residuals_may_leave_a_jit():
+    expected = jax.grad(loss_of(model))(PARAMS)
+    with jax.debug_nans(True):
+        assert_close(jax.grad(loss_of(jax.jit(scaled(model))))(PARAMS), expected)
+    pullback = jax.jit(lambda params: jax.vjp(loss_of(scaled(model)), params)[1])(PARAMS)
+    assert_close(jax.jit(lambda pullback: pullback(1.0)[0])(pullback), expected)
+
+
+def test_a_backward_pass_can_be_transposed():
+    def program(convert):
+        def tangent(params):
+            logits, pullback = jax.vjp(lambda params: convert(model)(params, X), params)
+            return jax.linear_transpose(pullback, logits)((optax.tree.scale(TINY, params),))
+
+        return tangent
+
+    check(program, PARAMS)
 
 
 def test_bad_and_zero_cotangents_stay_so():
@@ -217,18 +259,8 @@ def test_a_second_derivative_does_not_repeat_an_effect(outer):
     def second(fn):
         return jax.jit(SECOND_DERIVATIVES[outer](fn))
 
-    with pytest.warns(UserWarning, match="only the first derivative is scaled"):
-        found = second(loss_of(scaled(noisy), 1))(PARAMS)
-    assert_close(found, second(loss_of(model, 1))(PARAMS), 3e-3)
+    assert_close(second(loss_of(scaled(noisy)))(PARAMS), second(loss_of(model))(PARAMS), 3e-3)
     assert len(seen) == 1
-
-
-def test_an_effect_in_a_mapped_rule_counts_too():
-    noisy = jax.custom_jvp(lambda x: x)
-    noisy.defjvp(lambda xs, dxs: (*xs, io_callback(id, None, *xs) or dxs[0]))
-    second = SECOND_DERIVATIVES["forward over reverse"](loss_of(scaled(around(jax.vmap(noisy)))))
-    with pytest.warns(UserWarning, match="only the first derivative is scaled"):
-        jax.eval_shape(second, PARAMS)
 
 
 def test_each_lane_of_vmap_has_its_own_scale():
@@ -282,7 +314,7 @@ SIZES = TINY * jnp.array([1.0, 4.0, 0.0, 16.0])  # so that no two would choose o
     ],
 )
 @pytest.mark.sampled(5)
-def test_devices_and_lanes_that_are_joined_agree_on_the_scale(name, how, is_inside):
+def test_devices_and_lanes_that_are_joined(name, how, is_inside):
     mesh = make_mesh((4,), ("examples",), (jax.sharding.AxisType.Auto,))
 
     def mapped(fn):
@@ -337,40 +369,117 @@ def test_examples_that_are_mapped_along_an_explicit_axis(option, monkeypatch):
     monkeypatch.setattr(loss_pass, "LEAST_LOGITS", 1)
     with jax.set_mesh(make_mesh((4,), ("examples",))):
         x = jax.device_put(X.reshape(4, 16, 32), jax.P("examples"))
-        check(program, PARAMS, x, policy=SCALED + option)
+        check(program, PARAMS, x, policy=FP16 + option)
 
 
-@pytest.mark.parametrize("scale", [2.0**15, 2.0**24, 1.0])
-@pytest.mark.sampled(3)
-def test_beside_another_scaler(scale):
+def test_beside_another_scaler():
     loss, expected = loss_of(scaled(model)), jax.jit(jax.grad(loss_of(model)))(PARAMS)
-    state = mpjax.with_loss_scaling(optax.sgd(1.0), initial_scale=scale).init(PARAMS)
-    assert_close(jax.jit(mpjax.grad(loss, state))(PARAMS), expected)
-    assert_close(jax.jit(DynamicScale(scale=scale).value_and_grad(loss))(PARAMS)[-1], expected)
+    assert_close(jax.jit(DynamicScale().value_and_grad(loss))(PARAMS)[-1], expected)
 
 
-def test_a_higher_scale_of_the_wrapper_is_kept():
-    def faint(params, x):
-        return (x + 1e-7 * (jnp.tanh(x @ params[0]) @ params[1]) ** 3) @ params[2]
-
-    state = mpjax.with_loss_scaling(optax.sgd(1.0)).init(PARAMS)
-    with_option, without = (
-        jax.jit(mpjax.grad(loss_of(convert(faint), 0.25), state))(PARAMS)
-        for convert in (scaled, functools.partial(mpjax.autocast, policy="mixed_float16"))
-    )
-    assert_identical(with_option, without)
+def recurrent(params, x):
+    return lax.scan(lambda h, _: (jnp.tanh(h @ params[0]), None), x[:8], length=3)[0] @ params[2]
 
 
-def test_the_wrapper_can_still_back_off_from_an_overflow():
-    def growing(params, x):
-        h = jnp.tanh(x @ params[0]) @ params[1]
-        return (2.0**15 * (h - lax.stop_gradient(h)) + lax.stop_gradient(h)) @ params[2]
+def lowered(fn):
+    return jax.jit(fn).lower(PARAMS).as_text()
 
-    loss = loss_of(jax.jit(scaled(growing)), 2.0**-6)
-    assert not np.isfinite(jax.jit(jax.grad(loss))(PARAMS)[0]).all()
-    state = mpjax.with_loss_scaling(optax.sgd(1.0), initial_scale=1).init(PARAMS)
-    expected = jax.jit(jax.grad(loss_of(growing, 2.0**-6)))(PARAMS)
-    assert_close(jax.jit(mpjax.grad(loss, state))(PARAMS), expected)
+
+@pytest.mark.parametrize("fn", [model, recurrent])
+def test_under_mpjax_grad_one_scale_serves_all_matmuls(fn):
+    """The inner `jit` must not answer one `grad` with what it has cached for the other."""
+    loss, used = loss_of(jax.jit(scaled(fn)), 2.0**-16), slice(None, None, 2)
+    expected = jax.grad(loss_of(fn, 2.0**-16))(PARAMS)[used]
+    for gradient, has_own_scales in [(mpjax.grad(loss, STATE), False), (jax.grad(loss), True)] * 2:
+        assert ("bitcast_convert" in lowered(gradient)) == has_own_scales
+        assert_close(jax.jit(gradient)(PARAMS)[used], expected)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_mpjax_grad_does_not_scale_a_loss_without_float16(policy):
+    loss = loss_of(mpjax.autocast(model, policy), 2.0**115)  # which the scale would overflow
+    assert_identical(mpjax.grad(loss, STATE)(PARAMS), jax.grad(loss)(PARAMS))
+
+
+def test_a_plain_gradient_inside_the_loss_of_mpjax_grad():
+    def penalty(fn):
+        return lambda p: jnp.square(2.0**26 * jax.grad(loss_of(fn), 1)(p, X)).sum()
+
+    expected = jax.jit(jax.grad(penalty(model)))(PARAMS)
+    assert_close(jax.jit(mpjax.grad(penalty(scaled(model)), STATE))(PARAMS), expected, 4e-3)
+
+
+def in_half(params, x):
+    """A model with fp16 arithmetic of its own."""
+    first, second = (w.astype(jnp.float16) for w in params[:2])
+    hidden = jax.nn.gelu(jnp.tanh(x.astype(jnp.float16) @ first) @ second)
+    return hidden.astype(jnp.float32) @ params[2]
+
+
+def test_a_loss_that_branches_on_values_is_scaled_outside_jit():
+    runs = []
+
+    def loss(params):
+        runs.append(value := loss_of(scaled(in_half), 2.0**-20)(params))
+        return value if value > 0 else -value
+
+    expected = jax.grad(loss_of(model, 2.0**-20))(PARAMS)
+    assert_close(mpjax.grad(loss, STATE)(PARAMS), expected, 5e-3)
+    assert len(runs) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_models_own_float16_values_warn_only_when_nothing_scales_them():
+    loss = loss_of(scaled(in_half))
+    with pytest.warns(UserWarning, match="float16 values of its own.*mpjax.grad"):
+        jax.eval_shape(jax.grad(jax.jit(loss)), PARAMS)
+    jax.eval_shape(loss, PARAMS)
+    jax.eval_shape(mpjax.grad(loss, STATE), PARAMS)
+    jax.eval_shape(jax.grad(lambda w: loss((*PARAMS[:2], w))), PARAMS[2])
+    jax.eval_shape(jax.grad(loss_of(mpjax.autocast(in_half, OFF))), PARAMS)
+    jax.eval_shape(jax.grad(loss_of(scaled(model))), PARAMS, X.astype(jnp.float16))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [TINY, 2.0**30])
+def test_gradients_scaled_protects_them(size):
+    actual = jax.jit(jax.grad(loss_of(mpjax.autocast(in_half, SCALED), size)))(PARAMS)
+    assert_close(actual, jax.grad(loss_of(model, size))(PARAMS), 5e-3)
+
+
+def test_gradients_scaled_leaves_room_for_a_sum_in_float16():
+    """Each of the 65,536 rows adds the same to it."""
+    x = jnp.ones((2**16, 8), jnp.float16)
+    layer = mpjax.autocast(lambda w: x @ w.astype(jnp.float16), SCALED)
+    assert_close(jax.grad(lambda w: layer(w).mean())(dense(0, 8, 8)), jnp.full((8, 8), 1 / 8))
+
+
+@pytest.mark.parametrize("how", ["vmap", "shard_map"])
+def test_gradients_scaled_has_one_scale_for_joined_devices(how):
+    def gradient(fn):
+        def loss(params, x, size):
+            return cross_entropy(fn(params, x[0]), size[0])
+
+        specs = {"in_specs": (jax.P(), *[jax.P("examples")] * 2), "out_specs": jax.P()}
+        x = X.reshape(4, 16, 32)
+        if how == "vmap":
+            mapped = jax.vmap(loss, (None, 0, 0), axis_name="examples")
+            return jax.jit(jax.grad(lambda p: mapped(p, x[:, None], SIZES[:, None]).sum()))(PARAMS)
+        mesh = make_mesh((4,), ("examples",), (jax.sharding.AxisType.Auto,))
+        return jax.jit(jax.shard_map(jax.grad(loss), mesh=mesh, **specs))(PARAMS, x, SIZES)
+
+    def joined(params, x):
+        return centred(params, x.astype(jnp.float16) + 0 * params[0][0].astype(jnp.float16))
+
+    assert_close(gradient(mpjax.autocast(joined, SCALED)), gradient(joined), 5e-3)
+
+
+def test_gradients_scaled_warns_where_it_comes_too_late():
+    with pytest.warns(UserWarning, match="takes its loss itself"):
+        jax.eval_shape(jax.grad(mpjax.autocast(loss_of(in_half), SCALED)), PARAMS)
+    with pytest.warns(UserWarning, match="output=float32"):
+        half_result = mpjax.autocast(in_half, SCALED + ",output=float16")
+        jax.eval_shape(jax.grad(lambda p: half_result(p, X).astype(jnp.float32).sum()), PARAMS)
 
 
 def with_rule(pullback):
@@ -407,23 +516,50 @@ def around(rule):
     return lambda params, x: rule(x @ params[0]) @ params[1] @ params[2]
 
 
+NOT_LINEAR["hides in a callback"] = lambda _, g: jax.pure_callback(
+    np.tanh, jax.ShapeDtypeStruct(g.shape, g.dtype), g
+)
+
+
 @pytest.mark.parametrize("name", NOT_LINEAR)
-@pytest.mark.sampled(3)
-def test_a_rule_that_would_see_the_scale_declines_it(name):
-    fn = around(jax.checkpoint(with_rule(NOT_LINEAR[name])))
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.sampled(5)
+def test_a_rule_that_is_not_linear_sees_true_cotangents(name, is_inside):
+    rule = jax.checkpoint(with_rule(NOT_LINEAR[name]))
+
+    def loss(convert):
+        return loss_of(
+            convert(around(rule)) if is_inside else lambda *a: rule(convert(model)(*a)), 1.0
+        )
+
+    expected = jax.jit(jax.grad(loss(lambda fn: fn)))(PARAMS)
+    assert_close(jax.jit(mpjax.grad(loss(scaled), STATE))(PARAMS), expected, 4e-3)
+
+
+def test_a_rule_that_logs_or_reads_its_cotangent_sees_the_true_one():
+    seen = []
+    logs = with_rule(lambda _, g: jax.debug.callback(seen.append, g) or g)
+    reads = with_rule(lambda _, g: seen.append(np.asarray(g)) or g)
+    for rule in (logs, reads):
+        mpjax.grad(lambda p, rule=rule: rule(loss_of(scaled(model))(p)), STATE)(PARAMS)
+    assert seen == [1, 1]
+
+
+def test_such_a_rule_beside_the_models_own_float16_values_warns():
+    rule = with_rule(NOT_LINEAR["clips"])
     with pytest.warns(UserWarning, match=r"test_gradient_scaling.py:\d+ is not linear"):
-        check(lambda convert: jax.grad(loss_of(convert(fn), 1.0)), PARAMS, tolerance=4e-3)
+        jax.eval_shape(mpjax.grad(lambda p: rule(loss_of(scaled(in_half))(p)), STATE), PARAMS)
 
 
 @pytest.mark.slow
-def test_a_rule_that_a_fused_loss_has_absorbed_declines_it_too(monkeypatch):
-    def fn(params, x):
-        losses = -jax.nn.log_softmax(model(params, x))[:, 0]
-        return (with_rule(lambda _, g: jnp.tanh(g))(losses)[:, None] * x / 8) @ params[2]
+def test_a_rule_that_a_fused_loss_has_absorbed_counts_too(monkeypatch):
+    def loss(params):
+        logits = with_rule(lambda _, g: jnp.tanh(g))(model(params, X))
+        return -jax.nn.log_softmax(logits)[:, 0].sum()
 
     monkeypatch.setattr(loss_pass, "LEAST_LOGITS", 1)
-    with pytest.warns(UserWarning, match="is not linear"):
-        check(lambda c: jax.grad(loss_of(c(fn), 1.0)), PARAMS, policy=SCALED + ",loss=fused")
+    fused = mpjax.autocast(loss, FP16 + ",loss=fused")
+    assert_close(jax.jit(mpjax.grad(fused, STATE))(PARAMS), jax.grad(loss)(PARAMS))
 
 
 @pytest.mark.parametrize("name", LINEAR)
@@ -431,6 +567,8 @@ def test_a_rule_that_a_fused_loss_has_absorbed_declines_it_too(monkeypatch):
 def test_a_linear_rule_is_scaled(name):
     fn = around(with_rule(LINEAR[name]))
     check(lambda convert: jax.grad(loss_of(convert(fn))), PARAMS, tolerance=4e-3)
+    with_huge_loss = mpjax.grad(loss_of(scaled(fn), 2.0**10), STATE)
+    assert not np.isfinite(jax.jit(with_huge_loss)(PARAMS)[0]).all()
 
 
 @pytest.mark.parametrize(
@@ -447,7 +585,7 @@ def test_a_linear_rule_under_transformations(transform):
 
 
 @pytest.mark.slow
-def test_checkify_sees_into_a_call_with_a_rule_and_keeps_its_scale():
+def test_checkify_sees_into_a_call_and_keeps_its_gradient():
     fn = around(with_rule(LINEAR["reverses"]))
     checked = checkify.checkify(loss_of(scaled(fn)), checkify.nan_checks)
     gradient = jax.jit(jax.grad(lambda params: checked(params)[1]))(PARAMS)
@@ -456,11 +594,10 @@ def test_checkify_sees_into_a_call_with_a_rule_and_keeps_its_scale():
     assert "primitive: log" in jax.jit(logarithm)(PARAMS)[0].get()
 
 
-def test_a_rule_that_hides_the_loss_declines_it():
-    loss = jax.custom_jvp(lambda params: loss_of(model, 1.0)(params))
-    loss.defjvp(lambda xs, dxs: jax.jvp(loss_of(model, 1.0), xs, dxs))
-    with pytest.warns(UserWarning, match="both its last fp16 layer and its loss"):
-        jax.eval_shape(scaled(loss), PARAMS)
+def test_a_rule_that_holds_the_loss():
+    loss = jax.custom_jvp(lambda params: loss_of(model)(params))
+    loss.defjvp(lambda xs, dxs: jax.jvp(loss_of(model), xs, dxs))
+    check(lambda convert: jax.grad(convert(loss)), PARAMS)
 
 
 def test_a_rule_before_or_after_all_layers_sees_true_cotangents():
@@ -472,7 +609,7 @@ def test_a_rule_before_or_after_all_layers_sees_true_cotangents():
     check(lambda convert: jax.grad(loss_of(convert(fn))), PARAMS, tolerance=4e-3)
 
 
-def test_a_ref_among_the_layers_declines_it():
+def test_a_ref_among_the_layers():
     def through_a_ref(params, x):
         ref = jax.new_ref(jnp.zeros((64, 32)))
 
@@ -482,13 +619,12 @@ def test_a_ref_among_the_layers_declines_it():
         jax.jit(write)()
         return ref[...] @ params[1] @ params[2]
 
-    with pytest.warns(UserWarning, match="gradients=scaled cannot scale.*Ref"):
-        check(lambda convert: jax.grad(loss_of(convert(through_a_ref), 1.0)), PARAMS)
+    check(lambda convert: jax.grad(loss_of(convert(through_a_ref))), PARAMS)
 
 
-def test_a_gradient_inside_the_policy_is_reported():
-    with pytest.warns(UserWarning, match="taken inside a call with gradients=scaled"):
-        jax.eval_shape(scaled(jax.grad(loss_of(model))), PARAMS)
+@pytest.mark.parametrize("fn", [model, recurrent])
+def test_a_gradient_inside_the_policy(fn):
+    check(lambda convert: lambda p: convert(jax.grad(loss_of(fn)))(p)[::2], PARAMS)
 
 
 @pytest.mark.parametrize("preset", ["mixed_bfloat16", "mixed_float8", "float32"])

@@ -137,7 +137,7 @@ def test_a_rule_counts_as_a_reader(reasons):
 
 def narrows_a_carry(graph, edit):
     loop = named(graph, "scan")
-    boundaries.narrow(edit, loop, {len(loop.invars) - 1: BFLOAT16}, {0: BFLOAT16})
+    boundaries.narrow(edit.replace(loop), {len(loop.invars) - 1: BFLOAT16}, {0: BFLOAT16})
 
 
 def test_the_next_turn_counts_as_a_reader(reasons):

@@ -272,7 +272,7 @@ def fp8_there_and_back(variables, loss, state):
 )
 def test_fp8_state_is_not_unscaled_and_stands_still_in_a_bad_step(next_state):
     variables, state = DENSE.init(jax.random.key(0), X), scaled().init(())
-    expected = jax.grad(lambda v: 8 * DENSE.apply(v, X).sum())(variables)[FP8][OP]
+    expected = jax.grad(lambda v: DENSE.apply(v, X).sum())(variables)[FP8][OP]
     assert_identical(next_state(variables, jnp.sum, state), expected)
     assert_identical(next_state(variables, lambda y: 1e30 * y.sum(), state), variables[FP8][OP])
 
@@ -283,7 +283,7 @@ def test_a_variable_of_the_fp8_collections_type_under_any_name(is_graph):
     model = nnx.List([nnx.Dict(w=nnx.Param(jnp.ones(())), history=kind(jnp.full((), 3.0)))])
     argnums = nnx.DiffState(0, ...) if is_graph else 0
     with nnx.set_graph_mode(is_graph):
-        for factor, expected in ((1.0, 8), (jnp.inf, 3)):
+        for factor, expected in ((1.0, 1), (jnp.inf, 3)):
             grads = mpjax.grad(
                 lambda m, k: k * m[0]["w"] + m[0]["history"], scaled().init(()), argnums=argnums
             )(model, factor)

@@ -43,9 +43,7 @@ def loss_and_grads(state, x, y, reduce=lambda loss: loss):
 
 
 def updated(state, grads, stats):
-    state = state.apply_gradients(grads=grads)
-    stats = optax.tree.where(mpjax.scaling_metrics(state).grads_finite, stats, state.batch_stats)
-    return state.replace(batch_stats=stats)
+    return state.apply_gradients(grads=grads, batch_stats=stats)
 
 
 def train_step(state, x, y):

@@ -1,17 +1,22 @@
 """Equations that hold jaxprs, and how their operands and results meet those jaxprs' own."""
 
+import enum
 import functools
+import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from jax.extend.core import Jaxpr, JaxprEqn
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
-from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._compat.jax_internals import AnyJaxpr, Atom
 from mpjax._engine.jaxprs import equations, kinds
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
+
+Fact = TypeVar("Fact", bound=enum.Flag)
 
 
 class Body(NamedTuple):
@@ -100,6 +105,54 @@ def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         yield from steps(inner)
 
 
+def propagate(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[Fact],
+    constant: Fact,
+    step: Callable[[JaxprEqn, list[Fact]], list[Fact]],
+    control: Callable[[Fact], Fact] | None = None,
+) -> list[Fact]:
+    """Spreads flags forwards, through calls and loops, and returns those of the outputs.
+
+    Args:
+      jaxpr: to follow.
+      inputs: the flags of its inputs.
+      constant: those of a constant that is not zero.
+      step: from the flags of the operands of an equation that is no call, to those of its results.
+      control: from those of a branch's index or a loop's condition, to what its results gain.
+    """
+    body, none = jax_internals.body_of(jaxpr), type(constant)(0)
+    known = dict(zip(body.invars, inputs, strict=True))
+
+    def read(atom: Atom) -> Fact:
+        if isinstance(atom, Literal):
+            return constant if np.any(atom.val) else none
+        return known.get(atom, constant)
+
+    def of_call(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+        results, before = [none] * len(eqn.outvars), None
+        deciders = operands[:1] if eqn.primitive.name == "cond" else []
+        while before != operands:
+            before = list(operands)
+            for inner in bodies(eqn):
+                given = [operands[n] for n in inner.operands or ()]
+                found = propagate(inner.jaxpr, given, constant, step, control)
+                if inner.gives_results:
+                    results = [old | new for old, new in zip(results, found, strict=True)]
+                else:
+                    deciders += found
+            for operand, result in carries(eqn):
+                operands[operand] |= results[result]
+        gained = functools.reduce(operator.or_, map(control, deciders) if control else (), none)
+        return [result | gained for result in results]
+
+    for eqn in body.eqns:
+        is_open = kinds.is_a(eqn, Kind.CALL) and all(x.operands is not None for x in bodies(eqn))
+        found = (of_call if is_open else step)(eqn, list(map(read, eqn.invars)))
+        known.update(zip(eqn.outvars, found, strict=True))
+    return list(map(read, body.outvars))
+
+
 def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
     """An equation's own region, and those of the equations that it holds at any depth."""
     yield region
@@ -109,15 +162,6 @@ def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
 
 def holds_a_matmul(eqn: JaxprEqn) -> bool:
     return any(kinds.is_a(step, Kind.MATMUL) for step in steps(eqn))
-
-
-def may_hold_a_loss(eqn: JaxprEqn) -> bool:
-    """Whether it is a call without a rule, with a result that may be a mean over many tokens."""
-    return (
-        kinds.is_a(eqn, Kind.CALL)
-        and not any(name in eqn.params for name in jax_internals.DERIVATIVE_RULES)
-        and any(equations.is_inexact(x) and equations.is_vector(x) for x in eqn.outvars)
-    )
 
 
 def is_closed(eqn: JaxprEqn) -> bool:

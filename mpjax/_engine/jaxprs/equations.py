@@ -11,10 +11,12 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._compat.jax_internals import Atom
 from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import kinds
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.primitives.define import cast_p
 
 Readers: TypeAlias = dict[Atom, list[JaxprEqn | None]]
 
@@ -40,8 +42,8 @@ def size(atom: Atom) -> int:
 
 
 def dtype(atom: Atom) -> Any:
-    """`None` for a token or the like."""
-    return getattr(atom.aval, "dtype", None)
+    """The format of its numbers, which for `STORED_FLOAT16` is fp16. `None` for a token."""
+    return format_of(getattr(atom.aval, "dtype", None))
 
 
 def is_array(atom: Atom) -> bool:
@@ -85,6 +87,8 @@ def beside(
 
 
 def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
+    if STORED_FLOAT16 in (aval(source).dtype, aval(target).dtype):
+        return beside(eqn, cast_p, [source], target, dtype=aval(target).dtype)
     return beside(
         eqn,
         primitives.convert_element_type_p,
@@ -97,7 +101,8 @@ def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
 
 
 def is_conversion(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.convert_element_type_p and eqn.params["sharding"] is None
+    is_stock = eqn.primitive is primitives.convert_element_type_p
+    return eqn.primitive is cast_p or (is_stock and eqn.params["sharding"] is None)
 
 
 def is_widening(eqn: JaxprEqn) -> bool:

@@ -21,11 +21,7 @@ class Role(enum.Flag):
     COMBINED = enum.auto()  # arithmetic on several arrays, since the last layer
     STATISTIC = enum.auto()  # a reduction's result
     ROUNDED = enum.auto()  # a half matmul's result, and so its rounding error
-    CONVOLVED = enum.auto()  # and that matmul is a convolution
-    EMBEDDED = enum.auto()  # rows of an embedding table
-    BIASED = enum.auto()  # a per-channel offset: a second one is data, not a layer's bias
-    SCALED = enum.auto()  # a factor that may be small, such as a step size
-    EXACT = enum.auto()  # digits that rounding would lose: an input, or a sum of small steps
+    EMBEDDED = enum.auto()  # rows of a table that is known to be a parameter
     UNFIT = enum.auto()  # an input as it came, or a constant that fp16 cannot hold: a mask's fill
     WIDE = enum.auto()  # a result of an fp32 rule or island
     HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved
@@ -45,8 +41,6 @@ class Role(enum.Flag):
         return Role.DATA in self and Role.LAYERS in self
 
 
-INPUT = Role.DATA | Role.EXACT
-PARAMETER = Role.PARAMETERS | Role.EXACT
 HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}
 FROM_STATE = Role.HELD_IN_BFLOAT16 | Role.HELD_IN_FLOAT16
 
@@ -63,6 +57,11 @@ class Use(enum.Flag):
     # The state or output that it becomes, by moves alone.
     STORED_IN_BFLOAT16 = enum.auto()
     STORED_IN_FLOAT16 = enum.auto()
+    # What it becomes in a loop, by moves alone.
+    CARRY = enum.auto()
+    RUNNING_SUM = (
+        enum.auto()
+    )  # a carry that is handed on, so that its cotangent sums over the turns
     # What it reaches before any matmul.
     DECISION = enum.auto()  # a top_k, argmax or sort
     INDEX = enum.auto()  # a cast to an integer
@@ -71,8 +70,6 @@ class Use(enum.Flag):
     SOFTMAX = enum.auto()  # a softmax, after any steps on each element, such as a cap
     SCALED = enum.auto()  # a factor that is the same along its rows, and not close to 1
     UNSCALED = enum.auto()  # anything else, before such a factor
-    SHIFT = enum.auto()  # an offset, which may cancel its leading digits
-    FLOAT32_RESULT = enum.auto()  # an output, an fp32 matmul or an fp32 region, element by element
     # What it reaches in the end.
     MATMUL = enum.auto()
     LAYER = enum.auto()  # a matmul that does more than sum it with some weights
@@ -81,7 +78,7 @@ class Use(enum.Flag):
 READINGS = Use.AS_BFLOAT16 | Use.AS_FLOAT16 | Use.AS_FLOAT32
 STORED_IN = {BFLOAT16: Use.STORED_IN_BFLOAT16, FLOAT16: Use.STORED_IN_FLOAT16}
 STORES = Use.STORED_IN_BFLOAT16 | Use.STORED_IN_FLOAT16
-OUTPUT = Use.AS_FLOAT32 | Use.FLOAT32_RESULT | Use.UNSCALED
+OUTPUT = Use.AS_FLOAT32 | Use.UNSCALED
 
 
 Flags = TypeVar("Flags", Role, Use)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import STORED_FLOAT16
+from mpjax._dtypes import FLOAT16, DType
 from mpjax._engine.jaxprs import anchors, calls, flags, kinds, normal_form, roles, uses
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
@@ -82,6 +84,11 @@ class Graph(View):
         if eqn not in self._regions:
             self._regions[eqn] = self.place.region.of(eqn)
         return self._regions[eqn]
+
+    def storage(self, eqn: JaxprEqn, half: DType) -> DType:
+        """The dtype of a half value that a pass makes there."""
+        is_plain = self.place.is_eager or self.region(eqn).policy.unscaled_gradients
+        return half if half != FLOAT16 or is_plain else STORED_FLOAT16
 
     def is_minimal(self, eqn: JaxprEqn) -> bool:
         """Whether it is, or holds, an equation under `passes=minimal`."""

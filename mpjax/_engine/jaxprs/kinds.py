@@ -13,7 +13,6 @@ class Kind(enum.Flag):
     LAYOUT = enum.auto()  # only moves, copies or drops elements
     ELEMENTWISE = enum.auto()
     REDUCTION = enum.auto()
-    POOLING = enum.auto()
     DECISION = enum.auto()  # its result jumps when two elements change order
 
     LINEAR = enum.auto()  # its derivative needs no residuals
@@ -48,7 +47,7 @@ _TABLE = {
         one_minus_square or rem round sign square xor
     """,
     K.ELEMENTWISE | K.LINEAR: """
-        convert_element_type half_cotangent half_sum iota neg reduce_precision rescale scale
+        cast convert_element_type half_cotangent half_sum iota neg reduce_precision rescale scale
     """,
     K.ELEMENTWISE | K.LINEAR | K.SUM: "add add_any sub",
     K.ELEMENTWISE | K.PRODUCT: "div mul",
@@ -58,8 +57,7 @@ _TABLE = {
     K.ELEMENTWISE | K.COSTLY | K.PERIODIC: "cos cospi sin sinpi",
     K.REDUCTION: "reduce_max reduce_min",
     K.REDUCTION | K.LINEAR: "reduce_sum",
-    K.POOLING | K.PINNED: "reduce_window_sum",
-    K.POOLING | K.PINNED | K.SELECTION: "half_max_pool reduce_window_max",
+    K.PINNED: "reduce_window_max reduce_window_sum",
     K.DECISION: "approx_top_k argmax argmin sort top_k",
     K.CALL | K.PLAIN: "call closed_call eval_jaxpr jaxpr_call jit",
     K.CALL | K.REMAT: "remat2 RematTraced",
@@ -72,7 +70,6 @@ _TABLE = {
     # A composite's name promises a meaning, and a back end may put its own kernel in its place.
     K.OPAQUE: """
         call_exported call_hi_primitive composite custom_fusion custom_partitioning fusible
-        scaled_call
     """,
     K.SCALAR_BODY: """
         reduce reduce_window scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub

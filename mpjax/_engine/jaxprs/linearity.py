@@ -1,22 +1,18 @@
-"""Whether a derivative rule gives a scaled gradient for a scaled cotangent.
-
-Kernels and other closed calls are taken to be linear, as a true gradient is.
-"""
+"""Whether the custom rules of a backward pass give scaled gradients for scaled cotangents."""
 
 import enum
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
-import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.jaxprs import calls, equations, kinds
-from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
 
 
@@ -32,73 +28,70 @@ class _Terms(enum.Flag):
 _CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
 
 
-def pullback_of(eqn: JaxprEqn) -> AnyJaxpr:
-    """From the operands of a call with a rule, and the cotangents, to the gradients."""
-    first, count = eqn.params.get("num_consts", 0), len(eqn.invars)
-    moving = [n for n in range(first, count) if equations.is_inexact(eqn.invars[n])]
+class _Observed(Exception):
+    """A cotangent reaches an effect, such as a print."""
+
+
+def obstacle(tangents: Iterable[JaxprEqn], *, trusts_kernels: bool) -> str | None:
+    """Why a scale might change more than the size of the gradients of these equations.
+
+    With `trusts_kernels`, whatever cannot be looked into is taken to be linear, as a true gradient
+    is. That is a kernel, a callback or a hijax primitive.
+    """
+    for eqn in tangents:
+        if eqn.primitive.name == "custom_lin":
+            rule = f"the backward rule {eqn.params['bwd'].debug_info.func_src_info}"
+            try:
+                if not _is_linear(eqn, trusts_kernels):
+                    return f"{rule} is not linear in its cotangent"
+            except _Observed:
+                return f"{rule} has an effect that reads its cotangent"
+            except Exception as error:  # the rule is the model's own code, and may read values
+                return f"{rule} raises {type(error).__name__} when it is traced"
+        elif jax_internals.hijax_primitive(eqn) and not (trusts_kernels or any(calls.bodies(eqn))):
+            return f"the rule of {kinds.name_of(eqn)} is out of reach"
+    return None
+
+
+def _is_linear(eqn: JaxprEqn, trusts_kernels: bool) -> bool:
+    """For the tangent of a `custom_vjp`, whose first operands are its residuals."""
+    count = eqn.params["num_res"]
     moved = [n for n, x in enumerate(eqn.outvars) if equations.is_inexact(x)]
 
-    def gradients(*arrays: Array) -> list[Array]:
-        def call(given: dict[int, Array]) -> list[Array]:
-            operands = [given.get(n, x) for n, x in enumerate(arrays[:count])]
-            results = jax_internals.apply_equation(eqn, operands)
+    def gradients(*arrays: Array) -> Sequence[Array]:
+        def tangents(*given: Array) -> list[Array]:
+            results = jax_internals.apply_equation(eqn, [*arrays[:count], *given])
             return [results[n] for n in moved]
 
-        primals = {n: arrays[n] for n in moving}
-        if eqn.primitive.name == "custom_jvp_call":
-            jax.jvp(call, [primals], [primals])  # for its effects: `vjp` drops one that is mapped
-        _, pullback = jax.vjp(call, primals)
-        return jax.tree.leaves(pullback(list(arrays[count:])))
+        zeros = (ad.instantiate_zeros(ad.Zero(x.aval)) for x in eqn.invars[count:])
+        return jax.linear_transpose(tangents, *zeros)(list(arrays[count:]))
 
-    types = [x.aval for x in (*eqn.invars, *(eqn.outvars[n] for n in moved))]
+    types = [x.aval for x in (*eqn.invars[:count], *(eqn.outvars[n] for n in moved))]
     with jax_internals.as_when_traced(eqn):
-        return jax.make_jaxpr(gradients)(*types)
+        return all(of_results(jax.make_jaxpr(gradients)(*types), count, trusts_kernels))
 
 
-def is_linear(pullback: AnyJaxpr, primals: int) -> bool:
-    cotangents = len(jax_internals.body_of(pullback).invars) - primals
-    found = _of_jaxpr(pullback, [_Terms.CONSTANT] * primals + [_Terms.LINEAR] * cotangents)
-    return not any(_Terms.CONSTANT in terms for terms in found)
+def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) -> list[bool]:
+    """Whether each is linear in the inputs that follow the constant ones."""
 
-
-def _of_jaxpr(jaxpr: AnyJaxpr, inputs: Sequence[_Terms]) -> list[_Terms]:
-    body = jax_internals.body_of(jaxpr)
-    known: dict[Var, _Terms] = dict(zip(body.invars, inputs, strict=True))
-
-    def read(atom: Atom) -> _Terms:
-        if isinstance(atom, Literal):
-            return _Terms.CONSTANT if np.any(atom.val) else _Terms.ZERO
-        return known.get(atom, _Terms.CONSTANT)
-
-    for eqn in body.eqns:
-        operands = list(map(read, eqn.invars))
+    def step(eqn: JaxprEqn, operands: list[_Terms]) -> list[_Terms]:
+        reads = any(_Terms.LINEAR in terms for terms in operands)
+        if reads and jax_internals.has_side_effects(eqn) and not trusts_kernels:
+            raise _Observed
         if eqn.primitive.name == "optimization_barrier":
-            found = operands
-        elif kinds.is_a(eqn, Kind.CALL) and all(x.operands for x in calls.bodies(eqn)):
-            found = _of_call(eqn, operands)
-        else:
-            found = [_of_step(eqn, operands)] * len(eqn.outvars)
-        known.update(zip(eqn.outvars, found, strict=True))
-    return list(map(read, body.outvars))
+            return operands
+        return [_of_step(eqn, operands, trusts_kernels)] * len(eqn.outvars)
+
+    def control(terms: _Terms) -> _Terms:
+        return _Terms.OTHER if _Terms.LINEAR in terms else _Terms.ZERO
+
+    count = len(jax_internals.body_of(jaxpr).invars)
+    inputs = [_Terms.CONSTANT if n < constants else _Terms.LINEAR for n in range(count)]
+    found = calls.propagate(jaxpr, inputs, _Terms.CONSTANT, step, control)
+    return [_Terms.CONSTANT not in terms for terms in found]
 
 
-def _of_call(eqn: JaxprEqn, operands: list[_Terms]) -> list[_Terms]:
-    results, before = [_Terms.ZERO] * len(eqn.outvars), None
-    while before != operands:
-        before = list(operands)
-        for body in calls.bodies(eqn):
-            found = _of_jaxpr(body.jaxpr, [operands[n] for n in body.operands or ()])
-            if body.gives_results:
-                results = [old | new for old, new in zip(results, found, strict=True)]
-            elif any(_Terms.LINEAR in terms for terms in found):  # it decides when a loop ends
-                return [_Terms.OTHER] * len(results)
-        for operand, result in calls.carries(eqn):
-            operands[operand] |= results[result]
-    is_chosen = eqn.primitive.name == "cond" and _Terms.LINEAR in operands[0]
-    return [_Terms.OTHER] * len(results) if is_chosen else results
-
-
-def _of_step(eqn: JaxprEqn, operands: list[_Terms]) -> _Terms:
+def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Terms:
     name = eqn.primitive.name
     values = [x for x, atom in zip(operands, eqn.invars, strict=True) if equations.is_inexact(atom)]
     moves = [_Terms.LINEAR in terms for terms in operands]
@@ -113,11 +106,11 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms]) -> _Terms:
             return _Terms.ZERO
     elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name == "scatter-add"):
         return functools.reduce(operator.or_, values)
-    elif any(moves) and not _may_be_linear(eqn):
+    elif any(moves) and not _may_be_linear(eqn, trusts_kernels):
         return _Terms.OTHER
     return _Terms.LINEAR if any(moves) else _Terms.CONSTANT
 
 
-def _may_be_linear(eqn: JaxprEqn) -> bool:
+def _may_be_linear(eqn: JaxprEqn, trusts_kernels: bool) -> bool:
     is_closed = kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or eqn.primitive.name in _CLOSED_CALLS
-    return is_closed or jax_internals.has_transpose(eqn)
+    return trusts_kernels if is_closed else jax_internals.has_transpose(eqn)

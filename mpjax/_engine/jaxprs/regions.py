@@ -23,7 +23,7 @@ from jax.typing import DTypeLike
 from mpjax import _policy, _rules
 from mpjax._compat import jax_internals
 from mpjax._context import TraceContext
-from mpjax._dtypes import HALF, DType, PyTree, cast, is_float
+from mpjax._dtypes import FLOAT16, HALF, DType, PyTree, cast, is_float
 from mpjax._rules import Path, Rules, RuleSet
 
 MINIMAL = "its policy has passes=minimal"  # as a reason to decline
@@ -56,7 +56,7 @@ class Region(NamedTuple):
     why_not_quantized: str | None = None  # whatever its layers are like
     is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
     in_fused_loss: bool = False  # a function around it has `loss=fused`, whatever its own policy
-    scales_gradients: bool = False  # its policy or one around it has `gradients=scaled`
+    holds_derivatives: bool = False  # its values may be tangents or cotangents, of any size
 
     @property
     def fuses_loss(self) -> bool:
@@ -71,6 +71,12 @@ class Region(NamedTuple):
         return self.compute in HALF
 
     @property
+    def scales_operands(self) -> bool:
+        """Whether its matmuls scale both operands to fit fp16, and give fp32 results."""
+        is_scaled = self.compute == FLOAT16 and not self.policy.unscaled_gradients
+        return is_scaled and self.holds_derivatives
+
+    @property
     def wants_float32(self) -> bool:
         """True under an fp32 rule or island, which no storage may override. Not for BatchNorm."""
         return not self.is_half and self.origin is not Origin.BATCHNORM
@@ -78,7 +84,9 @@ class Region(NamedTuple):
     def of(self, eqn: JaxprEqn) -> "Region":
         """The region of an equation whose jaxpr lies in this one."""
         scopes = tuple(name for name in jax_internals.scope_names(eqn) if name.startswith(_PREFIX))
-        return _inside(self, scopes) if scopes else self
+        region = _inside(self, scopes) if scopes else self
+        is_derivative = jax_internals.is_in_a_backward_pass(eqn)
+        return region._replace(holds_derivatives=True) if is_derivative else region
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,7 +110,6 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
         is_minimal=options.minimal_passes
         or (outer.is_minimal and policy.compute_dtype not in HALF),
         in_fused_loss=outer.in_fused_loss or fuses_loss,
-        scales_gradients=outer.scales_gradients or options.scaled_gradients,
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

@@ -1,7 +1,6 @@
 """Where each value comes from: a walk from the inputs forwards, through calls and loops.
 
-A layer's result is `ROUNDED`. It becomes `EXACT` when the model mixes fp32 data into it, or adds a
-step that may be small. Only what the program computes counts, and never where it was written.
+Only what the program computes counts, and never where it was written.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from jax.extend.core import JaxprEqn, Literal
 
-from mpjax._engine.jaxprs import calls, equations, flags, kinds, matmuls, treatments
+from mpjax._engine.jaxprs import calls, equations, flags, kinds, treatments
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.flow import Flow, Node
@@ -26,16 +25,16 @@ if TYPE_CHECKING:
 _LARGEST_FLOAT16 = 65504
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
 _CONTENTS = ~(flags.FROM_STATE | Role.COMBINED)
-_NORMALISED_AWAY = Role.BIASED | Role.SCALED | Role.EXACT | Role.UNFIT | Role.WIDE
+_NORMALISED_AWAY = Role.UNFIT | Role.WIDE
 
 
 def lookup(graph: Graph, atom: Atom) -> Role:
     if isinstance(atom, Literal):
         if equations.shape(atom):
-            return flags.INPUT
+            return Role.DATA
         is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
         return Role.UNFIT if is_huge else Role.CONSTANT
-    return flags.PARAMETER if atom in graph.parameters else graph.roles.get(atom, flags.INPUT)
+    return Role.PARAMETERS if atom in graph.parameters else graph.roles.get(atom, Role.DATA)
 
 
 def infer(graph: Graph) -> None:
@@ -95,16 +94,14 @@ def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
-    role = flags.union(map(graph.role, eqn.invars), flags.INPUT).ancestry | Role.EXACT
+    role = flags.union(map(graph.role, eqn.invars), Role.DATA).ancestry
     return [((graph, var), role) for var in eqn.outvars]
 
 
 def _of_matmul(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
     if treatment.half is None:
-        return Role.EXACT | (Role.WIDE if graph.region(eqn).wants_float32 else Role.CONSTANT)
-    if treatment.has_float32_result:
-        return Role.EXACT
-    return Role.ROUNDED | (Role.CONVOLVED if matmuls.is_convolution(eqn) else Role.CONSTANT)
+        return Role.WIDE if graph.region(eqn).wants_float32 else Role.CONSTANT
+    return Role.CONSTANT if treatment.has_float32_result else Role.ROUNDED
 
 
 def _of_terms(eqn: JaxprEqn, roles: list[Role]) -> Role:
@@ -136,74 +133,19 @@ def _contents(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     ]
     held = flags.union(floats, Role.CONSTANT)
     if eqn.primitive.name == "gather" and not held & _ACTIVE:
-        is_table = held.is_parameter or not region.knows_parameters
-        return held | Role.LAYERS | (Role.EMBEDDED if is_table and region.is_half else held)
+        # Any other array may hold data, such as angles or coordinates.
+        is_table = held.is_parameter and region.is_half
+        return held | Role.LAYERS | (Role.EMBEDDED if is_table else held)
     if Kind.LAYOUT in kind:
         joins_input = held & _ACTIVE and any(Role.DATA in r and not r & _ACTIVE for r in floats)
         return held | Role.UNFIT if joins_input else held
     if Kind.REDUCTION in kind:
         return Role.STATISTIC
     if region.wants_float32:
-        return Role.EXACT | Role.WIDE
+        return Role.WIDE
     if not held & _ACTIVE:
-        if Kind.PRODUCT in kind and _scales_a_statistic(roles):
-            return held | Role.SCALED
-        return held if floats else Role.EXACT if any(roles) else Role.CONSTANT
-    held &= ~Role.STATISTIC
-    if region.origin is Origin.BATCHNORM:
-        return held & ~_NORMALISED_AWAY | Role.BIASED
-    if Kind.SUM in kind:
-        return _of_sum(graph, eqn, roles)
-    if Kind.PRODUCT in kind:
-        return _of_product(graph, eqn, roles)
-    return held if kind & (Kind.ELEMENTWISE | Kind.POOLING) else held | Role.EXACT
-
-
-def _of_sum(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
-    side = 0 if roles[0] & _ACTIVE else 1
-    main, other, term = roles[side], roles[1 - side], graph.source(eqn.invars[1 - side])
-    if other & _ACTIVE:
-        # In `state + dt * f(state)`, half precision could drop the steps.
-        has_steps = Role.SCALED in main | other
-        return (main | other) & ~Role.SCALED | (Role.EXACT if has_steps else Role.CONSTANT)
-    if Role.STATISTIC in other:
-        return main
-    main |= other & (Role.WIDE | Role.UNFIT)
-    may_be_bias = other.is_parameter or not graph.region(eqn).knows_parameters
-    is_vector = equations.is_vector(term) and 1 < equations.size(term) < equations.size(
-        eqn.outvars[0]
-    )
-    is_bias = may_be_bias and is_vector and Role.BIASED not in main
-    return main | (Role.BIASED if is_bias else Role.EXACT)
-
-
-def _of_product(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
-    side = 0 if roles[0] & _ACTIVE else 1
-    main, other = roles[side], roles[1 - side]
-    if other & _ACTIVE:
-        # The product is as coarse as its coarser factor. A gate may be nearly shut, but a value
-        # that gates itself, as in SiLU, is no smaller than after any other activation function.
-        gated = (main | other) & ~Role.EXACT | main & other & Role.EXACT
-        is_self_gated = _argument(graph, eqn.invars[0]) is _argument(graph, eqn.invars[1])
-        return gated if is_self_gated else gated | Role.SCALED
-    if Role.STATISTIC in other:
-        return main & ~_NORMALISED_AWAY | other & Role.SCALED
-    if graph.is_near_one(eqn.invars[1 - side]):
-        return main
-    return main | Role.SCALED | other & Role.UNFIT
-
-
-def _scales_a_statistic(roles: list[Role]) -> bool:
-    """Whether it joins a norm's factor with an array, such as a learned scale or a step size."""
-    others = [role for role in roles if Role.STATISTIC not in role]
-    return len(others) == 1 and bool(others[0].ancestry)
-
-
-def _argument(graph: Graph, atom: Atom, depth: int = 8) -> Atom:
-    """The earliest value from which a few elementwise steps and constants alone make this one."""
-    eqn = graph.producer(atom)
-    if eqn is None or not depth or not kinds.is_a(eqn, Kind.ELEMENTWISE):
-        return atom
-    varying = {x for x in equations.variables(eqn.invars) if graph.constant(x) is None}
-    found = {_argument(graph, x, depth - 1) for x in varying}
-    return found.pop() if len(found) == 1 else atom
+        return held
+    is_norm = Kind.PRODUCT in kind and any(Role.STATISTIC in r and not r & _ACTIVE for r in roles)
+    if is_norm or region.origin is Origin.BATCHNORM:
+        held &= ~_NORMALISED_AWAY
+    return held & ~Role.STATISTIC

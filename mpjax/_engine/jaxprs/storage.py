@@ -1,8 +1,7 @@
-"""Whether an activation may be stored in half for all its readers."""
+"""Which activations `activations=half` stores in half for all their readers."""
 
 from jax.extend.core import Var
 
-from mpjax._dtypes import BFLOAT16
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
@@ -20,27 +19,20 @@ def is_activation(atom: Atom, role: Role) -> bool:
     )
 
 
-def obstacle(
-    role: Role, use: Use, region: Region, *, is_rounded_anyway: bool = False
-) -> str | None:
-    """Why an activation must stay fp32. `is_rounded_anyway` if its half copy is sure to fit."""
+def obstacle(role: Role, use: Use, region: Region) -> str | None:
+    """Why an activation must stay fp32."""
     if region.is_minimal:
         return MINIMAL
     if not region.is_half or Role.WIDE in role or Use.BY_FLOAT32_REGION in use:
         return "an fp32 rule or island makes or reads it"
+    if not region.policy.half_activations:
+        return "its policy does not have activations=half"
     if Use.MATMUL not in use:
         return "it reaches no matmul"
     if Role.UNFIT in role or Use.LOGITS in use:
         return "it may hold a mask, or an input as it came"
-    if region.policy.half_activations:
-        return None
-    if Role.EXACT in role:
-        return "it holds fp32 data, or a sum of small steps"
-    if use & (Use.FLOAT32_RESULT | Use.SHIFT | Use.DECISION | Use.INDEX):
-        return "more than half matmuls read it"
-    if is_rounded_anyway:
-        return None
-    if region.compute != BFLOAT16:
-        return "it might overflow fp16"
-    # A transformer's stream is small beside its other activations, and buys accuracy.
-    return None if Role.CONVOLVED in role else "it does not come from a convolution"
+    if Use.RUNNING_SUM in use:
+        return "a loop hands it on, so its cotangent is a sum over the turns"
+    if use & (Use.PHASE | Use.INDEX):
+        return "it is an angle, or becomes an index"
+    return None

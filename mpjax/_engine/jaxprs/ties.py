@@ -11,7 +11,6 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.view import View
 
 _EXTREMES = frozenset({"reduce_max", "reduce_min"})
-_MAX_POOLS = frozenset({"half_max_pool", "reduce_window_max"})
 _COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne", "sign"})
 
 
@@ -34,7 +33,7 @@ def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
     extremes, found = set[Var](), set()
     for eqn in view.eqns:
         name, operands = eqn.primitive.name, list(equations.variables(eqn.invars))
-        if name in _EXTREMES or name in _MAX_POOLS or kinds.is_a(eqn, Kind.DECISION):
+        if name in _EXTREMES or name == "reduce_window_max" or kinds.is_a(eqn, Kind.DECISION):
             extremes.update(filter(equations.is_inexact, eqn.outvars))
         elif not extremes.isdisjoint(operands):
             if name in _COMPARISONS or (name in ("clamp", "max", "min") and len(operands) > 1):

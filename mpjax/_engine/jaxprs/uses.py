@@ -23,7 +23,6 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Use
 from mpjax._engine.jaxprs.flow import Flow, Node
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.jaxprs.regions import Origin
 
 if TYPE_CHECKING:
     from mpjax._engine.jaxprs.graph import Graph
@@ -94,17 +93,25 @@ def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
             if n in carries:  # the next turn reads what this one gives
-                flow.link((inner, var), (giving[0], giving[0].outvars[carries[n]]))
+                output = giving[0], giving[0].outvars[carries[n]]
+                flow.step([(inner, var)], functools.partial(_carried, inner, var, output))
     for body, inner in nested:
         for place, var in enumerate(inner.invars):
             for atom in eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]:
                 flow.link((inner, var), (graph, atom))
     for n, result in carries.items():
         flow.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
-    # A rule may read any operand, and is traced only later.
-    if anchors.has_own_rule(eqn) or any(body.operands is None for body, _ in nested):
-        for atom in eqn.invars:
-            flow.seed((graph, atom), Use.AS_FLOAT32 | Use.FLOAT32_RESULT)
+    # A rule may read any operand, and is traced only later. A branch reads its index itself.
+    passed = {n for body, _ in nested for n in body.operands or ()}
+    for n, atom in enumerate(eqn.invars):
+        if n not in passed or anchors.has_own_rule(eqn):
+            flow.seed((graph, atom), Use.AS_FLOAT32)
+
+
+def _carried(body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
+    use = body.use(var)
+    is_handed_on = Use.CARRY in use and not use & flags.STORES  # half state is the model's own
+    return [(output, use | Use.CARRY | (Use.RUNNING_SUM | Use.AS_FLOAT32 if is_handed_on else use))]
 
 
 def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -130,12 +137,13 @@ def _of_operands(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
     kind, region = kinds.of(eqn), graph.region(eqn)
     if Kind.LAYOUT in kind:
         return result
-    own = Use.BY_FLOAT32_REGION | Use.FLOAT32_RESULT if region.wants_float32 else Use.NONE
+    own = Use.BY_FLOAT32_REGION if region.wants_float32 else Use.NONE
     if Kind.MATMUL in kind:
         # Roles may yet keep a short contraction in fp32.
         is_short = matmuls.contraction_length(eqn) <= treatments.FEW_TERMS
         if treatments.obstacle(eqn, region, result) is None:
-            reading = Use.AS_FLOAT32 if is_short else READ_AS[region.compute]
+            is_exact = is_short or region.scales_operands
+            reading = Use.AS_FLOAT32 if is_exact else READ_AS[region.compute]
             return Use.MATMUL | Use.UNSCALED | reading
         return Use.MATMUL | result & Use.PHASE | flags.OUTPUT | own
     if not kind or kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE):
@@ -150,13 +158,15 @@ def _of_operands(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
 
 def _passed_on(graph: Graph, eqn: JaxprEqn) -> Use:
-    kind, passed = kinds.of(eqn), Use.MATMUL | Use.DECISION | Use.FLOAT32_RESULT
+    kind, passed = kinds.of(eqn), Use.MATMUL | Use.DECISION
     if Kind.BOUNDED in kind or equations.dtype(eqn.outvars[0]) == jnp.bool_:
         return passed
     if Kind.COSTLY in kind:
         return passed | Use.PHASE
+    if eqn.primitive.name == "relu":
+        passed |= Use.CARRY
     if Kind.PRODUCT not in kind:
-        return passed | Use.PHASE | Use.INDEX | Use.LOGITS | Use.SHIFT
+        return passed | Use.PHASE | Use.INDEX | Use.LOGITS
     # A computed factor is a norm's, a gate or a quantiser's, behind which lie ordinary layers.
     is_fixed = any(_is_fixed(graph, x) or equations.size(graph.source(x)) == 1 for x in eqn.invars)
     return passed | Use.PHASE | (Use.INDEX | Use.LOGITS if is_fixed else Use.NONE)
@@ -186,10 +196,6 @@ def _begun(graph: Graph, eqn: JaxprEqn) -> Use:
         return Use.DECISION
     if name == "exp" and _is_made_by(graph, eqn.invars[0], "sub"):
         return Use.LOGITS
-    if kinds.is_a(eqn, Kind.SUM) and graph.region(eqn).origin is not Origin.BATCHNORM:
-        value, offset = eqn.invars
-        is_small = equations.size(graph.source(offset)) < equations.size(value)
-        return Use.SHIFT if is_small and _is_fixed(graph, offset) else Use.NONE
     return Use.NONE
 
 

@@ -40,6 +40,15 @@ class View:
         """`None` stands for the caller of the jaxpr."""
         return [] if isinstance(atom, Literal) else self._readers.get(atom, [])
 
+    def ancestors(self, atoms: Sequence[Atom]) -> list[JaxprEqn]:
+        """The equations that these values are computed by, in order."""
+        found, todo = set(), list(atoms)
+        while todo:
+            if (eqn := self.producer(todo.pop())) is not None and eqn not in found:
+                found.add(eqn)
+                todo += eqn.invars
+        return [eqn for eqn in self.eqns if eqn in found]
+
     def source(self, atom: Atom) -> Atom:
         """The value that `atom` is a broadcast, reshape or transpose of."""
         passed = []

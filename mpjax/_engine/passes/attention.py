@@ -19,6 +19,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._dtypes import FLOAT32
 from mpjax._engine import devices
 from mpjax._engine.editor import Editor
@@ -67,7 +68,8 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     # A factor for each row joins the query before that is rounded.
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
-    avals = [equations.retyped(x.atom, attention.half).aval for x in halves]
+    half = graph.storage(found.scores, attention.half)
+    avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):
         raise Declined("it is under a shard_map that leaves some axes to the compiler")
@@ -92,7 +94,7 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     new.add(*found.softmax.body)
     factors = (*attention.prescales, 1.0)[-len(halves) :]
     inputs = [
-        new.copy(x if n == 1 else new.emit(scale_p, [x], new.like(x), factor=n), attention.half)
+        new.copy(x if n == 1 else new.emit(scale_p, [x], new.like(x), factor=n), half)
         for (x, *_), n in zip(halves, factors, strict=True)
     ]
     first = len(new.eqns)
@@ -176,24 +178,31 @@ def _attend(
     for operand, divides in masks.factors:
         factor = to(for_each_query(beside_scores(operand)), FLOAT32)
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
-    query = to(query, attention.half)
+    query = to(query, key.dtype)
     rows = kernel_masks.evaluate(attention, masks, beside_scores, query.ndim, key.shape[-3])
+    if (bias := rows.mask.dense) is not None and rows.mask.has_bias:
+        rows = rows._replace(mask=rows.mask._replace(dense=to(bias, key.dtype)))
     scale = attention.scale * masks.scale / math.prod(attention.prescales)
     device = devices.of(jax.typeof(query))
     kernel = Attention(scale, masks.window, rows.when_empty, device)
     if rows.replaced is not None:
-        query = jnp.where(for_each_query(rows.replaced), 0, query)
+        query = _replaced(for_each_query(rows.replaced), 0, query)
     if rows.hidden is not None:
-        key = jnp.where(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
+        key = _replaced(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
     inputs = kernel, query, key, value, rows.mask
-    if reason := kernels.obstacle(device, *inputs):
+    halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs[1:])
+    if reason := kernels.obstacle(device, kernel, *halves):
         raise Declined(reason)
     result = rules.bind(*inputs)
     for is_empty, number in rows.overrides:
-        result = jnp.where(for_each_query(is_empty), number, result)
-    elsewhere = kernels.obstacles_elsewhere(*inputs) if device.platform == "cpu" else {}
+        result = _replaced(for_each_query(is_empty), number, result)
+    elsewhere = kernels.obstacles_elsewhere(kernel, *halves) if device.platform == "cpu" else {}
     details = [_form(kernel, rows.mask), *(name for name, why in elsewhere.items() if not why)]
     return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
+
+
+def _replaced(where: Array, number: float, value: Array) -> Array:
+    return to(jnp.where(where, number, to(value, tangent_dtype(value.dtype))), value.dtype)
 
 
 def _form(kernel: Attention, mask: KernelMask) -> str:

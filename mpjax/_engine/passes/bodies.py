@@ -20,6 +20,7 @@ from mpjax._engine.jaxprs import calls, flags, kinds, quantized_layers, tracing
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.passes import loop_weights
 from mpjax._engine.walk import Walk
 from mpjax._trees import map_leaves
 
@@ -41,7 +42,8 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     def rewrite(body: Body) -> AnyJaxpr:
         done = edit.walk(body.jaxpr, graph.place_inside(eqn, body))
         edit.notes += done.notes
-        return done.jaxpr
+        is_loop = eqn.primitive.name == "scan" and done.jaxpr is not body.jaxpr
+        return loop_weights.with_shared_operands(eqn, done.jaxpr) if is_loop else done.jaxpr
 
     rules = {
         name: jax_internals.wrap_rule(eqn.params[name], _around(graph, edit.walk, eqn, name))
@@ -56,6 +58,8 @@ def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[...,
     region, result_uses = graph.region(eqn), flags.union(map(graph.use, eqn.outvars), flags.OUTPUT)
     if name in jax_internals.BACKWARD_RULES:
         region, result_uses = region._replace(backward=True), flags.OUTPUT
+    if name in jax_internals.LINEAR_RULES:
+        region = region._replace(holds_derivatives=True)
     # A rule's operands may be tangents, in which a matmul must stay linear.
     region = region._replace(why_not_quantized=quantized_layers.OWN_RULE)
     place = Place(region, uses=result_uses, in_derivative_rule=True)

@@ -4,7 +4,8 @@
     out = scan[body] h   ->   o16 = scan[convert; body; convert] h16
                               out = convert o16
 
-Autodiff saves a checkpoint's inputs, and a loop's carry once for each turn.
+Autodiff saves a checkpoint's inputs, and a loop's carry once for each turn. By default this is for
+values that every reader rounds anyway, and under `activations=half` for streams too.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import DType
-from mpjax._engine.editor import Editor
+from mpjax._engine.editor import Editor, Replacement
 from mpjax._engine.jaxprs import calls, equations, kinds, storage, uses
 from mpjax._engine.jaxprs.calls import Body
-from mpjax._engine.jaxprs.flags import Use
+from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph, Port
 from mpjax._engine.jaxprs.kinds import Kind
 
@@ -29,7 +30,7 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         operands, results = choose(graph, eqn, edit.note)
         if operands or results:
-            narrow(edit, eqn, operands, results)
+            narrow(edit.replace(eqn), operands, results, Replacement.operand)
 
 
 def choose(
@@ -40,19 +41,16 @@ def choose(
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
     region = graph.region(eqn)
-    is_last = not any(Use.MATMUL in graph.use(var) for var in eqn.outvars)
-    if region.scales_gradients and is_last and calls.may_hold_a_loss(eqn):
-        return {}, {}  # it scales its own cotangents, and those that leave it may be tiny
 
     def half_for(port: Port) -> DType | None:
         atom, role, use, _ = port
         if not storage.is_activation(atom, role):
             return None
         if half := uses.half_that_all_read(use):
-            return half
+            return graph.storage(eqn, half)
         if reason := storage.obstacle(role, use, region):
             decline(eqn, reason)
-        return None if reason else region.compute
+        return None if reason else graph.storage(eqn, region.compute)
 
     inputs, outputs = graph.ports(eqn)
     results = {n: half for n, port in enumerate(outputs) if (half := half_for(port))}
@@ -71,11 +69,14 @@ def constants(eqn: JaxprEqn) -> int:
 
 
 def narrow(
-    edit: Editor, eqn: JaxprEqn, operands: Halves, results: Halves, details: tuple[str, ...] = ()
+    new: Replacement,
+    operands: Halves,
+    results: Halves,
+    copy: Callable[[Replacement, Atom, DType], Atom] = Replacement.copy,
 ) -> None:
     """Makes these operands and results of a call half, and casts them on both sides."""
-    new = edit.replace(eqn, details=details)
-    inputs = [new.copy(x, operands[n]) if n in operands else x for n, x in enumerate(eqn.invars)]
+    eqn = new.original
+    inputs = [copy(new, x, operands[n]) if n in operands else x for n, x in enumerate(eqn.invars)]
     outputs = [new.like(x, results[n]) if n in results else x for n, x in enumerate(eqn.outvars)]
     narrowed = calls.map_bodies(eqn, lambda body: _with_casts(eqn, body, operands, results))
     new.add(narrowed.replace(invars=inputs, outvars=outputs))

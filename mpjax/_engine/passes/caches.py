@@ -29,7 +29,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in ("cond", "jit", "scan", "while"):
             operands, results = _at_boundary(graph, eqn)
             if operands or results:
-                boundaries.narrow(edit, eqn, operands, results)
+                boundaries.narrow(edit.replace(eqn), operands, results)
         elif equations.is_conversion(eqn):
             _cancel(graph, edit, eqn)
         elif kinds.moves(eqn) and eqn.outvars:
@@ -73,7 +73,7 @@ def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
 
 def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
     widened = {
-        index: equations.dtype(made.invars[0])
+        index: equations.aval(made.invars[0]).dtype
         for index, atom in enumerate(eqn.invars)
         if (made := graph.producer(atom)) and equations.is_widening(made)
     }

@@ -4,7 +4,9 @@
     h = gelu z        ->    h = gelu z
 
 Both the bias's sum and the matmul's transpose read that cotangent, so XLA would store it in fp32.
-If the bias ends a norm, that becomes one `normalise`, which sums the cotangent as it is made.
+By default the pass asks that only matmuls read the function's result. The cotangent is then theirs,
+which is rounded, times the function's derivative. If the bias ends a norm, that becomes one
+`normalise`, which sums the cotangent as it is made.
 """
 
 from jax import lax
@@ -12,9 +14,9 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, kinds, patterns, storage
+from mpjax._engine.jaxprs import equations, kinds, patterns, storage, uses
 from mpjax._engine.jaxprs.equations import Atom
-from mpjax._engine.jaxprs.flags import Role
+from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.patterns import Op
@@ -36,17 +38,23 @@ def run(graph: Graph, edit: Editor) -> None:
         costly = [step for step in steps if kinds.is_a(step, Kind.COSTLY)]
         if not costly:
             continue
+        region = graph.region(costly[0])
         follows_matmul = graph.treatment(graph.producer(eqn.invars[0])) is not None
         if not all(graph.region(step).is_half for step in steps):
             edit.note(eqn, "an fp32 rule or island reads it")
         elif not (follows_matmul or all(kinds.is_a(step, Kind.BOUNDED) for step in costly)):
             edit.note(eqn, "the function's derivative is not bounded")
+        elif not (region.policy.half_activations or _feeds_only_matmuls(graph, out, steps)):
+            edit.note(eqn, "its cotangent has not been rounded before")
         else:
             absorbed, norm = _norm(graph, out)
-            new, half = edit.replace(eqn, absorbs=absorbed), graph.region(costly[0]).compute
+            new, half = (
+                edit.replace(eqn, absorbs=absorbed),
+                graph.storage(costly[0], region.compute),
+            )
             made = equations.beside(eqn, normalise_p, norm) if norm else eqn
             new.add(made.replace(outvars=[biased := new.like(out)]))
-            new.emit(half_cotangent_p, [biased], out, half=half)
+            new.emit(half_cotangent_p, [biased], out, half=half, is_cotangent=False)
 
 
 def _norm(graph: Graph, out: Atom) -> tuple[list[JaxprEqn], list[Atom]]:
@@ -83,18 +91,33 @@ def _ends_a_layer(graph: Graph, eqn: JaxprEqn) -> bool:
         storage.is_activation(value, graph.role(value))
         and (_is_spread(eqn) if eqn.primitive.name == "add" else is_norm)
         and Role.ROUNDED in role
-        and not role & (Role.WIDE | Role.EXACT)
+        and Role.WIDE not in role
         and not graph.region(eqn).wants_float32
     )
 
 
+def _feeds_only_matmuls(graph: Graph, value: Atom, steps: list[JaxprEqn]) -> bool:
+    """Whether all that leaves the steps goes to half matmuls, as a loop's carry may."""
+    return all(
+        Use.MATMUL in graph.use(x) if reader is None else _rounds(graph, reader, x)
+        for x in (value, *equations.producers(steps))
+        for reader in graph.readers(x)
+        if reader not in steps
+    )
+
+
+def _rounds(graph: Graph, reader: JaxprEqn, value: Atom) -> bool:
+    treatment = graph.treatment(reader)
+    return bool(treatment.half if treatment else uses.half_that_all_read(graph.use(value)))
+
+
 def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
-    """The elementwise steps after a value."""
+    """The elementwise steps after a value, up to one that only half matmuls read."""
     steps: list[JaxprEqn] = []
     todo = [value]
     while todo and len(steps) < _MOST_STEPS:
         for reader in filter(None, graph.readers(todo.pop())):
             if reader not in steps and kinds.is_a(reader, Kind.ELEMENTWISE | Kind.LAYOUT):
                 steps.append(reader)
-                todo += reader.outvars
+                todo += (x for x in reader.outvars if not uses.half_that_all_read(graph.use(x)))
     return steps

@@ -6,12 +6,15 @@ Autodiff would add each turn's product into an fp32 sum, reading and writing the
 time. The derivative rule keeps each turn's cotangent instead, and multiplies them all at once.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AnyJaxpr
+from mpjax._dtypes import HALF
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import anchors, calls, equations, kinds
 from mpjax._engine.jaxprs.graph import Graph
@@ -46,12 +49,25 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         if reason := _obstacle(eqn, body):
             edit.note(eqn, reason)
-        elif graph.region(eqn).scales_gradients and calls.may_hold_a_loss(eqn):
-            edit.note(eqn, "it may hold a loss, so gradients=scaled gives each turn its own scale")
         elif not (products := [each for each in products if _pays(each)]):
             edit.note(eqn, "each turn's cotangent is larger than the weight")
         else:
             _defer(edit, eqn, products)
+
+
+def with_shared_operands(scan: JaxprEqn, jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """The converted body of a loop, whose matmuls know which operands all its turns share."""
+    body = jax_internals.body_of(jaxpr)
+    invariant = _invariant(body, jax_internals.scan_operand_counts(scan)[0])
+
+    def marked(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive is not half_matmul_p or equations.aval(eqn.invars[2]).dtype not in HALF:
+            return eqn
+        lhs, rhs = (isinstance(x, Var) and x in invariant for x in eqn.invars[:2])
+        matmul = dataclasses.replace(eqn.params["matmul"], shared=(lhs, rhs))
+        return eqn.replace(params={"matmul": matmul})
+
+    return jax_internals.with_body(jaxpr, body.replace(eqns=list(map(marked, body.eqns))))
 
 
 def _invariant(body: Jaxpr, consts: int) -> set[Var]:
@@ -107,7 +123,7 @@ def _pays(product: Product) -> bool:
 def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     body = jax_internals.body_of(eqn.params["jaxpr"])
     weights = [product.eqn.invars[product.side] for product in products]
-    hoisted = _ancestors(View(body.eqns, body.outvars), weights)
+    hoisted = View(body.eqns, body.outvars).ancestors(weights)
     # Only a bare cell is cheap to run again.
     cell = set(body.eqns).difference(hoisted)
     matmuls = (step for each in cell for step in calls.steps(each))
@@ -117,12 +133,3 @@ def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
     traced = edit.trace(anchors.with_our_rule(call), [x.aval for x in eqn.invars], eqn)
     edit.replace(eqn).splice(traced, eqn.invars, eqn.outvars)
-
-
-def _ancestors(view: View, atoms: Sequence[equations.Atom]) -> list[JaxprEqn]:
-    found, todo = set(), list(atoms)
-    while todo:
-        if (eqn := view.producer(todo.pop())) is not None and eqn not in found:
-            found.add(eqn)
-            todo += eqn.invars
-    return [eqn for eqn in view.eqns if eqn in found]

@@ -223,9 +223,7 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
         )
 
     layers = [_layer(graph, head) for head in plan.heads]
-    return OutputLayers(
-        layers, list(map(operand, plan.inputs)), for_a_token, results, plan.absorbed
-    )
+    return OutputLayers(layers, list(map(operand, plan.inputs)), for_a_token, results)
 
 
 def _layer(graph: Graph, head: Head) -> Layer:
@@ -234,5 +232,6 @@ def _layer(graph: Graph, head: Head) -> Layer:
     if treatment and treatment.reason == treatments.ALREADY_HALF and len(dtypes) == 1:
         half = dtypes.pop()
     summed = head.eqn.params["dimension_numbers"][0][1 - head.side]
-    scales = graph.region(head.eqn).scales_gradients
-    return Layer(tuple(summed), half, head.eqn.params["precision"], scales)
+    return Layer(
+        tuple(summed), half and graph.storage(head.eqn, half), head.eqn.params["precision"]
+    )

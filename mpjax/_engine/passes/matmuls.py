@@ -10,6 +10,8 @@ Every variable keeps its type. XLA fuses the casts into the arithmetic around th
 
 from jax.extend.core import JaxprEqn
 
+from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
@@ -25,7 +27,12 @@ def run(graph: Graph, edit: Editor) -> None:
         if (treatment := graph.treatment(eqn)) is None:
             continue
         if treatment.half is not None:
-            _convert(edit.replace(eqn), eqn, treatment, treatment.half)
+            half = graph.storage(eqn, treatment.half)
+            # On JAX 0.10 an extended dtype cannot have a reduced sharding.
+            is_reduced = any(jax_internals.defers_a_sum(equations.aval(x)) for x in eqn.invars)
+            if graph.region(eqn).scales_operands or (is_reduced and half is STORED_FLOAT16):
+                half = FLOAT32  # the primitive then scales and rounds its operands itself
+            _convert(edit.replace(eqn), eqn, treatment, half)
         elif graph.region(eqn).is_half:
             edit.note(eqn, treatment.reason)
 

@@ -9,7 +9,8 @@ stretch of cheap equations becomes a `jax.checkpoint`, whose residuals are its i
 results, for the most part. The forward pass computes the same values.
 """
 
-from collections.abc import Iterable, Iterator
+import collections
+from collections.abc import Iterable, Iterator, Mapping
 
 from jax.extend.core import JaxprEqn, Primitive, Var
 
@@ -21,7 +22,7 @@ from mpjax._engine.jaxprs.equations import Atom, Readers
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.primitives.half_matmul import half_matmul_p
-from mpjax._engine.primitives.identities import remat_barrier_p
+from mpjax._engine.primitives.identities import remat_barrier_p, with_tangent_p
 from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 
 Stretch = list[JaxprEqn]
@@ -34,7 +35,8 @@ def run(graph: Graph, edit: Editor) -> None:
     cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - ties.find(graph)
     stretches = _stretches(graph, cheap)
     parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in stretches]
-    parts = [(_with_own_casts(graph, each) if found else each, found) for each, found in parts]
+    reads = collections.Counter(var for x in stretches for var in _read_by(x))
+    parts = [each for part in parts for each in _with_own_casts(graph, reads, *part)]
     readers = equations.readers((eqn for each, _ in parts for eqn in each), graph.outvars)
     eqns = []
     for stretch, found in parts:
@@ -117,17 +119,31 @@ def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
     return found
 
 
-def _with_own_casts(graph: Graph, stretch: Stretch) -> Stretch:
+def _read_by(stretch: Stretch) -> set[Var]:
+    return {var for eqn in stretch for var in equations.variables(eqn.invars)}
+
+
+def _with_own_casts(
+    graph: Graph, reads: Mapping[Var, int], stretch: Stretch, found: Kind
+) -> Iterator[tuple[Stretch, Kind]]:
     """Widens again the half activations that another stretch widened, to save them as half."""
     renamed: dict[Var, Var] = {}
     casts = []
-    for var in equations.inputs_of(stretch):
+    for var in equations.inputs_of(stretch) if found else ():
         cast = graph.producer(var)
         widens = cast and (equations.is_widening(cast) or cast.primitive is rescale_p)
-        if cast and widens and storage.is_activation(var, graph.role(var)):
-            renamed[var] = Var(var.aval)
-            casts.append(cast.replace(outvars=[renamed[var]]))
-    return [*casts, *(equations.substituted(eqn, renamed) for eqn in stretch)]
+        if not (cast and widens and storage.is_activation(var, graph.role(var))):
+            continue
+        half, *others = cast.invars
+        if reads[var] > 2 and equations.aval(half).dtype in HALF:
+            # So many cotangents must be summed in fp32, where they pass by the first cast.
+            if others:
+                continue
+            view = equations.beside(cast, with_tangent_p, [half, var], half := Var(half.aval))
+            yield [view], Kind.UNKNOWN
+        renamed[var] = Var(var.aval)
+        casts.append(cast.replace(invars=[half, *others], outvars=[renamed[var]]))
+    yield [*casts, *(equations.substituted(eqn, renamed) for eqn in stretch)], found
 
 
 def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: bool) -> JaxprEqn:
@@ -146,11 +162,6 @@ def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: boo
             barriers.append(equations.beside(stretch[0], remat_barrier_p, [raw], var, raised=False))
     guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *stretch], body)
     return whole.replace(params={**whole.params, "jaxpr": guarded})
-
-
-def is_ours(eqn: JaxprEqn) -> bool:
-    """Whether it is a checkpoint that this pass has made."""
-    return eqn.params.get("policy") is _is_reduction
 
 
 def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:

@@ -8,7 +8,7 @@ Otherwise the backward pass would keep the scores too, and they are the largest 
 """
 
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, rounding, softmaxes
+from mpjax._engine.jaxprs import equations, softmaxes, uses
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.primitives.half_softmax import half_softmax_p
@@ -27,14 +27,13 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         if not region.is_half or Role.WIDE in graph.role(out):
             edit.note(eqn, "an fp32 rule or island makes it")
-        elif (half := rounding.half_of_weights(graph, out)) is None:
+        elif (half := uses.half_that_all_read(graph.use(out))) is None:
             edit.note(eqn, "its result is read in fp32")
         else:
             new = edit.replace(eqn, absorbs=found.steps, ignores=found.shifts)
             new.add(*found.body)
-            stored = new.like(out, half)
-            role = graph.role(eqn.invars[0] if found.body else found.logits)
-            are_scores = Role.ROUNDED in role and not role & (Role.EXACT | Role.BIASED)
-            params = {"axes": found.axes, "half": half, "are_scores": are_scores}
+            stored = new.like(out, half := graph.storage(eqn, half))
+            may_round = region.policy.half_activations
+            params = {"axes": found.axes, "half": half, "rounds_logits": may_round}
             new.emit(half_softmax_p, [found.logits, *found.masks], stored, **params)
             new.convert(stored, out)

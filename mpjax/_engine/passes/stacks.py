@@ -33,7 +33,8 @@ def run(graph: Graph, edit: Editor) -> None:
             if n >= first and (half := rounding.half_behind(graph, atom))
         }
         if halves and graph.region(eqn).origin is not None:
-            boundaries.narrow(edit, eqn, halves, {}, _taken_from_grad(graph, eqn, halves))
+            new = edit.replace(eqn, details=_taken_from_grad(graph, eqn, halves))
+            boundaries.narrow(new, halves, {})
 
 
 def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tuple[str, ...]:

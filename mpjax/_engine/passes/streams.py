@@ -1,7 +1,7 @@
-"""Storing in half the activations that wait in memory while a matmul runs.
+"""Storing in half, under `activations=half`, the activations that wait while a matmul runs.
 
                             exact = add x y
-    h = add x y             h16   = reduce_precision (convert exact)
+    h = add x y             h16   = half_sum exact
     z = conv (norm h)  ->   h     = convert h16
     o = add h z             z     = conv (norm h)
                             o     = add h z
@@ -13,7 +13,6 @@ for a norm's statistics. Their cotangents are then stored in half too.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._engine.editor import Editor
@@ -22,9 +21,8 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.passes import selections
-from mpjax._engine.primitives.define import pinning
 from mpjax._engine.primitives.half_sum import half_sum_p
+from mpjax._engine.primitives.identities import half_cotangent_p
 
 
 class Stream(NamedTuple):
@@ -43,7 +41,8 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def find(graph: Graph) -> Iterator[Stream]:
     """The equations that make such activations, each with any reason to keep its result fp32."""
-    if graph.place.in_derivative_rule:
+    is_asked = any(graph.region(eqn).policy.half_activations for eqn in graph.eqns)
+    if graph.place.in_derivative_rule or not is_asked:
         return
     depths, normalised = _depths(graph), _normalised(graph)
     for eqn in graph.eqns:
@@ -66,7 +65,7 @@ def _scaled_sum(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:
     if not kinds.is_a(eqn, Kind.PRODUCT) or not graph.is_near_one(eqn.invars[1]):
         return None
     made = graph.producer(eqn.invars[0]) if graph.readers(eqn.invars[0]) == [eqn] else None
-    return made if made and _epilogue(graph, made, graph.region(made)) else None
+    return made if made and _epilogue(graph, made) else None
 
 
 def _depths(graph: Graph) -> dict[JaxprEqn, int]:
@@ -96,17 +95,18 @@ def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
-    (out,), half = eqn.outvars, region.compute
-    if terms := _epilogue(graph, eqn, region):
+    (out,), half = eqn.outvars, graph.storage(eqn, region.compute)
+    if terms := _epilogue(graph, eqn):
         new = edit.replace(eqn, absorbs=_sums(graph, eqn))
         new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
         return
     new = edit.replace(eqn)
     new.add(eqn.replace(outvars=[exact := new.like(out)]))
-    stored = new.copy(exact, half)
-    if not selections.selects(graph, eqn):  # which will come to stand between the two casts
-        stored = new.emit(lax.reduce_precision_p, [stored], new.like(out, half), **pinning(half))
-    new.convert(stored, out)
+    if eqn.primitive.name == "relu":  # `selections` will put it between the two casts
+        new.convert(new.copy(exact, half), stored := new.like(out))
+        new.emit(half_cotangent_p, [stored], out, half=half, is_cotangent=False)
+    else:
+        new.convert(new.emit(half_sum_p, [exact], new.like(out, half), half=half), out)
 
 
 def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
@@ -129,9 +129,9 @@ def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
     ]
 
 
-def _epilogue(graph: Graph, eqn: JaxprEqn, region: Region) -> list[Atom]:
+def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     """The terms of a sum, if the first is a matmul's result, whose kernel may add the others."""
-    if not region.policy.half_activations or not (sums := _sums(graph, eqn)):
+    if not (sums := _sums(graph, eqn)):
         return []
     (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
     terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))

@@ -51,12 +51,12 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def _may_vary(graph: Graph, atom: Atom) -> bool:
     is_array = isinstance(atom, Var) and equations.is_array(atom)
-    return is_array and equations.dtype(atom) in HALF and bool(graph.role(atom).ancestry)
+    return is_array and equations.aval(atom).dtype in HALF and bool(graph.role(atom).ancestry)
 
 
 def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whatever the shapes: a `vmap` that is yet to come may batch one operand and not another."""
-    if len(eqn.outvars) != 1 or equations.dtype(eqn.outvars[0]) not in HALF:
+    if len(eqn.outvars) != 1 or getattr(eqn.outvars[0].aval, "dtype", None) not in HALF:
         return False
     name, (out,) = eqn.primitive.name, eqn.outvars
     if name in ("broadcast_in_dim", "tile"):

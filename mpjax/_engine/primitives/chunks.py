@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad, xla
 
 from mpjax._compat import jax_internals, jax_rules
@@ -45,7 +45,6 @@ class Work:
     operands: Sequence[ChunkOperand]
     results: Sequence[Result]
     copies: int = 1  # that `vmap` has made of each token
-    absorbed: Sequence[JaxprEqn] = ()  # the model's equations that it runs, if it is untransformed
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", "work")
@@ -53,6 +52,13 @@ class Work:
 
 def run(work: Work, *operands: Array) -> list[Array]:
     return in_chunks_p.bind(*jax_internals.varying_alike(*operands), work=work)
+
+
+def equations_of(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """Those of the work of an `in_chunks`, on all its tokens at once."""
+    types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)  # type: ignore[attr-defined]
+    with jax_rules.without_shardings():
+        return jax.make_jaxpr(eqn.params["work"].fn)(*types).eqns
 
 
 def _rows(tokens: int, copies: int) -> int:
@@ -233,12 +239,8 @@ def _types(*operands: ShapedArray, work: Work) -> list[ShapedArray]:
     return [x.type.update(manual_axis_type=operands[0].manual_axis_type) for x in work.results]
 
 
-in_chunks_p = Primitive("in_chunks")
-in_chunks_p.multiple_results = True
-in_chunks_p.def_impl(_eagerly)
-in_chunks_p.def_abstract_eval(_types)
+in_chunks_p = define.with_several_results("in_chunks", _types, _eagerly)
+define.batch_with(in_chunks_p, _batch)
 jax_rules.lower_partitioned(in_chunks_p, _lowered, None)
 ad.primitive_jvps[in_chunks_p] = _jvp
 ad.primitive_transposes[in_chunks_p] = _transpose
-define.batch_with(in_chunks_p, _batch)
-define.refuse_jet(in_chunks_p)

@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental import jet
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of, from_float16, plain, tangent_dtype
 from mpjax._compat.jax_internals import AxisData
 
 Tangent: TypeAlias = Array | ad.Zero  # or a cotangent
@@ -26,18 +27,39 @@ def define(
 ) -> Primitive:
     """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu".
 
-    It refuses each transformation until it is given a rule. It needs a conformance case.
+    It gets `STORED_FLOAT16` operands as plain fp16. The primitive refuses each transformation
+    until it is given a rule, and needs a conformance case.
     """
+
+    def run_on(platform: str, *args: Array, **params: object) -> Array:
+        result = run(platform, *map(plain, args), **params)
+        is_stored = abstract_eval(*map(jax.typeof, args), **params).dtype is STORED_FLOAT16
+        return from_float16(result) if is_stored else result
+
     primitive = Primitive(name)
-    primitive.def_impl(lambda *args, **params: run(jax.default_backend(), *args, **params))
+    primitive.def_impl(lambda *args, **params: run_on(jax.default_backend(), *args, **params))
     primitive.def_abstract_eval(abstract_eval)
     for platform in ("cpu", "tpu", None):
-        rule = mlir.lower_fun(functools.partial(run, platform or "gpu"), multiple_results=False)
+        rule = mlir.lower_fun(functools.partial(run_on, platform or "gpu"), multiple_results=False)
         mlir.register_lowering(primitive, rule, platform=platform)
     cannot = f"mpjax's primitive '{name}' cannot be {{}}. Use the policy 'float32' for this call."
     ad.primitive_jvps[primitive] = refusal(cannot.format("differentiated"))
     ad.primitive_transposes[primitive] = refusal(cannot.format("transposed, as it is not linear"))
     batching.primitive_batchers[primitive] = refusal(cannot.format("mapped by vmap"))
+    refuse_jet(primitive)
+    return primitive
+
+
+def with_several_results(
+    name: str,
+    abstract_eval: Callable[..., Sequence[ShapedArray]],
+    impl: Callable[..., Sequence[Array]] | None = None,
+) -> Primitive:
+    """It still needs a lowering and its rules. Without `impl`, an eager call is compiled."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(impl or functools.partial(xla.apply_primitive, primitive))
     refuse_jet(primitive)
     return primitive
 
@@ -87,6 +109,8 @@ def refuse_jet(primitive: Primitive) -> None:
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:
+    if value.dtype is STORED_FLOAT16 or dtype is STORED_FLOAT16:
+        return value if value.dtype is dtype else cast_p.bind(value, dtype=dtype)
     return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
 
 
@@ -102,3 +126,16 @@ def pinning(half: DTypeLike) -> dict[str, int]:
 
 def as_stored(half_value: Array) -> Array:
     return to(pinned(half_value), jnp.float32)
+
+
+# A cast to or from `STORED_FLOAT16`. Unlike JAX's own, it never rounds a tangent to fp16.
+cast_p = define(
+    "cast",
+    lambda _, x, dtype: lax.convert_element_type(x, format_of(dtype)),
+    lambda x, dtype: x.update(dtype=dtype, weak_type=False),
+)
+ad.defjvp(cast_p, lambda tangent, _, dtype: to(tangent, tangent_dtype(dtype)))
+ad.primitive_transposes[cast_p] = lambda cotangent, x, dtype: [
+    None if isinstance(cotangent, ad.Zero) else to(cotangent, tangent_dtype(x.aval.dtype))
+]
+batching.defvectorized(cast_p)

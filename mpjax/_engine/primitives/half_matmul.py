@@ -7,24 +7,38 @@ rounded to half before it is summed over devices. The primitive's operands are
 
 Values come from the half copies, which all matmuls that read a tensor share. Derivatives flow
 through `lhs` and `rhs`, so that the cotangents of those matmuls are summed in fp32.
+
+In fp16 the copies are `STORED_FLOAT16`, so tangents and cotangents are fp32, and of any size. Such
+an operand has no copy: it stands in that place too. The lowering scales it, rounds it to fp16, and
+unscales the product. So the primitive is bilinear, and no transformation sees a scale.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals, jax_rules
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import BFLOAT16, FLOAT32, DType
+from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine import environment
+from mpjax._engine.primitives import cotangent_scaling
+from mpjax._engine.primitives.cotangent_scaling import Bounds, exponent_for, largest, times
 from mpjax._engine.primitives.define import Dims, Tangent, batch_with, define, no_tangent, to
+from mpjax._engine.primitives.scalers import Scaler, scaler
+
+Copies: TypeAlias = tuple[DType, DType]
+
+_MOST_TERMS = 4096  # in a gradient with an fp16 result. More would leave its cotangent little room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +47,24 @@ class Matmul:
     params: tuple[tuple[str, Any], ...]
     result: DType
     weights: tuple[bool, bool]  # the operands whose gradients are wanted in fp32
+    # The operands that all turns of a loop share. A second derivative sums over those turns, and so
+    # must reach the fp32 original.
+    shared: tuple[bool, bool] = (False, False)
     is_gradient: bool = False
+    is_derivative: bool = False  # a gradient or a tangent
+    # Whether a loss scale has made its fp32 operand fit fp16. `None` if one may yet do so.
+    has_loss_scale: bool | None = False
+    bounds: Bounds = Bounds()  # noqa: RUF009
 
     @classmethod
-    def of(
-        cls, eqn: JaxprEqn, result: DType, weights: tuple[bool, bool], is_gradient: bool = False
-    ) -> "Matmul":
-        params = {**eqn.params, "precision": None, "preferred_element_type": result}
-        return cls(eqn.primitive, tuple(params.items()), result, weights, is_gradient)
+    def of(cls, eqn: JaxprEqn, result: DType, weights: tuple[bool, bool]) -> "Matmul":
+        params = {**eqn.params, "precision": None, "preferred_element_type": format_of(result)}
+        return cls(eqn.primitive, tuple(params.items()), result, weights)
+
+    def split(self, others: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+        """Of the operands after the copies: those of `op`, and those of the `bounds`."""
+        count = len(others) - len(self.bounds.terms)
+        return others[:count], others[count:]
 
     def with_params(self, **params: object) -> "Matmul":
         return dataclasses.replace(self, params=tuple({**dict(self.params), **params}.items()))
@@ -55,8 +79,24 @@ class Matmul:
         return self.op.name
 
 
-def bind(matmul: Matmul, half: DType, lhs: Array, rhs: Array, *others: Array) -> Array:
-    return half_matmul_p.bind(lhs, rhs, to(lhs, half), to(rhs, half), *others, matmul=matmul)
+def bind(matmul: Matmul, half: DType | Copies, lhs: Array, rhs: Array, *others: Array) -> Array:
+    """`half` is the dtype of the copies, or a pair. An operand that is to be scaled has fp32."""
+    copies = map(to, (lhs, rhs), half if isinstance(half, tuple) else (half, half))
+    return half_matmul_p.bind(lhs, rhs, *copies, *others, matmul=matmul)
+
+
+def tangent_of(
+    matmul: Matmul, side: int, tangent: Array, other: Array, half: DType, *others: Array
+) -> Array:
+    """That of the result, from that of one operand. `half` is the dtype of the other's copy."""
+    if half not in HALF:
+        # A loss scale says nothing of the size of any derivative but the first of that loss.
+        is_first = not matmul.is_derivative and scaler.value is Scaler.NONE
+        has_loss_scale = None if is_first and half is STORED_FLOAT16 else False
+        matmul = dataclasses.replace(matmul, is_derivative=True, has_loss_scale=has_loss_scale)
+    if side:
+        return bind(matmul, (half, tangent_dtype(half)), other, tangent, *others)
+    return bind(matmul, (tangent_dtype(half), half), tangent, other, *others)
 
 
 def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list[int]:
@@ -65,31 +105,85 @@ def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list
     return [n for n in range(rank) if n not in (*summed[side], *batch[side])]
 
 
-def _replay(jaxpr: AnyJaxpr, args: Sequence[Array], half: DType, like: Matmul) -> list[Array]:
+def _replay(
+    jaxpr: AnyJaxpr, args: Sequence[Array], like: Matmul, half: Copies | None, *extra: Array
+) -> Array:
     """Runs a trace of one of JAX's own rules, with this primitive, as `like`, for its matmul.
 
-    The rules' other equations only move data, so they take any dtype.
+    The rules' other equations only move data, so they take any dtype. Without `half`, the operands
+    are their own copies.
     """
 
     def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+        if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
+            # JAX cannot lower both steps in one for an extended dtype.
+            operands = [lax.transpose(operands[0], eqn.params["dimensions"])]
+            eqn = eqn.replace(params={**eqn.params, "dimensions": None})
         if "preferred_element_type" not in eqn.params:
             return jax_internals.apply_equation(eqn, operands)
-        return [bind(Matmul.of(eqn, like.result, like.weights, like.is_gradient), half, *operands)]
+        params = Matmul.of(eqn, like.result, like.weights).params
+        matmul = dataclasses.replace(like, op=eqn.primitive, params=params)
+        return [bind(matmul, half or (operands[0].dtype, operands[1].dtype), *operands, *extra)]
 
-    return environment.evaluate(jaxpr, args, apply)
+    return environment.evaluate(jaxpr, args, apply)[0]
 
 
 def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matmul) -> Array:
-    half, result = operands[0].dtype, matmul.result
-    if platform == "gpu" and matmul.op is lax.conv_general_dilated_p:
-        result = half  # asking cuDNN for an fp32 result would make it an fp32 convolution
-    elif (platform, half, result) == ("cpu", BFLOAT16, FLOAT32):
+    (lhs, rhs, *others), result = operands, format_of(matmul.result)
+    is_convolution = matmul.op is lax.conv_general_dilated_p
+    if FLOAT32 in (lhs.dtype, rhs.dtype):
+        return _run_scaled(platform, matmul, [lhs, rhs], others)
+    if platform == "gpu" and is_convolution:
+        result = lhs.dtype  # asking cuDNN for an fp32 result would make it an fp32 convolution
+    elif (platform, lhs.dtype, result) == ("cpu", BFLOAT16, FLOAT32):
         if matmul.op is lax.dot_general_p and not matmul.is_gradient:
             return _dot_in_plain_layout(*operands, **dict(matmul.params))
-        if matmul.op is not lax.conv_general_dilated_p:
+        if not is_convolution:
             # That layout slows a train step, and `ragged_dot` cannot be given it.
-            result = half
-    return to(matmul.op.bind(*operands, **matmul.params_for(result)), matmul.result)
+            result = lhs.dtype
+    return to(matmul.op.bind(*operands, **matmul.params_for(result)), format_of(matmul.result))
+
+
+def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Array]) -> Array:
+    """Each fp32 operand gets the largest scale at which neither it nor the product can overflow."""
+    others, factors = matmul.split(rest)
+    is_cudnn = platform == "gpu" and matmul.op is lax.conv_general_dilated_p
+    is_bounded = matmul.is_gradient and matmul.bounds.axes is not None
+    is_narrow = is_cudnn or (matmul.result != FLOAT32 and (is_bounded or matmul.has_loss_scale))
+    exponents = []
+    for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.has_loss_scale):
+        value, other = pair[side], pair[1 - side]
+        size = matmul.bounds.largest(value, factors) if is_bounded else largest(value)
+        if is_cudnn and not is_bounded:  # of two fp32 operands, the first is brought below 1
+            terms = pair[1].size // pair[1].shape[dict(matmul.params)["dimension_numbers"][1][0]]
+            size *= 2.0**15 if other.dtype == FLOAT32 else jnp.maximum(terms * largest(other), 1)
+        exponents.append(exponent_for(size))
+        pair[side] = to(times(value, exponents[-1]), FLOAT16)
+    params = matmul.params_for(FLOAT16 if is_narrow else FLOAT32)
+    product = to(matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params), FLOAT32)
+    return functools.reduce(times, (-exponent for exponent in exponents), product)
+
+
+def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, moving: Sequence[int]) -> Bounds:
+    """For the gradients of the operands that are `moving`."""
+    numbers: Any = dict(matmul.params).get("dimension_numbers")
+    if matmul.op is lax.conv_general_dilated_p:
+        positions = tuple(n for n in range(out.ndim) if n != numbers.out_spec[1])
+        channels = out.shape[numbers.out_spec[1]] // dict(matmul.params)["feature_group_count"]
+        return Bounds(positions, tuple((n, 1 if n else channels) for n in moving), are_sums=True)
+    if matmul.op is not lax.dot_general_p or not all(isinstance(x.size, int) for x in copies):
+        return Bounds()
+    terms = []
+    for side in moving:
+        other = copies[1 - side]
+        count = math.prod([other.shape[n] for n in free_axes(numbers, 1 - side, other.ndim)])
+        # An fp32 result costs less than reading a large operand again, such as attention weights.
+        is_cheap = count <= _MOST_TERMS and other.size <= 2 * copies[side].size
+        terms += [(side, count)] if is_cheap and not matmul.weights[side] else []
+    # XLA joins the maximum with a bias's sum, or with the rows of a softmax or activation function.
+    columns = len(free_axes(numbers, 1, copies[1].ndim))
+    axes = range(out.ndim)[-1:] if out.size > copies[0].size else range(out.ndim - columns)
+    return Bounds(tuple(axes), tuple(terms))
 
 
 def _dot_in_plain_layout(
@@ -107,21 +201,31 @@ def _dot_in_plain_layout(
 
 
 def _abstract_eval(*avals: ShapedArray, matmul: Matmul) -> ShapedArray:
-    return matmul.op.abstract_eval(*avals[2:], **dict(matmul.params))[0]
+    lhs, rhs, *others = avals[2 : len(avals) - len(matmul.bounds.terms)]
+    is_scaled = FLOAT32 in (lhs.dtype, rhs.dtype)
+    halves = (x.update(dtype=FLOAT16 if is_scaled else format_of(x.dtype)) for x in (lhs, rhs))
+    result = matmul.op.abstract_eval(*halves, *others, **dict(matmul.params))[0]
+    return result.update(dtype=FLOAT32 if is_scaled else matmul.result)
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Tangent], *, matmul: Matmul
+    primals: Sequence[Array], tangents: Sequence[Any], *, matmul: Matmul
 ) -> tuple[Array, Tangent]:
-    _, _, lhs, rhs, *others = primals
-    if matmul.result == lhs.dtype:
+    _, _, lhs, rhs, *rest = primals
+    others, _ = matmul.split(rest)
+    known = [primals[n if is_shared else n + 2] for n, is_shared in enumerate(matmul.shared)]
+    if lhs.dtype in HALF and matmul.result == lhs.dtype and not any(matmul.shared):
         out = matmul(lhs, rhs, *others)  # JAX's primitive, which checkpoint policies recognise
     else:
-        out = half_matmul_p.bind(*primals, matmul=matmul)
+        out = half_matmul_p.bind(*known, lhs, rhs, *rest, matmul=matmul)
+    moving = [side for side in (0, 1) if not isinstance(tangents[side], ad.Zero)]
+    is_stored = lhs.dtype is rhs.dtype is STORED_FLOAT16
+    bounds = _bounds(matmul, (lhs, rhs), out, moving) if is_stored else Bounds()
+    others = *others, *((rhs, lhs)[side] for side, _ in bounds.terms)
+    matmul = dataclasses.replace(matmul, bounds=bounds)
     terms = [
-        bind(matmul, lhs.dtype, left, right, *others)
-        for left, right in ((tangents[0], rhs), (lhs, tangents[1]))
-        if not isinstance(left, ad.Zero) and not isinstance(right, ad.Zero)
+        tangent_of(matmul, n, tangents[n], known[1 - n], primals[3 - n].dtype, *others)
+        for n in moving
     ]
     return out, functools.reduce(ad.add_tangents, terms) if terms else no_tangent(out)
 
@@ -146,27 +250,64 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | N
             "Use jax.vjp."
         )
     side = 0 if ad.is_undefined_primal(args[0]) else 1
-    known = [args[3 - side], *args[4:]]
-    half, aval = known[0].dtype, args[side].aval
-    operands = [to(cotangent, half), *known]
-    narrow = aval.update(dtype=half, weak_type=False)
-    jaxpr = jax_transpose.trace(matmul, side, narrow, *operands).jaxpr
-    result = FLOAT32 if matmul.weights[side] else half
-    weights = False, matmul.weights[1 - side]
-    like = dataclasses.replace(matmul, result=result, weights=weights, is_gradient=True)
-    (gradient,) = _replay(jaxpr, operands, half, like)
-    gradients[side] = to(gradient, aval.dtype)
+    others, factors = matmul.split(args[4:])
+    half, aval, is_shared = args[3 - side].dtype, args[side].aval, matmul.shared[1 - side]
+    operands = [
+        to(cotangent, tangent_dtype(half)),
+        args[1 - side if is_shared else 3 - side],
+        *others,
+    ]
+    jaxpr = jax_transpose.trace(matmul, side, _as_half(aval, half), *_types(operands, half)).jaxpr
+    has_loss_scale = matmul.has_loss_scale is None and scaler.value is Scaler.LOSS
+    bounds = Bounds() if matmul.is_gradient or has_loss_scale else matmul.bounds
+    is_unbounded = bounds.axes is not None and side not in dict(bounds.terms)
+    like = dataclasses.replace(
+        matmul,
+        result=FLOAT32 if matmul.weights[side] or is_unbounded else half,
+        bounds=bounds,
+        weights=(False, matmul.weights[1 - side]),
+        shared=(False, False),
+        is_gradient=True,
+        is_derivative=True,
+        has_loss_scale=has_loss_scale,
+    )
+    copies = (half, half) if is_shared else None
+    gradient = _replay(jaxpr, operands, like, copies, *factors[: len(bounds.terms)])
+    gradients[side] = to(gradient, tangent_dtype(aval.dtype))
     return gradients
+
+
+def _as_half(aval: ShapedArray, half: DType) -> ShapedArray:
+    return aval.update(dtype=half if half in HALF else FLOAT16, weak_type=False)
+
+
+def _types(operands: Sequence[Array], half: DType) -> list[ShapedArray]:
+    """Those with which to trace JAX's own rules."""
+    types = list(map(jax.typeof, operands))
+    return [*(_as_half(aval, half) for aval in types[:2]), *types[2:]]
 
 
 def _batch(
     _axis: object, args: Sequence[Array], dims: Dims, *, matmul: Matmul
-) -> tuple[Array, int]:
-    half = args[2].dtype
-    operands, in_axes = [*args[:2], *args[4:]], (*dims[:2], *dims[4:])
-    batched = jax.vmap(functools.partial(matmul.op.bind, **matmul.params_for(half)), in_axes)
-    jaxpr = jax.make_jaxpr(batched)(to(args[0], half), to(args[1], half), *args[4:])
-    return _replay(jaxpr, operands, half, matmul)[0], 0
+) -> tuple[Array, int | None]:
+    half = args[2].dtype, args[3].dtype
+    others, _ = matmul.split(args[4:])
+    operands, in_axes = [*args[:2], *others], (*dims[:2], *dims[4 : 4 + len(others)])
+    matmul = dataclasses.replace(matmul, bounds=Bounds())  # the sums may have grown
+    if all(axis is None for axis in in_axes):
+        return bind(matmul, half, *operands), None
+    types = _types(operands, half[0])
+    stock = functools.partial(matmul.op.bind, **matmul.params_for(types[0].dtype))
+    jaxpr = jax.make_jaxpr(jax.vmap(stock, in_axes))(*types)
+
+    def mapped(*operands: Array) -> list[Array]:
+        return [_replay(jaxpr, operands, matmul, half)]
+
+    side = int(half[0] != FLOAT32)
+    is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.has_loss_scale
+    if is_scaled and (dim := dims[side]) is not None:
+        return cotangent_scaling.in_each_lane(mapped, operands, side, dim)[0], 0
+    return mapped(*operands)[0], 0
 
 
 half_matmul_p = define("half_matmul", _run, _abstract_eval)

@@ -7,23 +7,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from mpjax._dtypes import BFLOAT16, DType
+from mpjax._compat.jax_dtypes import format_of, tangent_dtype
+from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.primitives.define import Tangent, as_stored, batch_in_front, define, to
 
 Axes = tuple[int, ...]
 
 
 def _softmax(
-    platform: str, logits: Array, *where: Array, axes: Axes, half: DType, are_scores: bool
+    platform: str, logits: Array, *where: Array, axes: Axes, half: DType, rounds_logits: bool
 ) -> Array:
-    """`are_scores` if the logits are only a half matmul's result, scaled and masked."""
+    half = format_of(half)
     for mask in where:
         logits = jnp.where(mask, logits, -jnp.inf)
     # A TPU stores one value from which it computes the weights, and it should be a half one.
-    if platform == "tpu" and are_scores and half == BFLOAT16:
-        # Halved, so that a mask's fill value, the lowest fp32 number, stays finite.
-        shifted = 2 * _less_maximum(as_stored(to(logits / 2, half)), axes)
-    elif platform == "tpu":
+    if platform == "tpu" and rounds_logits:
         shifted = as_stored(to(_less_maximum(logits, axes), half))
     else:
         shifted = _less_maximum(logits, axes)
@@ -47,7 +45,8 @@ def _softmax_jvp(
     **params: object,
 ) -> tuple[Array, Array]:
     stored = half_softmax_p.bind(*primals, axes=axes, half=half, **params)
-    return stored, to(_jacobian_p.bind(stored, ad.instantiate_zeros(tangents[0]), axes=axes), half)
+    tangent = _jacobian_p.bind(stored, ad.instantiate_zeros(tangents[0]), axes=axes)
+    return stored, to(tangent, tangent_dtype(half))
 
 
 def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Array:
@@ -66,7 +65,7 @@ def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Arr
 
 def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: Axes) -> Array:
     def product(stored: Array) -> Array:
-        weights = as_stored(stored)
+        weights = to(stored, FLOAT32)
         total = jnp.sum(weights, axes, keepdims=True)
         # In a row that is masked whole, the derivative of a tiny divisor would overflow.
         weights = weights / jnp.where(total == 0, 1, total)

@@ -9,14 +9,17 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._dtypes import DType
 from mpjax._engine.primitives.define import batch_in_front, define, pinned, to
+from mpjax._engine.primitives.identities import with_half_cotangent
 
 Operand: TypeAlias = Array | ad.UndefinedPrimal
 
 
 def _sum(platform: str, *terms: Array, half: DType) -> Array:
-    if platform == "gpu":
+    half = format_of(half)
+    if platform == "gpu" and len(terms) > 1:
         # cuDNN and cuBLAS add half terms to their fp32 accumulator, and no kernel is left over.
         return functools.reduce(operator.add, (to(term, half) for term in terms))
     return pinned(to(functools.reduce(operator.add, terms), half))
@@ -31,7 +34,12 @@ def _jvp(
 ) -> tuple[Array, Array]:
     first, *others = tangents
     terms = [ad.instantiate_zeros(first), *(t for t in others if not isinstance(t, ad.Zero))]
-    return half_sum_p.bind(*primals, half=half), pinned(to(functools.reduce(lax.add, terms), half))
+    total = functools.reduce(lax.add, terms)
+    if half is STORED_FLOAT16:
+        total = with_half_cotangent(total, half=half)
+    else:
+        total = pinned(to(total, half))
+    return half_sum_p.bind(*primals, half=half), total
 
 
 def summed_to(aval: ShapedArray, value: Array) -> Array:

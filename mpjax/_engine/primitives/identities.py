@@ -7,7 +7,10 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
 
-from mpjax._engine.primitives.define import as_stored, batch_in_front, define, to
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._dtypes import DType
+from mpjax._engine.primitives.define import Tangent, as_stored, batch_in_front, define, to
+from mpjax._engine.primitives.scalers import Scaler, scaler
 
 
 def _raise_in_recomputation(
@@ -30,9 +33,30 @@ ad.primitive_transposes[remat_barrier_p] = lambda cotangent, _, raised: [cotange
 batching.defvectorized(remat_barrier_p)
 partial_eval.partial_eval_jaxpr_custom_rules[remat_barrier_p] = _raise_in_recomputation
 
+
+def with_half_cotangent(
+    tangent: Array, *_: Array, half: DType, is_cotangent: bool = False
+) -> Array:
+    """The same tangent, whose cotangent will be rounded. In fp16, that takes a loss scale."""
+    is_unscaled = half is STORED_FLOAT16 and (is_cotangent or scaler.value is not Scaler.NONE)
+    return tangent if is_unscaled else half_cotangent_p.bind(tangent, half=half, is_cotangent=False)
+
+
+def _round_cotangent(ct: Tangent, _: object, *, half: DType, is_cotangent: bool) -> list[Tangent]:
+    may_not_fit = half is STORED_FLOAT16 and (is_cotangent or scaler.value is not Scaler.LOSS)
+    if may_not_fit or isinstance(ct, ad.Zero):
+        return [ct]
+    return [half_cotangent_p.bind(ct, half=half, is_cotangent=True)]
+
+
 # Stores a cotangent in half. The sums that read it, a bias's or a norm's, are still fp32.
-half_cotangent_p = define("half_cotangent", lambda _, x, half: x, lambda x, half: x)
-ad.deflinear2(half_cotangent_p, lambda cotangent, _, half: [as_stored(to(cotangent, half))])
+half_cotangent_p = define(
+    "half_cotangent",
+    lambda _, x, half, is_cotangent: as_stored(to(x, format_of(half))) if is_cotangent else x,
+    lambda x, **_: x,
+)
+ad.defjvp(half_cotangent_p, with_half_cotangent)
+ad.primitive_transposes[half_cotangent_p] = _round_cotangent
 batching.defvectorized(half_cotangent_p)
 
 

@@ -10,18 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._dtypes import FLOAT16, FLOAT32, DType
 from mpjax._engine.primitives import chunks, half_matmul
 from mpjax._engine.primitives.chunks import ChunkOperand, Result, Work
-from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
 from mpjax._engine.primitives.half_matmul import Matmul
-from mpjax._engine.primitives.scaled import exponent_of, power_of_two
-
-_LARGEST_EXPONENT = 15  # of a cotangent in fp16
 
 
 class Layer(NamedTuple):
@@ -30,12 +26,8 @@ class Layer(NamedTuple):
     summed: tuple[int, ...]  # the dimensions of the weights
     half: DType | None
     precision: lax.PrecisionLike  # without a half dtype
-    scales_gradients: bool = False
 
     def __call__(self, features: Array, weights: Array) -> Array:
-        if self.scales_gradients and self.half == FLOAT16:
-            plain = self._replace(scales_gradients=False)
-            return with_scaled_cotangents(lambda *x: [plain(*x)], Scaling())(features, weights)[0]
         numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
         dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
         if self.half is None:
@@ -52,7 +44,6 @@ class OutputLayers:
     others: Sequence[ChunkOperand]
     for_a_token: Callable[..., list[Array]]  # of each layer's logits, and the others
     results: Sequence[Result]
-    absorbed: Sequence[JaxprEqn] = ()
 
     @functools.cached_property
     def work(self) -> Work:
@@ -60,9 +51,11 @@ class OutputLayers:
             return self._after(self._logits(operands), operands)
 
         own = [
-            ChunkOperand(by_token, each.half) for each in self.layers for by_token in (True, False)
+            ChunkOperand(by_token, format_of(each.half))
+            for each in self.layers
+            for by_token in (True, False)
         ]
-        return Work(after_logits, [*own, *self.others], self.results, absorbed=self.absorbed)
+        return Work(after_logits, [*own, *self.others], self.results)
 
     def _logits(self, operands: Sequence[Array]) -> list[Array]:
         return [layer(*operands[2 * n : 2 * n + 2]) for n, layer in enumerate(self.layers)]
@@ -162,31 +155,12 @@ def _present(tangents: Sequence[Array]) -> dict[int, Array]:
     }
 
 
-def _pulled_back(layer: Layer, side: int, cotangent: Array, *operands: Array) -> Array:
+def _gradient(layer: Layer, side: int, cotangent: Array, *operands: Array) -> Array:
+    """That of the features or of the weights, from the logits' cotangent and those two."""
+    if layer.half == FLOAT16:  # no loss scale has reached this cotangent, whatever the policy says
+        layer = layer._replace(half=STORED_FLOAT16)
+
     def of_one(x: Array) -> Array:
         return layer(operands[0], x) if side else layer(x, operands[1])
 
     return jax.linear_transpose(of_one, operands[side])(cotangent)[0]
-
-
-def _gradient(layer: Layer, side: int, *arrays: Array) -> Array:
-    """That of the features or of the weights, from the logits' cotangent and those two."""
-    layer = layer._replace(scales_gradients=False)
-    if layer.half != FLOAT16:
-        return _pulled_back(layer, side, *arrays)
-
-    @jax.custom_jvp
-    def scaled(cotangent: Array, *operands: Array) -> Array:
-        scale = _loss_scale(cotangent)
-        return _pulled_back(layer, side, cotangent * scale, *operands) / scale
-
-    # A second derivative's cotangent would be divided by the scale, and underflow in fp16.
-    in_full = functools.partial(_pulled_back, layer._replace(half=None), side)
-    scaled.defjvp(lambda xs, dxs: (scaled(*xs), jax.jvp(in_full, xs, dxs)[1]))
-    return scaled(*arrays)
-
-
-def _loss_scale(cotangent: Array) -> Array:
-    """The step's own comes only in the backward pass. So in fp16 each chunk has one."""
-    exponent = exponent_of(lax.stop_gradient(abs(cotangent).max()).astype(FLOAT32))
-    return power_of_two(jnp.minimum(_LARGEST_EXPONENT - exponent, 100))

@@ -3,13 +3,16 @@
 If each turn computes `y = x @ w`, a change of `w` acts as an offset `x @ dw` added to each `y`. So
 the rule linearizes the loop in such offsets, and computes all of them in one matmul, whose
 transpose is one matmul too. If the loop scans over `x`, then `dx @ w` joins the offset.
+
+That saves values for each turn, as reverse mode must anyway. Forward mode need not, so it computes
+the usual tangents, and XLA drops the others.
 """
 
 import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +20,19 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.interpreters import ad, batching
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import FLOAT32, DType
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, tangent_dtype
+from mpjax._dtypes import FLOAT16, FLOAT32, DType
 from mpjax._engine.environment import Environment, evaluate
 from mpjax._engine.primitives import half_matmul
+from mpjax._engine.primitives.computed_as import computed_as
+from mpjax._engine.primitives.define import define, to
 from mpjax._engine.primitives.identities import remat_barrier_p
+from mpjax._engine.primitives.scalers import Scaler, scaler
 
-Numbered: TypeAlias = dict[int, Array]  # by the index of a product or an operand
+Numbered: TypeAlias = dict[int, Any]  # by the index of a product or an operand
 Turn: TypeAlias = tuple[list[Array], tuple[list[Array], Numbered]]
 
 
@@ -37,10 +45,13 @@ class Product(NamedTuple):
     def half(self) -> DType:
         return cast(ShapedArray, self.eqn.invars[2].aval).dtype
 
-    def in_every_turn(self, weight: Array, others: Array) -> Array:
+    def in_every_turn(self, side: int, weight: Array, others: Array) -> Array:
+        """The tangent of its results. The operand on that side is a tangent."""
+
         def in_one_turn(other: Array) -> Array:
-            operands = (other, weight) if self.side else (weight, other)
-            return half_matmul.bind(self.eqn.params["matmul"], self.half, *operands)
+            tangent, known = (weight, other) if side == self.side else (other, weight)
+            matmul = self.eqn.params["matmul"]
+            return half_matmul.tangent_of(matmul, side, tangent, to(known, self.half), self.half)
 
         return jax.vmap(in_one_turn)(others)
 
@@ -89,7 +100,7 @@ class Recurrence:
         first_scanned, count = consts + carried, len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
-        copies = [w.astype(each.half) for w, each in zip(weights, self.products, strict=True)]
+        copies = [to(w, each.half) for w, each in zip(weights, self.products, strict=True)]
         recomputes = bool(offsets) and self.recomputes
 
         def turn(carry: list[Array], sliced: tuple[list[Array], Numbered, Numbered]) -> Turn:
@@ -131,7 +142,7 @@ class Recurrence:
             for group in tangents
         )
         zeros = {
-            n: jnp.zeros((self.scan.params["length"], *out.shape), out.dtype)
+            n: [jnp.zeros((self.scan.params["length"], *out.shape), x) for x in _stacked(out.dtype)]
             for n, each in enumerate(self.products)
             for out in [cast(ShapedArray, each.eqn.outvars[0].aval)]
             if n in weight_changes or each.scanned in changes
@@ -150,20 +161,73 @@ class Recurrence:
             product, terms = self.products[n], []
             if n in weight_changes:
                 operand = others[n] if product.scanned is None else inputs[product.scanned]
-                terms.append(product.in_every_turn(weight_changes[n], operand))
+                terms.append(product.in_every_turn(product.side, weight_changes[n], operand))
             if product.scanned in changes:
-                terms.append(product.in_every_turn(weights[n], widened(product.scanned)))
-            offsets[n] = functools.reduce(operator.add, terms)
-        return results, linear(changes, offsets)
+                change = widened(product.scanned)
+                terms.append(product.in_every_turn(1 - product.side, weights[n], change))
+            offset = functools.reduce(operator.add, terms)
+            offsets[n] = [
+                to(x, z.dtype)
+                for x, z in zip(_gated([offset] * len(zeros[n])), zeros[n], strict=True)
+            ]
+        given, tree = jax.tree.flatten((weights, inputs, weight_changes, changes))
+
+        def forward_mode(*given: Array) -> list[Array]:
+            return self._forward_mode(*jax.tree.unflatten(tree, given))
+
+        return results, computed_as(forward_mode, linear(changes, offsets), *given)
+
+    def _forward_mode(
+        self, weights: list[Array], inputs: list[Array], *changes: Numbered
+    ) -> list[Array]:
+        """The same tangents, with nothing saved for each turn."""
+
+        def perturbed(*moving: Numbered) -> list[Array]:
+            new_weights, moved = (
+                [given.get(n, x) for n, x in enumerate(values)]
+                for given, values in zip(moving, (weights, inputs), strict=True)
+            )
+            return self._loop(new_weights, moved, moved, {})[0]
+
+        start = {n: weights[n] for n in changes[0]}, {n: inputs[n] for n in changes[1]}
+        return jax.jvp(perturbed, start, changes)[1]
+
+
+def _stacked(result: DType) -> list[DType]:
+    """The dtypes of an offset, in which the backward pass will keep each turn's cotangent.
+
+    In fp16 that depends on whether a loss scale comes. So there are two, and XLA drops one.
+    """
+    may_be_scaled = result is STORED_FLOAT16 and scaler.value is Scaler.NONE
+    return [tangent_dtype(result), *([FLOAT16] if may_be_scaled else [])]
+
+
+def _gated(offsets: list[Array]) -> list[Array]:
+    if len(offsets) == 1:
+        return offsets
+    return [gate_p.bind(to(x, FLOAT32), is_scaled=bool(n)) for n, x in enumerate(offsets)]
+
+
+def _gate(x: Array, is_scaled: bool) -> Array:
+    return lax.full_like(x, 0) if is_scaled else x
+
+
+# Lets a cotangent pass only with a loss scale, or only without. Tangents take the second way.
+gate_p = define("gate", lambda _, x, is_scaled: _gate(x, is_scaled), lambda x, is_scaled: x)
+ad.defjvp(gate_p, lambda tangent, _, is_scaled: _gate(tangent, is_scaled))
+ad.primitive_transposes[gate_p] = lambda cotangent, _, is_scaled: [
+    cotangent if is_scaled == (scaler.value is Scaler.LOSS) else None
+]
+batching.defvectorized(gate_p)
 
 
 @jax.custom_jvp
-def _plus_zeros(value: Array, _zeros: Array) -> Array:
+def _plus_zeros(value: Array, _zeros: list[Array]) -> Array:
     """It reads only their tangent, so the zeros are never made or saved."""
     return value
 
 
-_plus_zeros.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+_plus_zeros.defjvp(lambda primals, tangents: (primals[0], sum(_gated(tangents[1]), tangents[0])))
 
 
 def _inlined(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:

@@ -79,7 +79,7 @@ def scaled_stream(scale, read=jnp.tanh):
     [
         (ALL_HALF, scaled_stream(lambda x: x * 0.5**0.5), 2),
         (ALL_HALF, scaled_stream(lambda x: x / jnp.sqrt(2.0)), 2),
-        (BF16, scaled_stream(lambda x: x * 0.5**0.5), 1),
+        (BF16, scaled_stream(lambda x: x * 0.5**0.5), 0),
         (ALL_HALF, scaled_stream(lambda x: x * 1e-3), 1),  # unscaled, it might not fit fp16
         (ALL_HALF, scaled_stream(lambda x: x * 0.5**0.5, mpjax.full_precision(jnp.tanh)), 0),
     ],

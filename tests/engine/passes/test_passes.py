@@ -51,7 +51,7 @@ BUDGETS = {
         6.1,
     ),
     "relu": ("selections", FP16, relu_layers, (W, X), 3.1),
-    "max-pool": ("selections", BF16, pooled, (KERNEL, IMAGES), 2.4),
+    "max-pool": ("pools", BF16, pooled, (KERNEL, IMAGES), 2.4),
     "softmax": ("softmax", BF16, attention(jax.nn.softmax), (W, X), SCORES + 3.1),
     "jitted-softmax": ("softmax", FP16, attention(jax.jit(jax.nn.softmax)), (W, X), SCORES + 3.1),
     "softmax-under-vmap": (
@@ -68,7 +68,7 @@ BUDGETS = {
         (W, X),
         1.5 * SCORES + 3.1,
     ),
-    "convolutional-stream": ("streams", BF16, conv_stream, (KERNEL, IMAGES), 12.5),
+    "convolutional-stream": ("streams", ALL_HALF, conv_stream, (KERNEL, IMAGES), 12.5),
     "dense-stream": ("streams", ALL_HALF, dense_stream, (W, X), 11.8),
     "scanned-stream": ("boundaries", ALL_HALF, scanned_stream, (W, X), 9.7),
     "checkpointed-stream": ("boundaries", ALL_HALF, checkpointed_stream, (W, X), 6.2),

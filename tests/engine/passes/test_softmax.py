@@ -37,8 +37,8 @@ def shifted_by_column(s):
 
 SOFTMAXES = {
     "written-out": (written_out(lambda e: e.sum(-1, keepdims=True)), True),
-    "dropout": (lambda s: jax.nn.softmax(s) * (KEPT / 0.9), True),
-    "dropout-by-where": (lambda s: jnp.where(KEPT, jax.nn.softmax(s) / 0.9, 0), True),
+    "dropout": (lambda s: jax.nn.softmax(s) * (KEPT / 0.9), False),
+    "dropout-by-where": (lambda s: jnp.where(KEPT, jax.nn.softmax(s) / 0.9, 0), False),
     "a-row-masked-whole": (lambda s: jax.nn.softmax(s, where=CAUSAL.at[3].set(False)), True),
     "sum-over-another-axis": (written_out(lambda e: e.sum(0)[:, None]), False),
     "sum-spread-along-another-axis": (written_out(lambda e: e.sum(-1)[None]), False),

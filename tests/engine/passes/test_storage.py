@@ -17,7 +17,6 @@ from support.engine import (
     block,
     conv,
     conv_stream,
-    dense_stream,
     gradients,
     norm,
     outcomes,
@@ -60,14 +59,56 @@ def test_a_half_pool_under_vmap_and_a_second_derivative(axis):
     assert relative_error(second(mpjax.autocast(pooled, FP16)), second(pooled)) < 2e-3
 
 
-def test_a_resized_and_joined_skip_connection_is_selected_in_half():
+def test_a_resized_and_joined_skip_connection_needs_no_scatter():
     def fn(kernel, x):
         small = jax.image.resize(conv(x[..., ::2, ::2], kernel), x.shape, "nearest")
         return conv(jnp.concatenate([small, conv(x, kernel)], 1), jnp.tile(kernel, (1, 2, 1, 1)))
 
-    assert outcomes("selections", mpjax.autocast(fn, BF16), KERNEL, IMAGES) == [None] * 3
+    converted = mpjax.autocast(fn, BF16)
+    assert outcomes("selections", converted, KERNEL, IMAGES) == [None]
+    assert outcomes("repeats", converted, KERNEL, IMAGES) == [None] * 2
     expected = gradients(fn, KERNEL, IMAGES)
-    assert relative_error(gradients(mpjax.autocast(fn, BF16), KERNEL, IMAGES), expected) < 0.01
+    assert relative_error(gradients(converted, KERNEL, IMAGES), expected) < 0.01
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: jnp.arange(1024) % 512,
+        lambda: jnp.arange(1023) // 2,
+        lambda: (jnp.arange(1024) + 1) // 2 % 512,
+        lambda: (jnp.arange(1024) // 2).reshape(512, 2),
+        lambda: jnp.arange(1024) // 2 + (X[0, 0] > 0),
+    ],
+    ids=["tiled", "cut short", "shifted", "on two axes", "from data"],
+)
+def test_look_alikes_of_repeats(rows):
+    def fn(rows):
+        return mpjax.autocast(lambda w, x: (x @ w)[rows()] @ w, BF16)
+
+    assert outcomes("repeats", fn(lambda: lax.div(jnp.arange(1024), 2)), W, X) == [None]
+    assert outcomes("repeats", fn(rows), W, X) == []
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [((3, 3), (2, 2), "SAME"), ((2, 2), (2, 2), "VALID"), ((1, 3), (1, 1), ((0, 0), (2, -1)))],
+)
+def test_a_pool_sends_its_gradient_where_jax_does(window, strides, padding):
+    """The operand has ties, and more of them once it is rounded."""
+
+    def fn(offset, kernel, x):
+        z = conv(x, kernel) + offset
+        edges = padding if isinstance(padding, str) else ((0, 0), (0, 0), *padding)
+        top = lax.reduce_window(z, -jnp.inf, lax.max, (1, 1, *window), (1, 1, *strides), edges)
+        return conv(top, kernel)
+
+    args = 300 + jnp.round(IMAGES) / 8, jnp.round(4 * KERNEL) / 4, jnp.round(IMAGES[::-1])
+    converted, minimal = (mpjax.autocast(fn, BF16 + each) for each in ("", ",passes=minimal"))
+    assert outcomes("pools", converted, *args) == [None]
+    assert relative_error(gradients(converted, *args)[0][0], gradients(minimal, *args)[0][0]) < 1e-6
+    with_nan = args[0].at[0, 0, 3, 3].set(jnp.nan), *args[1:]
+    assert jnp.array_equal(jax.jit(converted)(*with_nan), minimal(*with_nan), equal_nan=True)
 
 
 class Euler(nn.Module):
@@ -122,13 +163,9 @@ def test_small_steps_are_not_dropped(name, activation):
     assert relative_error(actual, expected) < 1.3 * relative_error(by_hand, expected)
 
 
-OFFSET = jnp.linspace(200, 900, 8)[:, None, None]
-
-
-def with_offset(kernel, x):
-    stream = conv(x, kernel) + OFFSET
-    stream = stream + conv(jnp.tanh(stream - OFFSET), kernel)
-    return conv(stream - OFFSET, kernel)
+def with_a_phase(w, x):
+    angles = 100 * (x @ w)
+    return (jnp.sin(angles) @ w + jnp.cos(angles + norm(angles) @ w)) @ w
 
 
 def read_by_an_island(w, x):
@@ -143,11 +180,7 @@ def after_an_island(w, x):
 @pytest.mark.parametrize(
     ("policy", "fn", "args", "reason"),
     [
-        (BF16, dense_stream, (W, X), "does not come from a convolution"),
-        (FP16, conv_stream, (KERNEL, IMAGES), "might overflow"),
-        (BF16, lambda k, x: conv_stream(k, x, lambda f: 1e-3 * f), (KERNEL, IMAGES), "small steps"),
-        (BF16, lambda k, x: conv_stream(k, x, lambda f: f + x), (KERNEL, IMAGES), "fp32 data"),
-        (BF16, with_offset, (KERNEL, IMAGES), "more than half matmuls"),
+        (ALL_HALF, with_a_phase, (W, X), "angle"),
         (ALL_HALF, read_by_an_island, (W, X), "island"),
         (ALL_HALF, after_an_island, (W, X), "island"),
     ],
@@ -157,20 +190,13 @@ def test_look_alikes_of_streams(policy, fn, args, reason):
     assert found and all(reason in str(each) for each in found)
 
 
-@pytest.mark.parametrize(
-    ("step", "is_stored"),
-    [
-        (lambda f: jax.nn.silu(f + KERNEL[0, :, :1, :1]), True),
-        (lambda f: jax.nn.gelu(f + KERNEL[0, :, :1, :1]), True),
-        (lambda f: f * jax.nn.sigmoid(f + KERNEL[0, :, :1, :1]), False),
-        (lambda f: f * jax.nn.sigmoid(conv(f, KERNEL)), False),
-    ],
-    ids=["silu", "gelu", "gate-with-a-bias", "gate"],
-)
-def test_a_gate_may_be_shut_but_an_activation_function_is_no_gate(step, is_stored):
-    fn = mpjax.autocast(lambda k, x: conv_stream(k, x, step), BF16)
-    found = outcomes("streams", fn, KERNEL, IMAGES)
-    assert found and any("small steps" in str(each) for each in found) != is_stored
+@pytest.mark.parametrize("policy", [BF16, FP16])
+def test_the_default_stores_no_stream(policy):
+    default, minimal = (
+        jax.jit(mpjax.autocast(conv_stream, policy + each))(KERNEL, IMAGES)
+        for each in ("", ",passes=minimal")
+    )
+    assert relative_error(default, minimal) < 1e-5
 
 
 def test_inputs_statistics_and_totals_cross_a_loop_exactly():
@@ -257,14 +283,38 @@ def test_masks_and_inputs_are_never_stored_in_half(fn, policy):
     assert relative_error(jax.jit(mpjax.autocast(fn, policy))(*args), fn(*args)) < 0.02
 
 
-def test_a_pool_of_masked_values_stays_float32():
+def test_a_wide_pool_is_left_as_it_is():
     def fn(w, x):
         hidden = jnp.where(PADDED[:, :16], x @ w, -1e9)
         pooled = lax.reduce_window(hidden, -jnp.inf, lax.max, (1, 16), (1, 1), "SAME")
         return pooled[16:] @ w
 
-    found = outcomes("selections", mpjax.autocast(fn, FP16), W, X[:32])
-    assert found == ["a mask's fill value may not fit"]
+    found = outcomes("pools", mpjax.autocast(fn, FP16), W, X[:32])
+    assert found == ["its window has more than 9 elements"]
+
+
+def queue(w, x):
+    def turn(rows, _):
+        return jnp.roll(rows, 1, 0), (rows @ w).sum(0)
+
+    return lax.scan(turn, x[:4] @ w, length=2048)[1].mean(0, keepdims=True) @ w
+
+
+def read_by_many_stretches(w, x):
+    h = x[:4] @ w
+    return sum(jnp.tanh(h * (1 + n / 1024)) @ w for n in range(300))
+
+
+def joined_many_times(w, x):
+    return (jnp.concatenate([x[:4] @ w] * 1024) @ w).reshape(1024, 4, 16).mean(0) @ w
+
+
+@pytest.mark.parametrize("policy", [BF16, ALL_HALF])
+@pytest.mark.parametrize("fn", [queue, joined_many_times, read_by_many_stretches])
+@pytest.mark.sampled(3)
+def test_no_cotangent_is_summed_in_half(fn, policy):
+    ours, minimal = (mpjax.autocast(fn, each) for each in (policy, BF16 + ",passes=minimal"))
+    assert relative_error(gradients(ours, W, X)[0], gradients(minimal, W, X)[0]) < 0.005
 
 
 def test_the_cotangent_before_gelu_is_stored_in_half():

@@ -11,10 +11,11 @@ from jax import lax
 
 from mpjax._audit import probes
 from mpjax._audit.sites import Site
+from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._compat.jax_internals import varying_alike
 from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.primitives import chunks, half_matmul, scaled
+from mpjax._engine.primitives import chunks, half_matmul, recurrence, scaled
 from mpjax._engine.primitives.attention import rules
 from mpjax._engine.primitives.attention.operands import (
     Attention,
@@ -23,10 +24,10 @@ from mpjax._engine.primitives.attention.operands import (
     Window,
     lowest_bias,
 )
-from mpjax._engine.primitives.cotangent_scaling import Scaling, with_scaled_cotangents
+from mpjax._engine.primitives.computed_as import computed_as
+from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.formats.float8 import FORMAT
 from mpjax._engine.primitives.half_matmul import Matmul
-from mpjax._engine.primitives.half_max_pool import half_max_pool_p
 from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
@@ -35,6 +36,7 @@ from mpjax._engine.primitives.output_layers import Layer, OutputLayers
 from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 from mpjax._engine.primitives.relu import relu_p
 from mpjax._engine.primitives.scale import scale_p
+from mpjax._engine.primitives.scalers import unscaled_p
 from support.conformance.transformations import Program, grid
 
 
@@ -53,7 +55,7 @@ class Case:
     @functools.cached_property
     def program(self):
         def transform(fn):
-            return lambda *args: [fn(*varying_alike(*args)).astype(FLOAT32)]
+            return lambda *args: [to(fn(*varying_alike(*args)), FLOAT32)]
 
         shapes = [jax.eval_shape(self.plain, *self.args).shape]
         linear = [(operands, [0]) for operands in self.linear]
@@ -70,7 +72,7 @@ def _matmul(plain, args, half, result, stored=FLOAT32, **options):
     def ours(lhs, rhs, *others):
         return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
 
-    return Case(ours, plain, args, ([0], [1]), half, **options)
+    return Case(ours, plain, args, ([0], [1]), FLOAT16 if half != BFLOAT16 else half, **options)
 
 
 def _dot(x, w):
@@ -102,16 +104,22 @@ def _float8_matmul(plain, args, weights):
     return Case(ours, plain, args, ([0], [1]), BFLOAT16, cannot)
 
 
-def _max_pool(x):
-    return lax.reduce_window(x, -np.inf, lax.max, (1, 3), (1, 2), "SAME")
+def _faint(case):
+    """Its cotangents would all be flushed to zero in fp16."""
+
+    def faint(fn):
+        return lambda *args: 2.0**-40 * to(fn(*args), FLOAT32)
+
+    return dataclasses.replace(case, ours=faint(case.ours), plain=faint(case.plain))
 
 
-def _half_max_pool(x):
-    return half_max_pool_p.bind(x.astype(BFLOAT16), **_equation(_max_pool, x).params)
+def _in_two_ways(x):
+    ways = (recurrence.gate_p.bind(3 * x, is_scaled=way) for way in (False, True))
+    return computed_as(lambda x: [3 * x], [sum(ways)], x)[0]
 
 
-def _softmax(*operands):
-    return half_softmax_p.bind(*operands, axes=(1,), half=FLOAT16, are_scores=False)
+def _softmax(*operands, half=FLOAT16):
+    return half_softmax_p.bind(*operands, axes=(1,), half=half, rounds_logits=False)
 
 
 # That of an integer matmul, of which `watch` only counts the runs.
@@ -119,11 +127,11 @@ _SITE = Site(Region(), at=None, dtype=np.dtype("int32"), reason=None, matmul=Non
 _SCALE, _FILL, _UNLIMITED = 0.75, -1e9, Window()
 
 
-def _attention(ours, masked, *masks, keys=5):
+def _attention(ours, masked, *masks, keys=5, half=FLOAT16):
     """`ours` takes half arrays, and `masked` changes the scores."""
 
     def in_half(q, k, v, *masks):
-        return ours(*(x.astype(FLOAT16) for x in (q, k, v)), *masks)
+        return ours(*(to(x, half) for x in (q, k, v)), *masks)
 
     def plain(q, k, v, *masks):
         scores = masked(_SCALE * jnp.einsum("qhgf,khf->hgqk", q, k), *masks)
@@ -134,7 +142,7 @@ def _attention(ours, masked, *masks, keys=5):
 
 
 def _kernel(q, k, v, *masks, window=_UNLIMITED):
-    masks = (x if x.dtype == bool else x.astype(FLOAT16) for x in masks)
+    masks = (x if x.dtype == bool else to(x, q.dtype) for x in masks)
     return rules.bind(Attention(_SCALE, window), q, k, v, KernelMask(*masks))
 
 
@@ -159,13 +167,13 @@ def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
     return rules.bind(Attention(_SCALE, window), q, k, v, mask)
 
 
-def _in_chunks(for_a_token, has_total, linear=()):
+def _in_chunks(for_a_token, has_total, linear=(), half=FLOAT16):
     """Nine tokens, so that one chunk is short."""
 
     def ours(features, kernel, bias, weights):
         features, *_ = varying_alike(features, kernel, bias, weights)
         results = [chunks.Result(True, jax.typeof(features).update(shape=(9,)))]
-        layer, shared = Layer((0,), FLOAT16, None), chunks.ChunkOperand(by_token=False)
+        layer, shared = Layer((0,), half, None), chunks.ChunkOperand(by_token=False)
         layers = OutputLayers([layer], [shared], lambda *x: [for_a_token(*x)], results)
         if not has_total:
             return chunks.run(layers.work, features, kernel, bias)[0] * weights
@@ -185,22 +193,11 @@ def _in_chunks(for_a_token, has_total, linear=()):
     return Case(ours, plain, args, linear, FLOAT16)
 
 
-def _with_scaled_cotangents(scaling, cannot):
-    """Without a scale, the factor would flush every cotangent to zero."""
-
-    def ours(x, w):
-        matmul = _matmul(_dot, DOT, FLOAT16, FLOAT16).ours
-        (y,) = with_scaled_cotangents(lambda *a: [matmul(*a).astype(FLOAT32)], scaling)(x, w)
-        return factor * jnp.sin(y)
-
-    factor = 2.0**-30 if scaling.may_repeat else 1.0
-    return Case(ours, lambda x, w: factor * jnp.sin(_dot(x, w)), DOT, (), FLOAT16, cannot)
-
-
 X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
 BIAS, LEFT_PADDED = grid(3, 2, 1, 4, 5), np.tri(4, 5, dtype=bool)[None, None] & (np.arange(5) > 1)
 IDS, IS_TOKEN = np.int32([[[[7, 7, -1, 7]]]]), np.bool_([[[[0, 1, 1, 1]]]])
 DOT = [grid(0, 5, 2, 3), grid(1, 2, 4, 5)]
+RAGGED = [X, grid(1, 2, 7, 3), np.int32([1, 3])]
 
 CASES = {
     "matmul": _matmul(_dot, DOT, FLOAT16, FLOAT16),
@@ -209,7 +206,7 @@ CASES = {
     "convolution": _matmul(_convolution, [grid(0, 2, 6, 3), grid(1, 3, 3, 4)], FLOAT16, FLOAT16),
     "ragged matmul": _matmul(
         lax.ragged_dot,
-        [X, grid(1, 2, 7, 3), np.int32([1, 3])],
+        RAGGED,
         FLOAT16,
         FLOAT16,
         jax_lacks_rules=True,
@@ -225,7 +222,6 @@ CASES = {
         ([0],),
         cannot={r"jvp|grad|linear_transpose": "has quantised"},
     ),
-    "max pool": Case(_half_max_pool, _max_pool, [X], rounds_to=BFLOAT16),
     "softmax": Case(_softmax, jax.nn.softmax, [X], rounds_to=FLOAT16),
     "softmax where": Case(
         _softmax, lambda x, where: jax.nn.softmax(x, where=where), [X, WHERE], rounds_to=FLOAT16
@@ -249,20 +245,44 @@ CASES = {
         functools.partial(remat_barrier_p.bind, raised=False), lambda x: x, [X], ([0],)
     ),
     "half cotangent": Case(
-        functools.partial(half_cotangent_p.bind, half=FLOAT16), lambda x: x, [X], ([0],), FLOAT16
+        functools.partial(half_cotangent_p.bind, half=FLOAT16, is_cotangent=False),
+        lambda x: x,
+        [X],
+        ([0],),
+        FLOAT16,
     ),
     "with tangent": Case(
         lambda x: with_tangent_p.bind(x.astype(FLOAT16), x), lambda x: x, [X], ([0],), FLOAT16
     ),
-    "scaled cotangents": _with_scaled_cotangents(
-        Scaling(), {r"linear_transpose.*grad": "cannot be transposed"}
+    "stored matmul": _faint(_matmul(_dot, DOT, STORED_FLOAT16, STORED_FLOAT16)),
+    "matmul of scaled operands": _faint(_matmul(_dot, DOT, FLOAT32, FLOAT32)),
+    "stored convolution": _faint(
+        _matmul(_convolution, [grid(0, 2, 6, 3), grid(1, 3, 3, 4)], STORED_FLOAT16, STORED_FLOAT16)
     ),
-    "scaled cotangents that do not repeat": _with_scaled_cotangents(
-        Scaling(may_repeat=False), {r"linear_transpose.*grad": "cannot be transposed"}
+    "stored ragged matmul": _faint(
+        _matmul(lax.ragged_dot, RAGGED, STORED_FLOAT16, STORED_FLOAT16, jax_lacks_rules=True)
     ),
-    "scaled call": _with_scaled_cotangents(
-        Scaling(maps_tangents=False), {r"linear_transpose.*grad": "cannot be transposed"}
+    "stored softmax": _faint(
+        Case(functools.partial(_softmax, half=STORED_FLOAT16), jax.nn.softmax, [X], (), FLOAT16)
     ),
+    "stored sum": _faint(
+        Case(
+            functools.partial(half_sum_p.bind, half=STORED_FLOAT16),
+            jnp.add,
+            [X, -X[:1]],
+            ([0, 1],),
+            FLOAT16,
+        )
+    ),
+    "stored relu": _faint(
+        Case(lambda x: relu_p.bind(to(x, STORED_FLOAT16)), jax.nn.relu, [X - 0.25], (), FLOAT16)
+    ),
+    "stored attention": _faint(_attention(_kernel, jnp.add, BIAS, half=STORED_FLOAT16)),
+    "stored chunks": _faint(
+        _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), True, half=STORED_FLOAT16)
+    ),
+    "unscaled": Case(unscaled_p.bind, lambda x: x, [X], ([0],)),
+    "computed in another way": Case(_in_two_ways, lambda x: 3 * x, [X], ([0],)),
     "mark": Case(
         functools.partial(probes.mark_p.bind, mark=None, is_cotangent=False),
         lambda x: x,

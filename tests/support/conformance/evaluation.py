@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from mpjax._compat import jax_internals
+from mpjax._compat.jax_dtypes import format_of
 from support.oracle.interpreter import BODIES, CALLS
 from support.oracle.primitives import IN_NUMPY
 
@@ -42,7 +43,7 @@ def _run(jaxpr, args, devices):
     for eqn in body.eqns:
         results = _equation(eqn, list(map(read, eqn.invars)), devices)
         for var, result in zip(eqn.outvars, results, strict=True):
-            assert (result[0].shape, result[0].dtype) == (var.aval.shape, var.aval.dtype), eqn
+            assert (result[0].shape, result[0].dtype) == (var.aval.shape, _dtype(var)), eqn
             values[var] = result
     return list(map(read, body.outvars))
 
@@ -71,12 +72,16 @@ def _on_one_device(eqn, operands):
         wide = (np.float32(x) if _is_narrow(x.dtype) else x for x in operands)
         results = _IN_NUMPY[primitive.name](*map(np.asarray, wide), **params)
     elif primitive.name in BODIES or primitive.impl.__module__.startswith("mpjax"):
-        types = tuple((x.shape, x.dtype) for x in operands)
+        types = tuple((x.aval.shape, x.aval.dtype) for x in eqn.invars)
         return evaluate(_body(primitive, types, tuple(params.items())), operands)
     else:
         results = primitive.bind(*operands, **params)
     results = results if primitive.multiple_results else [results]
-    return [np.asarray(x).astype(v.aval.dtype) for x, v in zip(results, eqn.outvars, strict=True)]
+    return [np.asarray(x).astype(_dtype(v)) for x, v in zip(results, eqn.outvars, strict=True)]
+
+
+def _dtype(var):
+    return format_of(var.aval.dtype)
 
 
 def _is_narrow(dtype):

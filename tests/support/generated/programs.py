@@ -171,24 +171,20 @@ class Program:
     def check(self, reference, **options):
         """Returns the largest error as a share of the error allowed, and the passes that fired."""
         has_island = any(step is steps.island for step, *_ in self.plan)
-        # In fp16, the second derivative of a fused loss has an fp32 matmul, lest it underflow.
-        is_fused_half = "loss=fused" in self.options and self.half == jnp.float16
-        also = ["f32"] if has_island or (is_fused_half and self.setting.derivatives > 1) else []
+        also = ["f32"] if has_island else []
         if "compute=float8" in self.options:
             also += ["f8E4M3FN", "f8E5M2"]
             options["quantised"] = list(map(self.plain, self._quantised_layers()))
         if not {*OPTIMISATIONS, "passes=minimal"}.intersection(self.options):
             options["minimal"] = self.converted(f"{self.policy},passes=minimal")
         with _watching_passes() as fired, warnings.catch_warnings():
-            warnings.filterwarnings("error", "mpjax found")
-            warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
             warnings.filterwarnings(
-                "ignore", ".*gradients=scaled.*(not linear|its loss|raises NotImpl)"
+                "error", "mpjax found|.*own float16|.*float16 values of its own"
             )
-            warnings.filterwarnings("ignore", "mpjax found a second derivative of a call")
+            warnings.filterwarnings("ignore", "mpjax found (no )?attention|.*fuse its loss|.*fp8")
             warnings.filterwarnings("ignore", ".*gradients=.*no effect")
             if self.has_own_float16:
-                warnings.filterwarnings("ignore", r".*mpjax\.grad")
+                warnings.filterwarnings("ignore", ".*own float16|.*float16 values of its own")
             converted = self.converted(self.policy)
             return reference.judge(converted, self.policy, also=also, **options), fired
 

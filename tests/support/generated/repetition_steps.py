@@ -71,4 +71,19 @@ def overlapping_pools(draw, x, y):
     return add(draw, x, jnp.tanh(project(draw, pooled)).mean(1))
 
 
-STEPS = [repeated_rows, repeated_rows, many_checkpoints, unchanged_carry, overlapping_pools]
+def resized(draw, x, y):
+    """Nearest-neighbour resizing, by a whole factor or by another."""
+    batch, time, features = x.shape
+    length = draw.choice(2 * time, 3 * time, 2 * time + 1, label="length")
+    large = jax.image.resize(_activation(draw, x), (batch, length, features), "nearest")
+    return add(draw, x, jnp.tanh(project(draw, draw.joint(large, "resized")))[:, -time:])
+
+
+STEPS = [
+    repeated_rows,
+    repeated_rows,
+    many_checkpoints,
+    unchanged_carry,
+    overlapping_pools,
+    resized,
+]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._compat.jax_rules import Devices
 from mpjax._engine.primitives import chunks
 from mpjax._engine.primitives.attention import rules
@@ -22,7 +23,6 @@ CALLS = {
     "remat2",
     "custom_jvp_call",
     "custom_vjp_call",
-    "scaled_call",
 }
 _MATMULS = {"dot_general", "conv_general_dilated"}
 _CALLBACKS = {"debug_callback", "io_callback"}
@@ -98,6 +98,8 @@ def _primitive(eqn, operands, narrowing=None):
     primitive, params = eqn.primitive, eqn.params
     if eqn.outvars and all(var.aval.dtype == jax.dtypes.float0 for var in eqn.outvars):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
+    if primitive.name.startswith("empty") and eqn.outvars[0].aval.dtype is STORED_FLOAT16:
+        return [np.zeros(eqn.outvars[0].aval.shape, np.float16)]
     if primitive.name in IN_NUMPY and _are_numpy(operands):
         if narrowing and primitive.name == "reduce_precision" and operands[0].dtype == np.float32:
             operands = [narrowing(operands[0])]
@@ -143,7 +145,7 @@ def _widened(x):
 
 
 def _as_declared(x, declared, narrowing):
-    x = _to_numpy(x)
+    x, declared = _to_numpy(x), declared.update(dtype=format_of(declared.dtype))
     assert x.shape == declared.shape, (x.shape, declared)
     if narrowing and x.dtype == np.float32 and _is_narrow(declared.dtype):
         x = narrowing(x)

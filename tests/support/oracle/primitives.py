@@ -124,6 +124,7 @@ _ELEMENTWISE = {
     "stop_gradient": np.asarray,
     "sub": np.subtract,
     "tanh": np.tanh,
+    "view": np.asarray,  # a stored fp16 value is held as a plain one
 }
 IN_NUMPY = {
     **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},

@@ -93,7 +93,7 @@ def _of_stages(
     names = [stage.name for stage in masking.stages]
     mask, replaced, hidden = KernelMask(shifted == 0), None, None
     if masking.has_bias:
-        mask = KernelMask(to(jnp.maximum(shifted, lowest_bias(attention.half)), attention.half))
+        mask = KernelMask(jnp.maximum(shifted, lowest_bias(attention.half)))
     if _ADDING.intersection(names):
         mask = mask._replace(lost=has_scores & (abs(top) >= losing(digits)) & ~is_void)
     if "keep" in names:

@@ -13,11 +13,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._engine.jaxprs import calls, equations, inlining, kinds
+from mpjax._dtypes import HALF
+from mpjax._engine.jaxprs import calls, equations, inlining, kinds, linearity
 from mpjax._engine.jaxprs.attention.masks import Masks
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.jaxprs.loss import following, totals
+from mpjax._engine.jaxprs.loss import following
 from mpjax._engine.jaxprs.loss.following import Followed, Follower, Slot, Unfollowed
 from mpjax._engine.jaxprs.loss.tokens import Tokens
 
@@ -191,12 +192,11 @@ def _with_rule(
 
 
 def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:
-    """Whether a backward rule is linear in its cotangents, as one that clips them is not."""
-    binders = [Var(var.aval) for var in jax_internals.body_of(derivative).invars]
-    expanded = inlining.expand(call.replace(invars=list(binders)), derivative)
-    eqns, results = inlining.inline(*expanded, _is_transparent)
-    cotangents, gradients = binders[len(call.invars) :], results[len(call.outvars) :]
-    return totals.is_linear(equations.live(eqns, gradients), cotangents, gradients)
+    """Whether a backward rule may run before the size of its cotangents is known."""
+    steps = (step for eqn in jax_internals.body_of(derivative).eqns for step in calls.steps(eqn))
+    if derivative.effects or any(equations.dtype(x) in HALF for e in steps for x in e.outvars):
+        return False
+    return all(linearity.of_results(derivative, len(call.invars))[len(call.outvars) :])
 
 
 def _with_jvp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:

@@ -16,7 +16,6 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.loss import custom_rules, following, parallel, tokens
 from mpjax._engine.jaxprs.loss.following import Followed, Follower, Slot, Unfollowed
 from mpjax._engine.jaxprs.loss.tokens import Tokens
-from mpjax._engine.primitives.half_matmul import free_axes
 
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
 _NARROW = 8  # an array with at most this part of the logits' elements is small
@@ -26,12 +25,6 @@ _MOST_STEPS = 256  # so that no search goes through the whole program
 class Head(NamedTuple):
     eqn: JaxprEqn
     side: int  # the operand that has the tokens
-
-    @property
-    def of_features(self) -> Tokens:
-        shape = equations.shape(self.eqn.invars[self.side])
-        numbers = self.eqn.params["dimension_numbers"]
-        return tokens.of_layer(shape, free_axes(numbers, self.side, len(shape)))
 
     @property
     def of_logits(self) -> Tokens:

@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from mpjax._dtypes import HALF
 from mpjax._engine.jaxprs import equations, kinds
@@ -44,26 +43,6 @@ def find(
         read = [x for x in inputs if x in results]
         return Total(var, own, read, [x for x in inputs if x not in results])
     return None
-
-
-def is_linear(eqns: Sequence[JaxprEqn], inputs: Collection[Var], outputs: Sequence[Atom]) -> bool:
-    linear = set(inputs)  # with the arrays of zeros
-
-    def is_one(atom: Atom) -> bool:
-        return not np.any(atom.val) if isinstance(atom, Literal) else atom in linear
-
-    moving = set(inputs)
-    for eqn in eqns:
-        terms = filter(equations.is_inexact, eqn.invars)
-        has_no_constant = kinds.is_a(eqn, Kind.PRODUCT) or all(map(is_one, terms))
-        if not moving.isdisjoint(equations.variables(eqn.invars)):
-            if not (has_no_constant and _is_affine(eqn, moving)):
-                return False
-            moving.update(eqn.outvars)
-            linear.update(eqn.outvars)
-        elif eqn.primitive.name in ("broadcast_in_dim", "convert_element_type", "pvary"):
-            linear.update(eqn.outvars if is_one(eqn.invars[0]) else ())
-    return all(map(is_one, outputs))
 
 
 def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:

@@ -16,13 +16,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mpjax._dtypes import FLOAT16, DType
+from mpjax._compat.jax_dtypes import format_of
+from mpjax._dtypes import FLOAT16, FLOAT32, DType
 from mpjax._engine.devices import Device
+from mpjax._engine.primitives.define import to
 
 
 def lowest_bias(half: DType) -> float:
     """A bias this low masks its score. It is what JAX itself gives cuDNN for that."""
-    return -(2.0**15 if half == FLOAT16 else 2.0**41)
+    return -(2.0**15 if format_of(half) == FLOAT16 else 2.0**41)
 
 
 # A row with this logsumexp has weights of zero in a kernel's backward pass, and adds nothing.
@@ -86,7 +88,9 @@ class KernelMask(NamedTuple):
         if self.query_ids is not None and self.key_ids is not None:
             found.append(self.query_ids == self.key_ids)
         if (dense := self.dense) is not None:  # so written, a NaN in a bias is no mask
-            found.append(~(dense <= lowest_bias(dense.dtype)) if self.has_bias else dense)
+            found.append(
+                ~(to(dense, FLOAT32) <= lowest_bias(dense.dtype)) if self.has_bias else dense
+            )
         return found
 
 
@@ -97,6 +101,7 @@ class Attention:
     when_empty: Scores = Scores.REPLACED
     device: Device | None = None  # that it was traced for
     given: tuple[str, ...] = ()  # the fields of the `KernelMask` that are operands
+    has_loss_scale: bool | None = False  # of a derivative, as for a `Matmul`
 
     def mask_of(self, arrays: Sequence[Array]) -> KernelMask:
         return KernelMask(**dict(zip(self.given, arrays, strict=True)))

@@ -16,22 +16,26 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir, xla
+from jax.interpreters import ad, mlir
 
 from mpjax._compat import jax_internals, jax_rules
+from mpjax._compat.jax_dtypes import STORED_FLOAT16, plain
 from mpjax._compat.jax_internals import AxisData
 from mpjax._compat.jax_rules import Devices
-from mpjax._dtypes import FLOAT32, is_float
+from mpjax._dtypes import FLOAT16, FLOAT32
 from mpjax._engine.devices import Device, default_device
-from mpjax._engine.primitives import define
+from mpjax._engine.primitives import cotangent_scaling, define
 from mpjax._engine.primitives.attention import kernels, partitioning, runs, unfused
 from mpjax._engine.primitives.attention.kernels import Kernel
 from mpjax._engine.primitives.attention.operands import Attention, KernelMask
 from mpjax._engine.primitives.attention.partitioning import KEY, MASK, QUERY, ROWS
-from mpjax._engine.primitives.define import Dims, Linear, Tangent
+from mpjax._engine.primitives.cotangent_scaling import exponent_for, largest, magnitudes, times
+from mpjax._engine.primitives.define import Dims, Linear, Tangent, to
+from mpjax._engine.primitives.scalers import Scaler, scaler
 
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
@@ -77,6 +81,10 @@ def _without_settings() -> Iterator[None]:
 def _forward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, saves: bool
 ) -> list[Array]:
+    if operands[0].dtype is STORED_FLOAT16:
+        halves = map(plain, operands)
+        result, logsumexp = _forward(platform, devices, *halves, attention=attention, saves=saves)
+        return [to(result, STORED_FLOAT16), logsumexp]
     if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
         return unfused.forward(attention, *_split(attention, operands))
 
@@ -90,6 +98,13 @@ def _forward(
 def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, of_bias: bool
 ) -> list[Array]:
+    if operands[0].dtype is STORED_FLOAT16:
+        *halves, cotangent = map(plain, operands)
+        size = _largest_in_kernel(attention, of_bias, cotangent, *halves[:3])
+        exponent = jnp.int32(0) if attention.has_loss_scale else exponent_for(size)
+        halves.append(to(times(cotangent, exponent), FLOAT16))
+        gradients = _backward(platform, devices, *halves, attention=attention, of_bias=of_bias)
+        return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]
     kernel = _kernel_for(platform, devices, attention, operands[:-3])
     backward = unfused.backward if kernel is None else functools.partial(runs.backward, kernel)
 
@@ -99,6 +114,26 @@ def _backward(
 
     kinds = [*_INPUTS[: len(operands) - 3], QUERY, ROWS, QUERY]
     return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias]) if kernel else run(*operands)
+
+
+def _largest_in_kernel(
+    attention: Attention, of_bias: bool, cotangent: Array, query: Array, key: Array, value: Array
+) -> Array:
+    """A bound on the gradients and on the scores' cotangent, all of which a kernel rounds to fp16.
+
+    It is met if all queries attend to two keys, and their cotangents agree.
+    """
+
+    def length(x: Array) -> Array:
+        return jnp.linalg.norm(to(x, FLOAT32), axis=-1)
+
+    unit = exponent_for(largest(cotangent))  # or the squares may leave the range of fp32
+    lengths = length(times(cotangent, unit))
+    total = largest(magnitudes(lengths).sum(None if of_bias else (-3, -1)))
+    operand = abs(attention.scale) * jnp.maximum(largest(query), largest(key))
+    return times(
+        total * jnp.maximum(largest(length(value)) * jnp.maximum(operand, 1) / 2, 1), -unit
+    )
 
 
 def _on(
@@ -140,13 +175,21 @@ def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
     ]
 
 
+def _has_tangents(value: Array) -> bool:
+    return jax.typeof(value).to_tangent_aval().dtype != jax.dtypes.float0
+
+
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
 ) -> tuple[list[Array], list[Tangent]]:
     result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
-    of_bias = len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and is_float(primals[3])
+    of_bias = (
+        len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and _has_tangents(primals[3])
+    )
     varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
     operands = *primals, result, logsumexp, *varied
+    is_first = scaler.value is Scaler.NONE
+    attention = dataclasses.replace(attention, has_loss_scale=None if is_first else False)
     (tangent,) = _jvp_p.bind(*operands, attention=attention, of_bias=of_bias)
     # The other two primitives read the logsumexp only where nothing differentiates them.
     return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
@@ -166,7 +209,7 @@ def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
     present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    moving = [n for n in present if is_float(primals[n])]
+    moving = [n for n in present if _has_tangents(primals[n])]
     fn = _of(functools.partial(form, **params), primals, moving)
     return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
@@ -213,6 +256,8 @@ def _jvp_transpose(
         form = functools.partial(_unfused_jvp, attention=attention, of_bias=of_bias)
         return _transposed_in_values(form, cotangents, operands, len(fixed) - 2)
     cotangent = ad.instantiate_zeros(cotangents[0])
+    has_loss_scale = attention.has_loss_scale is None and scaler.value is Scaler.LOSS
+    attention = dataclasses.replace(attention, has_loss_scale=has_loss_scale)
     gradients = _vjp_p.bind(*fixed, cotangent, attention=attention, of_bias=of_bias)
     wanted = zip(gradients, tangents, strict=True)
     return [*[None] * len(fixed), *(g if ad.is_undefined_primal(t) else None for g, t in wanted)]
@@ -236,23 +281,28 @@ def _batch(
         x[None] if n in shared and dim is None else jax_internals.batched_in_front(axis, x, dim)
         for n, (x, dim) in enumerate(zip(args, dims, strict=True))
     ]
-    results = primitive.bind(*args, **params)
+    mapped = functools.partial(primitive.bind, **params)
+    is_scaled = args[0].dtype is STORED_FLOAT16 and not params["attention"].has_loss_scale
+    if primitive is _vjp_p and is_scaled:
+        results = cotangent_scaling.in_each_lane(mapped, args, len(args) - 1, 0)
+    else:
+        results = mapped(*args)
     return results, [0] * len(results)
 
 
+def _of_tangents(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+    return [aval.to_tangent_aval() for aval in avals]
+
+
 def _defined(name: str, abstract_eval: Callable[..., list[ShapedArray]]) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(abstract_eval)
-    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive = define.with_several_results(name, abstract_eval)
     define.batch_with(primitive, functools.partial(_batch, primitive))
-    define.refuse_jet(primitive)
     return primitive
 
 
 attention_p = _defined("attention", _forward_types)
-_jvp_p = _defined("attention_jvp", lambda *avals, **_: _forward_types(*avals)[:1])
-_vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: list(avals[: 3 + of_bias]))
+_jvp_p = _defined("attention_jvp", lambda *avals, **_: _of_tangents(_forward_types(*avals)[:1]))
+_vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: _of_tangents(avals[: 3 + of_bias]))
 for _platform in ("cuda", "tpu", None):
     jax_rules.lower_partitioned(attention_p, functools.partial(_forward, _platform), _platform)
     jax_rules.lower_partitioned(_vjp_p, functools.partial(_backward, _platform), _platform)

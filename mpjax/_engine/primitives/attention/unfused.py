@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.primitives import half_matmul
 from mpjax._engine.primitives.attention.operands import Attention, KernelMask, Scores
@@ -80,9 +81,10 @@ def _dot(subscripts: str, lhs: Array, rhs: Array, half: DType) -> Array:
         **__: object,
     ) -> Array:
         stock = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
-        eqn = jax.make_jaxpr(stock)(to(lhs, half), to(rhs, half)).eqns[-1]
+        eqn = jax.make_jaxpr(stock)(lhs, rhs).eqns[-1]
         return half_matmul.bind(Matmul.of(eqn, FLOAT32, (False, False)), half, lhs, rhs)
 
+    lhs, rhs = (to(x, FLOAT32) if x.dtype is STORED_FLOAT16 else x for x in (lhs, rhs))
     return jnp.einsum(
         subscripts, lhs, rhs, preferred_element_type=FLOAT32, _dot_general=dot_general
     )

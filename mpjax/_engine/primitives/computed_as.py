@@ -1,0 +1,46 @@
+"""Values that are computed in one way, and differentiated and transposed in another."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.interpreters import ad, mlir
+
+from mpjax._compat import jax_internals
+from mpjax._compat.jax_internals import AxisData
+from mpjax._engine.primitives import define
+
+
+def computed_as(
+    fn: Callable[..., Sequence[Array]], values: Sequence[Array], *args: Array
+) -> list[Array]:
+    """`fn(*args)`, which equals the `values` and has their derivatives. XLA drops their steps."""
+    return computed_as_p.bind(*values, *args, fn=fn, count=len(values))
+
+
+def _run(*operands: Array, fn: Callable[..., Sequence[Array]], count: int) -> Sequence[Array]:
+    return fn(*operands[count:])
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
+    pairs = zip(cotangents, operands, strict=False)
+    return [g if ad.is_undefined_primal(x) else None for g, x in pairs] + [None] * len(
+        operands[count:]
+    )
+
+
+def _batch(
+    axis: AxisData, operands: Sequence[Array], dims: define.Dims, *, fn: Any, count: int
+) -> tuple[list[Array], list[int]]:
+    values = map(functools.partial(jax_internals.batched_in_front, axis), operands[:count], dims)
+    mapped = jax.vmap(fn, tuple(dims[count:]), axis_size=axis.size)
+    return computed_as(mapped, list(values), *operands[count:]), [0] * count
+
+
+computed_as_p = define.with_several_results("computed_as", lambda *x, fn, count: x[:count], _run)
+mlir.register_lowering(computed_as_p, mlir.lower_fun(_run))
+ad.primitive_jvps[computed_as_p] = lambda xs, dxs, fn, count: (xs[:count], dxs[:count])
+ad.primitive_transposes[computed_as_p] = _transpose
+define.batch_with(computed_as_p, _batch)
