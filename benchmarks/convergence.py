@@ -18,7 +18,7 @@ from contenders import Contender
 from models import GPT
 
 import mpjax
-from mpjax._engine.primitives.formats import float8
+from mpjax._engine.primitives import float8
 
 NAMES = ("fp32", "hand-bf16", "mpjax-bf16", "hand-fp16", "mpjax-fp16")
 EVALUATIONS = 10

@@ -12,7 +12,7 @@ import text
 import transformers
 
 import mpjax
-from mpjax._engine.primitives.formats import float8
+from mpjax._engine.primitives import float8
 
 NAME, WINDOWS, LENGTH = "openai-community/gpt2", 16, 512
 

@@ -20,7 +20,7 @@ import optax
 from contenders import NAMES, Contender
 from workloads import MODELS, applies, workload
 
-from mpjax._engine.primitives.formats import float8
+from mpjax._engine.primitives import float8
 
 # Every contender runs on the first, so the time limit can cost only later models.
 TIMED_BY_DEFAULT = "llama", "gpt", "resnet"

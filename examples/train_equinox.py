@@ -53,10 +53,8 @@ def train(policy, epochs):
 
     @eqx.filter_jit
     def train_step(model, state, opt_state, images, labels):
-        old = jax.tree.map(jnp.asarray, state)  # the call uses `state` up
-        grads, new = mpjax.grad(loss_fn, opt_state, has_aux=True)(model, state, images, labels)
+        grads, state = mpjax.grad(loss_fn, opt_state, has_aux=True)(model, state, images, labels)
         updates, opt_state = tx.update(grads, opt_state, eqx.filter(model, eqx.is_inexact_array))
-        state = optax.tree.where(mpjax.scaling_metrics(opt_state).grads_finite, new, old)
         return eqx.apply_updates(model, updates), state, opt_state
 
     for epoch in range(epochs):

@@ -37,10 +37,7 @@ class LinenRun:
             return cross_entropy(logits, y), new["batch_stats"]
 
         (loss, stats), grads = mpjax.value_and_grad(loss_fn, state, has_aux=True)(state.params)
-        state = state.apply_gradients(grads=grads)
-        old = state.batch_stats  # which a skipped step keeps
-        stats = optax.tree.where(mpjax.scaling_metrics(state).grads_finite, stats, old)
-        return state.replace(batch_stats=stats), loss
+        return state.apply_gradients(grads=grads, batch_stats=stats), loss
 
     def step(self, x, y):
         self.state, loss = self.train_step(self.state, x, y)

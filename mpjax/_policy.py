@@ -20,8 +20,7 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full"), jnp.float32),
     **dict.fromkeys(("f64", "fp64", "float64"), jnp.float64),
 }
-# The formats below half, with their other spellings. Each has a file in the engine's `formats`.
-FORMATS = {"float8": ("fp8", "f8")}
+_FLOAT8 = "float8", "fp8", "f8"  # its spellings
 _OPTIONS = {  # each spelling, with the field that it sets
     "activations=half": "half_activations",
     "attention=fused": "fused_attention",
@@ -40,7 +39,7 @@ _KEYS = {
 
 def presets() -> dict[str, str]:
     """Those with fp32 parameters and outputs, each with what it computes in."""
-    return {f"mixed_{name}": name for name in ("bfloat16", "float16", *FORMATS)}
+    return {f"mixed_{name}": name for name in ("bfloat16", "float16", "float8")}
 
 
 _SPELLINGS = (
@@ -56,7 +55,7 @@ class PolicyWithOptions(jmp.Policy):
 
     half_activations: bool = False
     fused_attention: bool = False
-    format: str | None = None  # of wide layers. The compute dtype is then bfloat16
+    format: str | None = None  # "float8", for wide layers. The compute dtype is then bfloat16
     minimal_passes: bool = False
     fused_loss: bool = False
     scaled_gradients: bool = False
@@ -163,7 +162,7 @@ def parse(spec: str) -> jmp.Policy:
             f"The policy {spec!r} keeps the parameters' dtypes, so it needs a compute dtype: "
             f"write 'params=keep,compute=bfloat16'. {_SPELLINGS}"
         )
-    format = compute if compute in FORMATS else None
+    format = compute if compute in _FLOAT8 else None
     output = chosen.get("output", "float32" if format else compute)
     names = chosen["params"], "bfloat16" if format else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
@@ -218,7 +217,7 @@ def _assignments(parts: list[str], spec: str) -> dict[str, str]:
 def _special(role: str, name: str) -> str | None:
     if role != "compute":
         return name if name == "keep" else None
-    return next((each for each, others in FORMATS.items() if name in (each, *others)), None)
+    return "float8" if name in _FLOAT8 else None
 
 
 def _named(name: str, spec: str) -> str:
@@ -226,7 +225,7 @@ def _named(name: str, spec: str) -> str:
     if name != "half" and name not in _DTYPES:
         raise ValueError(
             f"Unknown or unsupported dtype {name!r} in the policy {spec!r}: use bfloat16, "
-            f"float16, float32 or float64, or compute={' or '.join(FORMATS)}. {_SPELLINGS}"
+            f"float16, float32 or float64, or compute=float8. {_SPELLINGS}"
         )
     return jnp.dtype(_DTYPES.get(name) or jmp.half_dtype()).name
 

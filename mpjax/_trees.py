@@ -113,3 +113,13 @@ def _copy_order(source: object, twin: object) -> None:
 def _attributes(value: object) -> dict[str, object]:
     state: Any = object.__getstate__(value)  # a pair, if it has slots
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
+
+
+def of_chosen(fn: Function, args: Sequence[object], chosen: Sequence[int]) -> Function:
+    """`fn(*args)`, as a function of the arguments at the chosen positions alone."""
+
+    def partial(*values: object) -> object:
+        given = dict(zip(chosen, values, strict=True))
+        return fn(*(given.get(n, x) for n, x in enumerate(args)))
+
+    return partial

@@ -24,9 +24,8 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import Treatment
-from mpjax._engine.primitives import formats, half_matmul
+from mpjax._engine.primitives import float8, half_matmul
 from mpjax._engine.primitives.define import as_stored, define
-from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.scaled import Quantizer, rescaled
 
@@ -105,7 +104,7 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
 
 
 def _mark_quantized_matmul(new: Replacement, eqn: JaxprEqn, site: Site) -> None:
-    """Beside the format's rounding, that of the bf16 results does not count."""
+    """Beside fp8's rounding, that of the bf16 results does not count."""
     of_cotangent, *own = site.quantizers
     marks = (Mark(site.source, True, False, quantizer=each) for each in own)
     operands: list[Atom] = [
@@ -136,12 +135,11 @@ def watched(jaxpr: AnyJaxpr) -> Iterator[tuple[Site, int]]:
             yield from ((site, turns * runs) for site, runs in watched(body.jaxpr))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _exact_and_error(
     matmul: Matmul,
     half: DType,
     prescale: float,
-    format: Format | None,
     quantizers: tuple[Quantizer, ...],
     result: Array,
     *operands: Array,
@@ -150,12 +148,10 @@ def _exact_and_error(
     if lhs.dtype in HALF and rhs.dtype in HALF:  # the model's own half matmul may have overflowed
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
-    if format and quantizers:
-        copies = quantizers[1](lhs), quantizers[2](rhs)
-        exponent = format.exponent_of_product(
-            matmul, jax.typeof(result), *(each.exponent for each in copies)
-        )
-        rounded = rescaled(format.product(matmul, *copies), exponent)
+    if quantizers:
+        values, exponents = zip(quantizers[1](lhs), quantizers[2](rhs), strict=True)
+        exponent = float8.exponent_of_product(matmul, jax.typeof(result), *exponents)
+        rounded = rescaled(matmul(*values), exponent)
     else:
         lhs = lhs if prescale == 1 else lhs * prescale
         rounded = half_matmul.bind(matmul, half, lhs, rhs, *others)
@@ -175,13 +171,7 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
         exact = result
         if site.dtype in HALF or site.quantizers:
             exact, error = _exact_and_error(
-                site.matmul,
-                site.dtype,
-                site.prescale,
-                formats.of(site.region.policy),
-                site.quantizers,
-                result,
-                *operands,
+                site.matmul, site.dtype, site.prescale, site.quantizers, result, *operands
             )
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 

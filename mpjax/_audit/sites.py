@@ -19,7 +19,7 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.treatments import ALREADY_HALF
 from mpjax._engine.passes import boundaries, streams
-from mpjax._engine.primitives import formats
+from mpjax._engine.primitives import float8
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.scaled import Quantizer
 from mpjax._policy import PolicyWithOptions
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it is the rounding of the policy's format, such as fp8."""
+        """Whether it is a rounding to fp8."""
         return self.cause is Cause.MATMUL and self.dtype not in HALF
 
 
@@ -173,11 +173,11 @@ def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
     if treatment.half is not None:
         dtype, result = treatment.half, FLOAT32 if treatment.has_float32_result else treatment.half
     quantizers: tuple[Quantizer, ...] = ()
-    if (weight := treatment.quantized_weight) is not None and (format := formats.of(region.policy)):
-        dtype, result = format.operands.dtype, region.compute
+    if (weight := treatment.quantized_weight) is not None:
+        dtype, result = float8.OPERANDS.dtype, region.compute
         treatment = treatment._replace(reason=None)
-        own = (format.of_operand(eqn, side, is_weight=side == weight) for side in (0, 1))
-        quantizers = format.of_cotangent(eqn, weight), *own
+        own = (float8.of_operand(eqn, side, is_weight=side == weight) for side in (0, 1))
+        quantizers = float8.of_cotangent(eqn, weight), *own
     if gives_fused_scores:
         result, treatment = FLOAT32, treatment._replace(prescale=1.0)
     matmul, flops = Matmul.of(eqn, result, (False, False)), matmuls.flops(eqn)

@@ -1,4 +1,4 @@
-"""Spelling few rules that move some modules, and no others, to fp32, or from a format to bf16."""
+"""Spelling few rules that move some modules, and no others, to fp32, or from fp8 to bf16."""
 
 import dataclasses
 import fnmatch

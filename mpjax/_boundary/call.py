@@ -11,7 +11,7 @@ import inspect
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jmp
@@ -71,6 +71,14 @@ def converted(
     return widening.trying_half_state(
         attempt, inputs, is_traced=lambda: any(call.results for call in calls)
     )
+
+
+def converted_method(fn: Function, inputs: Args, policy: jmp.Policy, carries: bool) -> object:
+    """As `converted`, where the inputs begin with a module and its unbound method."""
+    method: Any = inputs[1]
+    repair = f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
+    is_part = not carries or method.__name__ != "__call__"
+    return converted(fn, inputs, policy, repair=repair, is_part=is_part)
 
 
 def inspected(fn: Function, inputs: Args, context: Context) -> tuple[tracing.Traced, PyTree]:

@@ -281,13 +281,9 @@ def defers_a_sum(aval: ShapedArray) -> bool:
 
 def with_sums_done(value: jax.Array) -> jax.Array:
     """With an explicit sharding that is neither reduced nor unreduced."""
-    spec = jax.typeof(value).sharding.spec
-    plain = spec.update(reduced=frozenset(), unreduced=frozenset())
-    return (
-        value
-        if spec == plain
-        else jax.reshard(value, jax.typeof(value).sharding.update(spec=plain))
-    )
+    aval = jax.typeof(value)
+    plain = aval.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
+    return sharded_as(value, aval.update(sharding=aval.sharding.update(spec=plain)))
 
 
 def reduced_for(scalar: jax.Array, value: jax.Array) -> jax.Array:

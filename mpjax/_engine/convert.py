@@ -53,11 +53,8 @@ def run(
     is_eager = jax_internals.is_eager()
     with resume():
         traced = tracing.trace(call)
-    consts = zip(
-        jax_internals.body_of(traced.jaxpr).constvars,
-        jax_internals.consts_of(traced.jaxpr),
-        strict=True,
-    )
+    model = jax_internals.body_of(traced.jaxpr)
+    consts = zip(model.constvars, jax_internals.consts_of(traced.jaxpr), strict=True)
     widened = frozenset(var for var, value in consts if id(value) in widened_by_grad)
     place = Place(region, is_eager=is_eager, widened_by_grad=widened)
     jaxpr, notes = walk.Walk(pipeline.PASSES, resume, _cache)(traced.jaxpr, place)
@@ -66,7 +63,7 @@ def run(
     for others in (widened_by_grad[key] for key in taken):
         others.add(call)
         messages += [_ROUNDED_TWICE] if len(others) == 2 and _ROUNDED_TWICE not in messages else []
-    origins = (region.of(eqn).origin for eqn in jax_internals.body_of(traced.jaxpr).eqns)
+    origins = (region.of(eqn).origin for eqn in model.eqns)
     if (of_loss := list(shortfalls.of_loss(notes))) and regions.Origin.INITIALIZER not in origins:
         messages += of_loss  # a model that is being initialised has no loss yet
     if jax_internals.is_under_jet() and any(n.name in shortfalls.CONVERTING for n in notes):
@@ -84,10 +81,9 @@ def run(
         ]
 
     def evaluate(*consts: object) -> list[jax.Array]:
-        return jax_internals.evaluate(body, consts=consts)
+        return jax_internals.evaluate(jaxpr, consts=consts)
 
-    body = jax_internals.body_of(jaxpr)
-    return traced.result(gradient_scaling.protected(evaluate, inputs, traced.jaxpr, region))
+    return traced.result(gradient_scaling.protected(evaluate, inputs, model, region))
 
 
 @jax.custom_jvp

@@ -14,11 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
-from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import FLOAT16, FLOAT32, widen
 from mpjax._engine.jaxprs import calls, equations, linearity
 from mpjax._engine.jaxprs.regions import Region
@@ -65,7 +64,7 @@ def _obstacle(eqns: Sequence[JaxprEqn]) -> str | None:
         return linearity.obstacle(eqns, trusts_kernels=any(map(_has_own_float16, eqns)))
 
 
-def protected(fn: Flat, inputs: Sequence[Any], model: AnyJaxpr, region: Region) -> list[Array]:
+def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> list[Array]:
     """`fn(*inputs)`. If the model has fp16 values of its own, its backward pass scales or warns.
 
     Args:
@@ -74,13 +73,12 @@ def protected(fn: Flat, inputs: Sequence[Any], model: AnyJaxpr, region: Region) 
       model: as it was traced.
       region: the one that it was traced in.
     """
-    body = jax_internals.body_of(model)
-    inner = (each for eqn in body.eqns for each in calls.regions_in(region.of(eqn), eqn))
+    inner = (each for eqn in model.eqns for each in calls.regions_in(region.of(eqn), eqn))
     policies = {each.policy for each in inner if each.compute == FLOAT16}
     if all(policy.unscaled_gradients for policy in policies):
         return fn(*inputs)
-    exposed = _reaching_float16(body.eqns)
-    marked = [var in exposed and equations.is_inexact(var) for var in body.constvars]
+    exposed = _reaching_float16(model.eqns)
+    marked = [var in exposed and equations.is_inexact(var) for var in model.constvars]
     if not any(marked):
         return fn(*inputs)
 
@@ -88,7 +86,7 @@ def protected(fn: Flat, inputs: Sequence[Any], model: AnyJaxpr, region: Region) 
         return fn(*(unscaled_p.bind(x) if m else x for x, m in zip(arrays, marked, strict=True)))
 
     is_asked = any(policy.scaled_gradients for policy in policies)
-    if is_asked and all(map(equations.is_array, body.constvars)):
+    if is_asked and all(map(equations.is_array, model.constvars)):
         return _with_one_scale(warning, jax_internals.axis_names())(*inputs)
     return warning(*inputs)
 

@@ -39,7 +39,7 @@ PASSES: tuple[Pass, ...] = (
     softmax.run,  # attention keeps its weights, and not its scores
     cotangents.run,  # the cotangent before an activation function is stored in half
     bodies.run,  # all of these passes, on each nested jaxpr and derivative rule
-    quantize.run,  # wide layers run in a format such as fp8, if the policy names one
+    quantize.run,  # wide layers run in fp8, if the policy asks for that
     matmuls.run,  # matmuls read and write half values
     loop_weights.run,  # a recurrent weight's gradient is one matmul after the loop
     remat.run,  # the arithmetic between matmuls is recomputed, and not saved

@@ -13,20 +13,20 @@ from mpjax._engine.jaxprs import equations, kinds, quantized_layers, treatments
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.loss import plans
 from mpjax._engine.passes import loss
-from mpjax._engine.primitives import formats
+from mpjax._engine.primitives import float8
 
 CONVERTING = "attention", "loss", "matmuls", "quantize"
 _FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
 JET = f"mpjax found jet running, and so leaves all matmuls in fp32. {_FLOAT32}"
 _UNFUSED = "The call runs as it does without attention=fused."
-_told_of: set[tuple[devices.Device, str]] = set()
+_told_of: set[devices.Device] = set()
 
 
 def of(notes: Sequence[Note], *, is_part: bool) -> Iterator[str]:
     """A part of a model, such as its head, need hold nothing that an option applies to."""
     yield from _of_attention(notes, is_part)
     yield from _of_matmuls(notes)
-    yield from _of_format(notes, is_part)
+    yield from _of_float8(notes, is_part)
 
 
 def _of_attention(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
@@ -92,20 +92,17 @@ def of_loss(notes: Sequence[Note]) -> Iterator[str]:
     yield message
 
 
-def _of_format(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
+def _of_float8(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
     considered = [note for note in notes if note.name == "quantize"]
-    if not considered or not (format := formats.of(policy := considered[0].region.policy)):
-        return
-    preset = f"'mixed_{policy.format}'"
     wide = [note for note in considered if note.reason in (None, quantized_layers.NO_UNITS)]
-    if not (wide or is_part):
+    if considered and not (wide or is_part):
         reasons = "; ".join(dict.fromkeys(str(note.reason) for note in considered))
         yield (
-            f"mpjax runs no matmul of this call in {format} ({reasons}). So {preset} does here "
+            f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' does here "
             "what 'mixed_bfloat16' does. mpjax.audit has the reason for each layer."
         )
     for device in {devices.of(equations.aval(note.eqn.invars[1])) for note in wide}:
-        if not format.has_units(device) and (device, preset) not in _told_of:
-            _told_of.add((device, preset))
+        if not float8.has_units(device) and device not in _told_of:
+            _told_of.add(device)
             how = "is emulated, slowly" if device.platform == "cpu" else "runs as 'mixed_bfloat16'"
-            yield f"This device ({device.kind}) has no {format} units, so {preset} {how}."
+            yield f"This device ({device.kind}) has no fp8 units, so 'mixed_float8' {how}."

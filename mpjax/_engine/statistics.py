@@ -70,9 +70,8 @@ def _holds_an_update(eqns: Iterable[JaxprEqn]) -> bool:
 
 def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
     source = functools.reduce(operator.or_, operands, _Ancestry.NONE)
-    if kinds.is_a(eqn, Kind.MATMUL | Kind.KERNEL | Kind.OPAQUE) or jax_internals.has_side_effects(
-        eqn
-    ):
+    is_layer = kinds.is_a(eqn, Kind.MATMUL | Kind.KERNEL | Kind.OPAQUE)
+    if is_layer or jax_internals.has_side_effects(eqn):
         source |= _Ancestry.LAYER
     return [source | _Ancestry.STATISTIC if _is_an_update(eqn) else source] * len(eqn.outvars)
 

@@ -44,11 +44,7 @@ def covered(method: Function, as_it_stands: Callable[[eqx.Module], eqx.Module]) 
         inputs = as_it_stands(self), method, args, kwargs
         if regions.mode().deferred:
             return _call(*inputs)
-        repair = (
-            f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
-        )
-        is_part = not tag.carried or method.__name__ != "__call__"
-        return call.converted(_call, inputs, tag.policy, repair=repair, is_part=is_part)
+        return call.converted_method(_call, inputs, tag.policy, bool(tag.carried))
 
     covered_method.mpjax_covers = method  # type: ignore[attr-defined]
     return covered_method

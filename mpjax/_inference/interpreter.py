@@ -20,8 +20,7 @@ from mpjax._engine.jaxprs import calls, equations, inlining, matmuls, normal_for
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.regions import MINIMAL, Origin, as_parameters, under_policy
-from mpjax._engine.primitives import formats, scaled
-from mpjax._engine.primitives.formats.format import Format
+from mpjax._engine.primitives import float8, scaled
 from mpjax._inference import folding, known
 from mpjax._inference.folding import Norm
 from mpjax._inference.known import Evaluator, Known, Scan
@@ -152,44 +151,37 @@ class _Frame(Runner):
 
         def array(index: int, operand: Value) -> Array:
             if index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32):
-                if quantized and index == quantized[1]:
-                    return as_parameters(self._dequantized(eqn, *quantized, operand))
+                if index == quantized:
+                    return as_parameters(self._dequantized(eqn, index, operand))
                 if half is not None:  # the engine takes the half array back out of this cast
                     kernel = self._array(known.in_dtype(operand, half))
                     return as_parameters(kernel.astype(operand.dtype))
             return self._array(operand)
 
         arrays, region = [array(*each) for each in enumerate(operands)], self.graph.region(eqn)
-        if half and region.policy.format and not quantized and any(map(_has_weights, operands)):
+        if half and region.policy.format and quantized is None and any(map(_has_weights, operands)):
             # Once it is stored, the engine could not tell that the kernel was made from several.
             policy = dataclasses.replace(region.policy, format=None)
             eqn = under_policy(eqn, policy, Origin.INFERENCE)
         return jax_internals.apply_equation(eqn, arrays)
 
-    def _quantized_weight(
-        self, eqn: JaxprEqn, operands: Sequence[Value]
-    ) -> tuple[Format, int] | None:
+    def _quantized_weight(self, eqn: JaxprEqn, operands: Sequence[Value]) -> int | None:
         """The graph may not know which operand is a parameter, but the engine will."""
-        if not (
-            self.graph.treatment(eqn) and (format := formats.of(self.graph.region(eqn).policy))
-        ):
+        if not (self.graph.treatment(eqn) and self.graph.region(eqn).policy.format):
             return None
         roles = [
             (Role.PARAMETERS if _has_weights(each) else Role.DATA)
             | self.graph.role(atom) & Role.COMBINED
             for each, atom in zip(operands, eqn.invars, strict=True)
         ]
-        side = treatments.decide(self.graph, eqn, roles).quantized_weight
-        return None if side is None else (format, side)
+        return treatments.decide(self.graph, eqn, roles).quantized_weight
 
-    def _dequantized(self, eqn: JaxprEqn, format: Format, side: int, kernel: Known) -> Array:
+    def _dequantized(self, eqn: JaxprEqn, side: int, kernel: Known) -> Array:
         """It is stored with its summed axes last, or XLA would transpose it for every call."""
         dimensions, rank = matmuls.dot_dimensions(eqn), len(kernel.shape)
         order = (*(n for n in range(rank) if n not in dimensions[0][side]), *dimensions[0][side])
-        parts = map(
-            self._array,
-            known.quantized(kernel, order, format.of_operand(eqn, side, is_weight=True)),
-        )
+        quantizer = float8.of_operand(eqn, side, is_weight=True)
+        parts = map(self._array, known.quantized(kernel, order, quantizer))
         back = (each.transpose(np.argsort(order)) for each in parts)
         return scaled.dequantize_p.bind(*back, dtype=kernel.dtype)
 
@@ -205,8 +197,8 @@ class _Frame(Runner):
         else:
             operands = values.read(norm.matmul.invars)
             kernel, half = operands[norm.side], self._half_of(norm.matmul)
-            if quantized := self._quantized_weight(norm.matmul, operands):
-                half = quantized[0].operands.dtype
+            if self._quantized_weight(norm.matmul, operands) is not None:
+                half = float8.OPERANDS.dtype
             self.survey.norms.append((norm, kernel, half))
             self.survey.uses[kernel.without_layout().key].add(norm.scale.key)
             folded = folding.scaled(kernel, norm.kernel_axis, norm.scale)

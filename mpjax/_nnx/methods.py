@@ -86,11 +86,7 @@ def covered(method: Function) -> Function:
             if _running.value.is_lent:
                 return _call(*inputs)
             return call.on_loan(_call, inputs, policy)
-        repair = (
-            f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
-        )
-        is_part = not _subclasses.tag_of(self).carried or method.__name__ != "__call__"
-        return call.converted(_call, inputs, policy, repair=repair, is_part=is_part)
+        return call.converted_method(_call, inputs, policy, bool(_subclasses.tag_of(self).carried))
 
     covered_method.mpjax_covers = method  # type: ignore[attr-defined]
     return covered_method

@@ -87,6 +87,17 @@ def find_state(holder: object) -> LossScalingState:
     )
 
 
+def wrong_state(
+    state: object, wrapper: str, field: str, repair: str = "_replace(inner_state=state)"
+) -> TypeError:
+    """For a wrapper's `update` to raise. The right state has `field`, and the method `repair`."""
+    refuse_restored_dict(state, wrapper, field)
+    return TypeError(
+        f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. To "
+        f"go on from a state made without the wrapper, use tx.init(params).{repair}."
+    )
+
+
 def refuse_restored_dict(
     tree: PyTree, wrapper: str = "with_loss_scaling", field: str = "loss_scale"
 ) -> None:

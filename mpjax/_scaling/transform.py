@@ -14,7 +14,7 @@ from mpjax._dtypes import is_half
 from mpjax._scaling import good_steps, trees
 from mpjax._scaling.inner import adapted, require_optimizer
 from mpjax._scaling.master.state import remainders_in
-from mpjax._scaling.state import LossScalingState, refuse_restored_dict
+from mpjax._scaling.state import LossScalingState, wrong_state
 
 # A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
@@ -94,12 +94,7 @@ def with_loss_scaling(
         **extra_args: object,
     ) -> tuple[optax.Updates, LossScalingState]:
         if not isinstance(state, LossScalingState):
-            refuse_restored_dict(state)
-            raise TypeError(
-                f"This optimizer was wrapped by with_loss_scaling, but its state is a "
-                f"{type(state).__name__}. To go on from a state made without the wrapper, use "
-                "tx.init(params)._replace(inner_state=state)."
-            )
+            raise wrong_state(state, "with_loss_scaling", "loss_scale")
         _refuse_keys(params)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)

@@ -1,4 +1,4 @@
-"""Deciding which matmuls run in the format that their policy names, such as fp8."""
+"""Deciding which matmuls run in fp8, under a policy that asks for it."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.jaxprs.view import View
-from mpjax._engine.primitives.formats.format import Format
+from mpjax._engine.primitives import float8
 from mpjax._engine.primitives.half_matmul import free_axes
 
 NO_UNITS = "the device has no units for it"
@@ -47,10 +47,8 @@ def with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Sequ
     return [roles[0], roles[1] & ~Role.LAYERS] if is_merged else roles
 
 
-def obstacle(
-    format: Format, eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use
-) -> str | None:
-    """Why a matmul that may run in bf16 may not run in the format."""
+def obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> str | None:
+    """Why a matmul that may run in bf16 may not run in fp8."""
     if eqn.primitive is not lax.dot_general_p:
         return "it is a convolution" if matmuls.is_convolution(eqn) else "it is a ragged_dot"
     side = weight_of(eqn, roles)
@@ -64,7 +62,7 @@ def obstacle(
         return "it feeds a choice or a softmax, as a router does"
     if Role.COMBINED in roles[side]:
         return COMBINED
-    if reason := _shape_obstacle(format, eqn, side):
+    if reason := _shape_obstacle(eqn, side):
         return reason
     if any(equations.dtype(operand) not in (*HALF, FLOAT32) for operand in eqn.invars):
         return "an operand holds integers"
@@ -73,17 +71,17 @@ def obstacle(
     if jax_internals.is_in_a_backward_pass(eqn):
         return "it belongs to a gradient that is taken inside the policy"
     device = devices.of(equations.aval(eqn.invars[side]))
-    # A CPU emulates the format, so that its numerics can be tried anywhere.
-    has_no_units = device.platform != "cpu" and not format.has_units(device)
+    # A CPU emulates fp8, so that its numerics can be tried anywhere.
+    has_no_units = device.platform != "cpu" and not float8.has_units(device)
     return region.why_not_quantized or (NO_UNITS if has_no_units else None)
 
 
-def _shape_obstacle(format: Format, eqn: JaxprEqn, side: int) -> str | None:
+def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     dimensions, shape = matmuls.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
     outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
-    if not inputs * outputs or not format.gains(inputs, outputs):
+    if not inputs * outputs or 2 * inputs * outputs < float8.LEAST_WIDTH * (inputs + outputs):
         return "its weight is too narrow to gain"
-    if inputs % format.tile or outputs % format.tile:
-        return f"its weight's sizes are not multiples of {format.tile}"
+    if inputs % float8.TILE or outputs % float8.TILE:
+        return f"its weight's sizes are not multiples of {float8.TILE}"
     return None

@@ -16,7 +16,6 @@ from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.primitives import formats
 
 if TYPE_CHECKING:
     from mpjax._engine.jaxprs.graph import Graph
@@ -34,10 +33,8 @@ class Treatment(NamedTuple):
     weights: tuple[bool, bool] = (False, False)  # the operands whose gradients are wanted in fp32
     has_float32_result: bool = False
     prescale: float = 1.0  # a power of two by which the result is smaller while it is half
-    quantized_weight: int | None = (
-        None  # if it runs in its policy's format, the operand that is its weight
-    )
-    why_not_quantized: str | None = None  # if its policy names a format
+    quantized_weight: int | None = None  # if it runs in fp8, the operand that is its weight
+    why_not_quantized: str | None = None  # if its policy asks for fp8
 
     @property
     def prescales(self) -> tuple[float, float]:
@@ -48,13 +45,12 @@ class Treatment(NamedTuple):
 def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
     region, use = graph.region(eqn), graph.use(eqn.outvars[0])
     treatment = _in_half(graph, eqn, roles)
-    # A format is a step below half, also for a matmul that the model's own casts have made half.
-    format = formats.of(region.policy)
-    if format is None or treatment.reason not in (None, ALREADY_HALF):
+    # fp8 is a step below half, also for a matmul that the model's own casts have made half.
+    if region.policy.format is None or treatment.reason not in (None, ALREADY_HALF):
         return treatment
     seen = quantized_layers.with_merged_weight(graph, eqn, roles)
     if reason := _need_of_digits(eqn, region, use) or quantized_layers.obstacle(
-        format, eqn, region, seen, use
+        eqn, region, seen, use
     ):
         return treatment._replace(why_not_quantized=reason)
     weight = quantized_layers.weight_of(eqn, seen)

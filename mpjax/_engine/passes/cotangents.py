@@ -48,10 +48,8 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.note(eqn, "its cotangent has not been rounded before")
         else:
             absorbed, norm = _norm(graph, out)
-            new, half = (
-                edit.replace(eqn, absorbs=absorbed),
-                graph.storage(costly[0], region.compute),
-            )
+            new = edit.replace(eqn, absorbs=absorbed)
+            half = graph.storage(costly[0], region.compute)
             made = equations.beside(eqn, normalise_p, norm) if norm else eqn
             new.add(made.replace(outvars=[biased := new.like(out)]))
             new.emit(half_cotangent_p, [biased], out, half=half, is_cotangent=False)

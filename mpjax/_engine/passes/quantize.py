@@ -1,4 +1,4 @@
-"""Running the matmuls of wide layers in their policy's format, such as fp8.
+"""Running the matmuls of wide layers in fp8, if the policy asks for that.
 
                              x8, ex = quantize (convert x)
                              w8, ew = quantize w
@@ -18,9 +18,8 @@ from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
-from mpjax._engine.primitives import formats, scaled
+from mpjax._engine.primitives import float8, scaled
 from mpjax._engine.primitives.define import pinning
-from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
 from mpjax._engine.primitives.scaled import Quantizer
@@ -32,15 +31,14 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if (treatment := graph.treatment(eqn)) is None:
             continue
-        format = formats.of(graph.region(eqn).policy)
-        if format is None or treatment.quantized_weight is None:
+        if treatment.quantized_weight is None:
             if treatment.why_not_quantized:
                 edit.note(eqn, treatment.why_not_quantized)
             continue
         new, (out,), pairs = edit.replace(eqn), eqn.outvars, []
         for side, operand in enumerate(eqn.invars):
             is_weight = side == treatment.quantized_weight
-            quantizer = format.of_operand(eqn, side, is_weight=is_weight)
+            quantizer = float8.of_operand(eqn, side, is_weight=is_weight)
             if (key := (id(operand), quantizer)) not in copies:
                 copies[key] = _quantized(edit, new, operand, quantizer, is_weight)
             pairs.append(copies[key])
@@ -48,18 +46,16 @@ def run(graph: Graph, edit: Editor) -> None:
         result = equations.retyped(out, BFLOAT16)
         matmul = Matmul.of(eqn, BFLOAT16, treatment.weights)
         operands = [*eqn.invars, *values, *exponents]
-        new.emit(quantized_matmul_p, operands, result, format=format, matmul=matmul, sides=(0, 1))
-        of_product = functools.partial(_exponent_of_product, format, matmul, equations.aval(out))
+        new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
+        of_product = functools.partial(_exponent_of_product, matmul, equations.aval(out))
         traced = edit.trace(of_product, [x.aval for x in exponents], eqn)
         new.emit(
             rescale_p, [result, *new.splice(traced, exponents)], out, dtype=equations.dtype(out)
         )
 
 
-def _exponent_of_product(
-    format: Format, matmul: Matmul, product: ShapedArray, *exponents: Array
-) -> list[Array]:
-    return [format.exponent_of_product(matmul, product, *exponents)]
+def _exponent_of_product(matmul: Matmul, product: ShapedArray, *exponents: Array) -> list[Array]:
+    return [float8.exponent_of_product(matmul, product, *exponents)]
 
 
 def _quantized(

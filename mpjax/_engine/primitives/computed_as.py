@@ -1,6 +1,7 @@
 """Values that are computed in one way, and differentiated and transposed in another."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,10 +26,8 @@ def _run(*operands: Array, fn: Callable[..., Sequence[Array]], count: int) -> Se
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
-    pairs = zip(cotangents, operands, strict=False)
-    return [g if ad.is_undefined_primal(x) else None for g, x in pairs] + [None] * len(
-        operands[count:]
-    )
+    pairs = itertools.zip_longest(cotangents, operands)
+    return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in pairs]
 
 
 def _batch(

@@ -1,6 +1,7 @@
 """A softmax with a half result, differentiated through that result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +21,10 @@ def _softmax(
     half = format_of(half)
     for mask in where:
         logits = jnp.where(mask, logits, -jnp.inf)
+    shifted = logits - jnp.max(logits, axes, keepdims=True, initial=-jnp.inf)
     # A TPU stores one value from which it computes the weights, and it should be a half one.
     if platform == "tpu" and rounds_logits:
-        shifted = as_stored(to(_less_maximum(logits, axes), half))
-    else:
-        shifted = _less_maximum(logits, axes)
+        shifted = as_stored(to(shifted, half))
     weights = jnp.exp(shifted)
     weights = weights / jnp.sum(weights, axes, keepdims=True)
     for mask in where:
@@ -32,17 +32,8 @@ def _softmax(
     return to(weights, half)
 
 
-def _less_maximum(logits: Array, axes: Axes) -> Array:
-    return logits - jnp.max(logits, axes, keepdims=True, initial=-jnp.inf)
-
-
 def _softmax_jvp(
-    primals: Sequence[Array],
-    tangents: Sequence[Tangent],
-    *,
-    axes: Axes,
-    half: DType,
-    **params: object,
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, axes: Axes, half: DType, **params: Any
 ) -> tuple[Array, Array]:
     stored = half_softmax_p.bind(*primals, axes=axes, half=half, **params)
     tangent = _jacobian_p.bind(stored, ad.instantiate_zeros(tangents[0]), axes=axes)

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from jax import Array, lax
 from jax.core import ShapedArray
@@ -11,10 +10,8 @@ from jax.interpreters import ad
 
 from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._dtypes import DType
-from mpjax._engine.primitives.define import batch_in_front, define, pinned, to
+from mpjax._engine.primitives.define import Linear, batch_in_front, define, pinned, to
 from mpjax._engine.primitives.identities import with_half_cotangent
-
-Operand: TypeAlias = Array | ad.UndefinedPrimal
 
 
 def _sum(platform: str, *terms: Array, half: DType) -> Array:
@@ -46,7 +43,7 @@ def summed_to(aval: ShapedArray, value: Array) -> Array:
     return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
 
 
-def gradients(operands: Sequence[Operand], values: Sequence[Array]) -> list[Array | None]:
+def gradients(operands: Sequence[Linear], values: Sequence[Array]) -> list[Array | None]:
     """For each operand that is transposed, its value summed over the axes that it is spread on."""
     return [
         summed_to(x.aval, to(value, x.aval.dtype)) if isinstance(x, ad.UndefinedPrimal) else None
@@ -54,7 +51,7 @@ def gradients(operands: Sequence[Operand], values: Sequence[Array]) -> list[Arra
     ]
 
 
-def _transpose(cotangent: Array | ad.Zero, *terms: Operand, half: DType) -> list[Array | None]:
+def _transpose(cotangent: Array | ad.Zero, *terms: Linear, half: DType) -> list[Array | None]:
     return gradients(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
 
 

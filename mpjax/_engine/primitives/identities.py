@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
@@ -60,18 +59,9 @@ ad.primitive_transposes[half_cotangent_p] = _round_cotangent
 batching.defvectorized(half_cotangent_p)
 
 
-def _with_tangent_jvp(
-    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]
-) -> tuple[Array, Array | ad.Zero]:
-    value, wide = with_tangent_p.bind(*primals), tangents[1]
-    if isinstance(wide, ad.Zero):
-        return value, ad.Zero(jax.typeof(value).to_tangent_aval())
-    return value, to(wide, value.dtype)
-
-
 # (a half value, the same in fp32) -> the first, with the derivative of the second
 with_tangent_p = define("with_tangent", lambda _, value, __: value, lambda value, _: value)
-ad.primitive_jvps[with_tangent_p] = _with_tangent_jvp
+ad.defjvp(with_tangent_p, None, lambda tangent, value, _: to(tangent, value.dtype))
 ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
     None,
     to(ad.instantiate_zeros(cotangent), wide.aval.dtype),

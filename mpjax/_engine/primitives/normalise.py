@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from jax import Array, lax
 from jax.interpreters import ad
 
-from mpjax._engine.primitives.define import batch_in_front, define
-from mpjax._engine.primitives.half_sum import Operand, gradients, summed_to
+from mpjax._engine.primitives.define import Linear, batch_in_front, define
+from mpjax._engine.primitives.half_sum import gradients, summed_to
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]) -> tuple[Array, Array]:
@@ -18,7 +18,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]) -> tuple
     return normalise_p.bind(*primals), sum(terms[1:], terms[0])
 
 
-def _transpose(cotangent: Array | ad.Zero, *operands: Operand) -> list[Array | None]:
+def _transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[Array | None]:
     (x, mean, factor, _), whole = operands, ad.instantiate_zeros(cotangent)
     if not isinstance(factor, ad.UndefinedPrimal):
         return gradients(operands, [whole * factor, -whole * factor, whole, whole])

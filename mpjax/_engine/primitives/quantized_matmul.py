@@ -1,4 +1,4 @@
-"""A matmul whose three products run in a format below half. The primitive's operands are
+"""A matmul whose three products run in fp8. The primitive's operands are
 
     lhs, rhs, lhs_values, rhs_values, lhs_exponent, rhs_exponent
 
@@ -25,7 +25,7 @@ from jax.interpreters import ad
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AxisData
 from mpjax._dtypes import BFLOAT16, FLOAT32, DType
-from mpjax._engine.primitives import scaled
+from mpjax._engine.primitives import float8, scaled
 from mpjax._engine.primitives.define import (
     Dims,
     Tangent,
@@ -37,7 +37,6 @@ from mpjax._engine.primitives.define import (
     refusal,
     to,
 )
-from mpjax._engine.primitives.formats.format import Format
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.scaled import Scaled
 
@@ -49,27 +48,19 @@ def _copies(operands: Sequence[Array]) -> tuple[Scaled, Scaled]:
 
 
 def _jvp(
-    primals: Sequence[Array],
-    tangents: Sequence[Tangent],
-    *,
-    format: Format,
-    matmul: Matmul,
-    sides: Sides,
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, matmul: Matmul, sides: Sides
 ) -> tuple[Array, Tangent]:
     exponents = list(map(_last_derivative_p.bind, primals[4:], primals[:2]))
     copies = *primals[2:4], *exponents
-    out = functools.reduce(
-        _last_derivative_p.bind, primals[:2], format.product(matmul, *_copies(copies))
-    )
+    # JAX's own primitive, which checkpoint policies recognise
+    out = functools.reduce(_last_derivative_p.bind, primals[:2], matmul(*copies[:2]))
     if not (moving := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
         return out, no_tangent(out)
     changes = [tangents[n] for n in moving]
-    return out, _tangent_p.bind(*changes, *copies, format=format, matmul=matmul, sides=moving)
+    return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=moving)
 
 
-def _tangent(
-    _platform: str, *operands: Array, format: Format, matmul: Matmul, sides: Sides
-) -> Array:
+def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> Array:
     """Forward mode runs in bf16, which keeps it linear."""
     known = [scaled.dequantize(*each, BFLOAT16) for each in _copies(operands)]
     terms = [
@@ -79,39 +70,21 @@ def _tangent(
     return functools.reduce(operator.add, terms)
 
 
-def _transpose(
-    cotangent: Tangent, *args: Any, format: Format, matmul: Matmul, sides: Sides
-) -> list[Array | None]:
+def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> list[Array | None]:
     if any(map(ad.is_undefined_primal, args[-4:])):
         _refuse_transpose()
     if isinstance(cotangent, ad.Zero):
         return [None] * len(args)
     avals = tuple((sides[n], x.aval) for n, x in enumerate(args) if ad.is_undefined_primal(x))
-    gradients = iter(_gradients(format, matmul, avals, cotangent, _copies(args)))
-    return [next(gradients) if ad.is_undefined_primal(x) else None for x in args]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # so that each is traced once
-def _gradients(
-    format: Format,
-    matmul: Matmul,
-    avals: Sequence[tuple[int, ShapedArray]],
-    cotangent: Array,
-    copies: Sequence[Scaled],
-) -> list[Array]:
-    cotangent = pinned(cotangent)
-    gradients = format.gradients(matmul, avals, cotangent, copies)
-    return [_last_derivative_p.bind(each, cotangent) for each in gradients]
+    gradients = iter(float8.gradients(matmul, avals, stored := pinned(cotangent), _copies(args)))
+    return [
+        _last_derivative_p.bind(next(gradients), stored) if ad.is_undefined_primal(x) else None
+        for x in args
+    ]
 
 
 def _batch(
-    op: Primitive,
-    axis: AxisData,
-    args: Sequence[Array],
-    dims: Dims,
-    format: Format,
-    matmul: Matmul,
-    sides: Sides,
+    op: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, matmul: Matmul, sides: Sides
 ) -> tuple[Array, int]:
     owners = (*sides, 0, 1, 0, 1)
     mapped = {side for side, dim in zip(owners, dims, strict=True) if dim is not None}
@@ -124,14 +97,10 @@ def _batch(
     place = 0 if len(mapped) == 2 else len(batch[0]) if 0 in mapped else lhs.ndim - len(summed[0])
     in_axes = tuple(0 if side in mapped else None for side in (0, 1))
     (eqn,) = jax.make_jaxpr(jax.vmap(matmul, in_axes, place))(*args[-4:-2]).eqns
-    return op.bind(
-        *args, format=format, matmul=matmul.with_params(**eqn.params), sides=sides
-    ), place
+    return op.bind(*args, matmul=matmul.with_params(**eqn.params), sides=sides), place
 
 
-def _abstract_eval(
-    *avals: ShapedArray, format: Format, matmul: Matmul, sides: Sides
-) -> ShapedArray:
+def _abstract_eval(*avals: ShapedArray, matmul: Matmul, sides: Sides) -> ShapedArray:
     return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
 
 
@@ -146,9 +115,7 @@ _refuse_transpose = refusal(
 )
 
 quantized_matmul_p = define(
-    "quantized_matmul",
-    lambda _, *args, format, matmul, sides: format.product(matmul, *_copies(args)),
-    _abstract_eval,
+    "quantized_matmul", lambda _, *args, matmul, sides: matmul(*args[2:4]), _abstract_eval
 )
 _tangent_p = define("quantized_tangent", _tangent, _abstract_eval)
 ad.primitive_jvps[quantized_matmul_p] = _jvp

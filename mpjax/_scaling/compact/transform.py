@@ -13,7 +13,7 @@ from mpjax._dtypes import PyTree
 from mpjax._scaling import trees
 from mpjax._scaling.compact import moments
 from mpjax._scaling.inner import adapted, require_optimizer
-from mpjax._scaling.state import LossScalingState, refuse_restored_dict
+from mpjax._scaling.state import LossScalingState, wrong_state
 from mpjax._trees import Function
 
 
@@ -88,12 +88,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         **extra_args: object,
     ) -> tuple[optax.Updates, CompactState]:
         if not isinstance(state, CompactState):
-            refuse_restored_dict(state, "with_compact_state", "roundings")
-            raise TypeError(
-                "This optimizer was wrapped by with_compact_state, but its state is a "
-                f"{type(state).__name__}. To go on from a state made without the wrapper, use "
-                "tx.init(params).with_inner_state(state)."
-            )
+            raise wrong_state(state, "with_compact_state", "roundings", "with_inner_state(state)")
 
         def step(old: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
             return inner.update(updates, old, params, **extra_args)

@@ -12,7 +12,7 @@ from mpjax._scaling import trees
 from mpjax._scaling.inner import adapted, require_optimizer
 from mpjax._scaling.master import remainders
 from mpjax._scaling.master.state import MasterWeightsState, map_remainders
-from mpjax._scaling.state import refuse_restored_dict
+from mpjax._scaling.state import wrong_state
 
 
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -77,12 +77,7 @@ def _step(
 
 def _check(state: optax.OptState, params: optax.Params | None) -> None:
     if not isinstance(state, MasterWeightsState):
-        refuse_restored_dict(state, "with_master_weights", "remainders")
-        raise TypeError(
-            "This optimizer was wrapped by with_master_weights, but its state is a "
-            f"{type(state).__name__}. To go on from a state made without the wrapper, use "
-            "tx.init(params)._replace(inner_state=state)."
-        )
+        raise wrong_state(state, "with_master_weights", "remainders")
     if params is None:
         raise ValueError(
             "with_master_weights needs the parameters: call tx.update(grads, state, params)."

@@ -31,14 +31,12 @@ from support.helpers import (
 
 import mpjax
 from mpjax._engine import devices, shortfalls
-from mpjax._engine.primitives.formats import float8
+from mpjax._engine.primitives import float8
 
 DEVICE = devices.default_device()
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This device .* no fp8 units", "error:mpjax runs no"),
-    pytest.mark.skipif(
-        DEVICE.platform != "cpu" and not float8.FORMAT.has_units(DEVICE), reason="no fp8"
-    ),
+    pytest.mark.skipif(DEVICE.platform != "cpu" and not float8.has_units(DEVICE), reason="no fp8"),
 ]
 # Of a sum. The fp8 units of an H100 keep about 14 bits of the terms that they add at once.
 ACCUMULATION = 1e-6 if DEVICE.platform == "cpu" else 1e-3

@@ -15,7 +15,7 @@ from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._compat.jax_internals import varying_alike
 from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.primitives import chunks, half_matmul, recurrence, scaled
+from mpjax._engine.primitives import chunks, float8, half_matmul, recurrence, scaled
 from mpjax._engine.primitives.attention import rules
 from mpjax._engine.primitives.attention.operands import (
     Attention,
@@ -26,7 +26,6 @@ from mpjax._engine.primitives.attention.operands import (
 )
 from mpjax._engine.primitives.computed_as import computed_as
 from mpjax._engine.primitives.define import to
-from mpjax._engine.primitives.formats.float8 import FORMAT
 from mpjax._engine.primitives.half_matmul import Matmul
 from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.half_sum import half_sum_p
@@ -87,13 +86,13 @@ def _float8_matmul(plain, args, weights):
     matmul = Matmul.of(eqn := _equation(plain, *args), BFLOAT16, weights)
 
     def ours(*operands):
-        pairs = (FORMAT.of_operand(eqn, n, is_weight=weights[n])(x) for n, x in enumerate(operands))
+        pairs = (float8.of_operand(eqn, n, is_weight=weights[n])(x) for n, x in enumerate(operands))
         values, exponents = zip(*pairs, strict=True)
-        params = {"format": FORMAT, "matmul": matmul, "sides": (0, 1)}
+        params = {"matmul": matmul, "sides": (0, 1)}
         result = quantized_matmul_p.bind(*operands, *values, *exponents, **params)
         return rescale_p.bind(
             result,
-            FORMAT.exponent_of_product(matmul, jax.typeof(result), *exponents),
+            float8.exponent_of_product(matmul, jax.typeof(result), *exponents),
             dtype=FLOAT32,
         )
 
@@ -215,7 +214,7 @@ CASES = {
     "fp8 matmul with batch axes": _float8_matmul(_dot, DOT, (True, False)),
     "dequantize": Case(
         lambda x, exponent: scaled.dequantize_p.bind(
-            x.astype(FORMAT.operands.dtype), exponent, dtype=BFLOAT16
+            x.astype(float8.OPERANDS.dtype), exponent, dtype=BFLOAT16
         ),
         lambda x, exponent: x * 2.0**exponent,
         [X, np.int32([[-3]])],

@@ -21,7 +21,7 @@ import mpjax
 from mpjax._engine import pipeline
 from mpjax._engine.editor import Editor
 from mpjax._engine.passes import loss
-from mpjax._engine.primitives.formats import float8
+from mpjax._engine.primitives import float8
 from support.generated import attention_steps, loss_steps, magnitude_steps, repetition_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS

@@ -21,6 +21,7 @@ from mpjax._engine.jaxprs.kinds import Kind
 from mpjax._engine.jaxprs.loss import following
 from mpjax._engine.jaxprs.loss.following import Followed, Follower, Slot, Unfollowed
 from mpjax._engine.jaxprs.loss.tokens import Tokens
+from mpjax._trees import of_chosen
 
 Function = Callable[..., list[Array]]
 
@@ -161,13 +162,7 @@ def _with_rule(
 
     def derivative(*arrays: Array) -> list[Array]:
         primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
-
-        def of_moving(*values: Array) -> list[Array]:
-            given = dict(zip(moving, values, strict=True))
-            return jax_internals.apply_equation(
-                eqn, [given.get(n, x) for n, x in enumerate(primals)]
-            )
-
+        of_moving = of_chosen(lambda *x: jax_internals.apply_equation(eqn, x), primals, moving)
         if is_forward:
             results, tangents = jax.jvp(of_moving, [primals[n] for n in moving], linear)
             return [*results, *tangents]

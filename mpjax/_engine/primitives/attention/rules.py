@@ -36,6 +36,7 @@ from mpjax._engine.primitives.attention.partitioning import KEY, MASK, QUERY, RO
 from mpjax._engine.primitives.cotangent_scaling import exponent_for, largest, magnitudes, times
 from mpjax._engine.primitives.define import Dims, Linear, Tangent, to
 from mpjax._engine.primitives.scalers import Scaler, scaler
+from mpjax._trees import of_chosen
 
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
@@ -195,22 +196,12 @@ def _forward_jvp(
     return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
 
 
-def _of(fn: Unfused, operands: Sequence[Array], chosen: list[int]) -> Unfused:
-    """As a function of the chosen operands alone."""
-
-    def partial(*values: Array) -> list[Array]:
-        given = dict(zip(chosen, values, strict=True))
-        return fn(*(given.get(n, x) for n, x in enumerate(operands)))
-
-    return partial
-
-
 def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
     present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     moving = [n for n in present if _has_tangents(primals[n])]
-    fn = _of(functools.partial(form, **params), primals, moving)
+    fn = of_chosen(functools.partial(form, **params), primals, moving)
     return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
 
@@ -243,7 +234,7 @@ def _transposed_in_values(
     tangent = count + 2 + _VALUE
     known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
     wanted = [n for n, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    _, pullback = jax.vjp(_of(unfused_form, known, wanted), *(known[n] for n in wanted))
+    _, pullback = jax.vjp(of_chosen(unfused_form, known, wanted), *(known[n] for n in wanted))
     gradients = dict(zip(wanted, pullback([*map(ad.instantiate_zeros, cotangents)]), strict=True))
     return [None if n in (count, count + 1) else gradients.get(n) for n in range(len(operands))]
 
