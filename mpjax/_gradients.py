@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import jax
@@ -14,7 +15,6 @@ from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
 from mpjax._engine import gradient_scaling, statistics
-from mpjax._engine.jaxprs import regions
 from mpjax._engine.primitives.scalers import Scaler, scaler
 from mpjax._rules import Path
 from mpjax._scaling import good_steps, trees
@@ -22,6 +22,11 @@ from mpjax._scaling.master.state import masters_in
 from mpjax._scaling.state import scaling_metrics
 from mpjax._scaling.trees import Names
 from mpjax._trees import Args, Function, Kwargs
+
+_KEPT_NEW = (
+    "mpjax.grad cannot give back the old statistics of a bad step. It called the loss function "
+    "again to find them, which raised {!r}. Put the step under jax.jit, where one call is enough."
+)
 
 
 class _Selection(Protocol):
@@ -89,8 +94,6 @@ def value_and_grad(
         try:  # The model may need its parameters as they are stored.
             return differentiate(wanted, {}, args, kwargs)
         except Exception as error:
-            if isinstance(first, widening.HiddenFromKeep):
-                raise error from None
             widening.copy_advice(error, first)
         raise first
 
@@ -107,12 +110,12 @@ def value_and_grad(
             widened = [
                 widening.Widened(
                     variable.value,
-                    dtypes.get(variable.path, variable.value.dtype),
-                    set() if has_masters and dtypes.get(variable.path) == BFLOAT16 else None,
+                    dtypes[variable.path],
+                    set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])
-                if is_float(variable.value)
+                if variable.path in dtypes and is_float(variable.value)
             ]
             with widening.done_by_grad(widened):
                 return _split_result(fn(*args, **kwargs), has_aux)
@@ -134,6 +137,7 @@ def value_and_grad(
         guard = next(
             filter(None, (a.guard(state, primals, (args, kwargs)) for a in adapters)), None
         )
+        start = len(jax_internals.staged_equations() or ()) if has_aux else 0
         with backward:
             own = (
                 a.value_and_grad(scaled, argnums, args, kwargs, widens=bool(halves))
@@ -150,8 +154,8 @@ def value_and_grad(
         grads = jax.tree.map(functools.partial(_unscaled, factors[0]), found)
         grads = tuple(map(_rounded, rounded, grads))
         grads = guard(grads, judge) if guard else grads
-        if any(map(is_array, jax.tree.leaves(aux))) and statistics.may_have_changed():
-            aux = _with_old_statistics(aux, judge(grads), run, args, kwargs)
+        if any(map(is_array, jax.tree.leaves(aux))):
+            aux = _with_old_statistics(aux, lambda: judge(grads), start, run, (args, kwargs))
         return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)
 
     return loss_and_grads
@@ -175,24 +179,23 @@ def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = F
 
 
 def _with_old_statistics(
-    aux: PyTree, is_good: jax.Array, run: Function, args: Args, kwargs: Kwargs
+    aux: PyTree, judge: Callable[[], jax.Array], start: int, run: Function, inputs: PyTree
 ) -> PyTree:
     """`aux`, whose statistics stay as they were unless the step is good. `run` makes it again."""
-
-    def aux_of(args: Args, kwargs: Kwargs) -> list[PyTree]:
-        with statistics.frozen(True):
-            return jax.tree.leaves(run(*args, **kwargs)[1], _frameworks.is_lent)
-
-    if not isinstance(is_good, jax.core.Tracer) and is_good:
-        return aux
-    try:
-        traced, again = call.inspected(aux_of, (args, kwargs), regions.deferring)
-        found = statistics.among_results(traced.jaxpr)
-        by_id = {id(traced.outputs[n]): value for n, value in found.items()}
-        olds = [by_id.get(id(leaf)) for leaf in again]
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it reads values, outside `jit`
-        olds = aux_of(*_frameworks.map_state(lambda x: x, (args, kwargs)))
     leaves, tree = jax.tree.flatten(aux, _frameworks.is_lent)
+    olds = statistics.before(leaves, start)
+    if olds is not None and all(old is None for old in olds):
+        return aux
+    if not isinstance(is_good := judge(), jax.core.Tracer) and is_good:
+        return aux
+    if olds is None:
+        args, kwargs = _frameworks.map_state(lambda x: x, inputs)
+        try:
+            with statistics.frozen(True):
+                olds = jax.tree.leaves(run(*args, **kwargs)[1], _frameworks.is_lent)
+        except Exception as error:  # it may have used up an iterator or a dict
+            warnings.warn(_KEPT_NEW.format(error), stacklevel=jax_internals.user_stacklevel())
+            return aux
     pairs = zip(leaves, olds, strict=True)
     chosen = (good_steps.select(is_good, a, b) if is_array(b) else a for a, b in pairs)
     return jax.tree.unflatten(tree, chosen)

@@ -63,7 +63,8 @@ class Program:
             def loss(weights: Sequence[jax.Array]) -> tuple[jax.Array, bool]:
                 new = dict(zip(map(id, self.weights), weights, strict=True))
                 consts = [new.get(id(old), old) for old in jax_internals.consts_of(self.jaxpr)]
-                return widen(self._results_on(consts)[0]), gradient_scaling.is_linear()
+                value = widen(self._results_on(consts)[0])
+                return value, gradient_scaling.may_scale_loss(even_without_float16=True)
 
             value, pullback, is_linear = jax.vjp(loss, weights, has_aux=True)
             factor = (scale if is_linear else 1) * jnp.ones_like(value)

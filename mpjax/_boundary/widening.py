@@ -17,7 +17,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,6 @@ class _Met:
     state: bool = False
     inputs: set[_Inputs] = dataclasses.field(default_factory=set)
     keep: bool = False
-    trace: object = dataclasses.field(default_factory=jax_internals.current_trace)  # of the call
     # What the latest attempt has widened.
     widened: bool = False
     widened_for_float32: bool = False
@@ -106,18 +105,8 @@ class _ProbePassed(Exception):
     pass
 
 
-class HiddenFromKeep(Exception):
-    """`mpjax.grad` then starts again, with the parameters as they are stored."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "A policy with params=keep cannot tell which of its arrays mpjax.grad has widened. "
-            "Call it on the loss function's own arguments, with no jit or loop in between."
-        )
-
-
 class Widened(NamedTuple):
-    """A parameter that `mpjax.grad` differentiates in fp32."""
+    """A half parameter that `mpjax.grad` differentiates."""
 
     value: jax.Array
     stored: DType
@@ -130,8 +119,6 @@ _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _met = contextvars.ContextVar[_Met]("met")
 _widened_by_grad = contextvars.ContextVar[dict[int, Widened]]("widened_by_grad")
-_trace_of_grad = contextvars.ContextVar[Any]("trace_of_grad")
-_is_under_grad = TraceContext(False)  # or a `jit` might answer from its cache, unseen
 
 
 def is_asked_by(policy: jmp.Policy) -> bool:
@@ -150,10 +137,7 @@ def is_on() -> bool | None:
 
 
 def under(policy: jmp.Policy) -> AbstractContextManager[object]:
-    met = _met.get(_Met())
-    met.keep |= not is_asked_by(policy)
-    if not is_asked_by(policy) and _trace_of_grad.get(met.trace) is not met.trace:
-        raise HiddenFromKeep
+    _met.get(_Met()).keep |= not is_asked_by(policy)
     return _is_on(is_asked_by(policy))
 
 
@@ -188,9 +172,6 @@ def of_parameter(leaf: object, widens: bool) -> PyTree:
         note_parameter(is_half(leaf))
         return widen(leaf)
     known = _widened_by_grad.get({}).get(id(leaf))
-    is_derived = known is None and jax_internals.belongs_to(leaf, _trace_of_grad.get(None))
-    if is_derived and not (widens or is_half(leaf)):
-        raise HiddenFromKeep
     return leaf if known is None else cast(leaf, known.stored)
 
 
@@ -199,16 +180,9 @@ def undo_grad(tree: PyTree) -> PyTree:
     return map_leaves(functools.partial(of_parameter, widens=False), tree)
 
 
-@contextlib.contextmanager
-def done_by_grad(leaves: list[Widened]) -> Iterator[None]:
+def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
     """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
-    known = {**_widened_by_grad.get({}), **{id(x.value): x for x in leaves}}
-    with contextlib.ExitStack() as stack:
-        if any(x.value.dtype != x.stored for x in leaves):
-            stack.enter_context(setting(_widened_by_grad, known))
-            stack.enter_context(setting(_trace_of_grad, jax_internals.current_trace()))
-            stack.enter_context(_is_under_grad(True))
-        yield
+    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
 def with_rounded_gradients() -> dict[int, set[object]]:
@@ -294,8 +268,7 @@ def trying_half_state(
             with setting(_met, met), _attempt(attempt):
                 result = trace()
         except Exception as error:
-            is_hopeless = isinstance(error, _HOPELESS) and not errors
-            if is_traced() or is_hopeless or isinstance(error, HiddenFromKeep):
+            if is_traced() or (isinstance(error, _HOPELESS) and not errors):
                 raise
             errors.append(error)
             continue

@@ -20,6 +20,7 @@ class _StoredArray(earray.EArray):
     """A residual that has left a `jit`, as under `jax.grad(jax.jit(f))`."""
 
     addressable_shards = property(lambda self: self._data.addressable_shards)  # for debug_nans
+    nbytes = property(lambda self: self._data.nbytes)
 
 
 class _Rules:

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, TypeGuard
 import jax
 from jax._src import config, core, custom_derivatives, sharding_impls, traceback_util
 from jax._src.interpreters.ad import LinearizeTrace, fancy_transposes
-from jax._src.interpreters.batching import AxisData
-from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+from jax._src.interpreters.batching import AxisData, BatchTrace, BatchTracer
+from jax._src.interpreters.partial_eval import DynamicJaxprTrace, DynamicJaxprTracer
 from jax._src.lax import other
 from jax._src.nn import functions
 from jax._src.ops import special
@@ -323,10 +323,37 @@ def tangent_equations() -> list[JaxprEqn]:
     return trace.tangent_trace.frame.get_eqns()
 
 
-def staged_equations() -> list[JaxprEqn] | None:
-    """Those of the innermost jaxpr under construction, so far. `None` if there is none."""
+def staging() -> Any:
+    """The trace of the innermost jaxpr under construction, if there is one."""
     traces = current_trace(), *(getattr(x, "parent_trace", None) for x in _running_traces())
-    return next((x.frame.get_eqns() for x in traces if isinstance(x, DynamicJaxprTrace)), None)
+    return next((x for x in traces if isinstance(x, DynamicJaxprTrace)), None)
+
+
+def staged_equations() -> list[JaxprEqn] | None:
+    """Those of that jaxpr, so far."""
+    return None if (trace := staging()) is None else trace.frame.get_eqns()
+
+
+def staged_atoms(values: Sequence[Any]) -> dict[int, Atom] | None:
+    """What stands for them in that jaxpr. `None` if anything but `vmap` lies in between."""
+    if not all(isinstance(trace, BatchTrace) for trace in _running_traces()):
+        return None
+    while any(isinstance(x, BatchTracer) for x in values):
+        values = [x.val if isinstance(x, BatchTracer) else x for x in values]
+    return {n: x.val for n, x in enumerate(values) if belongs_to(x, staging())}
+
+
+def stage(jaxpr: Jaxpr) -> list[jax.Array]:
+    """Adds the equations of a jaxpr whose inputs are variables of the one under construction."""
+    with core.set_current_trace(trace := staging()):
+        return evaluate(jaxpr, *(DynamicJaxprTracer(trace, x.aval, x) for x in jaxpr.invars))
+
+
+def mapped_like(value: object, whole: jax.Array) -> Any:
+    """`whole`, as the running `vmap`s see it if they map it as they map `value`."""
+    if not isinstance(value, BatchTracer):
+        return whole
+    return BatchTracer(value._trace, mapped_like(value.val, whole), value.batch_dim)
 
 
 def _running_traces() -> Iterator[Trace]:

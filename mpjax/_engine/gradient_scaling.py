@@ -6,6 +6,7 @@ tangents of the forward pass that has just run, which show all that the backward
 """
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -42,26 +43,21 @@ _HALF_RESULT = "the call's result is float16 too", "add output=float32 to the po
 _SCALAR_RESULT = "the call takes its loss itself", "put the policy on the model alone"
 
 
-def may_scale_loss() -> bool:
+def may_scale_loss(*, even_without_float16: bool = False) -> bool:
     """Call it at the end of a function that is being differentiated in reverse mode."""
     eqns = list(_at_any_depth(jax_internals.tangent_equations()))
-    atoms = [atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)]
-    if not any(equations.dtype(atom) == FLOAT16 for atom in atoms):
+    with scaler(Scaler.LOSS):
+        rules = {x: linearity.backward_rule(x) for x in eqns if x.primitive.name == "custom_lin"}
+    bodies = (jax_internals.body_of(x) for x in rules.values() if not isinstance(x, str))
+    steps = [*eqns, *_at_any_depth(eqn for body in bodies for eqn in body.eqns)]
+    # Without a scale the model's own fp16 values would underflow, so kernels are then trusted.
+    has_own = any(map(_has_own_float16, steps))
+    if not (has_own or even_without_float16 or any(map(_holds_float16, steps))):
         return False
-    if (reason := _obstacle(eqns)) and any(map(_has_own_float16, eqns)):
+    reasons = (linearity.obstacle(x, rules.get(x), trusts_kernels=has_own) for x in eqns)
+    if (reason := next(filter(None, reasons), None)) and has_own:
         _warn(_NOT_LINEAR.format(reason))
     return reason is None
-
-
-def is_linear() -> bool:
-    """As `may_scale_loss`, whether or not a scale is needed."""
-    return _obstacle(list(_at_any_depth(jax_internals.tangent_equations()))) is None
-
-
-def _obstacle(eqns: Sequence[JaxprEqn]) -> str | None:
-    with scaler(Scaler.LOSS):
-        # Without a scale the model's own fp16 values would underflow, so kernels are then trusted.
-        return linearity.obstacle(eqns, trusts_kernels=any(map(_has_own_float16, eqns)))
 
 
 def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> list[Array]:
@@ -142,14 +138,21 @@ def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
     """The variables from which an fp16 value is computed, and those that are fp16."""
     found: set[Var] = set()
     for eqn in reversed(eqns):
-        inside = (x for each in _at_any_depth([eqn]) for x in (*each.invars, *each.outvars))
-        reaches = not found.isdisjoint(eqn.outvars) or FLOAT16 in map(equations.dtype, inside)
+        reaches = not found.isdisjoint(eqn.outvars) or any(
+            map(_holds_float16, _at_any_depth([eqn]))
+        )
         if reaches and eqn.primitive.name != "stop_gradient":
             found.update(equations.variables(eqn.invars))
     return found
 
 
+def _holds_float16(eqn: JaxprEqn) -> bool:
+    return FLOAT16 in map(equations.dtype, (*eqn.invars, *eqn.outvars)) or _has_own_float16(eqn)
+
+
 def _has_own_float16(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "call_exported":
+        return re.search(r"[<x]f16>", eqn.params["exported"].mlir_module()) is not None
     return any(getattr(var.aval, "dtype", None) == FLOAT16 for var in eqn.outvars)
 
 

@@ -1,28 +1,30 @@
 """Finding the running statistics among a loss function's results, and their values before it ran.
 
 They may have passed through `jit`, `vmap`, a loop or a mean over devices on the way. So the
-function is traced again, with each update giving its old value, and only those results are kept.
+equations that lead to them are staged again, with each update giving its old value.
 """
 
 import enum
 import functools
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._context import TraceContext
-from mpjax._dtypes import PyTree, cast, is_array
-from mpjax._engine.jaxprs import calls, kinds
+from mpjax._dtypes import PyTree, is_array
+from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.kinds import Kind
 
 _SCOPE = "mpjax.statistic"
+_OUR_LAYERS = "attention", "half_matmul", "in_chunks", "quantized_matmul"
 
 frozen = TraceContext(False)
 _has_met_one = False  # in this process. Outside `jit`, nothing shows what a cached call has done
@@ -41,23 +43,32 @@ def updated(new: PyTree, old: PyTree) -> PyTree:
         return new
     _has_met_one = True
     with jax.named_scope(_SCOPE):
-        return lax.copy_p.bind(jnp.asarray(cast(old, new.dtype) if frozen.value else new))
+        return lax.select(not frozen.value, jnp.asarray(new), jnp.asarray(old, new.dtype))
 
 
-def may_have_changed() -> bool:
-    """Whether the code that has run so far may have updated any."""
-    eqns = jax_internals.staged_equations()
-    return _has_met_one and (eqns is None or _holds_an_update(eqns))
+def before(values: Sequence[object], start: int) -> list[Array | None] | None:
+    """The old value of each that is a statistic, from the equations staged since that index.
 
-
-def among_results(jaxpr: AnyJaxpr) -> dict[int, Array]:
-    """Computes those results of a `frozen` trace that are statistics, each under its index."""
-    body = jax_internals.body_of(jaxpr)
-    sources = calls.propagate(body, [], _Ancestry.NONE, _ancestry_of)
+    Returns `None` if they do not show it, as outside `jit`. The function must then run `frozen`.
+    """
+    olds: list[Array | None] = [None] * len(values)
+    if (staged := jax_internals.staged_equations()) is None:
+        return None if _has_met_one else olds
+    if not _holds_an_update(eqns := staged[start:]):
+        return olds
+    if (atoms := jax_internals.staged_atoms(values)) is None:
+        return None
+    made = equations.producers(eqns)
+    outputs = {n: x for n, x in atoms.items() if isinstance(x, Var) and x in made}
+    inputs = equations.inputs_of(eqns)
+    whole = equations.jaxpr_of(inputs, [*outputs.values()], eqns, jax_internals.staging().frame)
+    jaxpr = jax_internals.body_of(_without_updates(whole))
+    sources = calls.propagate(jaxpr, [_Ancestry.NONE] * len(inputs), _Ancestry.NONE, _ancestry_of)
     wanted = [source is _Ancestry.STATISTIC for source in sources]
-    needed, _ = partial_eval.dce_jaxpr(jax_internals.body_of(_as_pure(jaxpr)), wanted)
-    values = jax_internals.evaluate(needed, consts=jax_internals.consts_of(jaxpr))
-    return dict(zip((n for n, is_wanted in enumerate(wanted) if is_wanted), values, strict=True))
+    found = jax_internals.stage(partial_eval.dce_jaxpr(jaxpr, wanted)[0])
+    for n, old in zip(itertools.compress(outputs, wanted), found, strict=True):
+        olds[n] = jax_internals.mapped_like(values[n], old)
+    return olds
 
 
 def _is_an_update(eqn: JaxprEqn) -> bool:
@@ -71,15 +82,18 @@ def _holds_an_update(eqns: Iterable[JaxprEqn]) -> bool:
 def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
     source = functools.reduce(operator.or_, operands, _Ancestry.NONE)
     is_layer = kinds.is_a(eqn, Kind.MATMUL | Kind.KERNEL | Kind.OPAQUE)
-    if is_layer or jax_internals.has_side_effects(eqn):
+    if is_layer or eqn.primitive.name in _OUR_LAYERS or jax_internals.has_side_effects(eqn):
         source |= _Ancestry.LAYER
     return [source | _Ancestry.STATISTIC if _is_an_update(eqn) else source] * len(eqn.outvars)
 
 
-def _as_pure(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """With no effect declared, so that dead code elimination drops the callbacks too."""
-    body = jax_internals.body_of(jaxpr)
-    inner = (calls.map_bodies(eqn, lambda each: _as_pure(each.jaxpr)) for eqn in body.eqns)
-    eqns = [eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)) for eqn in inner]
+def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """It declares no effect either, so that dead code elimination drops the callbacks too."""
+    body, eqns = jax_internals.body_of(jaxpr), []
+    for eqn in body.eqns:
+        if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
+            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
+        eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
+        eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
     effects = jax_internals.without_side_effects(body.effects)
     return jax_internals.with_body(jaxpr, body.replace(eqns=eqns, effects=effects))

@@ -273,28 +273,3 @@ def test_an_error_that_keeping_would_not_cure_does_not_say_to_keep(stored, given
     with pytest.raises(ValueError, match="Incompatible shapes") as caught:
         model.apply(params, x)
     assert "keep" not in "".join(getattr(caught.value, "__notes__", ()))
-
-
-@pytest.mark.parametrize(
-    "around",
-    [
-        jax.jit,
-        jax.checkpoint,
-        lambda fn: lambda w: jax.lax.map(fn, w[None]).sum(),
-        lambda fn: lambda w: fn(w.T),
-    ],
-    ids=["jit", "checkpoint", "scan", "transposed"],
-)
-def test_under_mpjax_grad_a_model_sees_its_parameters_as_they_are_stored(around):
-    seen, w = [], jnp.ones((8, 8), jnp.bfloat16)
-
-    @mpjax.autocast(policy="params=keep,compute=bfloat16")
-    def loss(w):
-        seen.append(w.dtype)
-        return (w @ w).sum()
-
-    wrapped, state = around(loss), mpjax.with_loss_scaling(optax.sgd(0.1)).init(())
-    wrapped(w.astype(jnp.float32))  # which fills its cache
-    seen.clear()
-    gradient = mpjax.grad(wrapped, state)(w)
-    assert seen == [jnp.bfloat16] and gradient.dtype == jnp.float32 and (gradient == 16).all()

@@ -59,7 +59,7 @@ class Use(enum.Flag):
     STORED_IN_FLOAT16 = enum.auto()
     # What it becomes in a loop, by moves alone.
     CARRY = enum.auto()
-    RUNNING_SUM = enum.auto()  # a carry that is handed on, so its cotangent sums over the turns
+    RUNNING_SUM = enum.auto()  # by arithmetic too, a carry whose cotangent sums over the turns
     # What it reaches before any matmul.
     DECISION = enum.auto()  # a top_k, argmax or sort
     INDEX = enum.auto()  # a cast to an integer

@@ -3,7 +3,7 @@
 import enum
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax import Array
@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.jaxprs import calls, equations, kinds
+from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.kinds import Kind
 
 
@@ -26,35 +27,19 @@ class _Terms(enum.Flag):
 
 
 _CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
+_OWN_TRANSPOSES = "custom_linear_solve", "linear_call"
+_SUMS = "complex", "scatter-add", "scatter-sub"
 
 
 class _Observed(Exception):
     """A cotangent reaches an effect, such as a print."""
 
 
-def obstacle(tangents: Iterable[JaxprEqn], *, trusts_kernels: bool) -> str | None:
-    """Why a scale might change more than the size of the gradients of these equations.
+def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
+    """For the tangent of a `custom_vjp`: from its residuals and cotangents to its gradients.
 
-    With `trusts_kernels`, whatever cannot be looked into is taken to be linear, as a true gradient
-    is. That is a kernel, a callback or a hijax primitive.
+    If the rule cannot be traced, this returns the name of the error.
     """
-    for eqn in tangents:
-        if eqn.primitive.name == "custom_lin":
-            rule = f"the backward rule {eqn.params['bwd'].debug_info.func_src_info}"
-            try:
-                if not _is_linear(eqn, trusts_kernels):
-                    return f"{rule} is not linear in its cotangent"
-            except _Observed:
-                return f"{rule} has an effect that reads its cotangent"
-            except Exception as error:  # the rule is the model's own code, and may read values
-                return f"{rule} raises {type(error).__name__} when it is traced"
-        elif jax_internals.hijax_primitive(eqn) and not (trusts_kernels or any(calls.bodies(eqn))):
-            return f"the rule of {kinds.name_of(eqn)} is out of reach"
-    return None
-
-
-def _is_linear(eqn: JaxprEqn, trusts_kernels: bool) -> bool:
-    """For the tangent of a `custom_vjp`, whose first operands are its residuals."""
     count = eqn.params["num_res"]
     moved = [n for n, x in enumerate(eqn.outvars) if equations.is_inexact(x)]
 
@@ -67,8 +52,31 @@ def _is_linear(eqn: JaxprEqn, trusts_kernels: bool) -> bool:
         return jax.linear_transpose(tangents, *zeros)(list(arrays[count:]))
 
     types = [x.aval for x in (*eqn.invars[:count], *(eqn.outvars[n] for n in moved))]
-    with jax_internals.as_when_traced(eqn):
-        return all(of_results(jax.make_jaxpr(gradients)(*types), count, trusts_kernels))
+    try:
+        with jax_internals.as_when_traced(eqn):
+            return jax.make_jaxpr(gradients)(*types)
+    except Exception as error:  # the rule is the model's own code, and may read values
+        return type(error).__name__
+
+
+def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool) -> str | None:
+    """Why a scale might change more than the size of the gradients of a tangent equation.
+
+    With `trusts_kernels`, whatever cannot be looked into is taken to be linear, as a true gradient
+    is. That is a kernel, a callback, a hijax primitive, or a transpose that the model supplies.
+    """
+    if rule is None:
+        is_closed = jax_internals.hijax_primitive(eqn) and not any(calls.bodies(eqn))
+        is_doubtful = (is_closed or eqn.primitive.name in _OWN_TRANSPOSES) and not trusts_kernels
+        return f"the rule of {kinds.name_of(eqn)} is out of reach" if is_doubtful else None
+    name = f"the backward rule {eqn.params['bwd'].debug_info.func_src_info}"
+    if isinstance(rule, str):
+        return f"{name} raises {rule} when it is traced"
+    try:
+        is_linear = all(of_results(rule, eqn.params["num_res"], trusts_kernels))
+    except _Observed:
+        return f"{name} has an effect that reads its cotangent"
+    return None if is_linear else f"{name} is not linear in its cotangent"
 
 
 def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) -> list[bool]:
@@ -95,7 +103,12 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Te
     name = eqn.primitive.name
     values = [x for x, atom in zip(operands, eqn.invars, strict=True) if equations.is_inexact(atom)]
     moves = [_Terms.LINEAR in terms for terms in operands]
-    if _Terms.OTHER in operands or (any(moves) and not all(map(equations.is_inexact, eqn.outvars))):
+    if _Terms.OTHER in operands or (any(moves) and not all(map(_has_range, eqn.outvars))):
+        return _Terms.OTHER
+    product = eqn.params.get("matmul") or eqn.params.get("attention")
+    if getattr(product, "has_loss_scale", False) and not any(moves):
+        return _Terms.OTHER  # the rule gives a pullback a seed of its own, which has no scale
+    if any(moves) and abs(eqn.params.get("fill_value") or 0) > 0:
         return _Terms.OTHER
     if name in ("convert_element_type", "broadcast_in_dim"):
         return operands[0]
@@ -104,13 +117,20 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Te
             return _Terms.OTHER
         if _Terms.ZERO in operands[: 1 if name == "div" else 2]:
             return _Terms.ZERO
-    elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name == "scatter-add"):
+    elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name in _SUMS):
         return functools.reduce(operator.or_, values)
-    elif any(moves) and not _may_be_linear(eqn, trusts_kernels):
+    elif any(moves) and not _may_be_linear(eqn, len(values), trusts_kernels):
         return _Terms.OTHER
     return _Terms.LINEAR if any(moves) else _Terms.CONSTANT
 
 
-def _may_be_linear(eqn: JaxprEqn, trusts_kernels: bool) -> bool:
+def _has_range(var: Atom) -> bool:
+    """False for integers, and for floats of 8 bits or fewer, which a scale would saturate."""
+    return equations.is_inexact(var) and equations.dtype(var).itemsize > 1
+
+
+def _may_be_linear(eqn: JaxprEqn, operands: int, trusts_kernels: bool) -> bool:
+    """With several floating operands, a transpose does not tell a sum from a product."""
     is_closed = kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or eqn.primitive.name in _CLOSED_CALLS
-    return trusts_kernels if is_closed else jax_internals.has_transpose(eqn)
+    is_known = not is_closed and jax_internals.has_transpose(eqn)
+    return (is_known and operands == 1) or (trusts_kernels and (is_closed or is_known))

@@ -32,7 +32,7 @@ def obstacle(role: Role, use: Use, region: Region) -> str | None:
     if Role.UNFIT in role or Use.LOGITS in use:
         return "it may hold a mask, or an input as it came"
     if Use.RUNNING_SUM in use:
-        return "a loop hands it on, so its cotangent is a sum over the turns"
+        return "its cotangent is a sum over the turns of a loop"
     if use & (Use.PHASE | Use.INDEX):
         return "it is an angle, or becomes an index"
     return None

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from mpjax._engine.jaxprs.graph import Graph
 
 READ_AS = {BFLOAT16: Use.AS_BFLOAT16, FLOAT16: Use.AS_FLOAT16}
+# A carry's cotangent may gain a term in every turn, and a bf16 sum of like terms stops at 256.
+_LONG_LOOP = 128
 _THROUGH_SUMS = Use.MATMUL | Use.DECISION | Use.PHASE | Use.INDEX
 
 
@@ -94,7 +96,7 @@ def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
             if n in carries:  # the next turn reads what this one gives
                 output = giving[0], giving[0].outvars[carries[n]]
-                flow.step([(inner, var)], functools.partial(_carried, inner, var, output))
+                flow.step([(inner, var)], functools.partial(_carried, eqn, inner, var, output))
     for body, inner in nested:
         for place, var in enumerate(inner.invars):
             for atom in eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]:
@@ -108,10 +110,12 @@ def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
             flow.seed((graph, atom), Use.AS_FLOAT32)
 
 
-def _carried(body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
-    use = body.use(var)
-    is_handed_on = Use.CARRY in use and not use & flags.STORES  # half state is the model's own
-    return [(output, use | Use.CARRY | (Use.RUNNING_SUM | Use.AS_FLOAT32 if is_handed_on else use))]
+def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
+    if not (use := body.use(var)) & flags.STORES:  # half state is the model's own
+        is_long = equations.count([loop.params.get("length", 1)]) >= _LONG_LOOP
+        use |= Use.RUNNING_SUM | Use.AS_FLOAT32 if Use.CARRY in use else Use.NONE
+        use |= Use.RUNNING_SUM if is_long else Use.NONE
+    return [(output, use | Use.CARRY)]
 
 
 def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -158,7 +162,7 @@ def _of_operands(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
 
 def _passed_on(graph: Graph, eqn: JaxprEqn) -> Use:
-    kind, passed = kinds.of(eqn), Use.MATMUL | Use.DECISION
+    kind, passed = kinds.of(eqn), Use.MATMUL | Use.DECISION | Use.RUNNING_SUM
     if Kind.BOUNDED in kind or equations.dtype(eqn.outvars[0]) == jnp.bool_:
         return passed
     if Kind.COSTLY in kind:

@@ -8,6 +8,8 @@
 Every variable keeps its type. XLA fuses the casts into the arithmetic around them.
 """
 
+import dataclasses
+
 from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
@@ -15,9 +17,11 @@ from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
+from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.primitives.half_matmul import Matmul, half_matmul_p
+from mpjax._engine.primitives.half_softmax import half_softmax_p
 from mpjax._engine.primitives.scale import scale_p
 
 
@@ -32,12 +36,14 @@ def run(graph: Graph, edit: Editor) -> None:
             is_reduced = any(jax_internals.defers_a_sum(equations.aval(x)) for x in eqn.invars)
             if graph.region(eqn).scales_operands or (is_reduced and half is STORED_FLOAT16):
                 half = FLOAT32  # the primitive then scales and rounds its operands itself
-            _convert(edit.replace(eqn), eqn, treatment, half)
+            _convert(graph, edit.replace(eqn), eqn, treatment, half)
         elif graph.region(eqn).is_half:
             edit.note(eqn, treatment.reason)
 
 
-def _convert(new: Replacement, eqn: JaxprEqn, treatment: Treatment, half: DType) -> None:
+def _convert(
+    graph: Graph, new: Replacement, eqn: JaxprEqn, treatment: Treatment, half: DType
+) -> None:
     (out,) = eqn.outvars
     operands = [
         x if factor == 1 else new.emit(scale_p, [x], new.like(x), factor=factor)
@@ -49,10 +55,17 @@ def _convert(new: Replacement, eqn: JaxprEqn, treatment: Treatment, half: DType)
     dtype = FLOAT32 if treatment.has_float32_result else half
     result = equations.retyped(out, dtype)
     result = out if result.aval == out.aval and treatment.prescale == 1 else result
-    matmul = Matmul.of(eqn, dtype, treatment.weights)
+    fractions = [_is_a_softmax(graph, x) for x in eqn.invars[:2]]
+    matmul = dataclasses.replace(Matmul.of(eqn, dtype, treatment.weights), fractions=(*fractions,))
     new.emit(half_matmul_p, [*operands, *copies, *eqn.invars[2:]], result, matmul=matmul)
     if treatment.prescale != 1:
         new.convert(result, scaled := new.like(out))
         new.emit(scale_p, [scaled], out, factor=1 / treatment.prescale)
     elif result is not out:
         new.convert(result, out)
+
+
+def _is_a_softmax(graph: Graph, operand: Atom) -> bool:
+    cast = graph.producer(operand)
+    made = graph.producer(cast.invars[0]) if cast and equations.is_widening(cast) else None
+    return made is not None and made.primitive is half_softmax_p

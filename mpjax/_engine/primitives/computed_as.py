@@ -27,7 +27,8 @@ def _run(*operands: Array, fn: Callable[..., Sequence[Array]], count: int) -> Se
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
     pairs = itertools.zip_longest(cotangents, operands)
-    return [cotangent if ad.is_undefined_primal(x) else None for cotangent, x in pairs]
+    # JAX 0.10 cannot transpose a scan whose carry is also an output with a symbolic zero.
+    return [ad.instantiate_zeros(g) if ad.is_undefined_primal(x) else None for g, x in pairs]
 
 
 def _batch(

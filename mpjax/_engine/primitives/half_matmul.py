@@ -38,7 +38,7 @@ from mpjax._engine.primitives.scalers import Scaler, scaler
 
 Copies: TypeAlias = tuple[DType, DType]
 
-_MOST_TERMS = 4096  # in a gradient with an fp16 result. More would leave its cotangent little room
+_MOST_TERMS = 8192  # in a gradient with an fp16 result. More would leave its cotangent little room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Matmul:
     # The operands that all turns of a loop share. A second derivative sums over those turns, and so
     # must reach the fp32 original.
     shared: tuple[bool, bool] = (False, False)
+    fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1
     is_gradient: bool = False
     is_derivative: bool = False  # a gradient or a tangent
     # Whether a loss scale has made its fp32 operand fit fp16. `None` if one may yet do so.
@@ -86,17 +87,17 @@ def bind(matmul: Matmul, half: DType | Copies, lhs: Array, rhs: Array, *others: 
 
 
 def tangent_of(
-    matmul: Matmul, side: int, tangent: Array, other: Array, half: DType, *others: Array
+    matmul: Matmul, side: int, tangent: Array, other: Array, copy: Array, *others: Array
 ) -> Array:
-    """That of the result, from that of one operand. `half` is the dtype of the other's copy."""
-    if half not in HALF:
+    """That of the result, from that of one operand, and from the other and its copy."""
+    if (half := copy.dtype) not in HALF:
         # A loss scale says nothing of the size of any derivative but the first of that loss.
         is_first = not matmul.is_derivative and scaler.value is Scaler.NONE
         has_loss_scale = None if is_first and half is STORED_FLOAT16 else False
         matmul = dataclasses.replace(matmul, is_derivative=True, has_loss_scale=has_loss_scale)
-    if side:
-        return bind(matmul, (half, tangent_dtype(half)), other, tangent, *others)
-    return bind(matmul, (tangent_dtype(half), half), tangent, other, *others)
+    own = to(tangent, tangent_dtype(half))
+    operands = (other, tangent, copy, own) if side else (tangent, other, own, copy)
+    return half_matmul_p.bind(*operands, *others, matmul=matmul)
 
 
 def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list[int]:
@@ -178,8 +179,12 @@ def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, moving: Sequenc
         other = copies[1 - side]
         count = math.prod([other.shape[n] for n in free_axes(numbers, 1 - side, other.ndim)])
         # An fp32 result costs less than reading a large operand again, such as attention weights.
-        is_cheap = count <= _MOST_TERMS and other.size <= 2 * copies[side].size
-        terms += [(side, count)] if is_cheap and not matmul.weights[side] else []
+        is_cheap = matmul.fractions[1 - side] or other.size <= 2 * copies[side].size
+        terms += (
+            [(side, count)]
+            if is_cheap and count <= _MOST_TERMS and not matmul.weights[side]
+            else []
+        )
     # XLA joins the maximum with a bias's sum, or with the rows of a softmax or activation function.
     columns = len(free_axes(numbers, 1, copies[1].ndim))
     axes = range(out.ndim)[-1:] if out.size > copies[0].size else range(out.ndim - columns)
@@ -221,11 +226,11 @@ def _jvp(
     moving = [side for side in (0, 1) if not isinstance(tangents[side], ad.Zero)]
     is_stored = lhs.dtype is rhs.dtype is STORED_FLOAT16
     bounds = _bounds(matmul, (lhs, rhs), out, moving) if is_stored else Bounds()
-    others = *others, *((rhs, lhs)[side] for side, _ in bounds.terms)
+    factors = [jnp.float32(1) if matmul.fractions[n] else x for n, x in enumerate((lhs, rhs))]
+    others = *others, *(factors[1 - side] for side, _ in bounds.terms)
     matmul = dataclasses.replace(matmul, bounds=bounds)
     terms = [
-        tangent_of(matmul, n, tangents[n], known[1 - n], primals[3 - n].dtype, *others)
-        for n in moving
+        tangent_of(matmul, n, tangents[n], known[1 - n], primals[3 - n], *others) for n in moving
     ]
     return out, functools.reduce(ad.add_tangents, terms) if terms else no_tangent(out)
 
@@ -267,6 +272,7 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | N
         bounds=bounds,
         weights=(False, matmul.weights[1 - side]),
         shared=(False, False),
+        fractions=(False, False),
         is_gradient=True,
         is_derivative=True,
         has_loss_scale=has_loss_scale,

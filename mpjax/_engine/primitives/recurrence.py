@@ -50,8 +50,8 @@ class Product(NamedTuple):
 
         def in_one_turn(other: Array) -> Array:
             tangent, known = (weight, other) if side == self.side else (other, weight)
-            matmul = self.eqn.params["matmul"]
-            return half_matmul.tangent_of(matmul, side, tangent, to(known, self.half), self.half)
+            copy = to(known, self.half)
+            return half_matmul.tangent_of(self.eqn.params["matmul"], side, tangent, copy, copy)
 
         return jax.vmap(in_one_turn)(others)
 

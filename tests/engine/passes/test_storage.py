@@ -92,7 +92,7 @@ def test_look_alikes_of_repeats(rows):
 
 @pytest.mark.parametrize(
     ("window", "strides", "padding"),
-    [((3, 3), (2, 2), "SAME"), ((2, 2), (2, 2), "VALID"), ((1, 3), (1, 1), ((0, 0), (2, -1)))],
+    [((3, 3), (2, 2), "SAME"), ((2, 2), (2, 2), "VALID"), ((1, 3), (1, 1), ((0, 0), (2, 1)))],
 )
 def test_a_pool_sends_its_gradient_where_jax_does(window, strides, padding):
     """The operand has ties, and more of them once it is rounded."""

@@ -121,6 +121,9 @@ class Program:
         """Chooses who takes each gradient, and the size of its cotangents."""
         if self.has_own_float16 and "gradients=scaled" in self.options:  # then it is a custom_vjp
             self.stack = ["grad" if name == "jvp" else name for name in self.stack]
+            if any("vmap" in name for name in self.stack):  # which maps its derivative's effects
+                kept = ("effect" if "effect" in x else x for x in self.setting.ingredients)
+                self.setting = dataclasses.replace(self.setting, ingredients=tuple(kept))
         places = [n for n, name in enumerate(self.stack) if name == "grad"]
         exponents = [0] if self.has_own_float16 or "gradients=off" in self.options else EXPONENTS
         if "soft_clip" in self.setting.ingredients:
