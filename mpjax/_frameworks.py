@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jmp
 
-from mpjax import _adapters, _objects
+from mpjax import _adapters, _objects, _subclasses
 from mpjax._dtypes import PyTree
 from mpjax._rules import Carried, Path, RulesLike
 from mpjax._trees import Args, Function, Kwargs, Pairs, map_leaves, path_of
@@ -80,7 +80,7 @@ class Adapter:
         raise NotImplementedError
 
     def carried_by(self, model: object) -> Carried | None:
-        raise NotImplementedError
+        return _subclasses.carried_by(model)
 
     def why_not_callable(self, fn: object) -> str | None:
         """The cause and the repair, for an object that only looks like a function."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
@@ -194,7 +193,7 @@ def _with_old_statistics(
             with statistics.frozen(True):
                 olds = jax.tree.leaves(run(*args, **kwargs)[1], _frameworks.is_lent)
         except Exception as error:  # it may have used up an iterator or a dict
-            warnings.warn(_KEPT_NEW.format(error), stacklevel=jax_internals.user_stacklevel())
+            jax_internals.warn(_KEPT_NEW.format(error))
             return aux
     pairs = zip(leaves, olds, strict=True)
     chosen = (good_steps.select(is_good, a, b) if is_array(b) else a for a, b in pairs)

@@ -1,7 +1,6 @@
 """Reading a policy from the ways people spell one."""
 
 import dataclasses
-import warnings
 from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -113,7 +112,7 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
             "effect. bfloat16 has the range of float32, and needs no scaling: leave that out."
         )
     if message:
-        warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
+        jax_internals.warn(message)
     return policy
 
 

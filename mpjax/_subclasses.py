@@ -137,3 +137,8 @@ def _reduce_instance(self: object, protocol: int) -> object:
 
 def _new_instance(*recipe: Any) -> object:
     return object.__new__(_restore_class(*recipe))
+
+
+def carried_by(module: object) -> Any:
+    """The policy and rules that `with_policy` gave an NNX or Equinox module, if it did."""
+    return (tag := tag_of(module)) and tag.carried

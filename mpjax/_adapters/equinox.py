@@ -8,7 +8,7 @@ import jmp
 
 from mpjax import _frameworks, _rules
 from mpjax._dtypes import PyTree
-from mpjax._equinox import tags, wrap
+from mpjax._equinox import wrap
 from mpjax._frameworks import Adapter
 from mpjax._rules import Carried, RulesLike
 from mpjax._subclasses import class_of
@@ -23,9 +23,6 @@ class Equinox(Adapter):
 
     def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
         return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (eqx.Module,))))
-
-    def carried_by(self, model: object) -> Carried | None:
-        return tags.carried_by(model)
 
     def value_and_grad(
         self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool

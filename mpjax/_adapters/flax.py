@@ -16,7 +16,7 @@ from mpjax._frameworks import Adapter, Guard, Loan, Training, Variable
 from mpjax._linen import layers, methods, position
 from mpjax._linen import wrap as linen_wrap
 from mpjax._linen.loan import ScopeLoan
-from mpjax._nnx import assignment, gradients, graph
+from mpjax._nnx import gradients, graph
 from mpjax._nnx import wrap as nnx_wrap
 from mpjax._nnx.loan import ObjectLoan
 from mpjax._rules import Carried, RulesLike
@@ -91,9 +91,6 @@ class NNX(_Flax):
 
     def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
         return nnx_wrap.with_policy(model, self._carried(model, policy, rules))
-
-    def carried_by(self, model: object) -> Carried | None:
-        return assignment.carried_by(model)
 
     def variables(self, node: object) -> Iterable[Variable] | None:
         return graph.described(node) if flax_internals.is_nnx_object(node) else None

@@ -14,7 +14,6 @@ import enum
 import functools
 import itertools
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
@@ -274,7 +273,7 @@ def trying_half_state(
             continue
         if attempt.inputs is not _Inputs.NONE:
             message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
-            warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
+            jax_internals.warn(message)
         return result
     advice = met.advice()
     if advice == [_KEEP] and not runs and may_repeat(errors[0], inputs, runs=runs):

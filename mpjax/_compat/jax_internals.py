@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, TypeAlias, TypeGuard
@@ -42,10 +43,11 @@ source_info_util.register_exclusion(_PACKAGE + os.sep)
 traceback_util.register_exclusion(_PACKAGE)
 
 
-def user_stacklevel() -> int:
-    """For `warnings.warn`: the nearest caller outside JAX and mpjax."""
-    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
-    return next((n for n, (frame, _) in frames if is_user_filename(frame.f_code.co_filename)), 1)
+def warn(message: str) -> None:
+    """Warns on the line of the nearest caller outside JAX and mpjax."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    level = next((n for n, (frame, _) in frames if is_user_filename(frame.f_code.co_filename)), 2)
+    warnings.warn(message, stacklevel=level)
 
 
 def is_jaxpr(value: object) -> TypeGuard[AnyJaxpr]:
@@ -368,14 +370,9 @@ def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
     return Transform("transpose") in eqn.source_info.name_stack.stack
 
 
-def function_of(jaxpr: AnyJaxpr) -> str:
-    """The name, file and line of the function that it is a trace of."""
-    return body_of(jaxpr).debug_info.func_src_info
-
-
 def is_from_jax(jaxpr: AnyJaxpr) -> bool:
     """Whether its lines are JAX's own. This only serves to show users theirs."""
-    return function_of(jaxpr).partition(" at ")[2].startswith(_JAX)
+    return body_of(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_JAX)
 
 
 def is_jax_function(eqn: JaxprEqn, name: str) -> bool:

@@ -1,7 +1,6 @@
 """Running a call with its matmuls in half precision."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -70,7 +69,7 @@ def run(
         jaxpr = traced.jaxpr
         messages = [shortfalls.JET]
     for message in messages:
-        warnings.warn(message, stacklevel=jax_internals.user_stacklevel())
+        jax_internals.warn(message)
     if place.is_eager or eager.checks_values():
         return traced.result(eager.evaluate(jaxpr))
     inputs = jax_internals.consts_of(jaxpr)

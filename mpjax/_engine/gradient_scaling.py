@@ -7,7 +7,6 @@ tangents of the forward pass that has just run, which show all that the backward
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -56,7 +55,7 @@ def may_scale_loss(*, even_without_float16: bool = False) -> bool:
         return False
     reasons = (linearity.obstacle(x, rules.get(x), trusts_kernels=has_own) for x in eqns)
     if (reason := next(filter(None, reasons), None)) and has_own:
-        _warn(_NOT_LINEAR.format(reason))
+        jax_internals.warn(_NOT_LINEAR.format(reason))
     return reason is None
 
 
@@ -116,9 +115,9 @@ def _pulled_back(
     exponent = None
     if may_scale and given and scaler.value is not Scaler.LOSS:
         if any(x.dtype == FLOAT16 for x in given.values()):
-            _warn(_TOO_LATE.format(*_HALF_RESULT))
+            jax_internals.warn(_TOO_LATE.format(*_HALF_RESULT))
         elif not any(x.ndim for x in given.values()):
-            _warn(_TOO_LATE.format(*_SCALAR_RESULT))
+            jax_internals.warn(_TOO_LATE.format(*_SCALAR_RESULT))
         sizes = [_HEADROOM * largest(x) for x in given.values() if x.ndim]
         total = sum(
             _HEADROOM_OF_SUM * magnitudes(widen(x)).sum().astype(FLOAT32) for x in given.values()
@@ -161,7 +160,3 @@ def _at_any_depth(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
         yield eqn
         is_chunked = eqn.primitive is chunks.in_chunks_p
         yield from _at_any_depth(chunks.equations_of(eqn) if is_chunked else calls.held_by(eqn))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=jax_internals.user_stacklevel())

@@ -59,12 +59,8 @@ def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> o
     if isinstance(module, eqx.nn.BatchNorm) and method.__name__ == "__call__":
         method = functools.partial(_batch_norm, method)
     inspected = address.path if regions.mode().inspecting else ()
-    with (
-        _enclosing(
-            _Enclosing(outer.policies | {tag.policy}, inspected, (type(module), address.path))
-        ),
-        regions.mark_path("/".join(address.path)),
-    ):
+    inner = _Enclosing(outer.policies | {tag.policy}, inspected, (type(module), address.path))
+    with _enclosing(inner), regions.mark_path("/".join(address.path)):
         if begun is None:
             return method(module, *args, **kwargs)
         output_dtype = tag.carried.policy.output_dtype if tag.carried else None

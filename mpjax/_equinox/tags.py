@@ -44,11 +44,6 @@ def is_whole(value: object) -> bool:
     return is_module(value) or state.is_state(value) or _frameworks.is_lent(value)
 
 
-def carried_by(module: object) -> Carried | None:
-    tag = _subclasses.tag_of(module)
-    return tag and tag.carried
-
-
 def address_of(module: object) -> Address | None:
     """`None` while the module is being built."""
     return vars(module).get(ADDRESS)

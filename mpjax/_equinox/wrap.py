@@ -71,10 +71,10 @@ class _Recast:
                 leaf, lambda fn, own: self._tree(fn, here._replace(policy=own), own.param_dtype)
             )
         if tags.is_module(leaf) and _is_bound_method(leaf):
-            owner = self.module(leaf.__self__, tags.carried_by(leaf.__self__), here)
+            owner = self.module(leaf.__self__, _subclasses.carried_by(leaf.__self__), here)
             return getattr(owner, leaf.__func__.__name__)
         if tags.is_module(leaf) and not state.is_state(leaf):
-            return self.module(leaf, tags.carried_by(leaf), here)
+            return self.module(leaf, _subclasses.carried_by(leaf), here)
         return stored_as(leaf, dtype) if self._stores and dtype is not None else leaf
 
 

@@ -19,7 +19,7 @@ from mpjax._linen.shadowing import shadowing
 from mpjax._nnx import graph
 from mpjax._nnx import methods as nnx_methods
 from mpjax._nnx import wrap as nnx_wrap
-from mpjax._nnx.assignment import Assignment, carried_by
+from mpjax._nnx.assignment import Assignment
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import InForce
 from mpjax._trees import Function
@@ -64,7 +64,7 @@ class _Builder:
             model = self.nnx_class(*args, **kwargs)
         position = self.position
         start = InForce(position.label, position.rule_sets(self.path), position.policy)
-        assignment = Assignment(model, carried_by(model), start)
+        assignment = Assignment(model, _subclasses.carried_by(model), start)
         for path, cls in () if position.is_separate else assignment.modules:
             coverage.note_run(Step(path, cls or object))
         return assignment.copy(nnx_wrap.subclass)

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 
 import haiku as hk
@@ -169,11 +168,10 @@ def _get(get: Function, value: object, context: hk.GetterContext) -> object:
         return get(value)
     module = context.module
     if module and haiku_internals.is_name_scope(module) and level.descend(module)[1]:
-        warnings.warn(
+        jax_internals.warn(
             f"mpjax found a rule for the name scope {module.module_name!r}. It reaches the modules "
             "in that scope, but not the code that uses its own parameters. Put that in a module, "
-            "or under mpjax.autocast.",
-            stacklevel=jax_internals.user_stacklevel(),
+            "or under mpjax.autocast."
         )
     return get(widening.read_parameters(value))
 

@@ -17,7 +17,7 @@ from mpjax._compat.jax_internals import Atom
 from mpjax._dtypes import FLOAT32, DType
 from mpjax._engine.jaxprs import equations, matmuls
 from mpjax._engine.jaxprs.view import View
-from mpjax._engine.primitives.half_matmul import free_axes
+from mpjax._engine.primitives.half_matmul import result_axes
 from mpjax._inference import known
 from mpjax._inference.known import Known
 
@@ -155,11 +155,9 @@ def _sources_of_axis(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
     if matmuls.is_convolution(matmul):
         numbers = matmul.params["dimension_numbers"]
         return [(1, numbers.rhs_spec[0])] if axis == numbers.out_spec[1] else []
-    _, batch = dimensions = matmuls.dot_dimensions(matmul)
-    sources = [[(1, right), (0, left)] for left, right in zip(*batch, strict=True)]
-    for side, atom in enumerate(matmul.invars):
-        sources += [[(side, n)] for n in free_axes(dimensions, side, len(equations.shape(atom)))]
-    return sources[axis]
+    ranks = (len(equations.shape(atom)) for atom in matmul.invars[:2])
+    places = result_axes(matmuls.dot_dimensions(matmul), *ranks)
+    return [(side, n) for side in (1, 0) for n, place in places[side].items() if place == axis]
 
 
 def scaled(kernel: Known, axis: int, factors: Known) -> Known:

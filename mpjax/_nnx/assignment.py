@@ -31,11 +31,6 @@ class _Visit:
     tag: Resolved
 
 
-def carried_by(module: object) -> Carried | None:
-    tag = _subclasses.tag_of(module)
-    return tag and tag.carried
-
-
 class Assignment:
     """`modules` has the path and class of each module; of Linen's, the class is not known."""
 
@@ -82,7 +77,7 @@ class Assignment:
             if isinstance(child, nnx.Variable):
                 variables[names] = child
             elif id(child) not in self._ancestors:
-                self._visit(child, carried_by(child), here.below(names))
+                self._visit(child, _subclasses.carried_by(child), here.below(names))
         self._ancestors.remove(id(node))
         overrules = decides and earlier is not None
         if isinstance(node, nnx.bridge.ToNNX):

@@ -16,7 +16,7 @@ from mpjax._dtypes import PyTree, cast, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._nnx import graph
-from mpjax._nnx.assignment import Assignment, carried_by
+from mpjax._nnx.assignment import Assignment
 from mpjax._nnx.methods import Resolved
 from mpjax._policy import FLOAT32_POLICY
 from mpjax._rules import InForce, Path
@@ -34,7 +34,7 @@ def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) ->
         here = InForce(label.names, tag.rule_sets, tag.policy)
         for names, child in graph.held_as(name, value):
             if isinstance(child, nnx.Module):
-                assignment = Assignment(child, carried_by(child), here.below(names))
+                assignment = Assignment(child, _subclasses.carried_by(child), here.below(names))
                 assignment.copy(subclass, in_place=True)
                 _made.get([]).extend(assignment.modules)
 
@@ -88,7 +88,7 @@ def _checking_rules(
 ) -> Iterator[None]:
     with setting(_made, Assignment(module, None, InForce()).modules) as made:
         yield
-    carried = carried_by(module)
+    carried = _subclasses.carried_by(module)
     if carried and is_whole_call:
         rules = carried.rules if is_init else _rules.patterns(carried.rules)
         _rules.require_matched(rules, type(module).__name__, made)

@@ -196,6 +196,17 @@ def test_fused_attention_in_which_all_queries_agree(size):
     )
 
 
+def test_attention_weights_leave_the_values_gradient_in_range():
+    """Every query reads one value, so that its gradient is the sum of all their cotangents."""
+
+    def attend(x, bias):
+        h = jnp.tanh(x @ PARAMS[0])
+        return jax.nn.softmax(1e-3 * h @ h.mT + bias) @ h
+
+    args = normal(4, 2, 256, 32), jnp.zeros((2, 256, 256)).at[..., 0].set(30)
+    check(lambda convert: jax.grad(lambda *args: convert(attend)(*args).sum()), *args)
+
+
 def test_residuals_may_leave_a_jit():
     expected = jax.grad(loss_of(model))(PARAMS)
     with jax.debug_nans(True):
@@ -499,6 +510,10 @@ NOT_LINEAR = {
     "adds a term": lambda x, g: g + 0.01 * x,
     "ignores it": lambda x, _: 0.01 * x,
     "branches": lambda _, g: lax.cond(abs(g).max() > 1, lambda: g / 2, lambda: g),
+    "subtracts in place": lambda _, g: g.at[jnp.arange(32)].subtract(0.01),
+    "squares in place": lambda _, g: g.at[jnp.arange(32)].multiply(g[:32]),
+    "fills": lambda _, g: jnp.take(g, 2 * jnp.arange(64), 0, fill_value=0.01),
+    "quantises": lambda _, g: (g.astype(jnp.float8_e4m3fn).astype(g.dtype) * 0) + g,
     "squares it in a loop": lambda _, g: lax.fori_loop(0, 2, lambda _, y: y * g, jnp.ones_like(g)),
 }
 LINEAR = {
@@ -534,6 +549,38 @@ def test_a_rule_that_is_not_linear_sees_true_cotangents(name, is_inside):
 
     expected = jax.jit(jax.grad(loss(lambda fn: fn)))(PARAMS)
     assert_close(jax.jit(mpjax.grad(loss(scaled), STATE))(PARAMS), expected, 4e-3)
+
+
+def test_a_transpose_that_the_model_supplies_sees_true_cotangents():
+    def clipped(x):
+        return jax.custom_derivatives.linear_call(
+            lambda _, x: x, lambda _, g: jnp.clip(g, -0.01, 0.01), (), x
+        )
+
+    expected = jax.grad(loss_of(around(clipped), 1.0))(PARAMS)
+    assert_close(mpjax.grad(loss_of(scaled(around(clipped)), 1.0), STATE)(PARAMS), expected, 4e-3)
+
+
+def test_a_rule_that_seeds_a_pullback_itself():
+    loss = loss_of(scaled(model))
+    ruled = jax.custom_vjp(loss)
+    ruled.defvjp(lambda *x: jax.vjp(loss, *x), lambda back, g: optax.tree.scale(g, back(1.0)))
+    gradients = mpjax.grad(lambda params: ruled(params, X), STATE)
+    assert_close(gradients(PARAMS), jax.grad(loss_of(model))(PARAMS))
+
+
+@pytest.mark.parametrize("hidden_in", ["a rule", "an export"])
+def test_mpjax_grad_finds_float16_that_is_hidden(hidden_in):
+    def dot(a, b):
+        return jnp.dot(a.astype(jnp.float16), b.astype(jnp.float16)).astype(jnp.float32)
+
+    if hidden_in == "a rule":
+        layer = jax.custom_vjp(dot)
+        layer.defvjp(lambda *x: (dot(*x), x), lambda x, g: (dot(g, x[1].T), dot(x[0].T, g)))
+    else:
+        layer = jax.export.export(jax.jit(dot))(X, PARAMS[2]).call
+    gradient = mpjax.grad(lambda w: cross_entropy(layer(X, w), 2.0**-24), STATE)(PARAMS[2])
+    assert_close(gradient, jax.grad(lambda w: cross_entropy(X @ w, 2.0**-24))(PARAMS[2]), 0.01)
 
 
 def test_a_rule_that_logs_or_reads_its_cotangent_sees_the_true_one():

@@ -127,6 +127,38 @@ def test_the_layers_and_their_effects_run_once():
     assert len(seen) == 1
 
 
+def test_under_jit_the_loss_function_is_called_once():
+    params, old, apply = linen()
+
+    def loss(params, batch):
+        y, new = apply(params, old, batch.pop("x"))
+        return batch["weight"] * jnp.mean(y**2), new
+
+    def step(weight):
+        return mpjax.grad(loss, STATE, has_aux=True)(params, {"x": X, "weight": weight})[1]
+
+    lanes = jax.jit(jax.vmap(step))(jnp.array([1, jnp.inf]))
+    assert_identical(jax.tree.map(lambda x: x[1], lanes), old)
+    assert not np.array_equal(jax.tree.leaves(lanes)[0][0], jax.tree.leaves(old)[0])
+    with pytest.warns(UserWarning, match="raised KeyError.*under jax.jit"):
+        step(jnp.inf)
+
+
+def test_a_bad_step_keeps_the_good_one_before_it():
+    params, old, apply = linen()
+
+    def step(statistics, weight):
+        def loss(params):
+            y, new = apply(params, statistics, X)
+            return weight * jnp.mean(y**2), new
+
+        return mpjax.grad(loss, STATE, has_aux=True)(params)[1]
+
+    first, second = jax.jit(lambda w: (good := step(old, 1.0), step(good, w)))(jnp.inf)
+    assert_identical(second, first)
+    assert not np.array_equal(jax.tree.leaves(first)[0], jax.tree.leaves(old)[0])
+
+
 def test_statistics_that_are_averaged_over_devices():
     params, old, apply = linen()
 

@@ -127,8 +127,8 @@ class Graph(View):
     def ports(self, call: JaxprEqn) -> tuple[list[Port], list[Port]]:
         """Those of its operands, and of its results."""
         if call not in self._nested:  # a pass has changed it
-            uses.infer_inside(self, call)
-            roles.infer_inside(self, call)
+            uses.infer(self, call)
+            roles.infer(self, call)
         operands = [Port(atom, self.role(atom), Use.NONE) for atom in call.invars]
         results = [Port(var, self.role(var), self.use(var)) for var in call.outvars]
         for body, inner in self.nested(call):

@@ -212,10 +212,6 @@ def untraced_island() -> Iterator[None]:
         yield
         return
     outside = jax.default_matmul_precision.value
-    with (
-        _mode(
-            dataclasses.replace(mode(), in_untraced_island=True, precision_outside_island=outside)
-        ),
-        jax.default_matmul_precision("highest"),
-    ):
+    island = dataclasses.replace(mode(), in_untraced_island=True, precision_outside_island=outside)
+    with _mode(island), jax.default_matmul_precision("highest"):
         yield

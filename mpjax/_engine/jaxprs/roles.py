@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jax.extend.core import JaxprEqn, Literal
@@ -37,23 +38,16 @@ def lookup(graph: Graph, atom: Atom) -> Role:
     return Role.PARAMETERS if atom in graph.parameters else graph.roles.get(atom, Role.DATA)
 
 
-def infer(graph: Graph) -> None:
+def infer(graph: Graph, changed: JaxprEqn | None = None) -> None:
+    """For the whole graph, or only inside a call that a pass has changed."""
+    flow = Flow(lambda graph: graph.roles, lookup, settled=graph if changed else None)
     graph.roles.update(zip(graph.invars, graph.place.roles or (), strict=False))
-    _add_steps(flow := _flow(), graph)
+    _add_steps(flow, graph, [changed] if changed else graph.eqns)
     flow.solve()
 
 
-def infer_inside(graph: Graph, call: JaxprEqn) -> None:
-    _add_call(flow := _flow(settled=graph), graph, call)
-    flow.solve()
-
-
-def _flow(settled: Graph | None = None) -> Flow[Role]:
-    return Flow(lambda graph: graph.roles, lookup, settled)
-
-
-def _add_steps(flow: Flow[Role], graph: Graph) -> None:
-    for eqn in graph.eqns:
+def _add_steps(flow: Flow[Role], graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
+    for eqn in eqns:
         if kinds.is_a(eqn, Kind.CALL):
             _add_call(flow, graph, eqn)
         else:
@@ -79,7 +73,7 @@ def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
             flow.link((graph, eqn.invars[n]), (inner, var))
-        _add_steps(flow, inner)
+        _add_steps(flow, inner, inner.eqns)
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
             if n in carries:  # the next turn reads what this one gives

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
@@ -38,25 +39,18 @@ def half_that_all_read(use: Use) -> DType | None:
     return next((half for half, way in READ_AS.items() if use & flags.READINGS == way), None)
 
 
-def infer(graph: Graph) -> None:
-    flow, given = _flow(), graph.place.uses
+def infer(graph: Graph, changed: JaxprEqn | None = None) -> None:
+    """For the whole graph, or only inside a call that a pass has changed."""
+    flow = Flow(lambda graph: graph.uses, type(graph).use, settled=graph if changed else None)
+    given = graph.place.uses
     for n, atom in enumerate(graph.outvars):
         flow.seed((graph, atom), given if isinstance(given, Use) else given[n])
-    _add_steps(flow, graph)
+    _add_steps(flow, graph, [changed] if changed else graph.eqns)
     flow.solve()
 
 
-def infer_inside(graph: Graph, call: JaxprEqn) -> None:
-    _add_call(flow := _flow(settled=graph), graph, call)
-    flow.solve()
-
-
-def _flow(settled: Graph | None = None) -> Flow[Use]:
-    return Flow(lambda graph: graph.uses, lambda graph, atom: graph.use(atom), settled)
-
-
-def _add_steps(flow: Flow[Use], graph: Graph) -> None:
-    for eqn in reversed(graph.eqns):
+def _add_steps(flow: Flow[Use], graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
+    for eqn in reversed(eqns):
         if kinds.is_a(eqn, Kind.CALL):
             _add_call(flow, graph, eqn)
         else:
@@ -91,7 +85,7 @@ def _add_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
                 flow.link((graph, var), (inner, atom))
             if not body.gives_results:
                 flow.seed((inner, atom), flags.OUTPUT)
-        _add_steps(flow, inner)
+        _add_steps(flow, inner, inner.eqns)
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
             if n in carries:  # the next turn reads what this one gives

@@ -109,8 +109,7 @@ def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
     if anchors.has_own_rule(eqn):
         return eqn
     if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
-        inner = (e for body in calls.bodies(eqn) for e in jax_internals.body_of(body.jaxpr).eqns)
-        return next(filter(None, map(_unfit_step, inner)), None)
+        return next(filter(None, map(_unfit_step, calls.held_by(eqn))), None)
     is_fit = kinds.is_a(eqn, _FIT_KINDS) or eqn.primitive in _FIT_PRIMITIVES
     return None if is_fit or not any(map(equations.is_inexact, eqn.invars)) else eqn
 
@@ -126,10 +125,8 @@ def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     hoisted = View(body.eqns, body.outvars).ancestors(weights)
     # Only a bare cell is cheap to run again.
     cell = set(body.eqns).difference(hoisted)
-    matmuls = (step for each in cell for step in calls.steps(each))
-    count = sum(
-        step.primitive is half_matmul_p or kinds.is_a(step, Kind.MATMUL) for step in matmuls
-    )
+    steps = (step for each in cell for step in calls.steps(each))
+    count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
     call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
     traced = edit.trace(anchors.with_our_rule(call), [x.aval for x in eqn.invars], eqn)
     edit.replace(eqn).splice(traced, eqn.invars, eqn.outvars)

@@ -153,11 +153,8 @@ def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: boo
     largest = max(equations.size(var) for eqn in stretch for var in eqn.outvars)
     for index, var in enumerate(body.invars):
         # XLA would sooner store a costly fp32 result than compute it again.
-        if (
-            is_costly
-            and equations.size(var) == largest
-            and equations.dtype(var) in (*HALF, FLOAT32)
-        ):
+        is_large = equations.size(var) == largest and equations.dtype(var) in (*HALF, FLOAT32)
+        if is_costly and is_large:
             binders[index] = raw = Var(var.aval)
             barriers.append(equations.beside(stretch[0], remat_barrier_p, [raw], var, raised=False))
     guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *stretch], body)

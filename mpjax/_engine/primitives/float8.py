@@ -15,7 +15,7 @@ from mpjax._dtypes import BFLOAT16, FLOAT32
 from mpjax._engine.devices import Device
 from mpjax._engine.primitives import half_matmul
 from mpjax._engine.primitives.define import to
-from mpjax._engine.primitives.half_matmul import Matmul, free_axes
+from mpjax._engine.primitives.half_matmul import Matmul, free_axes, result_axes
 from mpjax._engine.primitives.scaled import OF_ZEROS, Encoding, Quantizer, Scaled, rescaled
 
 # e4m3 goes on to 448. But `jax.checkpoint` rounds what it saves to IEEE's range for those bits.
@@ -52,7 +52,7 @@ def of_cotangent(eqn: JaxprEqn, weight: int) -> Quantizer:
     """It has a scale wherever an operand has one."""
     places = _Places(eqn.params["dimension_numbers"], list(map(len, _shapes(eqn))))
     owns = (of_operand(eqn, side, is_weight=side == weight).axes for side in (0, 1))
-    axes = {places.of(side)[n] for side, own in enumerate(owns) for n in own}
+    axes = {places.of[side][n] for side, own in enumerate(owns) for n in own}
     return Quantizer(COTANGENTS, tuple(sorted(axes)))
 
 
@@ -114,17 +114,10 @@ class _Places:
     """Where the axes of each operand stand in the result."""
 
     def __init__(self, dimensions: lax.DotDimensionNumbers, ranks: Sequence[int]) -> None:
-        self._summed, self._batch = dimensions
-        self._free = [free_axes(dimensions, side, rank) for side, rank in enumerate(ranks)]
+        (self._summed, self._batch), self.of = dimensions, result_axes(dimensions, *ranks)
 
     def free(self, side: int) -> tuple[int, ...]:
-        first = len(self._batch[0]) + side * len(self._free[0])
-        return tuple(range(first, first + len(self._free[side])))
-
-    def of(self, side: int) -> dict[int, int]:
-        """For each axis that is not summed."""
-        places = *range(len(self._batch[0])), *self.free(side)
-        return dict(zip((*self._batch[side], *self._free[side]), places, strict=True))
+        return tuple(self.of[side].values())[len(self._batch[0]) :]
 
     def in_result(self, exponent: Array, side: int) -> Array:
         order, kept = self._order(side)
@@ -137,7 +130,7 @@ class _Places:
         return lax.transpose(own, np.argsort(order).tolist())
 
     def _order(self, side: int) -> tuple[list[int], int]:
-        return [*self.of(side), *self._summed[side]], len(self.of(side))
+        return [*self.of[side], *self._summed[side]], len(self.of[side])
 
 
 def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:

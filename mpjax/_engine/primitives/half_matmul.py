@@ -106,6 +106,13 @@ def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list
     return [n for n in range(rank) if n not in (*summed[side], *batch[side])]
 
 
+def result_axes(dimensions: lax.DotDimensionNumbers, *ranks: int) -> list[dict[int, int]]:
+    """For each operand, where each of its axes that is not summed stands in the result."""
+    (lhs, rhs), batch = [free_axes(dimensions, *each) for each in enumerate(ranks)], dimensions[1]
+    orders = [*batch[0], *lhs], [*batch[1], *[None] * len(lhs), *rhs]
+    return [{n: place for place, n in enumerate(order) if n is not None} for order in orders]
+
+
 def _replay(
     jaxpr: AnyJaxpr, args: Sequence[Array], like: Matmul, half: Copies | None, *extra: Array
 ) -> Array:

@@ -171,16 +171,12 @@ class Recurrence:
                 for x, z in zip(_gated([offset] * len(zeros[n])), zeros[n], strict=True)
             ]
         given, tree = jax.tree.flatten((weights, inputs, weight_changes, changes))
-
-        def forward_mode(*given: Array) -> list[Array]:
-            return self._forward_mode(*jax.tree.unflatten(tree, given))
-
+        forward_mode = functools.partial(self._forward_mode, tree)
         return results, computed_as(forward_mode, linear(changes, offsets), *given)
 
-    def _forward_mode(
-        self, weights: list[Array], inputs: list[Array], *changes: Numbered
-    ) -> list[Array]:
+    def _forward_mode(self, tree: Any, *given: Array) -> list[Array]:
         """The same tangents, with nothing saved for each turn."""
+        weights, inputs, *changes = jax.tree.unflatten(tree, given)
 
         def perturbed(*moving: Numbered) -> list[Array]:
             new_weights, moved = (
@@ -190,7 +186,7 @@ class Recurrence:
             return self._loop(new_weights, moved, moved, {})[0]
 
         start = {n: weights[n] for n in changes[0]}, {n: inputs[n] for n in changes[1]}
-        return jax.jvp(perturbed, start, changes)[1]
+        return jax.jvp(perturbed, start, tuple(changes))[1]
 
 
 def _stacked(result: DType) -> list[DType]:

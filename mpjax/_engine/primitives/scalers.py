@@ -1,7 +1,6 @@
 """Who scales the cotangents of the backward pass at hand, and a warning for when nobody does."""
 
 import enum
-import warnings
 
 from jax import Array
 from jax.interpreters import ad, batching
@@ -31,7 +30,7 @@ scaler = TraceContext(Scaler.NONE)
 
 def _warn_unless_scaled(cotangent: Array, _: object) -> list[Array]:
     if scaler.value is Scaler.NONE:
-        warnings.warn(_UNSCALED, stacklevel=jax_internals.user_stacklevel())
+        jax_internals.warn(_UNSCALED)
     return [cotangent]
 
 

@@ -1,7 +1,6 @@
 """The optax wrapper that stores an optimizer's moments in 8 bits."""
 
 import functools
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -73,11 +72,10 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
             )
         found = [each.scales for each in moments.moments_in(state)]
         if jax.tree.leaves(params) and not jax.tree.leaves(found):
-            warnings.warn(
+            jax_internals.warn(
                 "with_compact_state found nothing to compact, so it saves no memory. It stores the "
                 "moments of the Adam family, Lion, Muon, momentum and RMSProp, for arrays of "
-                f"{moments.LEAST_SIZE:,} elements or more. Leave it out for this optimizer.",
-                stacklevel=jax_internals.user_stacklevel(),
+                f"{moments.LEAST_SIZE:,} elements or more. Leave it out for this optimizer."
             )
         return state
 

@@ -1,7 +1,5 @@
 """The optax wrapper that gives an optimizer exact fp32 weights for half parameters."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -92,9 +90,8 @@ def _check(state: optax.OptState, params: optax.Params | None) -> None:
             )
         widened += [names] if expected is not None and not is_half(leaf) else []
     if widened:
-        warnings.warn(
+        jax_internals.warn(
             f"The parameter {'/'.join(widened[0])!r} was half when the state of "
             "with_master_weights was made, and is no longer, so it saves no memory. "
-            "eqx.apply_updates and `params + updates` do that. Use optax.apply_updates.",
-            stacklevel=jax_internals.user_stacklevel(),
+            "eqx.apply_updates and `params + updates` do that. Use optax.apply_updates."
         )

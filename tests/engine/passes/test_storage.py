@@ -111,6 +111,19 @@ def test_a_pool_sends_its_gradient_where_jax_does(window, strides, padding):
     assert jnp.array_equal(jax.jit(converted)(*with_nan), minimal(*with_nan), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [lambda h, z: h + 1e-4 * jnp.tanh(z), lambda h, z: jnp.where(X[:8] > 9, jnp.tanh(z), h)],
+    ids=["small steps", "padded"],
+)
+def test_a_long_loop_sums_its_carrys_cotangent_in_float32(cell):
+    def fn(w, x):
+        return lax.scan(lambda h, _: (cell(h, z := h @ w), z), x @ w, length=600)[1].mean()
+
+    found, exact = (jax.grad(f, 1)(W, X[:8]) for f in (mpjax.autocast(fn, ALL_HALF), fn))
+    assert relative_error(found, exact) < 0.02
+
+
 class Euler(nn.Module):
     """Forty small steps. By hand an fp32 factor keeps the stream in fp32."""
 

@@ -75,6 +75,15 @@ def test_deferred_gradients_under_transformations(name):
         assert relative_error(*pair) < 5e-3
 
 
+def test_a_carry_that_is_also_an_unused_output():
+    def fn(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(x + h @ w),) * 2, xs[0], xs)[0].sum()
+
+    args = W, normal(1, 9, 4, len(W))
+    gradient = jax.jit(jax.grad(mpjax.autocast(fn, BF16)))(*args)
+    assert relative_error(gradient, jax.grad(fn)(*args)) < 0.03
+
+
 def test_a_cell_saves_only_its_inputs():
     cell = nn.RNN(nn.OptimizedLSTMCell(16))
     apply, variables = mpjax.with_policy(cell, BF16).apply, cell.init(KEY, SEQUENCE)

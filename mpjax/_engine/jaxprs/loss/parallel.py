@@ -11,7 +11,7 @@ from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.jaxprs import equations, kinds
 from mpjax._engine.jaxprs.attention.masks import Masks, Ramp
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.primitives.half_matmul import free_axes
+from mpjax._engine.primitives.half_matmul import result_axes
 
 # They place or name a value, which means nothing for one token of it.
 IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
@@ -69,13 +69,7 @@ def of(eqn: JaxprEqn, known: Masks) -> Parallel | None:
         part = out if name == "dynamic_slice" else shapes[1]
         return aligned({n for n in every if part[n] == shapes[0][n]})
     if name == "dot_general":
-        numbers = params["dimension_numbers"]
-        batch, free = numbers[1], [free_axes(numbers, n, len(shapes[n])) for n in (0, 1)]
-        lhs = [*batch[0], *free[0]]
-        rhs = [*batch[1], *[None] * len(free[0]), *free[1]]
-        return placed(
-            *({n: place for place, n in enumerate(x) if n is not None} for x in (lhs, rhs))
-        )
+        return placed(*result_axes(params["dimension_numbers"], *map(len, shapes)))
     if name == "gather":
         return _of_gather(eqn, known)
     return _of_scatter(eqn) if name in _SCATTERS else None
