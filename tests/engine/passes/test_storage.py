@@ -107,8 +107,9 @@ def test_a_pool_sends_its_gradient_where_jax_does(window, strides, padding):
     converted, minimal = (mpjax.autocast(fn, BF16 + each) for each in ("", ",passes=minimal"))
     assert outcomes("pools", converted, *args) == [None]
     assert relative_error(gradients(converted, *args)[0][0], gradients(minimal, *args)[0][0]) < 1e-6
-    with_nan = args[0].at[0, 0, 3, 3].set(jnp.nan), *args[1:]
-    assert jnp.array_equal(jax.jit(converted)(*with_nan), minimal(*with_nan), equal_nan=True)
+    assert jnp.array_equal(jax.jit(converted)(*args), minimal(*args))
+    # Not against XLA's pool, which on a CPU may drop a NaN.
+    assert jnp.isnan(jax.jit(converted)(args[0].at[0, 0, 3, 3].set(jnp.nan), *args[1:])).any()
 
 
 @pytest.mark.parametrize(
