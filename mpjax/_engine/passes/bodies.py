@@ -34,9 +34,8 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     is_closed = calls.is_closed(eqn) and graph.region(eqn).is_half
     if is_closed and (reason := calls.reason_out_of_reach(eqn, graph.original)):
         edit.note(eqn, reason)
-    if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER) or jax_internals.is_jax_function(
-        eqn, "_softmax"
-    ):
+    is_softmax = jax_internals.is_jax_function(eqn, "_softmax")
+    if is_softmax or not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
         return eqn
 
     def rewrite(body: Body) -> AnyJaxpr:

@@ -1,13 +1,14 @@
 """Values that are computed in one way, and differentiated and transposed in another."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
+from itertools import compress, zip_longest
 from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import ad, mlir
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, mlir, partial_eval
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AxisData
@@ -26,9 +27,17 @@ def _run(*operands: Array, fn: Callable[..., Sequence[Array]], count: int) -> Se
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
-    pairs = itertools.zip_longest(cotangents, operands)
-    # JAX 0.10 cannot transpose a scan whose carry is also an output with a symbolic zero.
-    return [ad.instantiate_zeros(g) if ad.is_undefined_primal(x) else None for g, x in pairs]
+    pairs = zip_longest(cotangents, operands)
+    return [g if ad.is_undefined_primal(x) else None for g, x in pairs]
+
+
+def _without_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Or a scan would keep an unused output, with which JAX 0.10 may fail to transpose it."""
+    eqn = rest[-1]
+    needed = [*used, *[any(used)] * (len(eqn.invars) - len(used))]
+    invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))
+    params = {"fn": lambda *x: list(compress(eqn.params["fn"](*x), used)), "count": sum(used)}
+    return needed, eqn.replace(invars=invars, outvars=outvars, params=params) if outvars else None
 
 
 def _batch(
@@ -43,4 +52,5 @@ computed_as_p = define.with_several_results("computed_as", lambda *x, fn, count:
 mlir.register_lowering(computed_as_p, mlir.lower_fun(_run))
 ad.primitive_jvps[computed_as_p] = lambda xs, dxs, fn, count: (xs[:count], dxs[:count])
 ad.primitive_transposes[computed_as_p] = _transpose
+partial_eval.dce_rules[computed_as_p] = _without_unused
 define.batch_with(computed_as_p, _batch)

@@ -34,6 +34,7 @@ from mpjax._engine import environment
 from mpjax._engine.primitives import cotangent_scaling
 from mpjax._engine.primitives.cotangent_scaling import Bounds, exponent_for, largest, times
 from mpjax._engine.primitives.define import Dims, Tangent, batch_with, define, no_tangent, to
+from mpjax._engine.primitives.identities import with_tangent_p
 from mpjax._engine.primitives.scalers import Scaler, scaler
 
 Copies: TypeAlias = tuple[DType, DType]
@@ -263,12 +264,10 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | N
         )
     side = 0 if ad.is_undefined_primal(args[0]) else 1
     others, factors = matmul.split(args[4:])
-    half, aval, is_shared = args[3 - side].dtype, args[side].aval, matmul.shared[1 - side]
-    operands = [
-        to(cotangent, tangent_dtype(half)),
-        args[1 - side if is_shared else 3 - side],
-        *others,
-    ]
+    aval, known = args[side].aval, args[3 - side]
+    if matmul.shared[1 - side]:
+        known = with_tangent_p.bind(known, args[1 - side])
+    operands = [to(cotangent, tangent_dtype(half := known.dtype)), known, *others]
     jaxpr = jax_transpose.trace(matmul, side, _as_half(aval, half), *_types(operands, half)).jaxpr
     has_loss_scale = matmul.has_loss_scale is None and scaler.value is Scaler.LOSS
     bounds = Bounds() if matmul.is_gradient or has_loss_scale else matmul.bounds
@@ -284,8 +283,7 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | N
         is_derivative=True,
         has_loss_scale=has_loss_scale,
     )
-    copies = (half, half) if is_shared else None
-    gradient = _replay(jaxpr, operands, like, copies, *factors[: len(bounds.terms)])
+    gradient = _replay(jaxpr, operands, like, None, *factors[: len(bounds.terms)])
     gradients[side] = to(gradient, tangent_dtype(aval.dtype))
     return gradients
 

@@ -169,12 +169,8 @@ def after(node: PyTree, earlier: PyTree) -> PyTree:
     if not _is_moment((held := fields.of(node))[0]):
         return node
     scales = (each.scales for each in (*held, *fields.of(earlier)))
-    tied = _map_to_trees(_barrier, len(held), *scales)
+    tied = _map_to_trees(lambda *arrays: lax.optimization_barrier(arrays), len(held), *scales)
     return fields.replace(node, list(map(Moment, (each.codes for each in held), tied)))
-
-
-def _barrier(*arrays: Array) -> Sequence[Array]:
-    return lax.optimization_barrier(arrays)
 
 
 def _inverse_root(variance: Array) -> Array:

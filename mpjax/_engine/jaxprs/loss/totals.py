@@ -48,9 +48,8 @@ def find(
 def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
     moving = set(start)
     for eqn in eqns:
-        if eqn.primitive.name != "stop_gradient" and not moving.isdisjoint(
-            equations.variables(eqn.invars)
-        ):
+        reads = not moving.isdisjoint(equations.variables(eqn.invars))
+        if reads and eqn.primitive.name != "stop_gradient":
             moving.update(filter(equations.is_inexact, eqn.outvars))
     return moving
 
