@@ -33,7 +33,7 @@ from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 from mpjax._engine import environment
 from mpjax._engine.primitives import cotangent_scaling
 from mpjax._engine.primitives.cotangent_scaling import Bounds, exponent_for, largest, times
-from mpjax._engine.primitives.define import Dims, Tangent, batch_with, define, no_tangent, to
+from mpjax._engine.primitives.define import Dims, as_stored, batch_with, define, no_tangent, to
 from mpjax._engine.primitives.identities import with_tangent_p
 from mpjax._engine.primitives.scalers import Scaler, scaler
 
@@ -159,18 +159,18 @@ def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Arr
     is_cudnn = platform == "gpu" and matmul.op is lax.conv_general_dilated_p
     is_bounded = matmul.is_gradient and matmul.bounds.axes is not None
     is_narrow = is_cudnn or (matmul.result != FLOAT32 and (is_bounded or matmul.has_loss_scale))
-    exponents = []
+    inverses = []
     for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.has_loss_scale):
         value, other = pair[side], pair[1 - side]
         size = matmul.bounds.largest(value, factors) if is_bounded else largest(value)
         if is_cudnn and not is_bounded:  # of two fp32 operands, the first is brought below 1
             terms = pair[1].size // pair[1].shape[dict(matmul.params)["dimension_numbers"][1][0]]
             size *= 2.0**15 if other.dtype == FLOAT32 else jnp.maximum(terms * largest(other), 1)
-        exponents.append(exponent_for(size))
-        pair[side] = to(times(value, exponents[-1]), FLOAT16)
+        inverses.append(-(exponent := exponent_for(size)))
+        pair[side] = to(times(value, exponent), FLOAT16)
     params = matmul.params_for(FLOAT16 if is_narrow else FLOAT32)
-    product = to(matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params), FLOAT32)
-    return functools.reduce(times, (-exponent for exponent in exponents), product)
+    product = matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params)
+    return functools.reduce(times, inverses, as_stored(product) if is_narrow else product)
 
 
 def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, moving: Sequence[int]) -> Bounds:
@@ -223,7 +223,7 @@ def _abstract_eval(*avals: ShapedArray, matmul: Matmul) -> ShapedArray:
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, matmul: Matmul
-) -> tuple[Array, Tangent]:
+) -> tuple[Array, Array | ad.Zero]:
     _, _, lhs, rhs, *rest = primals
     others, _ = matmul.split(rest)
     known = [primals[n if is_shared else n + 2] for n, is_shared in enumerate(matmul.shared)]
@@ -253,7 +253,7 @@ def jax_transpose(
     return ad.instantiate_zeros(gradient)
 
 
-def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul) -> list[Array | None]:
+def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[Array | None]:
     gradients: list[Array | None] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return gradients
