@@ -66,6 +66,12 @@ def full_precision(fn: Function) -> Function:
     return _under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
 
 
+def on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
+    """Gives `fn` what `mpjax.grad` has widened in half again, and sums its cotangents in fp32."""
+    keep = _UnderPolicy(get_policy("params=keep,compute=float32"), Origin.FUNCTION)
+    return call.converted(keep.in_region, (Callee.of(fn), args, kwargs), keep.policy)
+
+
 def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
     _callables.require_function(fn, origin.value)
     runner = _UnderPolicy(policy, origin)
@@ -95,14 +101,14 @@ class _UnderPolicy:
             fn, args = operator.call, (fn, *args)
         inputs, policy = (Callee.of(fn), args, kwargs), self.policy
         if regions.mode().deferred:
-            return call.on_loan(self._in_region, inputs, policy)
+            return call.on_loan(self.in_region, inputs, policy)
         if policy.compute_dtype in HALF:
-            return call.converted(self._in_region, inputs, policy)
+            return call.converted(self.in_region, inputs, policy)
         is_island = self.origin is Origin.ISLAND
         with regions.untraced_island() if is_island else contextlib.nullcontext():
-            return call.untraced(lambda: call.on_loan(self._in_region, inputs, policy), inputs)
+            return call.untraced(lambda: call.on_loan(self.in_region, inputs, policy), inputs)
 
-    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+    def in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
         return region.call_in_region(
             callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
         )

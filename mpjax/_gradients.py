@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from mpjax import _frameworks
+from mpjax import _frameworks, _functions
 from mpjax._boundary import call, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
@@ -36,6 +36,7 @@ class _Selection(Protocol):
 
 
 Argnums: TypeAlias = int | _Selection | Sequence[int | _Selection]
+_Dtypes: TypeAlias = dict[Path, DType]
 
 
 def value_and_grad(
@@ -83,21 +84,27 @@ def value_and_grad(
     def loss_and_grads(*args: object, **kwargs: object) -> PyTree:
         wanted = [n % len(args) for n in positions if -len(args) <= n < len(args)]
         halves = {n: found for n in wanted if (found := _half_parameters(args[n]))}
-        try:
+
+        def attempt(fn: Function) -> object:
             with call.undoing_errors((args, kwargs)) if halves else contextlib.nullcontext():
-                return differentiate(wanted, halves, args, kwargs)
+                return differentiate(fn, wanted, halves, args, kwargs)
+
+        try:
+            with contextlib.suppress(widening.HiddenFromKeep):
+                return attempt(fn)
+            return attempt(functools.partial(_functions.on_stored_parameters, fn))
         except Exception as error:
             if not (halves and widening.may_repeat(error, (args, kwargs), runs=True)):
                 raise
             first = error
         try:  # The model may need its parameters as they are stored.
-            return differentiate(wanted, {}, args, kwargs)
+            return differentiate(fn, wanted, {}, args, kwargs)
         except Exception as error:
             widening.copy_advice(error, first)
         raise first
 
     def differentiate(
-        wanted: list[int], halves: dict[int, dict[Path, DType]], args: Args, kwargs: Kwargs
+        fn: Function, wanted: list[int], halves: dict[int, _Dtypes], args: Args, kwargs: Kwargs
     ) -> object:
         scale, adapters = scaling_metrics(state).scale, _frameworks.adapters()
         has_masters = any(masters_in(getattr(state, "opt_state", state)))
@@ -200,7 +207,7 @@ def _with_old_statistics(
     return jax.tree.unflatten(tree, chosen)
 
 
-def _half_parameters(tree: PyTree) -> dict[Path, DType]:
+def _half_parameters(tree: PyTree) -> _Dtypes:
     found = (each for each in _frameworks.variables(tree) if each.is_parameter is not False)
     return {each.path: each.value.dtype for each in found if is_half(each.value)}
 

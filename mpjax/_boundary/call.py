@@ -48,6 +48,7 @@ def converted(
       repair: more advice, for code that cannot be traced.
       is_part: whether it is only a part of the model that carries the policy.
     """
+    widening.require_visible(policy)
     calls: list[_Call] = []
 
     def attempt() -> object:

@@ -104,6 +104,10 @@ class _ProbePassed(Exception):
     pass
 
 
+class HiddenFromKeep(Exception):
+    """`mpjax.grad` then starts again, and narrows the parameters before the loss gets them."""
+
+
 class Widened(NamedTuple):
     """A half parameter that `mpjax.grad` differentiates."""
 
@@ -182,6 +186,14 @@ def undo_grad(tree: PyTree) -> PyTree:
 def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
     """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
     return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
+
+
+def require_visible(policy: jmp.Policy) -> None:
+    """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
+    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
+    is_visible = not widened or any(jax_internals.belongs_to(x.value, trace) for x in widened)
+    if not (is_visible or is_asked_by(policy)):
+        raise HiddenFromKeep
 
 
 def with_rounded_gradients() -> dict[int, set[object]]:

@@ -273,3 +273,20 @@ def test_an_error_that_keeping_would_not_cure_does_not_say_to_keep(stored, given
     with pytest.raises(ValueError, match="Incompatible shapes") as caught:
         model.apply(params, x)
     assert "keep" not in "".join(getattr(caught.value, "__notes__", ()))
+
+
+@pytest.mark.parametrize("around", [jax.jit, jax.checkpoint, lambda fn: fn])
+def test_under_mpjax_grad_a_hidden_model_sees_half_parameters_whose_sums_are_float32(around):
+    seen, w, xs = set(), jnp.ones((8, 8), jnp.bfloat16), jnp.full((1000, 8), 1.5)
+
+    @mpjax.autocast(policy="params=keep,compute=bfloat16")
+    def model(w, x):
+        seen.add(w.dtype)
+        return (x @ w).sum()
+
+    def loss(w):
+        return jax.lax.map(lambda x: around(model)(w, x), xs).sum()
+
+    gradient = mpjax.grad(loss, mpjax.with_loss_scaling(optax.sgd(0.1)).init(()))(w)
+    assert seen == {jnp.dtype(jnp.bfloat16)}
+    assert gradient.dtype == jnp.float32 and (abs(gradient - 1500) < 8).all()
