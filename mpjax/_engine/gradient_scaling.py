@@ -22,6 +22,7 @@ from mpjax._dtypes import FLOAT16, FLOAT32, widen
 from mpjax._engine.jaxprs import calls, equations, linearity
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.primitives import chunks
+from mpjax._engine.primitives.computed_as import computed_as
 from mpjax._engine.primitives.cotangent_scaling import exponent_for, largest, magnitudes, times
 from mpjax._engine.primitives.scalers import Scaler, scaler, unscaled_p
 
@@ -30,6 +31,9 @@ Flat: TypeAlias = Callable[..., list[Array]]
 # Under `gradients=scaled`, the cotangents of a call's results stay this far below fp16's limit.
 _HEADROOM = 2.0**11
 _HEADROOM_OF_SUM = 2.0**4  # that of all their magnitudes, since a weight's gradient is such a sum
+# Before this, a `custom_vjp` counts a result that the lanes of `vmap` share once for each lane.
+# So there all results are mapped if one is.
+_SHARES_RESULTS = jax.__version_info__ >= (0, 12, 1)
 _NOT_LINEAR = (
     "mpjax cannot scale the cotangents of this model's own float16 values, because {}. Small "
     "gradients may underflow. Let the model compute in float32, and leave float16 to the policy."
@@ -82,12 +86,16 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 
     is_asked = any(policy.scaled_gradients for policy in policies)
     if is_asked and all(map(equations.is_array, model.constvars)):
-        return _with_one_scale(warning, jax_internals.axis_names())(*inputs)
+        return _with_one_scale(warning)(*inputs)
     return warning(*inputs)
 
 
-def _with_one_scale(fn: Flat, axes: tuple[Hashable, ...]) -> Flat:
-    """The devices and lanes along the axes share the scale, as a collective may join them."""
+def _with_one_scale(fn: Flat) -> Flat:
+    """The devices and lanes along named axes share the scale, as a collective may join them."""
+    axes = jax_internals.axis_names()
+
+    def alike(results: list[Array]) -> list[Array]:
+        return results if _SHARES_RESULTS else computed_as(lambda *x: x, results, *results)
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
         may_scale = []
@@ -100,10 +108,11 @@ def _with_one_scale(fn: Flat, axes: tuple[Hashable, ...]) -> Flat:
         moving = {n: x.value for n, x in enumerate(primals) if x.perturbed}
         results, pullback = jax.vjp(of_moving, moving)
         rule = functools.partial(_pulled_back, len(primals), axes, may_scale[0])
-        return results, jax.tree_util.Partial(rule, pullback)
+        return alike(results), jax.tree_util.Partial(rule, pullback)
 
-    scaled = jax.custom_vjp(fn)
-    scaled.defvjp(forward, lambda rule, cotangents: rule(cotangents), symbolic_zeros=True)
+    scaled = jax.custom_vjp(lambda *inputs: alike(fn(*inputs)))
+    options = {"symbolic_zeros": True, **({"generic_batching": True} if _SHARES_RESULTS else {})}
+    scaled.defvjp(forward, lambda rule, cotangents: rule(cotangents), **options)
     return scaled
 
 

@@ -458,6 +458,17 @@ def test_gradients_scaled_protects_them(size):
     assert_close(actual, jax.grad(loss_of(model, size))(PARAMS), 5e-3)
 
 
+def test_gradients_scaled_counts_a_result_that_lanes_share_once():
+    def both(w, x):
+        return (x @ w).astype(jnp.float16).astype(jnp.float32), jnp.tanh(w)
+
+    def program(convert):
+        mapped = jax.vmap(convert(both), (None, 0))
+        return jax.grad(lambda w: sum(jnp.sum(y**2) for y in mapped(w, X.reshape(4, 16, 32) / 8)))
+
+    check(program, PARAMS[0], policy=SCALED)
+
+
 def test_gradients_scaled_leaves_room_for_a_sum_in_float16():
     """Each of the 65,536 rows adds the same to it."""
     x = jnp.ones((2**16, 8), jnp.float16)
