@@ -30,8 +30,7 @@ def is_half(value: PyTree) -> bool:
 
 def spacing(dtype: DType) -> float:
     """Between its largest numbers, relative to their size."""
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    return 1 / int(jnp.iinfo(dtype).max) if is_integer else float(jnp.finfo(dtype).eps)
+    return float(jnp.finfo(dtype).eps)
 
 
 def cast(value: PyTree, dtype: DTypeLike) -> PyTree:

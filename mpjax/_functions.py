@@ -17,7 +17,7 @@ from mpjax._callables import Callee
 from mpjax._dtypes import HALF, PyTree, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, looks_like_policy
+from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, policy_argument
 from mpjax._stand_in import StandIn
 from mpjax._trees import Args, Function, Kwargs, is_tree_node
 
@@ -40,13 +40,7 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
 
     Without `fn` it is a decorator: `@autocast(policy="mixed_bfloat16")`.
     """
-    if looks_like_policy(fn) or policy is None:
-        problem = "takes the function first" if looks_like_policy(fn) else "needs a policy"
-        raise TypeError(
-            f"autocast {problem}: write autocast(fn, 'mixed_bfloat16'), or decorate with "
-            "@autocast(policy='mixed_bfloat16')."
-        )
-    chosen = get_policy(policy)
+    chosen = policy_argument("autocast", "function", fn, policy)
     if fn is None:
         return functools.partial(autocast, policy=chosen)
     return _under_policy(fn, chosen, Origin.FUNCTION)

@@ -7,7 +7,7 @@ from typing import TypeVar, overload
 import jmp
 
 from mpjax import _frameworks
-from mpjax._policy import PolicyLike, get_policy, looks_like_policy
+from mpjax._policy import PolicyLike, policy_argument
 from mpjax._rules import RulesLike
 
 M = TypeVar("M")
@@ -38,13 +38,7 @@ def with_policy(
     >>> print(policy_of(model))
     p=full,c=f16,o=full
     """
-    if looks_like_policy(module) or policy is None:
-        problem = "takes the module first" if looks_like_policy(module) else "needs a policy"
-        raise TypeError(
-            f"with_policy {problem}: write with_policy(model, 'mixed_bfloat16'), or decorate a "
-            "class with @with_policy(policy='mixed_bfloat16')."
-        )
-    chosen = get_policy(policy)
+    chosen = policy_argument("with_policy", "module", module, policy)
     if module is None:
         return functools.partial(with_policy, policy=chosen, rules=rules)
     if type(module) is functools.partial and _frameworks.owner_of(module.func):

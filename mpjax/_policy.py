@@ -116,6 +116,19 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     return policy
 
 
+def policy_argument(
+    name: str, subject: str, first: object, policy: PolicyLike | None
+) -> jmp.Policy:
+    """The policy of the function `name`, whose first argument is a module or a function."""
+    if looks_like_policy(first) or policy is None:
+        problem = f"takes the {kind} first" if looks_like_policy(first) else "needs a policy"
+        raise TypeError(
+            f"{name} {problem}: write {name}({kind}, 'mixed_bfloat16'), or decorate with "
+            f"@{name}(policy='mixed_bfloat16')."
+        )
+    return get_policy(policy)
+
+
 def looks_like_policy(value: object) -> bool:
     return isinstance(value, PolicyLike)
 

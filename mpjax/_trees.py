@@ -100,9 +100,8 @@ def _copy_order(source: object, twin: object) -> None:
     own = _attributes(source)
     for old, new in [(source, twin), *((own.get(n), x) for n, x in _attributes(twin).items())]:
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
-            base: Any = (
-                collections.OrderedDict if isinstance(new, collections.OrderedDict) else dict
-            )
+            is_ordered = isinstance(new, collections.OrderedDict)
+            base: Any = collections.OrderedDict if is_ordered else dict
             items = {key: dict.__getitem__(new, key) for key in old}
             if list(items) != list(new):
                 base.clear(new)  # past the subclass, which may be frozen

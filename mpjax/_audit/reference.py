@@ -95,9 +95,8 @@ class Jitter(Float32):
 
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         results = super().bind(eqn, operands, scope)
-        return (
-            [_masked(x, self._mask) for x in results] if kinds.is_a(eqn, Kind.MATMUL) else results
-        )
+        is_matmul = kinds.is_a(eqn, Kind.MATMUL)
+        return [_masked(x, self._mask) if is_matmul else x for x in results]
 
 
 class Simulation(Float32):

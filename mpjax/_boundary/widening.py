@@ -90,9 +90,8 @@ class _Met:
     widened_for_float32: bool = False
 
     def makes_new(self, attempt: _Attempt) -> bool:
-        return (attempt.state is _WideState.NONE or self.state) and (
-            attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
-        )
+        has_inputs = attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
+        return has_inputs and (attempt.state is _WideState.NONE or self.state)
 
     def advice(self) -> list[str]:
         if self.keep:

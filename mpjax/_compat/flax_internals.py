@@ -117,9 +117,8 @@ def escapes_interceptors(method: Function) -> bool:
     """True for `nn.nowrap` methods, and for those that a lifted transform has wrapped."""
     if hasattr(method, "nowrap"):
         return not hasattr(method, "compact_name_scope")
-    return hasattr(method, "method_handler_wrapped") and (
-        method.__code__.co_name != "wrapped_module_method"
-    )
+    is_wrapped = hasattr(method, "method_handler_wrapped")
+    return is_wrapped and method.__code__.co_name != "wrapped_module_method"
 
 
 def is_jitted(method: Function) -> bool:

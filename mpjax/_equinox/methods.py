@@ -120,9 +120,8 @@ def _map_parameters(
 ) -> eqx.Module:
     """Each with the policy that it is stored under."""
     tag = tags.of(module)
-    policy = (
-        FLOAT32_POLICY if isinstance(module, eqx.nn.BatchNorm) else tag.policy if tag else inherited
-    )
+    own = tag.policy if tag else inherited
+    policy = FLOAT32_POLICY if isinstance(module, eqx.nn.BatchNorm) else own
 
     def mapped(leaf: PyTree) -> object:
         if not tags.is_whole(leaf):

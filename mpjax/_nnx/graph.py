@@ -51,10 +51,9 @@ def variables(tree: PyTree) -> dict[Path, nnx.Variable[PyTree]]:
 def described(root: object) -> Iterator[Variable]:
     found = list(walk(root))
     # These layers write the normalised kernel back in each call, and a second call changes nothing.
-    layers = (
-        x.layer_instance for _, x in found if isinstance(x, nnx.WeightNorm | nnx.SpectralNorm)
-    )
-    normalised = {id(x) for x in variables(list(layers)).values() if isinstance(x, nnx.Param)}
+    norms = (x for _, x in found if isinstance(x, nnx.WeightNorm | nnx.SpectralNorm))
+    layers = [norm.layer_instance for norm in norms]
+    normalised = {id(x) for x in variables(layers).values() if isinstance(x, nnx.Param)}
     for path, node in found:
         if is_variable(node):
             is_parameter = isinstance(node, nnx.Param)

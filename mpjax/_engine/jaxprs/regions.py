@@ -133,9 +133,8 @@ def _scope(policy: jmp.Policy, origin: Origin) -> str:
 
 
 def mark_path(path: str) -> AbstractContextManager[object]:
-    return (
-        jax.named_scope(f"{_PREFIX}path.{path}") if mode().inspecting else contextlib.nullcontext()
-    )
+    name = f"{_PREFIX}path.{path}"
+    return jax.named_scope(name) if mode().inspecting else contextlib.nullcontext()
 
 
 def as_parameters(tree: PyTree) -> PyTree:

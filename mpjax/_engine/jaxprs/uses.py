@@ -115,10 +115,8 @@ def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple
 def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
     """Also the cast after `half.at[i].set(wide)`, for which JAX widens the whole array."""
     made = graph.producer(eqn.invars[0]) if equations.is_conversion(eqn) else None
-    ends_a_scatter = (
-        made and made.primitive.name == "scatter" and graph.readers(eqn.invars[0]) == [eqn]
-    )
-    return bool(ends_a_scatter) or regions.is_a_store(eqn)
+    is_scatter = made is not None and made.primitive.name == "scatter"
+    return (is_scatter and graph.readers(eqn.invars[0]) == [eqn]) or regions.is_a_store(eqn)
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:

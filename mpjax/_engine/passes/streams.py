@@ -11,7 +11,6 @@ for a norm's statistics. Their cotangents are then stored in half too.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -25,12 +24,6 @@ from mpjax._engine.primitives.half_sum import half_sum_p
 from mpjax._engine.primitives.identities import half_cotangent_p
 
 
-class Stream(NamedTuple):
-    eqn: JaxprEqn
-    region: Region
-    obstacle: str | None
-
-
 def run(graph: Graph, edit: Editor) -> None:
     for eqn, region, obstacle in find(graph):
         if obstacle:
@@ -39,8 +32,8 @@ def run(graph: Graph, edit: Editor) -> None:
             _store(graph, edit, eqn, region)
 
 
-def find(graph: Graph) -> Iterator[Stream]:
-    """The equations that make such activations, each with any reason to keep its result fp32."""
+def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
+    """The equations that make such activations, each with its region and any obstacle."""
     is_asked = any(graph.region(eqn).policy.half_activations for eqn in graph.eqns)
     if graph.place.in_derivative_rule or not is_asked:
         return
@@ -55,9 +48,10 @@ def find(graph: Graph) -> Iterator[Stream]:
         waits = any(r and not graph.treatment(r) and depths[r] > depths[eqn] for r in readers)
         scaled = _scaled_sum(graph, eqn)
         if waits or (out in normalised and _joins_activations(graph, scaled or eqn)):
-            yield (stream := Stream(eqn, *rounding.storing(graph, eqn, out)))
-            if scaled and not stream.obstacle:
-                yield Stream(scaled, *rounding.storing(graph, scaled, scaled.outvars[0]))
+            region, obstacle = rounding.storing(graph, eqn, out)
+            yield eqn, region, obstacle
+            if scaled and not obstacle:
+                yield scaled, *rounding.storing(graph, scaled, scaled.outvars[0])
 
 
 def _scaled_sum(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:

@@ -246,7 +246,8 @@ def often_read(draw, x, y):
         case "gathered":
             rows = table[np.arange(count) % 2]
         case "taken":
-            rows = jnp.take(draw.joint(table, "table"), np.arange(count) % 2, axis=0)
+            # As `jnp.take`, whose own `jit` hides from JAX a limit that docs/precision.md has.
+            rows = draw.joint(table, "table").at[np.arange(count) % 2].get(mode="fill")
         case "scanned":
             rows = lax.scan(lambda *_: (None, table[0]), None, length=count // 16)[1]
         case "carried":

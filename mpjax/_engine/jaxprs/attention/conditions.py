@@ -123,10 +123,8 @@ def varying(known: Masks, operand: Operand) -> list[Axis]:
     todo = [operand]
     for each in todo:
         eqn = known.producer((smallest := reading.source(known, each)).atom)
-        is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE) or (
-            eqn and eqn.primitive.name in masks.KEEP_VALUES
-        )
-        is_plain = is_plain and len(todo) < MOST_STEPS
+        keeps_values = eqn and eqn.primitive.name in masks.KEEP_VALUES
+        is_plain = (keeps_values or kinds.is_a(eqn, Kind.ELEMENTWISE)) and len(todo) < MOST_STEPS
         if eqn and is_plain and eqn.invars and len(eqn.outvars) == 1 and _is_aligned(eqn):
             todo += _operands(eqn, smallest)
         elif eqn and eqn.primitive.name == "iota":

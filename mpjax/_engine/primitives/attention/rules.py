@@ -150,9 +150,8 @@ def _on(
 
 def _result_of(attention: Attention, inputs: Sequence[Array], count: int) -> Callable[..., Array]:
     """As a function of the first `count` inputs."""
-    return lambda *varied: unfused.forward(
-        attention, *_split(attention, (*varied, *inputs[count:]))
-    )[0]
+    rest = inputs[count:]
+    return lambda *varied: unfused.forward(attention, *_split(attention, (*varied, *rest)))[0]
 
 
 def _unfused_jvp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
@@ -176,17 +175,16 @@ def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
     ]
 
 
-def _has_tangents(value: Array) -> bool:
-    return jax.typeof(value).to_tangent_aval().dtype != jax.dtypes.float0
+def _moving(primals: Sequence[Array], tangents: Sequence[Tangent]) -> list[int]:
+    present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    return [n for n in present if jax.typeof(primals[n]).to_tangent_aval().dtype != jax.float0]
 
 
 def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
 ) -> tuple[list[Array], list[Tangent]]:
     result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
-    of_bias = (
-        len(primals) > 3 and not isinstance(tangents[3], ad.Zero) and _has_tangents(primals[3])
-    )
+    of_bias = 3 in _moving(primals, tangents)
     varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
     operands = *primals, result, logsumexp, *varied
     is_first = scaler.value is Scaler.NONE
@@ -199,8 +197,7 @@ def _forward_jvp(
 def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
-    present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    moving = [n for n in present if _has_tangents(primals[n])]
+    moving = _moving(primals, tangents)
     fn = of_chosen(functools.partial(form, **params), primals, moving)
     return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
