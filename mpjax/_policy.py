@@ -116,9 +116,7 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     return policy
 
 
-def policy_argument(
-    name: str, subject: str, first: object, policy: PolicyLike | None
-) -> jmp.Policy:
+def policy_argument(name: str, kind: str, first: object, policy: PolicyLike | None) -> jmp.Policy:
     """The policy of the function `name`, whose first argument is a module or a function."""
     if looks_like_policy(first) or policy is None:
         problem = f"takes the {kind} first" if looks_like_policy(first) else "needs a policy"
