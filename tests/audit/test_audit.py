@@ -147,7 +147,8 @@ def test_the_range_of_loss_scales_is_tight(wrap):
     lowest, highest = mpjax.audit(converted, W, X).loss_scales
 
     def error(scale):
-        grads = jax.grad(lambda w: scale * converted(w, X))(W) / scale
+        unscaled = mpjax.autocast(wrap(loss), "mixed_float16,gradients=off")
+        grads = jax.grad(lambda w: scale * unscaled(w, X))(W) / scale
         return relative_error(grads, jax.grad(loss)(W, X))
 
     assert max(error(lowest), error(highest)) < 3e-3

@@ -8,6 +8,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
@@ -105,7 +106,8 @@ def test_a_gradient_that_is_flushed_to_zero_is_named(shape):
         return jnp.mean((X @ p["large"] + 1e-14 * jnp.sin(inner) @ W) ** 2)
 
     converted, params = mpjax.autocast(loss, FP16), {"large": W, "small": jnp.ones(shape)}
-    assert not jax.grad(lambda p: 1024 * converted(p))(params)["small"].any()
+    state = mpjax.with_loss_scaling(optax.sgd(0.1), initial_scale=1024).init(())
+    assert not mpjax.grad(converted, state)(params)["small"].any()
     (line,) = mpjax.audit(converted, params).advice
     assert line.startswith("The gradient of small is zero, and in fp32 it is not.")
 

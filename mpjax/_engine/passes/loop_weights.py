@@ -7,7 +7,7 @@ time. The derivative rule keeps each turn's cotangent instead, and multiplies th
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -37,7 +37,7 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         body = jax_internals.body_of(eqn.params["jaxpr"])
         consts, carried = jax_internals.scan_operand_counts(eqn)
-        invariant = _invariant(body, consts)
+        invariant = _invariant(body, range(consts))
         scanned = {id(var): n for n, var in enumerate(body.invars) if n >= consts + carried}
         products = [
             Product(step, side, scanned.get(id(step.invars[3 - side])))
@@ -57,21 +57,26 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def with_shared_operands(scan: JaxprEqn, jaxpr: AnyJaxpr) -> AnyJaxpr:
     """The converted body of a loop, whose matmuls know which operands all its turns share."""
-    body = jax_internals.body_of(jaxpr)
-    invariant = _invariant(body, jax_internals.scan_operand_counts(scan)[0])
+    return _marked(jaxpr, range(jax_internals.scan_operand_counts(scan)[0]))
+
+
+def _marked(jaxpr: AnyJaxpr, shared: Iterable[int]) -> AnyJaxpr:
+    invariant = _invariant(body := jax_internals.body_of(jaxpr), shared)
 
     def marked(eqn: JaxprEqn) -> JaxprEqn:
+        places = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and x in invariant]
+        if kinds.is_a(eqn, Kind.REMAT):
+            return calls.map_bodies(eqn, lambda inner: _marked(inner.jaxpr, places))
         if eqn.primitive is not half_matmul_p or equations.aval(eqn.invars[2]).dtype not in HALF:
             return eqn
-        lhs, rhs = (isinstance(x, Var) and x in invariant for x in eqn.invars[:2])
-        matmul = dataclasses.replace(eqn.params["matmul"], shared=(lhs, rhs))
+        matmul = dataclasses.replace(eqn.params["matmul"], shared=(0 in places, 1 in places))
         return eqn.replace(params={"matmul": matmul})
 
     return jax_internals.with_body(jaxpr, body.replace(eqns=list(map(marked, body.eqns))))
 
 
-def _invariant(body: Jaxpr, consts: int) -> set[Var]:
-    invariant = set(body.invars[:consts])
+def _invariant(body: Jaxpr, places: Iterable[int]) -> set[Var]:
+    invariant = {body.invars[n] for n in places}
     for eqn in body.eqns:
         if not eqn.effects and invariant.issuperset(equations.variables(eqn.invars)):
             invariant.update(eqn.outvars)

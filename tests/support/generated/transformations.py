@@ -80,6 +80,8 @@ def scaled_grad(fn, outside=1.0, inside=1.0, *, is_converted):
         else:
             wide = jax.tree.map(lambda x: x.astype(jnp.float32), args)
             gradient, value = jax.grad(loss, (0, 1), has_aux=True)(*wide)
+        if "gradient" in value:  # it is half if `params=keep` has made the loss see half weights
+            value = optax.tree.cast(value, jnp.float32)
         return {
             "value": times(value, 1 / inside),
             "gradient": times(gradient, 1 / (outside * inside)),
