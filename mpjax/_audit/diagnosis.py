@@ -64,7 +64,7 @@ class Diagnosis:
 
     def _faults(self) -> list[str]:
         loops = (advice.on_loop(loop) for loop in self.loops if loop.is_far_longer)
-        return [*self._culprits, *self._parts, *loops]
+        return [*loops, *self._culprits, *self._parts]  # a loop that was stopped explains the rest
 
     def _on_errors(self, errors: dict[Measure, float]) -> tuple[bool, list[str]]:
         """Whether they are harmless, and what is known of them."""

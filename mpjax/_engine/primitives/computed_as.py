@@ -26,9 +26,8 @@ def _run(*operands: Array, fn: Callable[..., Sequence[Array]], count: int) -> Se
     return fn(*operands[count:])
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
-    pairs = zip_longest(cotangents, operands)
-    return [g if ad.is_undefined_primal(x) else None for g, x in pairs]
+def _transpose(cts: Sequence[Any], *operands: Any, fn: object, count: int) -> list[Any]:
+    return [g if ad.is_undefined_primal(x) else None for g, x in zip_longest(cts, operands)]
 
 
 def _without_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
