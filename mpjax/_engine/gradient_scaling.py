@@ -31,9 +31,6 @@ Flat: TypeAlias = Callable[..., list[Array]]
 # Under `gradients=scaled`, the cotangents of a call's results stay this far below fp16's limit.
 _HEADROOM = 2.0**11
 _HEADROOM_OF_SUM = 2.0**4  # that of all their magnitudes, since a weight's gradient is such a sum
-# Before this, a `custom_vjp` counts a result that the lanes of `vmap` share once for each lane.
-# So there all results are mapped if one is.
-_SHARES_RESULTS = jax.__version_info__ >= (0, 12, 1)
 _NOT_LINEAR = (
     "mpjax cannot scale the cotangents of this model's own float16 values, because {}. Small "
     "gradients may underflow. Let the model compute in float32, and leave float16 to the policy."
@@ -95,7 +92,8 @@ def _with_one_scale(fn: Flat) -> Flat:
     axes = jax_internals.axis_names()
 
     def alike(results: list[Array]) -> list[Array]:
-        return results if _SHARES_RESULTS else computed_as(lambda *x: x, results, *results)
+        """Or `vmap` would count the cotangent of a result that its lanes share once for each."""
+        return computed_as(lambda *x: x, results, *results)
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
         may_scale = []
@@ -111,8 +109,7 @@ def _with_one_scale(fn: Flat) -> Flat:
         return alike(results), jax.tree_util.Partial(rule, pullback)
 
     scaled = jax.custom_vjp(lambda *inputs: alike(fn(*inputs)))
-    options = {"symbolic_zeros": True, **({"generic_batching": True} if _SHARES_RESULTS else {})}
-    scaled.defvjp(forward, lambda rule, cotangents: rule(cotangents), **options)
+    scaled.defvjp(forward, lambda rule, cotangents: rule(cotangents), symbolic_zeros=True)
     return scaled
 
 
