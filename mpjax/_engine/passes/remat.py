@@ -33,7 +33,7 @@ def run(graph: Graph, edit: Editor) -> None:
     if place.in_derivative_rule or place.is_eager or not any(map(_is_matmul, graph.eqns)):
         return
     cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - ties.find(graph)
-    stretches = _stretches(graph, cheap)
+    stretches = list(_stretches(graph, cheap))
     parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in stretches]
     reads = collections.Counter(var for x in stretches for var in _read_by(x))
     parts = [each for part in parts for each in _with_own_casts(graph, reads, *part)]
