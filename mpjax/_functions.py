@@ -17,7 +17,7 @@ from mpjax._callables import Callee
 from mpjax._dtypes import HALF, PyTree, is_half
 from mpjax._engine.jaxprs import regions
 from mpjax._engine.jaxprs.regions import Origin
-from mpjax._policy import FLOAT32_POLICY, PolicyLike, get_policy, policy_argument
+from mpjax._policy import FLOAT32_POLICY, PolicyLike, policy_argument
 from mpjax._stand_in import StandIn
 from mpjax._trees import Args, Function, Kwargs, is_tree_node
 
@@ -60,12 +60,6 @@ def full_precision(fn: Function) -> Function:
     return _under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
 
 
-def on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
-    """Gives `fn` what `mpjax.grad` has widened in half again, and sums its cotangents in fp32."""
-    keep = _UnderPolicy(get_policy("params=keep,compute=float32"), Origin.FUNCTION)
-    return call.converted(keep.in_region, (Callee.of(fn), args, kwargs), keep.policy)
-
-
 def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
     _callables.require_function(fn, origin.value)
     runner = _UnderPolicy(policy, origin)
@@ -95,14 +89,14 @@ class _UnderPolicy:
             fn, args = operator.call, (fn, *args)
         inputs, policy = (Callee.of(fn), args, kwargs), self.policy
         if regions.mode().deferred:
-            return call.on_loan(self.in_region, inputs, policy)
+            return call.on_loan(self._in_region, inputs, policy)
         if policy.compute_dtype in HALF:
-            return call.converted(self.in_region, inputs, policy)
+            return call.converted(self._in_region, inputs, policy)
         is_island = self.origin is Origin.ISLAND
         with regions.untraced_island() if is_island else contextlib.nullcontext():
-            return call.untraced(lambda: call.on_loan(self.in_region, inputs, policy), inputs)
+            return call.untraced(lambda: call.on_loan(self._in_region, inputs, policy), inputs)
 
-    def in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
         return region.call_in_region(
             callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
         )

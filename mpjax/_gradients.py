@@ -9,11 +9,12 @@ from typing import Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from mpjax import _frameworks, _functions
-from mpjax._boundary import call, widening
+from mpjax import _frameworks, _policy
+from mpjax._boundary import call, region, widening
 from mpjax._compat import jax_internals
 from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
 from mpjax._engine import gradient_scaling, statistics
+from mpjax._engine.jaxprs.regions import Origin
 from mpjax._engine.primitives.scalers import Scaler, scaler
 from mpjax._rules import Path
 from mpjax._scaling import good_steps, trees
@@ -92,7 +93,7 @@ def value_and_grad(
         try:
             with contextlib.suppress(widening.HiddenFromKeep):
                 return attempt(fn)
-            return attempt(functools.partial(_functions.on_stored_parameters, fn))
+            return attempt(functools.partial(_on_stored_parameters, fn))
         except Exception as error:
             if not (halves and widening.may_repeat(error, (args, kwargs), runs=True)):
                 raise
@@ -182,6 +183,12 @@ def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = F
         return (grads, value[1]) if has_aux else grads
 
     return grads_only
+
+
+def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
+    """Gives `fn` the widened parameters in half again, and sums their cotangents in fp32."""
+    keep = _policy.parse("params=keep,compute=float32")
+    return call.converted(region.call_in_region, (fn, args, kwargs, keep, Origin.FUNCTION), keep)
 
 
 def _with_old_statistics(
