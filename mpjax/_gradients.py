@@ -24,8 +24,8 @@ from mpjax._scaling.trees import Names
 from mpjax._trees import Args, Function, Kwargs
 
 _KEPT_NEW = (
-    "mpjax.grad cannot give back the old statistics of a bad step. It called the loss function "
-    "again to find them, which raised {!r}. Put the step under jax.jit, where one call is enough."
+    "mpjax.grad cannot give back the old statistics of a bad step. It must call the loss function "
+    "again to find them, but {}. Put the step under jax.jit, where one call is enough."
 )
 
 
@@ -119,6 +119,7 @@ def value_and_grad(
                     variable.value,
                     dtypes[variable.path],
                     set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
+                    (fn, args, kwargs),
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])
@@ -201,13 +202,16 @@ def _with_old_statistics(
         return aux
     if not isinstance(is_good := judge(), jax.core.Tracer) and is_good:
         return aux
+    if olds is None and (obstacle := widening.not_repeatable((run, inputs))):
+        jax_internals.warn(_KEPT_NEW.format(f"it cannot rewind the {obstacle}"))
+        return aux
     if olds is None:
         args, kwargs = _frameworks.map_state(lambda x: x, inputs)
         try:
             with statistics.frozen(True):
                 olds = jax.tree.leaves(run(*args, **kwargs)[1], _frameworks.is_lent)
-        except Exception as error:  # it may have used up an iterator or a dict
-            jax_internals.warn(_KEPT_NEW.format(error))
+        except Exception as error:  # it may have emptied a dict
+            jax_internals.warn(_KEPT_NEW.format(f"that raised {error!r}"))
             return aux
     pairs = zip(leaves, olds, strict=True)
     chosen = (good_steps.select(is_good, a, b) if is_array(b) else a for a, b in pairs)

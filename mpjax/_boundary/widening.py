@@ -113,6 +113,7 @@ class Widened(NamedTuple):
     value: jax.Array
     stored: DType
     rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
+    inputs: object  # the loss function and its arguments
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
@@ -189,9 +190,9 @@ def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
 
 def require_visible(policy: jmp.Policy) -> None:
     """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
-    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
+    trace, widened = jax_internals.current_trace(), [*_widened_by_grad.get({}).values()]
     is_visible = not widened or any(jax_internals.belongs_to(x.value, trace) for x in widened)
-    if not (is_visible or is_asked_by(policy)):
+    if not (is_visible or is_asked_by(policy) or not_repeatable(widened[-1].inputs)):
         raise HiddenFromKeep
 
 
@@ -318,13 +319,18 @@ def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
     """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
     if isinstance(error, _HOPELESS):
         return False
+    if obstacle := not_repeatable(inputs, runs=runs):
+        _add_notes(error, [_CANNOT_REPEAT.format(obstacle)])
+    return obstacle is None
+
+
+def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
+    """What a second call would find changed among its inputs, if anything."""
     if any(isinstance(value, Iterator) for value, _ in _objects.reachable(inputs, _given)):
-        _add_notes(error, [_CANNOT_REPEAT.format("iterator among its arguments")])
-        return False
+        return "iterator among its arguments"
     if runs and any(isinstance(value, jax.Ref) for value, _ in _objects.reachable(inputs)):
-        _add_notes(error, [_CANNOT_REPEAT.format("Ref that it may have written")])
-        return False
-    return True
+        return "Ref that it may have written"
+    return None
 
 
 def copy_advice(source: Exception, target: Exception) -> None:

@@ -290,3 +290,17 @@ def test_under_mpjax_grad_a_hidden_model_sees_half_parameters_whose_sums_are_flo
     gradient = mpjax.grad(loss, mpjax.with_loss_scaling(optax.sgd(0.1)).init(()))(w)
     assert seen == {jnp.dtype(jnp.bfloat16)}
     assert gradient.dtype == jnp.float32 and (abs(gradient - 1500) < 8).all()
+
+
+def test_mpjax_grad_does_not_start_again_with_what_it_cannot_rewind():
+    model = jax.jit(mpjax.autocast(lambda w, x: (x @ w).sum(), "params=keep,compute=bfloat16"))
+    w, state = jnp.ones((8, 8), jnp.bfloat16), mpjax.with_loss_scaling(optax.sgd(0.1)).init(())
+    batches, count = (jnp.full((1, 8), n) for n in (1.0, 2.0)), jax.new_ref(0)
+
+    def counting(w):
+        count[...] += 1
+        return model(w, jnp.ones((2, 8)))
+
+    assert (mpjax.grad(lambda w, data: model(w, next(data)), state)(w, batches) == 1).all()
+    jax.clear_caches()
+    assert (mpjax.grad(counting, state)(w) == 2).all() and count[...] == 1

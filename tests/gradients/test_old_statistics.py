@@ -144,6 +144,18 @@ def test_under_jit_the_loss_function_is_called_once():
         step(jnp.inf)
 
 
+def test_outside_jit_a_bad_step_does_not_take_a_second_batch():
+    (params, old, apply), batches = linen(), iter([X, 2 * X])
+
+    def loss(params, batches):
+        y, new = apply(params, old, next(batches))
+        return jnp.inf * jnp.mean(y**2), new
+
+    with pytest.warns(UserWarning, match="cannot rewind the iterator.*under jax.jit"):
+        mpjax.grad(loss, STATE, has_aux=True)(params, batches)
+    assert len(list(batches)) == 1
+
+
 def test_a_bad_step_keeps_the_good_one_before_it():
     params, old, apply = linen()
 

@@ -26,6 +26,9 @@ class Role(enum.Flag):
     WIDE = enum.auto()  # a result of an fp32 rule or island
     HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved
     HELD_IN_FLOAT16 = enum.auto()
+    # It is no constant of a scan around it. JAX hoists what is computed from such constants alone,
+    # and a second derivative then sums its cotangent over the turns. So that must be fp32.
+    PER_TURN = enum.auto()
 
     @property
     def ancestry(self) -> "Role":
@@ -41,6 +44,7 @@ class Role(enum.Flag):
         return Role.DATA in self and Role.LAYERS in self
 
 
+INPUT = Role.DATA | Role.PER_TURN
 HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}
 FROM_STATE = Role.HELD_IN_BFLOAT16 | Role.HELD_IN_FLOAT16
 

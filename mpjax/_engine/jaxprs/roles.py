@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from jax.extend.core import JaxprEqn, Literal
 
+from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs import calls, equations, flags, kinds, treatments
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
@@ -26,16 +27,29 @@ if TYPE_CHECKING:
 _LARGEST_FLOAT16 = 65504
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
 _CONTENTS = ~(flags.FROM_STATE | Role.COMBINED)
+_INHERITED = Role.PARAMETERS | Role.LAYERS | flags.INPUT
 _NORMALISED_AWAY = Role.UNFIT | Role.WIDE
 
 
 def lookup(graph: Graph, atom: Atom) -> Role:
     if isinstance(atom, Literal):
         if equations.shape(atom):
-            return Role.DATA
+            return flags.INPUT
         is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
         return Role.UNFIT if is_huge else Role.CONSTANT
-    return Role.PARAMETERS if atom in graph.parameters else graph.roles.get(atom, Role.DATA)
+    role = graph.roles.get(atom, flags.INPUT)
+    return Role.PARAMETERS | role & Role.PER_TURN if atom in graph.parameters else role
+
+
+def inside(call: JaxprEqn, index: int, role: Role) -> Role:
+    """The role that an operand of a call has in its body."""
+    if call.primitive.name != "scan":
+        return role
+    consts, carried = jax_internals.scan_operand_counts(call)
+    if index < consts:
+        return role & ~Role.PER_TURN
+    # The slices of a stack are constants of an outer scan if the stack is.
+    return role if index >= consts + carried and role.ancestry else role | Role.PER_TURN
 
 
 def infer(graph: Graph, changed: JaxprEqn | None = None) -> None:
@@ -56,7 +70,7 @@ def _add_steps(flow: Flow[Role], graph: Graph, eqns: Sequence[JaxprEqn]) -> None
 
 def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     operands = [lookup(graph, atom) for atom in eqn.invars]
-    role = flags.union(operands, Role.CONSTANT).ancestry
+    role = flags.union(operands, Role.CONSTANT) & _INHERITED
     if kinds.is_a(eqn, Kind.MATMUL):
         treatment = graph.treatments[eqn.outvars[0]] = treatments.decide(graph, eqn, operands)
         role |= Role.LAYERS | _of_matmul(graph, eqn, treatment)
@@ -72,7 +86,8 @@ def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
     giving = [inner for body, inner in nested if body.gives_results]
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
-            flow.link((graph, eqn.invars[n]), (inner, var))
+            change = functools.partial(inside, eqn, n)
+            flow.link((graph, eqn.invars[n]), (inner, var), change)
         _add_steps(flow, inner, inner.eqns)
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
@@ -88,7 +103,7 @@ def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
-    role = flags.union(map(graph.role, eqn.invars), Role.DATA).ancestry
+    role = flags.union(map(graph.role, eqn.invars), flags.INPUT) & _INHERITED
     return [((graph, var), role) for var in eqn.outvars]
 
 

@@ -2,19 +2,19 @@
 
 from jax.extend.core import Var
 
-from mpjax._engine.jaxprs import equations
+from mpjax._engine.jaxprs import equations, flags
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
 from mpjax._engine.jaxprs.regions import MINIMAL, Region
 
 
 def is_activation(atom: Atom, role: Role) -> bool:
-    """Whether it is worth a thought: large, fp32, and from a half matmul or an embedding."""
+    """Whether it is large, fp32, from a half matmul or an embedding, and new in each turn."""
     return (
         isinstance(atom, Var)
         and equations.is_float32(atom)
         and not equations.is_vector(atom)
-        and Role.DATA in role
+        and flags.INPUT in role
         and bool(role & (Role.ROUNDED | Role.EMBEDDED))
     )
 

@@ -65,7 +65,8 @@ def _in_half(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
     if reason is not None:
         return Treatment(None, reason)
     prescale = _prescale(graph, eqn) if region.compute == FLOAT16 else 1.0
-    if prescale is None or region.scales_operands or _is_not_worth_rounding(eqn, use):
+    needs_float32 = region.scales_operands or not any(Role.PER_TURN in role for role in roles)
+    if prescale is None or needs_float32 or _is_not_worth_rounding(eqn, use):
         return Treatment(region.compute, None, _weights(eqn, *roles[:2]), has_float32_result=True)
     return Treatment(region.compute, None, _weights(eqn, *roles[:2]), prescale=prescale)
 

@@ -20,7 +20,6 @@ from mpjax._engine.jaxprs import calls, flags, kinds, quantized_layers, tracing
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.graph import Graph, Place
 from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._engine.passes import loop_weights
 from mpjax._engine.walk import Walk
 from mpjax._trees import map_leaves
 
@@ -41,8 +40,7 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     def rewrite(body: Body) -> AnyJaxpr:
         done = edit.walk(body.jaxpr, graph.place_inside(eqn, body))
         edit.notes += done.notes
-        is_loop = eqn.primitive.name == "scan" and done.jaxpr is not body.jaxpr
-        return loop_weights.with_shared_operands(eqn, done.jaxpr) if is_loop else done.jaxpr
+        return done.jaxpr
 
     rules = {
         name: jax_internals.wrap_rule(eqn.params[name], _around(graph, edit.walk, eqn, name))

@@ -55,9 +55,8 @@ def choose(
     inputs, outputs = graph.ports(eqn)
     results = {n: half for n, port in enumerate(outputs) if (half := half_for(port))}
     operands = {n: results[result] for n, result in calls.carries(eqn) if result in results}
-    # An input of this jaxpr may be a loop's constant, whose half copy JAX would hoist and share.
     for index, port in list(enumerate(inputs))[constants(eqn) :]:
-        if not port.is_carried and graph.producer(port.atom) and (half := half_for(port)):
+        if not port.is_carried and (half := half_for(port)):
             operands[index] = half
     return operands, results
 

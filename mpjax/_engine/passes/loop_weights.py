@@ -6,15 +6,12 @@ Autodiff would add each turn's product into an fp32 sum, reading and writing the
 time. The derivative rule keeps each turn's cotangent instead, and multiplies them all at once.
 """
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from mpjax._compat import jax_internals
-from mpjax._compat.jax_internals import AnyJaxpr
-from mpjax._dtypes import HALF
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import anchors, calls, equations, kinds
 from mpjax._engine.jaxprs.graph import Graph
@@ -37,7 +34,7 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         body = jax_internals.body_of(eqn.params["jaxpr"])
         consts, carried = jax_internals.scan_operand_counts(eqn)
-        invariant = _invariant(body, range(consts))
+        invariant = _invariant(body, consts)
         scanned = {id(var): n for n, var in enumerate(body.invars) if n >= consts + carried}
         products = [
             Product(step, side, scanned.get(id(step.invars[3 - side])))
@@ -55,28 +52,8 @@ def run(graph: Graph, edit: Editor) -> None:
             _defer(edit, eqn, products)
 
 
-def with_shared_operands(scan: JaxprEqn, jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """The converted body of a loop, whose matmuls know which operands all its turns share."""
-    return _marked(jaxpr, range(jax_internals.scan_operand_counts(scan)[0]))
-
-
-def _marked(jaxpr: AnyJaxpr, shared: Iterable[int]) -> AnyJaxpr:
-    invariant = _invariant(body := jax_internals.body_of(jaxpr), shared)
-
-    def marked(eqn: JaxprEqn) -> JaxprEqn:
-        places = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and x in invariant]
-        if kinds.is_a(eqn, Kind.REMAT):
-            return calls.map_bodies(eqn, lambda inner: _marked(inner.jaxpr, places))
-        if eqn.primitive is not half_matmul_p or equations.aval(eqn.invars[2]).dtype not in HALF:
-            return eqn
-        matmul = dataclasses.replace(eqn.params["matmul"], shared=(0 in places, 1 in places))
-        return eqn.replace(params={"matmul": matmul})
-
-    return jax_internals.with_body(jaxpr, body.replace(eqns=list(map(marked, body.eqns))))
-
-
-def _invariant(body: Jaxpr, places: Iterable[int]) -> set[Var]:
-    invariant = {body.invars[n] for n in places}
+def _invariant(body: Jaxpr, consts: int) -> set[Var]:
+    invariant = set(body.invars[:consts])
     for eqn in body.eqns:
         if not eqn.effects and invariant.issuperset(equations.variables(eqn.invars)):
             invariant.update(eqn.outvars)

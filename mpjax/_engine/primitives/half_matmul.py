@@ -48,9 +48,9 @@ class Matmul:
     params: tuple[tuple[str, Any], ...]
     result: DType
     weights: tuple[bool, bool]  # the operands whose gradients are wanted in fp32
-    # The operands that all turns of a loop share. A second derivative sums over those turns, and so
-    # must reach the fp32 original.
-    shared: tuple[bool, bool] = (False, False)
+    # The operands that all turns of a loop may share. JAX hoists their copies out of it, so a second
+    # derivative must reach the fp32 original, or it would sum over those turns in half.
+    shared: tuple[bool, ...] = (False, False)
     fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1
     is_gradient: bool = False
     is_derivative: bool = False  # a gradient or a tangent
@@ -270,7 +270,9 @@ def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[A
     operands = [to(cotangent, tangent_dtype(half := known.dtype)), known, *others]
     jaxpr = jax_transpose.trace(matmul, side, _as_half(aval, half), *_types(operands, half)).jaxpr
     has_loss_scale = matmul.has_loss_scale is None and scaler.value is Scaler.LOSS
-    bounds = Bounds() if matmul.is_gradient or has_loss_scale else matmul.bounds
+    # The bounds are for the transpose of a tangent, whose factors are known.
+    is_of_tangent = not (matmul.is_gradient or any(map(ad.is_undefined_primal, factors)))
+    bounds = matmul.bounds if is_of_tangent and not has_loss_scale else Bounds()
     is_unbounded = bounds.axes is not None and side not in dict(bounds.terms)
     like = dataclasses.replace(
         matmul,

@@ -145,3 +145,60 @@ def test_no_fp32_copy_is_saved_or_computed():
     )
     optimized = jax.jit(converted).lower(TABLE, X).compile().as_text()
     assert optimized.count(" gather(") == 1
+
+
+TURNS = 1024
+
+
+def _over_tokens(cell, x):
+    """All turns are alike, so each adds the same term to the cotangent of what they share."""
+    return lax.map(cell, jnp.broadcast_to(x, (TURNS, *x.shape))).mean(0)
+
+
+def _layers(w, x):
+    return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, jnp.stack([w, w.T]))[0]
+
+
+def _beside(context, h):
+    return jnp.concatenate([context, jnp.tanh(h)], axis=-1)
+
+
+SHARED = {
+    "weight": lambda w, c, h: jnp.tanh(h @ w),
+    "product": lambda w, c, h: jnp.tanh(c @ w + h) @ w,
+    "result": lambda w, c, h: jax.checkpoint(jnp.matmul)(c, w),
+    "stream": lambda w, c, h: jnp.tanh((s := c + c @ w) + jnp.tanh(s @ w + h) @ w) @ w,
+    "rectified": lambda w, c, h: jax.nn.relu(c + 4) @ (h @ w).T / 8,
+    "concatenated": lambda w, c, h: jnp.tanh(_beside(c, h @ w) @ jnp.concatenate([w, w])),
+    "softmax": lambda w, c, h: jax.nn.softmax(2 * c) @ (h @ w),
+    "stack": lambda w, c, h: _layers(w, h),
+}
+
+
+def _penalty_error(model, converted):
+    def gradient(fn):
+        def penalty(w, x):
+            return jnp.sum(jax.grad(lambda x: jnp.sum(fn(w, x) ** 2))(x) ** 2)
+
+        return jax.jit(jax.grad(penalty))(normal(2, 8, 8, std=0.3), normal(3, 8, 8))
+
+    return relative_error(gradient(converted), gradient(model))
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_bfloat16,activations=half"])
+@pytest.mark.parametrize("name", SHARED)
+def test_a_second_derivative_of_what_all_turns_of_a_loop_share(name, policy):
+    def model(w, x):
+        context = x @ w
+        return _over_tokens(lambda h: SHARED[name](w, context, h), x) @ w
+
+    assert _penalty_error(model, mpjax.autocast(model, policy)) < 0.03
+
+
+@pytest.mark.parametrize("name", ["weight", "stack"])
+def test_a_second_derivative_of_a_loop_around_the_policy(name):
+    def model(cell):
+        return lambda w, x: _over_tokens(lambda h: cell(w, None, h), x)
+
+    converted = mpjax.autocast(SHARED[name], "mixed_bfloat16")
+    assert _penalty_error(model(SHARED[name]), model(converted)) < 0.03

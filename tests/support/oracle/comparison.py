@@ -88,9 +88,9 @@ class Reference:
             alone = evaluate(forward, self._flat)
             runs["forward"] = [*own[: -len(alone)], *alone]
         if compile:
-            runs |= self._compiled("compiled", jaxpr, None)
+            runs |= self._compiled("compiled", jaxpr, own, None)
         if optimise:
-            runs |= self._compiled("optimised", jaxpr, DEFAULT_FLAGS)
+            runs |= self._compiled("optimised", jaxpr, own, DEFAULT_FLAGS)
         worst = self._compare(runs, self._allowed(half, getattr(policy, "format", None)))
         if quantised:
             worst = max(worst, self._compare_with_quantised(runs, quantised, half))
@@ -103,13 +103,14 @@ class Reference:
             assert found - set(also) == {short}, f"the lowered matmuls have operands in {found}"
         return worst
 
-    def _compiled(self, name, jaxpr, flags):
+    def _compiled(self, name, jaxpr, interpreted, flags):
         def run(jaxpr):
             return jax.jit(jaxpr_as_fun(jaxpr), compiler_options=flags)(*self._flat)
 
         results = run(jaxpr)
-        # XLA may lose a maximum that has a derivative, in plain fp32 too.
-        return {} if _has_nan(results) and _has_nan(run(self._jaxpr)) else {name: results}
+        # XLA may lose a maximum that has a derivative, in plain fp32 too. Then it is no judge.
+        is_lost = _differ(results, interpreted) and _differ(run(self._jaxpr), self._expected)
+        return {} if is_lost else {name: results}
 
     def _compare(self, runs, allowed):
         worst = 0.0
@@ -216,6 +217,12 @@ def _round_at_any_size(half, stretch, x):
 
 def _has_nan(arrays):
     return any(np.isnan(x).any() for x in arrays if _is_float(x))
+
+
+def _differ(arrays, wanted):
+    """By more than any order of fp32's sums explains."""
+    leaves = zip(arrays, wanted, _sizes(wanted), strict=True)
+    return any(not _distance(x, y) <= size / 32 for x, y, size in leaves if _is_float(x))
 
 
 def _is_float(x):
