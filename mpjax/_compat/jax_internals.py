@@ -232,6 +232,17 @@ def axis_names() -> tuple[Hashable, ...]:
     return core.get_axis_env().axis_names()
 
 
+def with_these_axes(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """For a custom rule, which JAX may call where the axis of a `vmap` has lost its name."""
+    sizes = tuple(core.get_axis_env().axis_sizes.items())
+
+    def resumed(*args: Any) -> Any:
+        with core.extend_axis_env_nd(sizes):
+            return rule(*args)
+
+    return resumed
+
+
 def has_transpose(eqn: JaxprEqn) -> bool:
     return eqn.primitive in ad.primitive_transposes or eqn.primitive in fancy_transposes
 

@@ -7,7 +7,7 @@ tangents of the forward pass that has just run, which show all that the backward
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -24,6 +24,7 @@ from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.primitives import chunks
 from mpjax._engine.primitives.computed_as import computed_as
 from mpjax._engine.primitives.cotangent_scaling import exponent_for, largest, magnitudes, times
+from mpjax._engine.primitives.identities import with_tangent_p
 from mpjax._engine.primitives.scalers import Scaler, scaler, unscaled_p
 
 Flat: TypeAlias = Callable[..., list[Array]]
@@ -83,17 +84,19 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 
     is_asked = any(policy.scaled_gradients for policy in policies)
     if is_asked and all(map(equations.is_array, model.constvars)):
-        return _with_one_scale(warning)(*inputs)
+        return _with_one_scale(warning, inputs)
     return warning(*inputs)
 
 
-def _with_one_scale(fn: Flat) -> Flat:
+def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     """The devices and lanes along named axes share the scale, as a collective may join them."""
-    axes = jax_internals.axis_names()
 
-    def alike(results: list[Array]) -> list[Array]:
-        """Or `vmap` would count the cotangent of a result that its lanes share once for each."""
-        return computed_as(lambda *x: x, results, *results)
+    def twice(results: list[Array]) -> list[Array]:
+        """Cotangents come by way of the first copies, which `vmap` maps all alike.
+
+        It would count that of a result which its lanes share once for each lane.
+        """
+        return [*computed_as(lambda *x: x, results, *results), *results]
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
         may_scale = []
@@ -103,21 +106,24 @@ def _with_one_scale(fn: Flat) -> Flat:
             may_scale.append(may_scale_loss())
             return results
 
-        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed}
+        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and _is_inexact(x.value)}
         results, pullback = jax.vjp(of_moving, moving)
-        rule = functools.partial(_pulled_back, len(primals), axes, may_scale[0])
-        return alike(results), jax.tree_util.Partial(rule, pullback)
+        rule = functools.partial(_pulled_back, len(primals), may_scale[0])
+        return twice(results), jax.tree_util.Partial(rule, pullback)
 
-    scaled = jax.custom_vjp(lambda *inputs: alike(fn(*inputs)))
-    scaled.defvjp(forward, lambda rule, cotangents: rule(cotangents), symbolic_zeros=True)
-    return scaled
+    scaled = jax.custom_vjp(lambda *inputs: twice(fn(*inputs)))
+    rules = forward, lambda rule, cotangents: rule(cotangents[: len(cotangents) // 2])
+    scaled.defvjp(*map(jax_internals.with_these_axes, rules), symbolic_zeros=True)
+    both = scaled(*inputs)
+    pairs = zip(both[len(both) // 2 :], both, strict=False)
+    return [with_tangent_p.bind(x, y) if _is_inexact(x) else x for x, y in pairs]
 
 
 def _pulled_back(
-    count: int, axes: tuple[Hashable, ...], may_scale: bool, pullback: Any, cotangents: list[Any]
+    count: int, may_scale: bool, pullback: Any, cotangents: list[Any]
 ) -> tuple[Array | None, ...]:
-    given = {n: x for n, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
-    given = {n: x for n, x in given.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+    zeros = {n: ad.Zero(x.aval) for n, x in enumerate(cotangents) if isinstance(x, SymbolicZero)}
+    given = {n: x for n, x in enumerate(cotangents) if n not in zeros and _is_inexact(x)}
     exponent = None
     if may_scale and given and scaler.value is not Scaler.LOSS:
         if any(x.dtype == FLOAT16 for x in given.values()):
@@ -129,14 +135,18 @@ def _pulled_back(
             _HEADROOM_OF_SUM * magnitudes(widen(x)).sum().astype(FLOAT32) for x in given.values()
         )
         size = lax.stop_gradient(functools.reduce(jnp.maximum, sizes, total))
-        exponent = exponent_for(lax.pmax(size, axes))
+        exponent = exponent_for(lax.pmax(size, jax_internals.axis_names()))
         given = {n: times(x, exponent) for n, x in given.items()}
-    zeros = (ad.instantiate_zeros(ad.Zero(jax.typeof(x))) for x in cotangents)
+    whole = dict(enumerate(cotangents)) | zeros | given
     with scaler(Scaler.MATMULS if scaler.value is Scaler.NONE else scaler.value):
-        (gradients,) = pullback([given.get(n, zero) for n, zero in enumerate(zeros)])
+        (gradients,) = pullback(list(map(ad.instantiate_zeros, whole.values())))
     if exponent is not None:
         gradients = {n: times(x, -exponent) for n, x in gradients.items()}
     return tuple(map(gradients.get, range(count)))
+
+
+def _is_inexact(value: Array) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:

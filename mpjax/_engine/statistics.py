@@ -22,6 +22,7 @@ from mpjax._context import TraceContext
 from mpjax._dtypes import PyTree, is_array
 from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.kinds import Kind
+from mpjax._engine.primitives.identities import with_tangent_p
 
 _SCOPE = "mpjax.statistic"
 _OUR_LAYERS = "attention", "half_matmul", "in_chunks", "quantized_matmul"
@@ -91,8 +92,9 @@ def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """It declares no effect either, so that dead code elimination drops the callbacks too."""
     body, eqns = jax_internals.body_of(jaxpr), []
     for eqn in body.eqns:
-        if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
-            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
+        is_choice = eqn.primitive is lax.select_n_p and _is_an_update(eqn)
+        if is_choice or eqn.primitive is with_tangent_p:
+            eqn = equations.beside(eqn, lax.copy_p, [eqn.invars[is_choice]], *eqn.outvars)
         eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
         eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
     effects = jax_internals.without_side_effects(body.effects)

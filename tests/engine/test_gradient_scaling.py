@@ -167,6 +167,15 @@ def test_a_convolution_leaves_room_for_the_float16_gradient_of_a_gpu(size, trans
     assert_close(gradient(kernel), size * kernel)
 
 
+def test_a_convolution_of_large_activations_and_a_small_kernel(monkeypatch):
+    def loss(x, kernel):
+        return (lax.conv(x, kernel, (1, 1), "SAME") * normal(2, 4, 4, 128, 128)).mean()
+
+    args = normal(0, 4, 4, 128, 128, std=1000), normal(1, 4, 4, 3, 3, std=1e-3)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert_close(jax.grad(scaled(loss), (0, 1))(*args), jax.grad(loss, (0, 1))(*args))
+
+
 @pytest.mark.parametrize("size", [2e4, 1e-4])
 def test_weights_of_any_size_leave_an_inputs_gradient_in_range(size):
     def loss(x):
@@ -467,6 +476,26 @@ def test_gradients_scaled_counts_a_result_that_lanes_share_once():
         return jax.grad(lambda w: sum(jnp.sum(y**2) for y in mapped(w, X.reshape(4, 16, 32) / 8)))
 
     check(program, PARAMS[0], policy=SCALED)
+
+
+@pytest.mark.parametrize("around", [jax.jit, lambda fn: fn])
+@pytest.mark.parametrize("weight", [None, 1.0], ids=["unused", "used"])
+def test_gradients_scaled_leaves_a_mean_over_lanes_unmapped(weight, around):
+    def layer(dtype, w, x):
+        y = (x @ w).astype(dtype).astype(jnp.float32)
+        return y, lax.pmean(y, "batch"), jnp.argmax(y)
+
+    def gradient(fn):
+        mapped = around(jax.vmap(fn, (None, 0), (0, None, 0), axis_name="batch"))
+
+        def loss(w):
+            y, mean, _ = mapped(w, 1 + X)
+            return TINY * (jnp.mean(y**2) + (weight * jnp.mean(mean**2) if weight else 0))
+
+        return jax.grad(loss)(PARAMS[0])
+
+    converted = mpjax.autocast(functools.partial(layer, jnp.float16), SCALED)
+    assert_close(gradient(converted), gradient(functools.partial(layer, jnp.float32)))
 
 
 def test_gradients_scaled_leaves_room_for_a_sum_in_float16():

@@ -43,16 +43,16 @@ def haiku():
     return *model.init(KEY, X), model.apply
 
 
-def equinox(mode):
+def equinox(mode, *more, policy=POLICY):
     def layers():
         norm = eqx.nn.BatchNorm(8, "batch", mode=mode)
-        return eqx.nn.Sequential([eqx.nn.Linear(8, 8, key=KEY), norm])
+        return eqx.nn.Sequential([eqx.nn.Linear(8, 8, key=KEY), norm, *more])
 
     def apply(model, state, x):
         return jax.vmap(model, (0, None), (0, None), axis_name="batch")(x, state)
 
     model, state = eqx.nn.make_with_state(layers)()
-    return mpjax.with_policy(model, POLICY), state, apply
+    return mpjax.with_policy(model, policy), state, apply
 
 
 MODELS = {
@@ -61,6 +61,9 @@ MODELS = {
     "Equinox": lambda: equinox("ema"),
     "Equinox's batch mode": lambda: equinox("batch"),
     "spectral norm": lambda: linen(Spectral()),
+    "gradients=scaled": lambda: equinox(
+        "ema", eqx.nn.Lambda(lambda x: x.astype(jnp.float16)), policy=POLICY + ",gradients=scaled"
+    ),
 }
 
 

@@ -144,7 +144,8 @@ class Graph(View):
         operands, results = self.ports(eqn)
         wanted = tuple(port.use for port in results)
         return self._place_of(eqn)._replace(
-            roles=tuple(roles.inside(eqn, n, operands[n].role) for n in body.operands or ()) or None,
+            roles=tuple(roles.inside(eqn, n, operands[n].role) for n in body.operands or ())
+            or None,
             uses=wanted if body.gives_results else flags.union(wanted, flags.OUTPUT),
         )
 

@@ -49,8 +49,16 @@ class Bounds(NamedTuple):
         """Of the cotangent and of those gradients, in which it meets the `factors`."""
         sums = abs(cotangent).sum(self.axes) if self.are_sums else None
         term = largest(cotangent, self.axes or ()) if sums is None else largest(sums)
+        return term * self._gain(factors)
+
+    def lift(self, factors: Sequence[Array]) -> Array:
+        """The exponent by which the first factor can grow within the room that the others take."""
+        share = self.terms[0][1] * largest(factors[0]) / self._gain(factors)
+        return jnp.maximum(-exponent_of(share), 0)
+
+    def _gain(self, factors: Sequence[Array]) -> Array:
         gains = (count * largest(x) for (_, count), x in zip(self.terms, factors, strict=True))
-        return term * functools.reduce(jnp.maximum, gains, jnp.float32(1))
+        return functools.reduce(jnp.maximum, gains, jnp.float32(1))
 
 
 def exponent_for(size: Array) -> Array:

@@ -168,6 +168,10 @@ def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Arr
             size *= 2.0**15 if other.dtype == FLOAT32 else jnp.maximum(terms * largest(other), 1)
         inverses.append(-(exponent := exponent_for(size)))
         pair[side] = to(times(value, exponent), FLOAT16)
+        if is_bounded and matmul.bounds.are_sums and side == 0:
+            # The kernel's gradient has set that scale, at which the input's might underflow.
+            inverses.append(-(exponent := matmul.bounds.lift(factors)))
+            pair[1] = times(other, exponent)
     params = matmul.params_for(FLOAT16 if is_narrow else FLOAT32)
     product = matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params)
     return functools.reduce(times, inverses, as_stored(product) if is_narrow else product)
@@ -227,10 +231,7 @@ def _jvp(
     _, _, lhs, rhs, *rest = primals
     others, _ = matmul.split(rest)
     known = [primals[n if is_shared else n + 2] for n, is_shared in enumerate(matmul.shared)]
-    if lhs.dtype in HALF and matmul.result == lhs.dtype and not any(matmul.shared):
-        out = matmul(lhs, rhs, *others)  # JAX's primitive, which checkpoint policies recognise
-    else:
-        out = half_matmul_p.bind(*known, lhs, rhs, *rest, matmul=matmul)
+    out = half_matmul_p.bind(*known, lhs, rhs, *rest, matmul=matmul)
     moving = [side for side in (0, 1) if not isinstance(tangents[side], ad.Zero)]
     is_stored = lhs.dtype is rhs.dtype is STORED_FLOAT16
     bounds = _bounds(matmul, (lhs, rhs), out, moving) if is_stored else Bounds()

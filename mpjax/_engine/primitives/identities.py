@@ -1,5 +1,6 @@
 """Identities that matter only in the backward pass."""
 
+import functools
 from collections.abc import Sequence
 
 from jax import Array, lax
@@ -7,8 +8,9 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad, batching, partial_eval
 
 from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._compat.jax_internals import AxisData, batched_in_front
 from mpjax._dtypes import DType
-from mpjax._engine.primitives.define import Tangent, as_stored, batch_in_front, define, to
+from mpjax._engine.primitives.define import Dims, Tangent, as_stored, batch_with, define, to
 from mpjax._engine.primitives.scalers import Scaler, scaler
 
 
@@ -59,11 +61,17 @@ ad.primitive_transposes[half_cotangent_p] = _round_cotangent
 batching.defvectorized(half_cotangent_p)
 
 
-# (a half value, the same in fp32) -> the first, with the derivative of the second
+def _batch(axis: AxisData, args: Sequence[Array], dims: Dims) -> tuple[Array, int | None]:
+    if dims[0] is None:  # then the lanes of the second are all equal
+        return with_tangent_p.bind(args[0], args[1].mean(dims[1])), None
+    return with_tangent_p.bind(*map(functools.partial(batched_in_front, axis), args, dims)), 0
+
+
+# (a value, the same again, as in fp32) -> the first, with the derivative of the second
 with_tangent_p = define("with_tangent", lambda _, value, __: value, lambda value, _: value)
 ad.defjvp(with_tangent_p, None, lambda tangent, value, _: to(tangent, value.dtype))
 ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
     None,
     to(ad.instantiate_zeros(cotangent), wide.aval.dtype),
 ]
-batch_in_front(with_tangent_p)
+batch_with(with_tangent_p, _batch)

@@ -50,8 +50,9 @@ class Product(NamedTuple):
 
         def in_one_turn(other: Array) -> Array:
             tangent, known = (weight, other) if side == self.side else (other, weight)
-            copy = to(known, self.half)
-            return half_matmul.tangent_of(self.eqn.params["matmul"], side, tangent, copy, copy)
+            matmul, copy = self.eqn.params["matmul"], to(known, self.half)
+            original = known if matmul.shared[1 - side] else copy
+            return half_matmul.tangent_of(matmul, side, tangent, original, copy)
 
         return jax.vmap(in_one_turn)(others)
 
