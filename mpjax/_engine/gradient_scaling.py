@@ -116,7 +116,7 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     scaled.defvjp(*map(jax_internals.with_these_axes, rules), symbolic_zeros=True)
     both = scaled(*inputs)
     pairs = zip(both[len(both) // 2 :], both, strict=False)
-    return [with_tangent_p.bind(x, y) if _is_inexact(x) else x for x, y in pairs]
+    return [with_tangent_p.bind(x, y if _is_inexact(y) else 0.0) for x, y in pairs]
 
 
 def _pulled_back(
