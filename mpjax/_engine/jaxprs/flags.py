@@ -43,6 +43,10 @@ class Role(enum.Flag):
     def is_activation(self) -> bool:
         return Role.DATA in self and Role.LAYERS in self
 
+    @property
+    def is_loop_constant(self) -> bool:
+        return bool(self.ancestry) and Role.PER_TURN not in self
+
 
 INPUT = Role.DATA | Role.PER_TURN
 HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}

@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_dtypes import format_of, tangent_dtype
-from mpjax._dtypes import FLOAT32
+from mpjax._dtypes import FLOAT32, HALF
 from mpjax._engine import devices
 from mpjax._engine.editor import Editor
 from mpjax._engine.jaxprs import equations
@@ -69,6 +69,8 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
+    if half in HALF and any(graph.role(x.atom).is_loop_constant for x in halves):
+        raise Declined("all turns of a loop share its queries, keys or values")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):

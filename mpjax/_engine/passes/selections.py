@@ -11,7 +11,7 @@ pass then reads the copy that the matmul saves.
 from jax.extend.core import JaxprEqn
 
 from mpjax._engine.editor import Editor
-from mpjax._engine.jaxprs import equations, flags, rounding
+from mpjax._engine.jaxprs import equations, rounding
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 
@@ -25,19 +25,15 @@ def run(graph: Graph, edit: Editor) -> None:
         (out,) = eqn.outvars
         if Role.ROUNDED not in graph.role(out):
             continue
+        is_shared = any(x.is_parameter or x.is_loop_constant for x in map(graph.role, eqn.invars))
         if (half := rounding.half_of_all_readers(graph, out)) is None:
             edit.note(eqn, "its result is read in fp32")
-        elif Role.WIDE in graph.role(out) or any(_is_shared(graph.role(x)) for x in eqn.invars):
+        elif Role.WIDE in graph.role(out) or is_shared:
             edit.note(eqn, "its cotangent is wanted in fp32")
         else:
             new, half = edit.replace(eqn), graph.storage(eqn, half)
             operands = [new.operand(x, half) for x in eqn.invars]
             new.convert(new.emit(eqn.primitive, operands, new.like(out, half), **eqn.params), out)
-
-
-def _is_shared(role: Role) -> bool:
-    """Whether its cotangent is a sum over examples, or over the turns of a loop."""
-    return role.is_parameter or role & flags.INPUT is Role.DATA
 
 
 def _selects(eqn: JaxprEqn) -> bool:

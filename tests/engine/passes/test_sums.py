@@ -171,6 +171,7 @@ SHARED = {
     "rectified": lambda w, c, h: jax.nn.relu(c + 4) @ (h @ w).T / 8,
     "concatenated": lambda w, c, h: jnp.tanh(_beside(c, h @ w) @ jnp.concatenate([w, w])),
     "softmax": lambda w, c, h: jax.nn.softmax(2 * c) @ (h @ w),
+    "attention": lambda w, c, h: jax.nn.softmax((h @ w) @ c.T / 8) @ c,
     "stack": lambda w, c, h: _layers(w, h),
 }
 
@@ -185,8 +186,11 @@ def _penalty_error(model, converted):
     return relative_error(gradient(converted), gradient(model))
 
 
-@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_bfloat16,activations=half"])
+@pytest.mark.parametrize(
+    "policy", ["mixed_bfloat16", "mixed_bfloat16,activations=half,attention=fused"]
+)
 @pytest.mark.parametrize("name", SHARED)
+@pytest.mark.filterwarnings("ignore:mpjax found (no )?attention")
 def test_a_second_derivative_of_what_all_turns_of_a_loop_share(name, policy):
     def model(w, x):
         context = x @ w

@@ -59,6 +59,18 @@ def unchanged_carry(draw, x, y):
     return lax.scan(turn, h if is_carried else None, length=TURNS)[1].mean(0)
 
 
+def conditioned_loop(draw, x, y):
+    """Each turn works on the same context again, which JAX takes out of the loop."""
+    context, w = _activation(draw, x), draw.matrix(x.shape[-1]).astype(x.dtype)
+    joins = {
+        "summed": lambda h: context @ w + h @ w.T,
+        "joined": lambda h: jnp.concatenate([context, jnp.tanh(h @ w)], -1) @ jnp.vstack([w, w.T]),
+        "stream": lambda h: (s := context + context @ w) / 2 + jnp.tanh(s @ w + h) @ w / 2,
+    }
+    join = joins[draw.choice(*joins)]
+    return lax.map(lambda h: jnp.tanh(join(h)), jnp.broadcast_to(y, (TURNS, *y.shape))).mean(0)
+
+
 def overlapping_pools(draw, x, y):
     """Every window holds every token, so one token of each channel wins them all."""
     z = below_one(draw, x).reshape(1, -1, x.shape[-1])
@@ -84,6 +96,7 @@ STEPS = [
     repeated_rows,
     many_checkpoints,
     unchanged_carry,
+    conditioned_loop,
     overlapping_pools,
     resized,
 ]
