@@ -112,6 +112,7 @@ def value_and_grad(
         rounded = [_bfloat16_names(args[n]) if has_masters else set() for n in wanted]
 
         backward, factors = contextlib.ExitStack(), []
+        is_staged = jax_internals.staging() is not None  # or the loss function may read values
 
         def run(*args: object, **kwargs: object) -> tuple[jax.Array, PyTree]:
             widened = [
@@ -119,7 +120,7 @@ def value_and_grad(
                     variable.value,
                     dtypes[variable.path],
                     set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
-                    (fn, args, kwargs),
+                    lambda: is_staged and not widening.not_repeatable((fn, args, kwargs)),
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])

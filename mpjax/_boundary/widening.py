@@ -113,7 +113,7 @@ class Widened(NamedTuple):
     value: jax.Array
     stored: DType
     rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
-    inputs: object  # the loss function and its arguments
+    may_restart: Callable[[], bool]
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
@@ -192,7 +192,7 @@ def require_visible(policy: jmp.Policy) -> None:
     """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
     trace, widened = jax_internals.current_trace(), [*_widened_by_grad.get({}).values()]
     is_visible = not widened or any(jax_internals.belongs_to(x.value, trace) for x in widened)
-    if not (is_visible or is_asked_by(policy) or not_repeatable(widened[-1].inputs)):
+    if not (is_visible or is_asked_by(policy)) and widened[-1].may_restart():
         raise HiddenFromKeep
 
 

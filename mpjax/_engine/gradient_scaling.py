@@ -91,12 +91,12 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     """The devices and lanes along named axes share the scale, as a collective may join them."""
 
-    def twice(results: list[Array]) -> list[Array]:
-        """Cotangents come by way of the first copies, which `vmap` maps all alike.
+    def twice(results: list[Array], inputs: Iterable[Array]) -> list[Array]:
+        """Cotangents come by way of the first copies, which `vmap` maps if it maps any input.
 
         It would count that of a result which its lanes share once for each lane.
         """
-        return [*computed_as(lambda *x: x, results, *results), *results]
+        return [*computed_as(lambda *x: x[: len(results)], results, *results, *inputs), *results]
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
         may_scale = []
@@ -109,11 +109,12 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
         moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and _is_inexact(x.value)}
         results, pullback = jax.vjp(of_moving, moving)
         rule = functools.partial(_pulled_back, len(primals), may_scale[0])
-        return twice(results), jax.tree_util.Partial(rule, pullback)
+        return twice(results, (x.value for x in primals)), jax.tree_util.Partial(rule, pullback)
 
-    scaled = jax.custom_vjp(lambda *inputs: twice(fn(*inputs)))
-    rules = forward, lambda rule, cotangents: rule(cotangents[: len(cotangents) // 2])
-    scaled.defvjp(*map(jax_internals.with_these_axes, rules), symbolic_zeros=True)
+    scaled = jax.custom_vjp(lambda *inputs: twice(fn(*inputs), inputs))
+    later = jax_internals.with_these_axes
+    backward = later(lambda rule, cotangents: rule(cotangents[: len(cotangents) // 2]))
+    scaled.defvjp(later(forward), backward, symbolic_zeros=True)
     both = scaled(*inputs)
     pairs = zip(both[len(both) // 2 :], both, strict=False)
     return [with_tangent_p.bind(x, y if _is_inexact(y) else 0.0) for x, y in pairs]

@@ -74,7 +74,7 @@ def _changes_mesh(eqn: JaxprEqn) -> bool:
 
 def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
     """The half values that are made from others."""
-    steps = (step for eqn in eqns for step in calls.steps(eqn))
+    steps = (s for eqn in eqns for s in calls.steps(eqn) if s.primitive is not with_tangent_p)
     narrowing = (s for s in steps if not all(equations.dtype(atom) in HALF for atom in s.invars))
     return {var for step in narrowing for var in step.outvars if equations.dtype(var) in HALF}
 

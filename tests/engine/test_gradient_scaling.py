@@ -498,6 +498,15 @@ def test_gradients_scaled_leaves_a_mean_over_lanes_unmapped(weight, around):
     assert_close(gradient(converted), gradient(functools.partial(layer, jnp.float32)))
 
 
+def test_gradients_scaled_where_lanes_share_all_results():
+    def gradient(convert):
+        mean = convert(lambda w, x: lax.pmean((x @ w).astype(jnp.float16).astype("f4"), "batch"))
+        mapped = jax.vmap(mean, (None, 0), None, axis_name="batch")
+        return jax.grad(lambda *args: jnp.sum(mapped(*args) ** 2), (0, 1))
+
+    check(gradient, PARAMS[0], X[:4], policy=SCALED)
+
+
 def test_gradients_scaled_leaves_room_for_a_sum_in_float16():
     """Each of the 65,536 rows adds the same to it."""
     x = jnp.ones((2**16, 8), jnp.float16)

@@ -44,8 +44,9 @@ class Role(enum.Flag):
         return Role.DATA in self and Role.LAYERS in self
 
     @property
-    def is_loop_constant(self) -> bool:
-        return bool(self.ancestry) and Role.PER_TURN not in self
+    def is_shared(self) -> bool:
+        """Whether its cotangent is a sum over all examples, or over the turns of a scan."""
+        return self.is_parameter or (Role.DATA in self and Role.PER_TURN not in self)
 
 
 INPUT = Role.DATA | Role.PER_TURN

@@ -50,10 +50,8 @@ class Flow(Generic[Flags]):
                 self._watchers[node].append(len(self._steps))
         self._steps.append(run)
 
-    def link(
-        self, source: Node, target: Node, change: Callable[[Flags], Flags] = lambda fact: fact
-    ) -> None:
-        self.step([source], lambda: [(target, change(self._read(*source)))])
+    def link(self, source: Node, target: Node) -> None:
+        self.step([source], lambda: [(target, self._read(*source))])
 
     def seed(self, target: Node, fact: Flags) -> None:
         self.step([], lambda: [(target, fact)])

@@ -27,6 +27,7 @@ class Place(NamedTuple):
     region: Region = Region()
     roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
     uses: tuple[Use, ...] | Use = flags.OUTPUT  # of its outputs
+    input_role: Role = flags.INPUT  # of an input that is not known
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
     has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
@@ -142,10 +143,10 @@ class Graph(View):
 
     def place_inside(self, eqn: JaxprEqn, body: Body) -> Place:
         operands, results = self.ports(eqn)
+        given = roles.inside(eqn, [port.role for port in operands])
         wanted = tuple(port.use for port in results)
         return self._place_of(eqn)._replace(
-            roles=tuple(roles.inside(eqn, n, operands[n].role) for n in body.operands or ())
-            or None,
+            roles=tuple(given[n] for n in body.operands or ()) or None,
             uses=wanted if body.gives_results else flags.union(wanted, flags.OUTPUT),
         )
 

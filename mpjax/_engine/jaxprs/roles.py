@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._compat import jax_internals
 from mpjax._engine.jaxprs import calls, equations, flags, kinds, treatments
+from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.flow import Flow, Node
@@ -34,22 +35,24 @@ _NORMALISED_AWAY = Role.UNFIT | Role.WIDE
 def lookup(graph: Graph, atom: Atom) -> Role:
     if isinstance(atom, Literal):
         if equations.shape(atom):
-            return flags.INPUT
+            return Role.DATA
         is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
         return Role.UNFIT if is_huge else Role.CONSTANT
-    role = graph.roles.get(atom, flags.INPUT)
+    role = graph.roles.get(atom, graph.place.input_role)
     return Role.PARAMETERS | role & Role.PER_TURN if atom in graph.parameters else role
 
 
-def inside(call: JaxprEqn, index: int, role: Role) -> Role:
-    """The role that an operand of a call has in its body."""
-    if call.primitive.name != "scan":
-        return role
+def inside(call: JaxprEqn, roles: list[Role]) -> list[Role]:
+    """From the roles of a call's operands, those that they have in its body."""
+    # JAX hoists a whole scan that reads only constants of an outer one.
+    if call.primitive.name != "scan" or not any(Role.PER_TURN in role for role in roles):
+        return roles
     consts, carried = jax_internals.scan_operand_counts(call)
-    if index < consts:
-        return role & ~Role.PER_TURN
     # The slices of a stack are constants of an outer scan if the stack is.
-    return role if index >= consts + carried and role.ancestry else role | Role.PER_TURN
+    return [role & ~Role.PER_TURN for role in roles[:consts]] + [
+        role if n >= carried and role.ancestry else role | Role.PER_TURN
+        for n, role in enumerate(roles[consts:])
+    ]
 
 
 def infer(graph: Graph, changed: JaxprEqn | None = None) -> None:
@@ -84,10 +87,9 @@ def _step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
 def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
     nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
     giving = [inner for body, inner in nested if body.gives_results]
+    operands = [(graph, atom) for atom in eqn.invars]
     for body, inner in nested:
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            change = functools.partial(inside, eqn, n)
-            flow.link((graph, eqn.invars[n]), (inner, var), change)
+        flow.step(operands, functools.partial(_entering, graph, eqn, body, inner))
         _add_steps(flow, inner, inner.eqns)
     for body, inner in nested:
         for n, var in zip(body.operands or (), inner.invars, strict=False):
@@ -99,7 +101,12 @@ def _add_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
     for n, result in carries.items():
         flow.link((graph, eqn.invars[n]), (graph, eqn.outvars[result]))
     if not giving:
-        flow.step([(graph, atom) for atom in eqn.invars], functools.partial(_unknown, graph, eqn))
+        flow.step(operands, functools.partial(_unknown, graph, eqn))
+
+
+def _entering(graph: Graph, eqn: JaxprEqn, body: Body, inner: Graph) -> list[tuple[Node, Role]]:
+    roles = inside(eqn, list(map(graph.role, eqn.invars)))
+    return [((inner, x), roles[n]) for n, x in zip(body.operands or (), inner.invars, strict=False)]
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:

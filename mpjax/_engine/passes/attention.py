@@ -69,8 +69,8 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
-    if half in HALF and any(graph.role(x.atom).is_loop_constant for x in halves):
-        raise Declined("all turns of a loop share its queries, keys or values")
+    if half in HALF and any(graph.role(x.atom).is_shared for x in halves):
+        raise Declined("all examples or all turns of a loop share its queries, keys or values")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):

@@ -59,7 +59,8 @@ def _around(graph: Graph, walk: Walk, eqn: JaxprEqn, name: str) -> Callable[...,
         region = region._replace(holds_derivatives=True)
     # A rule's operands may be tangents, in which a matmul must stay linear.
     region = region._replace(why_not_quantized=quantized_layers.OWN_RULE)
-    place = Place(region, uses=result_uses, in_derivative_rule=True)
+    role = flags.union(map(graph.role, eqn.invars), flags.Role.DATA) & flags.INPUT
+    place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
     return functools.partial(rewrite, walk, place)
 

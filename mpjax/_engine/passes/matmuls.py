@@ -60,7 +60,7 @@ def _convert(
         Matmul.of(eqn, dtype, treatment.weights),
         fractions=tuple(_is_a_softmax(graph, x) for x in eqn.invars[:2]),
         # A weight or an input may be the constant of a loop around the policy, which is not seen.
-        shared=tuple(half in HALF and (x.is_loop_constant or not x.is_activation) for x in roles),
+        shared=tuple(half in HALF and (x.is_shared or not x.is_activation) for x in roles),
     )
     new.emit(half_matmul_p, [*operands, *copies, *eqn.invars[2:]], result, matmul=matmul)
     if treatment.prescale != 1:

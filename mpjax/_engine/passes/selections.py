@@ -25,10 +25,9 @@ def run(graph: Graph, edit: Editor) -> None:
         (out,) = eqn.outvars
         if Role.ROUNDED not in graph.role(out):
             continue
-        is_shared = any(x.is_parameter or x.is_loop_constant for x in map(graph.role, eqn.invars))
         if (half := rounding.half_of_all_readers(graph, out)) is None:
             edit.note(eqn, "its result is read in fp32")
-        elif Role.WIDE in graph.role(out) or is_shared:
+        elif Role.WIDE in graph.role(out) or any(graph.role(x).is_shared for x in eqn.invars):
             edit.note(eqn, "its cotangent is wanted in fp32")
         else:
             new, half = edit.replace(eqn), graph.storage(eqn, half)

@@ -27,6 +27,8 @@ def run(graph: Graph, edit: Editor) -> None:
             continue
         if not region.is_half or Role.WIDE in graph.role(out):
             edit.note(eqn, "an fp32 rule or island makes it")
+        elif graph.role(out).is_shared:
+            edit.note(eqn, "its cotangent is wanted in fp32")
         elif (half := uses.half_that_all_read(graph.use(out))) is None:
             edit.note(eqn, "its result is read in fp32")
         else:

@@ -48,7 +48,7 @@ class Matmul:
     params: tuple[tuple[str, Any], ...]
     result: DType
     weights: tuple[bool, bool]  # the operands whose gradients are wanted in fp32
-    # The operands that all turns of a loop may share. JAX hoists their copies out of it, so a second
+    # The operands that all turns of a loop may share. JAX hoists their copies, so a second
     # derivative must reach the fp32 original, or it would sum over those turns in half.
     shared: tuple[bool, ...] = (False, False)
     fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1

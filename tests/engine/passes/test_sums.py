@@ -147,6 +147,16 @@ def test_no_fp32_copy_is_saved_or_computed():
     assert optimized.count(" gather(") == 1
 
 
+def test_a_result_with_many_readers_is_still_saved_in_half():
+    def fn(w, x):
+        y = x @ w
+        return sum(each(y) @ w for each in (jax.nn.gelu, jnp.tanh, jax.nn.silu))
+
+    w, x = normal(0, 8, 8), normal(1, 64, 8)
+    saved = residuals(lambda w: mpjax.autocast(fn, "mixed_bfloat16")(w, x), w)
+    assert sum(y.dtype == jnp.float32 and y.size == x.size for y in saved) <= 1  # the input
+
+
 TURNS = 1024
 
 
@@ -163,6 +173,9 @@ def _beside(context, h):
     return jnp.concatenate([context, jnp.tanh(h)], axis=-1)
 
 
+_with_a_rule = jax.custom_jvp(lambda w, c: jnp.tanh(c @ w))
+_with_a_rule.defjvp(lambda args, tangents: jax.jvp(_with_a_rule.fun, args, tangents))
+
 SHARED = {
     "weight": lambda w, c, h: jnp.tanh(h @ w),
     "product": lambda w, c, h: jnp.tanh(c @ w + h) @ w,
@@ -170,7 +183,10 @@ SHARED = {
     "stream": lambda w, c, h: jnp.tanh((s := c + c @ w) + jnp.tanh(s @ w + h) @ w) @ w,
     "rectified": lambda w, c, h: jax.nn.relu(c + 4) @ (h @ w).T / 8,
     "concatenated": lambda w, c, h: jnp.tanh(_beside(c, h @ w) @ jnp.concatenate([w, w])),
-    "softmax": lambda w, c, h: jax.nn.softmax(2 * c) @ (h @ w),
+    "softmax": lambda w, c, h: jnp.tanh(jax.nn.softmax(c @ c.T / 2) @ h @ w),
+    "inner loop": lambda w, c, h: jnp.tanh(_layers(w, c) * h @ w),
+    "table": lambda w, c, h: jnp.tanh(jnp.tanh(jax.jit(lambda c: c + np.eye(8))(c) @ w) * h @ w),
+    "rule": lambda w, c, h: jnp.tanh(_with_a_rule(w, c) * h @ w),
     "attention": lambda w, c, h: jax.nn.softmax((h @ w) @ c.T / 8) @ c,
     "stack": lambda w, c, h: _layers(w, h),
 }
