@@ -187,7 +187,8 @@ def test_finetune_padded():
 
 @pytest.mark.pretrained
 def test_finetune_fused_loss():
-    output = run("finetune_fused_loss.py", "--steps", 3, "--batch", 4)
+    # With fewer tokens than the model is wide, the logits are not rounded without the option.
+    output = run("finetune_fused_loss.py", "--steps", 3, "--batch", 5)
     plain, fused = (np.float32(x.split()) for x in re.findall("losses: (.*)", output))
     np.testing.assert_allclose(fused, plain, rtol=0.01)
     errors = [

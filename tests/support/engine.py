@@ -71,7 +71,7 @@ def pooled(kernel, x):
 
 
 def attention(softmax):
-    return lambda w, x: softmax((x @ w) @ x.T / 4) @ x
+    return lambda w, x: softmax(jnp.inner(x @ w, x) / 4) @ x
 
 
 def conv_stream(kernel, x, step=lambda branch: branch):

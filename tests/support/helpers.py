@@ -99,8 +99,13 @@ def matmul_lines(fn, *args, platform="cpu"):
 
 
 def residuals(fn, *args):
-    """What the forward pass keeps for the backward pass."""
-    return jax.tree.leaves(jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args))
+    """What the forward pass keeps for the backward pass, beyond the arguments themselves."""
+
+    def kept(*args):
+        given = set(map(id, jax.tree.leaves(args)))
+        return [x for x in jax.tree.leaves(jax.vjp(fn, *args)[1]) if id(x) not in given]
+
+    return jax.eval_shape(kept, *args)
 
 
 def saved_bytes(fn, *args):

@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_dtypes import STORED_FLOAT16
 from mpjax._dtypes import FLOAT16, DType
-from mpjax._engine.jaxprs import anchors, calls, flags, kinds, normal_form, roles, uses
+from mpjax._engine.jaxprs import anchors, calls, equations, flags, kinds, normal_form, roles, uses
 from mpjax._engine.jaxprs.calls import Body
 from mpjax._engine.jaxprs.equations import Atom
 from mpjax._engine.jaxprs.flags import Role, Use
@@ -28,6 +28,7 @@ class Place(NamedTuple):
     roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
     uses: tuple[Use, ...] | Use = flags.OUTPUT  # of its outputs
     input_role: Role = flags.INPUT  # of an input that is not known
+    turns: int = 1  # of all the scans around it
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
     has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
@@ -155,5 +156,6 @@ class Graph(View):
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
             region = region._replace(why_not_quantized=OWN_RULE)
             place = place._replace(has_custom_rule=True)
+        place = place._replace(turns=equations.count([place.turns, eqn.params.get("length", 1)]))
         in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
         return place._replace(region=region._replace(in_solver=in_solver))

@@ -37,6 +37,8 @@ from mpjax._engine.primitives.attention.operands import Attention, KernelMask, f
 from mpjax._engine.primitives.define import to
 from mpjax._engine.primitives.scale import scale_p
 
+_MOST_TURNS = 32  # over which a second derivative may sum an operand's cotangent in half
+
 
 class _Layouts(NamedTuple):
     """Those that the primitive takes."""
@@ -69,8 +71,9 @@ def _fuse(graph: Graph, edit: Editor, found: Candidate, attention: Reading, mask
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
-    if half in HALF and any(graph.role(x.atom).is_shared for x in halves):
-        raise Declined("all examples or all turns of a loop share its queries, keys or values")
+    is_shared = any(graph.role(x.atom).is_shared for x in halves)
+    if is_shared and half in HALF and graph.place.turns > _MOST_TURNS:
+        raise Declined("the many turns of a loop share its queries, keys or values")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):

@@ -18,6 +18,7 @@ from mpjax._dtypes import FLOAT32, HALF, DType
 from mpjax._engine.editor import Editor, Replacement, essential
 from mpjax._engine.jaxprs import equations
 from mpjax._engine.jaxprs.equations import Atom
+from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph
 from mpjax._engine.jaxprs.treatments import Treatment
 from mpjax._engine.primitives.half_matmul import Matmul, half_matmul_p
@@ -55,12 +56,10 @@ def _convert(
     dtype = FLOAT32 if treatment.has_float32_result else half
     result = equations.retyped(out, dtype)
     result = out if result.aval == out.aval and treatment.prescale == 1 else result
-    roles = map(graph.role, eqn.invars[:2])
     matmul = dataclasses.replace(
         Matmul.of(eqn, dtype, treatment.weights),
         fractions=tuple(_is_a_softmax(graph, x) for x in eqn.invars[:2]),
-        # A weight or an input may be the constant of a loop around the policy, which is not seen.
-        shared=tuple(half in HALF and (x.is_shared or not x.is_activation) for x in roles),
+        shared=tuple(half in HALF and _may_be_shared(graph, x) for x in eqn.invars[:2]),
     )
     new.emit(half_matmul_p, [*operands, *copies, *eqn.invars[2:]], result, matmul=matmul)
     if treatment.prescale != 1:
@@ -68,6 +67,16 @@ def _convert(
         new.emit(scale_p, [scaled], out, factor=1 / treatment.prescale)
     elif result is not out:
         new.convert(result, out)
+
+
+def _may_be_shared(graph: Graph, operand: Atom) -> bool:
+    """A weight or an input may be the constant of a loop around the policy, which is not seen.
+
+    If it came in half, such a loop sums its first derivative in half too.
+    """
+    role, made = graph.role(operand), graph.producer(graph.source(operand))
+    was_half = made is not None and equations.is_widening(made)
+    return Role.PER_TURN not in role or not (role.is_activation or was_half)
 
 
 def _is_a_softmax(graph: Graph, operand: Atom) -> bool:

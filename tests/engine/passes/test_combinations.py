@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.nn import softmax
 from support.engine import BF16, FP16, outcomes
-from support.helpers import make_mesh, normal, relative_error
+from support.helpers import make_mesh, normal, relative_error, residuals
 from support.oracle.comparison import Reference, check, on_grid
 
 import mpjax
@@ -65,8 +65,7 @@ def test_an_effect_that_only_a_rule_has_runs_once():
 
 def test_jaxs_own_rules_are_still_recomputed():
     fn = mpjax.autocast(lambda x, w: jax.nn.mish(x @ w) @ w, BF16)
-    _, pullback = jax.eval_shape(lambda *args: jax.vjp(fn, *args), X, W)
-    assert {x.dtype.name for x in jax.tree.leaves(pullback) if x.shape == X.shape} == {"bfloat16"}
+    assert {x.dtype.name for x in residuals(fn, X, W) if x.shape == X.shape} == {"bfloat16"}
 
 
 MOVES = {

@@ -153,8 +153,8 @@ def test_a_result_with_many_readers_is_still_saved_in_half():
         return sum(each(y) @ w for each in (jax.nn.gelu, jnp.tanh, jax.nn.silu))
 
     w, x = normal(0, 8, 8), normal(1, 64, 8)
-    saved = residuals(lambda w: mpjax.autocast(fn, "mixed_bfloat16")(w, x), w)
-    assert sum(y.dtype == jnp.float32 and y.size == x.size for y in saved) <= 1  # the input
+    saved = residuals(mpjax.autocast(fn, "mixed_bfloat16"), w, x)
+    assert {y.dtype for y in saved if y.size == x.size} == {jnp.dtype(BF16)}
 
 
 TURNS = 1024
