@@ -159,19 +159,21 @@ def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Arr
     is_cudnn = platform == "gpu" and matmul.op is lax.conv_general_dilated_p
     is_bounded = matmul.is_gradient and matmul.bounds.axes is not None
     is_narrow = is_cudnn or (matmul.result != FLOAT32 and (is_bounded or matmul.has_loss_scale))
+    numbers: Any = dict(matmul.params).get("dimension_numbers")
     inverses = []
     for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.has_loss_scale):
         value, other = pair[side], pair[1 - side]
         size = matmul.bounds.largest(value, factors) if is_bounded else largest(value)
         if is_cudnn and not is_bounded:  # of two fp32 operands, the first is brought below 1
-            terms = pair[1].size // pair[1].shape[dict(matmul.params)["dimension_numbers"][1][0]]
+            terms = pair[1].size // pair[1].shape[numbers.rhs_spec[0]]
             size *= 2.0**15 if other.dtype == FLOAT32 else jnp.maximum(terms * largest(other), 1)
         inverses.append(-(exponent := exponent_for(size)))
         pair[side] = to(times(value, exponent), FLOAT16)
         if is_bounded and matmul.bounds.are_sums and side == 0:
             # The kernel's gradient has set that scale, at which the input's might underflow.
             inverses.append(-(exponent := matmul.bounds.lift(factors)))
-            pair[1] = times(other, exponent)
+            axes = numbers.rhs_spec[2:]  # XLA knows this gradient by the kernel's last `rev`
+            pair[1] = lax.rev(times(lax.rev(other, axes), exponent), axes)
     params = matmul.params_for(FLOAT16 if is_narrow else FLOAT32)
     product = matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params)
     return functools.reduce(times, inverses, as_stored(product) if is_narrow else product)
@@ -192,11 +194,8 @@ def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, moving: Sequenc
         count = math.prod([other.shape[n] for n in free_axes(numbers, 1 - side, other.ndim)])
         # An fp32 result costs less than reading a large operand again, such as attention weights.
         is_cheap = matmul.fractions[1 - side] or other.size <= 2 * copies[side].size
-        terms += (
-            [(side, count)]
-            if is_cheap and count <= _MOST_TERMS and not matmul.weights[side]
-            else []
-        )
+        if is_cheap and count <= _MOST_TERMS and not matmul.weights[side]:
+            terms.append((side, count))
     # XLA joins the maximum with a bias's sum, or with the rows of a softmax or activation function.
     columns = len(free_axes(numbers, 1, copies[1].ndim))
     axes = range(out.ndim)[-1:] if out.size > copies[0].size else range(out.ndim - columns)
