@@ -91,13 +91,15 @@ def value_and_grad(
                 return differentiate(fn, wanted, halves, args, kwargs)
 
         try:
-            with contextlib.suppress(widening.HiddenFromKeep):
-                return attempt(fn)
-            return attempt(functools.partial(_on_stored_parameters, fn))
+            return attempt(fn)
         except Exception as error:
-            if not (halves and widening.may_repeat(error, (args, kwargs), runs=True)):
+            if not (halves and widening.may_repeat(error, (fn, args, kwargs), runs=True)):
                 raise
             first = error
+        if isinstance(first, widening.HiddenFromKeep):
+            with contextlib.suppress(Exception):  # outside `jit`, the loss may read values
+                return attempt(functools.partial(_on_stored_parameters, fn))
+            return differentiate(fn, wanted, {}, args, kwargs)
         try:  # The model may need its parameters as they are stored.
             return differentiate(fn, wanted, {}, args, kwargs)
         except Exception as error:
@@ -112,7 +114,6 @@ def value_and_grad(
         rounded = [_bfloat16_names(args[n]) if has_masters else set() for n in wanted]
 
         backward, factors = contextlib.ExitStack(), []
-        is_staged = jax_internals.staging() is not None  # or the loss function may read values
 
         def run(*args: object, **kwargs: object) -> tuple[jax.Array, PyTree]:
             widened = [
@@ -120,7 +121,6 @@ def value_and_grad(
                     variable.value,
                     dtypes[variable.path],
                     set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
-                    lambda: is_staged and not widening.not_repeatable((fn, args, kwargs)),
                 )
                 for n, dtypes in halves.items()
                 for variable in _frameworks.variables(args[n])

@@ -141,7 +141,8 @@ class Interpreter:
                     branches = [functools.partial(fn, *operands) for fn in functions]
                     return lax.switch(operands[0], branches)
                 case "scan":
-                    return self._scan(eqn, functions[0], operands)
+                    turn = functions[0] if eqn.effects else self.repeated(functions[0])
+                    return environment.scan(eqn, turn, operands)
                 case "while":
                     return self._while(eqn, functions[0], functions[1], operands, scope.locate(eqn))
                 case "shard_map":
@@ -153,21 +154,6 @@ class Interpreter:
         self, goes_on: Callable[[State], Array], turn: Turn, state: State, at: Location
     ) -> State:
         return lax.while_loop(goes_on, turn, state)
-
-    def _scan(self, eqn: JaxprEqn, body: Fn, operands: list[Array]) -> list[Array]:
-        fixed, carried = jax_internals.scan_operand_counts(eqn)
-
-        def turn(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            outputs = body(*operands[:fixed], *carry, *xs)
-            return outputs[:carried], outputs[carried:]
-
-        carry, ys = lax.scan(
-            turn if eqn.effects else self.repeated(turn),
-            operands[fixed : fixed + carried],
-            operands[fixed + carried :],
-            **{name: eqn.params[name] for name in ("length", "reverse")},
-        )
-        return [*carry, *ys]
 
     def _while(
         self, eqn: JaxprEqn, body: Fn, test: Fn, operands: list[Array], at: Location

@@ -50,6 +50,7 @@ _LEFT_IN_HALF = (
     "float32. So arithmetic on them may be half, as it is without a policy. If that is meant, say "
     "so with 'params=keep'."
 )
+_HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it around mpjax.grad."
 # No other dtype would cure these.
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 
@@ -103,7 +104,7 @@ class _ProbePassed(Exception):
     pass
 
 
-class HiddenFromKeep(Exception):
+class HiddenFromKeep(TypeError):
     """`mpjax.grad` then starts again, and narrows the parameters before the loss gets them."""
 
 
@@ -113,7 +114,6 @@ class Widened(NamedTuple):
     value: jax.Array
     stored: DType
     rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
-    may_restart: Callable[[], bool]
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
@@ -190,10 +190,11 @@ def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
 
 def require_visible(policy: jmp.Policy) -> None:
     """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
-    trace, widened = jax_internals.current_trace(), [*_widened_by_grad.get({}).values()]
-    is_visible = not widened or any(jax_internals.belongs_to(x.value, trace) for x in widened)
-    if not (is_visible or is_asked_by(policy)) and widened[-1].may_restart():
-        raise HiddenFromKeep
+    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
+    traced = [x.value for x in widened if isinstance(x.value, jax.core.Tracer)]
+    is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
+    if not (is_visible or is_asked_by(policy)):
+        raise HiddenFromKeep(_HIDDEN)
 
 
 def with_rounded_gradients() -> dict[int, set[object]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._compat import jax_internals
@@ -47,6 +48,20 @@ def evaluate(
             if last_use[var] is eqn:
                 del values[var]
     return values.read(body.outvars)
+
+
+def scan(eqn: JaxprEqn, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
+    """Runs a scan with another body, which takes and gives flat lists as its jaxpr does."""
+    fixed, carried = jax_internals.scan_operand_counts(eqn)
+
+    def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = list(body(*operands[:fixed], *carry, *xs))
+        return outputs[:carried], outputs[carried:]
+
+    start, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
+    length = None if xs else eqn.params["length"]  # which must not be symbolic
+    carry, ys = lax.scan(turn, start, xs, length, eqn.params["reverse"], eqn.params["unroll"])
+    return [*carry, *ys]
 
 
 def _touched(eqn: JaxprEqn) -> set[Var]:

@@ -287,12 +287,12 @@ def test_under_mpjax_grad_a_hidden_model_sees_half_parameters_whose_sums_are_flo
     def loss(w):
         return jax.lax.map(lambda x: around(model)(w, x), xs).sum()
 
-    gradient = jax.jit(mpjax.grad(loss, mpjax.with_loss_scaling(optax.sgd(0.1)).init(())))(w)
+    gradient = mpjax.grad(loss, mpjax.with_loss_scaling(optax.sgd(0.1)).init(()))(w)
     assert seen == {jnp.dtype(jnp.bfloat16)}
     assert gradient.dtype == jnp.float32 and (abs(gradient - 1500) < 8).all()
 
 
-def test_mpjax_grad_does_not_start_again_with_what_it_cannot_rewind_or_trace():
+def test_mpjax_grad_does_not_start_again_with_what_it_cannot_rewind():
     model = jax.jit(mpjax.autocast(lambda w, x: (x @ w).sum(), "params=keep,compute=bfloat16"))
     w, state = jnp.ones((8, 8), jnp.bfloat16), mpjax.with_loss_scaling(optax.sgd(0.1)).init(())
     batches, count = (jnp.full((1, 8), n) for n in (1.0, 2.0)), jax.new_ref(0)
@@ -301,12 +301,23 @@ def test_mpjax_grad_does_not_start_again_with_what_it_cannot_rewind_or_trace():
         count[...] += 1
         return model(w, jnp.ones((2, 8)))
 
-    def gradient(loss, *args):
-        jax.clear_caches()
-        return jax.jit(lambda w: mpjax.grad(loss, state)(w, *args))(w)
+    with pytest.raises(TypeError, match=r"(?s)Put it around mpjax.grad.*rewind the iterator"):
+        mpjax.grad(lambda w, data: model(w, next(data)), state)(w, batches)
+    with pytest.raises(TypeError, match="rewind the Ref"):
+        mpjax.grad(counting, state)(w)
+    assert len(list(batches)) == count[...] == 1
 
-    assert (gradient(lambda w, data: model(w, next(data)), batches) == 1).all()
-    assert (gradient(counting) == 2).all() and count[...] == 1
-    jax.clear_caches()
-    branching = mpjax.grad(lambda w: y if (y := model(w, jnp.ones((3, 8)))) > 0 else -y, state)
-    assert (branching(w) == 3).all()
+
+def test_a_hidden_model_sees_half_parameters_under_a_loss_that_reads_values():
+    seen, state = set(), mpjax.with_loss_scaling(optax.sgd(0.1)).init(())
+
+    @jax.jit
+    @mpjax.autocast(policy="params=keep,compute=bfloat16")
+    def model(w):
+        seen.add(w.dtype)
+        return (jnp.ones((3, 8)) @ w).sum()
+
+    step = mpjax.grad(lambda w: y if (y := model(w)) > 0 else -y, state)
+    gradient = step(jnp.ones((8, 8), jnp.bfloat16))
+    assert seen == {jnp.dtype(jnp.bfloat16)}
+    assert gradient.dtype == jnp.float32 and (gradient == 3).all()

@@ -20,6 +20,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._engine.editor import Editor, Replacement
+from mpjax._engine.environment import Environment
 from mpjax._engine.jaxprs import calls, equations, kinds
 from mpjax._engine.jaxprs.attention import masks
 from mpjax._engine.jaxprs.attention.masks import MOST_STEPS, Diagonals, Masks, Ramp
@@ -175,12 +176,10 @@ def _with_masks(
 
 
 def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
-    values: dict[Atom, Array] = dict(zip(recipe.passed, passed, strict=True))
+    values = Environment(recipe.passed, passed)
     values.update({var: _built(fact, equations.aval(var)) for var, fact in recipe.known.items()})
-    for eqn in recipe.eqns:
-        operands = [values[x] if isinstance(x, Var) else x.val for x in eqn.invars]
-        values[eqn.outvars[0]] = eqn.primitive.bind(*operands, **eqn.params)
-    return [values[mask]]
+    values.run(recipe.eqns, lambda eqn, operands: [eqn.primitive.bind(*operands, **eqn.params)])
+    return values.read([mask])
 
 
 def _built(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:

@@ -11,11 +11,12 @@ many layers share. Only derivatives read the fp32 copies, so XLA never computes 
 import functools
 from collections.abc import Sequence
 
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, HALF
+from mpjax._engine import environment
 from mpjax._engine.editor import Editor, Replacement
 from mpjax._engine.jaxprs import calls, equations, flags, kinds
 from mpjax._engine.jaxprs.equations import Atom
@@ -106,20 +107,14 @@ def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
 
 def _scan(scan: JaxprEqn, places: Sequence[int], *arrays: Array) -> list[Array]:
     """The scan on its operands, which are followed by the fp32 copies of those at `places`."""
-    (fixed, carried), count = jax_internals.scan_operand_counts(scan), len(scan.invars)
+    (fixed, _), count = jax_internals.scan_operand_counts(scan), len(scan.invars)
     copies = dict(zip(places, arrays[count:], strict=True))
 
-    def turn(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        inputs = [
-            with_tangent_p.bind(arrays[n], copies[n]) if n in copies else x
-            for n, x in enumerate((*arrays[:fixed], *carry, *xs))
-        ]
+    def turn(*given: Array) -> list[Array]:
+        views = {n: with_tangent_p.bind(arrays[n], copy) for n, copy in copies.items()}
+        inputs = (views.get(n, x) for n, x in enumerate(given))
         results = jax_internals.evaluate(scan.params["jaxpr"], *inputs)
-        carry = [x if fixed + n in copies else results[n] for n, x in enumerate(carry)]
-        return carry, results[carried:]
+        return [given[n] if n in copies else x for n, x in enumerate(results, fixed)]
 
-    start, xs = list(arrays[fixed : fixed + carried]), list(arrays[fixed + carried : count])
-    length = None if xs else scan.params["length"]  # which must not be symbolic
     with jax_internals.transparent_higher_order_primitives():
-        carry, ys = lax.scan(turn, start, xs, length, scan.params["reverse"], scan.params["unroll"])
-    return [*carry, *ys]
+        return environment.scan(scan, turn, arrays[:count])
