@@ -102,6 +102,7 @@ class Recurrence:
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
         copies = [to(w, each.half) for w, each in zip(weights, self.products, strict=True)]
+        recurrent = [each for each in self.products if each.scanned is None]
         recomputes = bool(offsets) and self.recomputes
 
         def turn(carry: list[Array], sliced: tuple[list[Array], Numbered, Numbered]) -> Turn:
@@ -116,6 +117,10 @@ class Recurrence:
                     operands[1 - side] = operands[3 - side] = given[scanned]
                 elif n in offset:
                     others[n] = operands[3 - side]
+                if recurrent == [self.products[n]] and self.products[n].half is STORED_FLOAT16:
+                    # Its gradient becomes the fp32 carry, and a cast would be a kernel of its own.
+                    wide = dataclasses.replace(eqn.params["matmul"], weights=(True, True))
+                    eqn = eqn.replace(params={"matmul": wide})
                 results = jax_internals.apply_equation(eqn, operands)
                 return [_plus_zeros(results[0], offset[n])] if n in offset else results
 
