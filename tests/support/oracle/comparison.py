@@ -135,7 +135,7 @@ class Reference:
         with contextlib.suppress(AssertionError):  # a rounding beside a tie may have flipped
             return self._compare_with_minimal(results, evaluate(other, self._flat), half)
         ties = Ties()
-        evaluate(jaxpr, self._flat, narrowing=ties.record)
+        results = evaluate(jaxpr, self._flat, narrowing=ties.record)
         theirs = evaluate(other, self._flat, narrowing=ties.follow)
         return self._compare_with_minimal(results, theirs, half)
 

@@ -100,6 +100,8 @@ def _primitive(eqn, operands, narrowing=None):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
     if primitive.name.startswith("empty") and eqn.outvars[0].aval.dtype is STORED_FLOAT16:
         return [np.zeros(eqn.outvars[0].aval.shape, np.float16)]
+    if narrowing and primitive.name == "reduce_precision" and operands[0].dtype == np.float16:
+        return operands  # `jax.checkpoint` flushes the subnormals of whichever values it saves
     if primitive.name in IN_NUMPY and _are_numpy(operands):
         if narrowing and primitive.name == "reduce_precision" and operands[0].dtype == np.float32:
             operands = [narrowing(operands[0])]
