@@ -13,28 +13,27 @@ from mpjax._scaling.good_steps import is_float0
 from mpjax._scaling.master.state import is_master, masters_in, refuse_later_changes, remainders_in
 
 
-def require_optimizer(tx: object, wrapper: str) -> None:
+def adapted(
+    tx: optax.GradientTransformation, wrapper: str
+) -> optax.GradientTransformationExtraArgs:
+    """What was given to `wrapper`, working in fp32 on half parameters and leaving integers alone.
+
+    The gradients of half parameters are fp32, so a state that began in half would change its dtype
+    at the first step, and one kept in fp16 would lose Adam's second moments. A
+    `with_master_weights` inside `tx` gets its parameters as they are, and its updates stay exact.
+    """
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
             f"`tx` must be an optax optimizer, not {type(tx).__name__}. For example: "
             f"{wrapper}(optax.adam(1e-3)). Wrap it before making a TrainState or an "
             "nnx.Optimizer."
         )
-
-
-def adapted(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`tx`, working in fp32 on half parameters and leaving integer ones alone.
-
-    The gradients of half parameters are fp32, so a state that began in half would change its dtype
-    at the first step, and one kept in fp16 would lose Adam's second moments. A
-    `with_master_weights` inside `tx` gets its parameters as they are, and its updates stay exact.
-    """
     takes = _keywords_taken(tx)
 
     def init(params: PyTree) -> PyTree:
         if not any(map(is_half, jax.tree.leaves(params))):
             return tx.init(params)
-        has_master = bool(list(masters_in(tx.init(params))))
+        has_master = bool(masters_in(tx.init(params)))
         return around_masters(params) if has_master else tx.init(_widened(params))
 
     @jax.jit  # so that only the parts that are kept ever exist

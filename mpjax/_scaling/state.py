@@ -87,15 +87,16 @@ def find_state(holder: object) -> LossScalingState:
     )
 
 
-def wrong_state(
-    state: object, wrapper: str, field: str, repair: str = "_replace(inner_state=state)"
-) -> TypeError:
-    """For a wrapper's `update` to raise. The right state has `field`, and the method `repair`."""
-    refuse_restored_dict(state, wrapper, field)
-    return TypeError(
-        f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. To "
-        f"go on from a state made without the wrapper, use tx.init(params).{repair}."
-    )
+def require_state(
+    state: object, cls: type[NamedTuple], wrapper: str, repair: str = "_replace(inner_state=state)"
+) -> None:
+    """For a wrapper's `update`. The right state is a `cls`, which has the method `repair`."""
+    if not isinstance(state, cls):
+        refuse_restored_dict(state, wrapper, cls._fields[0])
+        raise TypeError(
+            f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. "
+            f"To go on from a state made without the wrapper, use tx.init(params).{repair}."
+        )
 
 
 def refuse_restored_dict(

@@ -12,9 +12,9 @@ import optax
 
 from mpjax._dtypes import is_half
 from mpjax._scaling import good_steps, trees
-from mpjax._scaling.inner import adapted, require_optimizer
+from mpjax._scaling.inner import adapted
 from mpjax._scaling.master.state import remainders_in
-from mpjax._scaling.state import LossScalingState, wrong_state
+from mpjax._scaling.state import LossScalingState, require_state
 
 # A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
@@ -56,12 +56,11 @@ def with_loss_scaling(
     >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
     (True, 16384.0)
     """
-    require_optimizer(tx, "with_loss_scaling")
+    inner = adapted(tx, "with_loss_scaling")
     schedule = _Schedule(
         initial_scale, dynamic, growth_interval, growth_factor, backoff_factor, min_scale, max_scale
     )
     axes = _axis_names(axis_name)
-    inner = adapted(tx)
 
     def init(params: optax.Params) -> LossScalingState:
         _refuse_keys(params)
@@ -93,8 +92,7 @@ def with_loss_scaling(
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, LossScalingState]:
-        if not isinstance(state, LossScalingState):
-            raise wrong_state(state, "with_loss_scaling", "loss_scale")
+        require_state(state, LossScalingState, "with_loss_scaling")
         _refuse_keys(params)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)

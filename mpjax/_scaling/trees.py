@@ -17,6 +17,11 @@ def is_absent(node: object) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
+def nodes_of(cls: type, tree: PyTree) -> list[PyTree]:
+    """The outermost nodes of that class."""
+    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, cls)) if isinstance(x, cls)]
+
+
 def _names(path: KeyPath) -> Names:
     """The same for a model and for its state, whether or not each array is in a box."""
     unboxed = path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
@@ -44,10 +49,3 @@ def sharded_like(params: PyTree, state: PyTree) -> PyTree:
         return leaf if owner is None else jnp.where(True, leaf, owner.astype(leaf.dtype))
 
     return map_with_names(tie, state)
-
-
-def flatten(
-    tree: PyTree, is_leaf: Callable[[object], bool] | None = None
-) -> tuple[list[PyTree], PyTree]:
-    """mypy cannot read the type of JAX's structure."""
-    return jax.tree.flatten(tree, is_leaf)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from mpjax._compat import optax_internals
 from mpjax._dtypes import BFLOAT16, FLOAT32, PyTree
-from mpjax._scaling import trees
 from mpjax._scaling.compact import codes, groups
 from mpjax._scaling.compact.groups import Groups
 
@@ -77,10 +76,6 @@ class Moment(NamedTuple):
     scales: PyTree  # with an `optax.MaskedNode` for each of those
 
 
-def _is_moment(node: object) -> bool:
-    return isinstance(node, Moment)
-
-
 def _is_known(node: object) -> bool:
     return type(node) in _FIELDS
 
@@ -91,8 +86,18 @@ def map_known(fn: Callable[..., PyTree], state: PyTree, *rest: PyTree) -> PyTree
     )
 
 
-def moments_in(state: PyTree) -> Iterator[Moment]:
-    return filter(_is_moment, jax.tree.leaves(state, _is_moment))
+def map_stored(fn: Callable[..., Sequence[PyTree]], state: PyTree, *rest: PyTree) -> PyTree:
+    """Gives new moments to those nodes of `state` that hold `Moment`s in the last tree.
+
+    `fn` gets a node's `Fields`, and then what stands in those fields in each tree.
+    """
+
+    def visit(node: PyTree, *others: PyTree) -> PyTree:
+        fields = _FIELDS[type(node)]
+        held = [fields.of(each) for each in (node, *others)]
+        return fields.replace(node, fn(fields, *held)) if isinstance(held[-1][0], Moment) else node
+
+    return map_known(visit, state, *rest)
 
 
 def layout_of(node: PyTree) -> PyTree:
@@ -105,72 +110,55 @@ def layout_of(node: PyTree) -> PyTree:
     return fields.replace(node, [Moment(None, each) for each in layouts])
 
 
-def scales_of(node: PyTree, layout: PyTree) -> PyTree:
+def scales_of(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list[Moment]:
     """With new scales, and no codes. A shard's own shapes could not tell their layout."""
-    fields = _FIELDS[type(node)]
-    if not _is_moment((held := fields.of(layout))[0]):
-        return node
-    count = len(held)
 
-    def of_parameter(*arrays: Array) -> Sequence[Array]:
-        old, values = arrays[:count], arrays[count:]
+    def of_parameter(old: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
         if isinstance(old[0], optax.MaskedNode):
             return old
         where = Groups.of(values[0].shape, old[0].shape)
         new = codes.scales_of(fields.scaled(operator.mul, values), fields.formats, where)
         return [x.astype(like.dtype) for x, like in zip(new, old, strict=True)]
 
-    found = _map_to_trees(of_parameter, count, *(x.scales for x in held), *fields.of(node))
-    return fields.replace(node, [Moment(None, each) for each in found])
+    return [Moment(None, each) for each in _map_parameters(of_parameter, held, plain)]
 
 
-def compact(step: Array, node: PyTree, with_scales: PyTree) -> PyTree:
-    fields = _FIELDS[type(node)]
-    if not _is_moment((held := fields.of(with_scales))[0]):
-        return node
-    scales, count = [each.scales for each in held], len(held)
+def compact(step: Array, fields: Fields, plain: list[PyTree], held: list[Moment]) -> list[Moment]:
+    def of_parameter(scales: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
+        if isinstance(scales[0], optax.MaskedNode):
+            return values
+        values = fields.scaled(operator.mul, values)
+        return list(map(functools.partial(codes.encode, step=step), values, fields.formats, scales))
 
-    def of_parameter(*arrays: Array) -> Sequence[Array]:
-        if isinstance(arrays[0], optax.MaskedNode):
-            return arrays[count:]
-        values = fields.scaled(operator.mul, arrays[count:])
-        return list(map(functools.partial(codes.encode, step=step), values, fields.formats, arrays))
-
-    found = _map_to_trees(of_parameter, count, *scales, *fields.of(node))
-    return fields.replace(node, list(map(Moment, found, scales)))
+    found = _map_parameters(of_parameter, held, plain)
+    return list(map(Moment, found, (each.scales for each in held)))
 
 
-def expand(node: PyTree) -> PyTree:
-    fields = _FIELDS[type(node)]
-    if not _is_moment((held := fields.of(node))[0]):
-        return node
-    count = len(held)
+def expand(fields: Fields, held: list[Moment]) -> list[PyTree]:
+    def of_parameter(scales: Sequence[Array], stored: Sequence[Array]) -> Sequence[Array]:
+        if isinstance(scales[0], optax.MaskedNode):
+            return stored
+        values = fields.scaled(operator.truediv, list(map(codes.decode, stored, scales)))
+        return [x.astype(_MOMENTS[like.dtype]) for x, like in zip(values, scales, strict=True)]
 
-    def of_parameter(*arrays: Array) -> Sequence[Array]:
-        if isinstance(arrays[0], optax.MaskedNode):
-            return arrays[count:]
-        values = fields.scaled(operator.truediv, list(map(codes.decode, arrays[count:], arrays)))
-        return [x.astype(_MOMENTS[like.dtype]) for x, like in zip(values, arrays, strict=False)]
-
-    found = _map_to_trees(of_parameter, count, *(x.scales for x in held), *(x.codes for x in held))
-    return fields.replace(node, found)
+    return _map_parameters(of_parameter, held, [each.codes for each in held])
 
 
-def _map_to_trees(fn: Callable[..., Sequence[Array]], count: int, *given: PyTree) -> list[PyTree]:
-    """As `jax.tree.map`, for a function with `count` results. The first tree has scales."""
-    _, structure = trees.flatten(given[0], lambda node: isinstance(node, optax.MaskedNode))
-    results = list(map(fn, *map(structure.flatten_up_to, given)))
-    return [structure.unflatten(each[n] for each in results) for n in range(count)]
+def _map_parameters(
+    fn: Callable[..., Sequence[Array]], held: list[Moment], others: list[PyTree]
+) -> list[PyTree]:
+    """A tree for each moment. `fn` gets one parameter's scales, and its arrays in `others`."""
+    structure: PyTree = jax.tree.structure(held[0].scales, lambda x: type(x) is optax.MaskedNode)
+    scales = zip(*(structure.flatten_up_to(each.scales) for each in held), strict=True)
+    results = list(map(fn, scales, zip(*map(structure.flatten_up_to, others), strict=True)))
+    return [structure.unflatten(each[n] for each in results) for n in range(len(held))]
 
 
-def after(node: PyTree, earlier: PyTree) -> PyTree:
+def after(fields: Fields, held: list[Moment], earlier: list[Moment]) -> list[Moment]:
     """The same, but XLA must finish the earlier scales before it reads these."""
-    fields = _FIELDS[type(node)]
-    if not _is_moment((held := fields.of(node))[0]):
-        return node
-    scales = (each.scales for each in (*held, *fields.of(earlier)))
-    tied = _map_to_trees(lambda *arrays: lax.optimization_barrier(arrays), len(held), *scales)
-    return fields.replace(node, list(map(Moment, (each.codes for each in held), tied)))
+    first = [each.scales for each in earlier]
+    tied = _map_parameters(lambda *both: lax.optimization_barrier(both)[0], held, first)
+    return list(map(Moment, (each.codes for each in held), tied))
 
 
 def _inverse_root(variance: Array) -> Array:

@@ -11,8 +11,8 @@ from mpjax._compat import jax_internals
 from mpjax._dtypes import PyTree
 from mpjax._scaling import trees
 from mpjax._scaling.compact import moments
-from mpjax._scaling.inner import adapted, require_optimizer
-from mpjax._scaling.state import LossScalingState, wrong_state
+from mpjax._scaling.inner import adapted
+from mpjax._scaling.state import LossScalingState, require_state
 from mpjax._trees import Function
 
 
@@ -24,19 +24,17 @@ class CompactState(NamedTuple):
 
     def expanded(self) -> optax.OptState:
         """Returns the state of the wrapped optimizer, with its moments as plain arrays."""
-        return moments.map_known(moments.expand, self.inner_state)
+        return moments.map_stored(moments.expand, self.inner_state)
 
     def with_inner_state(self, inner_state: optax.OptState) -> "CompactState":
         """Returns this state, holding that one of the wrapped optimizer in its place."""
-        return self._holding(inner_state, self._scales_of(inner_state))
-
-    def _scales_of(self, inner_state: optax.OptState) -> optax.OptState:
-        return moments.map_known(moments.scales_of, inner_state, self.inner_state)
+        scales = moments.map_stored(moments.scales_of, inner_state, self.inner_state)
+        return self._holding(inner_state, scales)
 
     def _holding(self, inner_state: optax.OptState, scales: optax.OptState) -> "CompactState":
         (step,) = jax.tree.leaves(self.roundings)  # its holder may keep it in a box
         compact = functools.partial(moments.compact, step)
-        return self._replace(inner_state=moments.map_known(compact, inner_state, scales))
+        return self._replace(inner_state=moments.map_stored(compact, inner_state, scales))
 
 
 def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -49,8 +47,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
     >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
     2
     """
-    require_optimizer(tx, "with_compact_state")
-    inner = adapted(tx)
+    inner = adapted(tx, "with_compact_state")
 
     @jax.jit  # so that the fp32 moments never exist
     def make(params: optax.Params) -> CompactState:
@@ -65,12 +62,12 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
 
     def init(params: optax.Params) -> CompactState:
         state = make(params)
-        if any(map(_is_scaler, jax.tree.leaves(state, _is_scaler))):
+        if trees.nodes_of(LossScalingState, state):
             raise ValueError(
                 "with_compact_state encloses with_loss_scaling, so a skipped step would round the "
                 "moments again. Write with_loss_scaling(with_compact_state(tx))."
             )
-        found = [each.scales for each in moments.moments_in(state)]
+        found = [each.scales for each in trees.nodes_of(moments.Moment, state)]
         if jax.tree.leaves(params) and not jax.tree.leaves(found):
             jax_internals.warn(
                 "with_compact_state found nothing to compact, so it saves no memory. It stores the "
@@ -85,8 +82,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         params: optax.Params | None = None,
         **extra_args: object,
     ) -> tuple[optax.Updates, CompactState]:
-        if not isinstance(state, CompactState):
-            raise wrong_state(state, "with_compact_state", "roundings", "with_inner_state(state)")
+        require_state(state, CompactState, "with_compact_state", "with_inner_state(state)")
 
         def step(old: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
             return inner.update(updates, old, params, **extra_args)
@@ -94,10 +90,10 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         # A code needs its group's scale, so two kernels read the new moments. XLA would write them
         # out in fp32 in between. If it cannot tell that two runs are equal, each kernel has one.
         (result, new), again = _repeatable(step, state.expanded())
-        scales = state._scales_of(new)
+        scales = moments.map_stored(moments.scales_of, new, state.inner_state)
         if again:
-            held = moments.map_known(moments.after, state.inner_state, scales)
-            result, new = again(moments.map_known(moments.expand, held))
+            held = moments.map_stored(moments.after, state.inner_state, scales)
+            result, new = again(moments.map_stored(moments.expand, held))
         return result, state._replace(roundings=state.roundings + 1)._holding(new, scales)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -114,7 +110,3 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return run(argument), None if jaxpr.effects else run
-
-
-def _is_scaler(node: object) -> bool:
-    return isinstance(node, LossScalingState)

@@ -1,6 +1,6 @@
 """The state of `with_master_weights`, and the weights that it holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -55,11 +55,11 @@ def map_remainders(
     fn: Callable[..., tuple[jax.Array, jax.Array]], held: PyTree, tree: PyTree, *rest: PyTree
 ) -> tuple[PyTree, PyTree]:
     """A new `tree` and new remainders. `fn` makes the leaves that have a remainder."""
-    leaves, structure = trees.flatten(held, trees.is_absent)
+    structure: PyTree = jax.tree.structure(held, trees.is_absent)
     pairs = [
         fn(remainder, x, *others) if is_array(remainder) and x is not None else (x, remainder)
         for remainder, x, *others in zip(
-            leaves, *map(structure.flatten_up_to, (tree, *rest)), strict=True
+            *map(structure.flatten_up_to, (held, tree, *rest)), strict=True
         )
     ]
     return structure.unflatten(x for x, _ in pairs), structure.unflatten(x for _, x in pairs)
@@ -69,8 +69,8 @@ def is_master(node: object) -> bool:
     return isinstance(node, MasterWeightsState)
 
 
-def masters_in(state: PyTree) -> Iterator[MasterWeightsState]:
-    return filter(is_master, jax.tree.leaves(state, is_master))
+def masters_in(state: PyTree) -> list[MasterWeightsState]:
+    return trees.nodes_of(MasterWeightsState, state)
 
 
 def refuse_later_changes(state: PyTree) -> None:

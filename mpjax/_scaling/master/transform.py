@@ -7,10 +7,10 @@ import optax
 from mpjax._compat import jax_internals
 from mpjax._dtypes import FLOAT32, PyTree, is_half, widen
 from mpjax._scaling import trees
-from mpjax._scaling.inner import adapted, require_optimizer
+from mpjax._scaling.inner import adapted
 from mpjax._scaling.master import remainders
 from mpjax._scaling.master.state import MasterWeightsState, map_remainders
-from mpjax._scaling.state import wrong_state
+from mpjax._scaling.state import require_state
 
 
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -29,8 +29,7 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
     >>> float(params), float(mpjax.master_weights(state, params))
     (1.0, 0.9990234375)
     """
-    require_optimizer(tx, "with_master_weights")
-    inner = adapted(tx)
+    inner = adapted(tx, "with_master_weights")
 
     @jax.jit  # so that the widened parameters never exist
     def init(params: optax.Params) -> MasterWeightsState:
@@ -74,8 +73,7 @@ def _step(
 
 
 def _check(state: optax.OptState, params: optax.Params | None) -> None:
-    if not isinstance(state, MasterWeightsState):
-        raise wrong_state(state, "with_master_weights", "remainders")
+    require_state(state, MasterWeightsState, "with_master_weights")
     if params is None:
         raise ValueError(
             "with_master_weights needs the parameters: call tx.update(grads, state, params)."
