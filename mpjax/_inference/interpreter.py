@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Literal
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_internals import AnyJaxpr
 from mpjax._dtypes import FLOAT32, HALF, DType
-from mpjax._engine.environment import Environment
+from mpjax._engine import environment
 from mpjax._engine.jaxprs import calls, equations, inlining, matmuls, normal_form, treatments
 from mpjax._engine.jaxprs.flags import Role
 from mpjax._engine.jaxprs.graph import Graph, Place
@@ -63,7 +63,7 @@ class Runner:
         return frame.evaluate(jax_internals.consts_of(jaxpr), inputs)
 
 
-class _Values(Environment):
+class _Values(environment.Environment):
     def literal(self, atom: Literal) -> Known:
         return known.constant(atom.val, atom)
 
@@ -227,24 +227,19 @@ class _Frame(Runner):
 
     def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         fixed, carried = jax_internals.scan_operand_counts(eqn)
-        params, xs = eqn.params, operands[fixed + carried :]
-        loop = Scan(self.depth, params["length"])
+        first, loop = fixed + carried, Scan(self.depth, eqn.params["length"])
 
-        def body(
-            carry: list[Array], sliced: tuple[Array, list[Any]]
-        ) -> tuple[list[Array], list[Array]]:
-            step, items = sliced
-            pairs = zip(xs, items, strict=True)
+        def body(*given: Array) -> list[Array]:
+            step, *sliced = given[first:]
+            pairs = zip(operands[first:], sliced, strict=True)
             items = [known.step_of(x, loop) if _has_weights(x) else item for x, item in pairs]
-            inputs = [*operands[:fixed], *carry, *items]
-            results = self._run_body(eqn, params["jaxpr"], inputs, {loop: step})
-            return results[:carried], results[carried:]
+            return self._run_body(eqn, eqn.params["jaxpr"], [*given[:first], *items], {loop: step})
 
-        start = [self._array(each) for each in operands[fixed : fixed + carried]]
-        arrays = [None if _has_weights(x) else self._array(x) for x in xs]
-        options = {name: params[name] for name in ("reverse", "unroll")}
-        carry, ys = lax.scan(body, start, (jnp.arange(loop.length), arrays), **options)
-        return [*carry, *ys]
+        start = [self._array(each) for each in operands[fixed:first]]
+        xs = [None if _has_weights(x) else self._array(x) for x in operands[first:]]
+        return environment.scan(
+            eqn, body, [*operands[:fixed], *start, jnp.arange(loop.length), *xs]
+        )
 
     def _while(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         params, first = eqn.params, eqn.params["cond_nconsts"]

@@ -166,20 +166,17 @@ def quantized(kernel: Known, order: Axes, quantizer: Quantizer) -> Iterator[Know
         )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Evaluator:
     """Computes known values, taking those that it can from a table."""
 
-    def __init__(
-        self, table: Mapping[str, Array], steps: Mapping[Scan, Array] | None = None
-    ) -> None:
-        self._table, self._steps = table, dict(steps or {})
-        self._done: dict[Known, Array] = {}
+    _table: Mapping[str, Array]
+    _steps: Mapping[Scan, Array] = dataclasses.field(default_factory=dict)
+    _done: dict[Known, Array] = dataclasses.field(default_factory=dict)
 
     def inside(self, steps: Mapping[Scan, Array]) -> "Evaluator":
         """For the body of a loop or branch, whose values must not be used outside it."""
-        inner = Evaluator(self._table, {**self._steps, **steps})
-        inner._done = dict(self._done)
-        return inner
+        return Evaluator(self._table, {**self._steps, **steps}, dict(self._done))
 
     def __call__(self, value: Known) -> Array:
         if value not in self._done:
