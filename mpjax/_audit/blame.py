@@ -79,10 +79,8 @@ def find(reference: Reference, args: Sequence[Array], error: float, limits: Limi
     # Within a group the errors are only estimates, and a rewrite's error is in no source at all.
     if worst_first:
         switches = jnp.asarray(_switches(reference, np.flatnonzero(is_culprit)))
-        results = Simulation(reference.sources, switches, reference.log.turns)(run)
-        alone = comparison.distance(
-            reference.counted(results), reference.counted(reference.results)
-        )
+        results = reference.counted(reference.simulated(Simulation, run, switches))
+        alone = comparison.distance(results, reference.counted(reference.results))
         if min(alone or 0, NOT_FINITE) < min(math.hypot(*errors[is_culprit]), NOT_FINITE) / 2:
             worst_first = []
     by_source = dict(zip(sources, map(float, errors), strict=True))
@@ -93,7 +91,7 @@ def _traced(kind: type[Simulation], reference: Reference, run: Run) -> ClosedJax
     """A jaxpr from the switches to the floating results."""
 
     def simulate(switches: Array) -> list[Array]:
-        return reference.counted(kind(reference.sources, switches, reference.log.turns)(run))
+        return reference.counted(reference.simulated(kind, run, switches))
 
     return jax.make_jaxpr(simulate)(_switches(reference, []))
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from mpjax._audit.interpreter import Interpreter, Log
 from mpjax._audit.parts import Part, on_host
 from mpjax._audit.program import Run
-from mpjax._audit.reference import Float32
+from mpjax._audit.reference import Float32, Simulation
 from mpjax._dtypes import FLOAT32
 
 _MASK = 1e9  # a value as large, and the same in both runs, is a mask's fill: it would hide the rest
@@ -57,6 +57,10 @@ class Reference:
         self.sources, self.decides = interpreter.sources, interpreter.decides
         self.is_finite = distance(self.results, self.results) != math.inf
         self.part: Part | None = None
+
+    def simulated(self, kind: type[Simulation], run: Run, switches: Array) -> list[Array]:
+        """The results of its run, perhaps on other arguments, if some of its sources round."""
+        return kind(self.sources, switches, self.log.turns)(run)
 
     def counted(self, results: Sequence[Array]) -> list[Array]:
         """What errors are measured on."""

@@ -4,6 +4,7 @@ A large relative error is no fault if the true value is only fp32's noise, as th
 key's bias is, or if rounding has tipped a near tie. Each excuse is checked by running the program.
 """
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from mpjax import _dtypes
 from mpjax._audit import comparison, parts
 from mpjax._audit.comparison import Comparison, Reference
 from mpjax._audit.parts import Cut, Pair, Part, Standard
+from mpjax._audit.program import Run
 from mpjax._audit.reference import LANES, Jitter, Simulation, SimulationWithoutFlips
 from mpjax._dtypes import FLOAT32
 
@@ -53,8 +55,8 @@ class Judgement:
 
     def __init__(self, found: Comparison, reference: Reference, *, is_gradient: bool) -> None:
         self._found, self._reference, self._is_gradient = found, reference, is_gradient
-        self._run = reference.run._replace(args=found.run.args)
-        self._simulated: dict[type[Simulation], list[Array] | None] = {}
+        run = reference.run._replace(args=found.run.args)
+        self._simulation = functools.cache(functools.partial(_all_rounded, reference, run))
         self.wrong: list[Part] = []
         self.tipped: list[Part] = []
         if reference.sources and found.error and found.error < math.inf:
@@ -119,24 +121,17 @@ class Judgement:
         is_ordinary = cut.distances(held[place]) / allowed < min(harm / 2, 1)
         return is_ordinary & (cut.errors / allowed < 2 * harm)
 
-    def _simulation(self, kind: type[Simulation]) -> list[Array] | None:
-        """With every source rounding. `None` if a step cannot be mapped, such as a callback."""
-        if kind not in self._simulated:
-            sources, turns = self._reference.sources, self._reference.log.turns
-            on = jnp.ones((len(sources), 2), FLOAT32)
 
-            def run(switches: Array) -> list[Array]:
-                return kind(sources, switches, turns)(self._run)
-
-            try:
-                if kind is Simulation:
-                    self._simulated[kind] = run(on)
-                else:
-                    lanes = jax.vmap(run, axis_name=LANES)(jnp.stack([0 * on, on]))
-                    self._simulated[kind] = [each[1] for each in lanes]
-            except (NotImplementedError, TypeError, ValueError, AssertionError):
-                self._simulated[kind] = None
-        return self._simulated[kind]
+def _all_rounded(reference: Reference, run: Run, kind: type[Simulation]) -> list[Array] | None:
+    """With every source rounding. `None` if a step cannot be mapped, such as a callback."""
+    on = jnp.ones((len(reference.sources), 2), FLOAT32)
+    simulate = functools.partial(reference.simulated, kind, run)
+    try:
+        if kind is Simulation:
+            return simulate(on)
+        return [lanes[1] for lanes in jax.vmap(simulate, axis_name=LANES)(jnp.stack([0 * on, on]))]
+    except (NotImplementedError, TypeError, ValueError, AssertionError):
+        return None
 
 
 def _worst_of_each_array(found: Sequence[Part]) -> list[Part]:
