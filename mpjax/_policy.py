@@ -34,15 +34,10 @@ _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTION_KEYS},
 }
-
-
-def presets() -> dict[str, str]:
-    """Those with fp32 parameters and outputs, each with what it computes in."""
-    return {f"mixed_{name}": name for name in ("bfloat16", "float16", "float8")}
-
-
+# They have fp32 parameters and outputs. Each stands with what it computes in.
+PRESETS = {f"mixed_{name}": name for name in ("bfloat16", "float16", "float8")}
 _SPELLINGS = (
-    f"Valid policies: {', '.join(map(repr, presets()))}, 'float32', "
+    f"Valid policies: {', '.join(map(repr, PRESETS))}, 'float32', "
     "'params=float32,compute=bfloat16,output=float32', 'mixed_bfloat16,activations=half', "
     "or a jmp.Policy."
 )
@@ -94,41 +89,34 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     >>> print(get_policy("mixed_bfloat16,activations=half"))
     p=float32,c=bfloat16,o=float32,activations=half
     """
-    if not looks_like_policy(spec):
+    if not isinstance(spec, PolicyLike):
         shown = repr(spec) if isinstance(spec, type) or spec is None else type(spec).__name__
         raise TypeError(f"A policy must be a string or a jmp.Policy, not {shown}. {_SPELLINGS}")
     policy = parse(spec if isinstance(spec, str) else spelling(spec))
-    message = None
     idle = [option for option in _options_set(policy) if not option.endswith("=off")]
     if policy.compute_dtype not in HALF and idle:
         preset = "mixed_float16" if options_of(policy).scaled_gradients else "mixed_bfloat16"
-        message = (
+        jax_internals.warn(
             f"The policy '{policy}' has no half compute dtype, so {' and '.join(idle)} can have no "
             f"effect. Write '{preset},{','.join(idle)}', or leave that out."
         )
     elif options_of(policy).scaled_gradients and policy.compute_dtype is not jnp.float16:
-        message = (
+        jax_internals.warn(
             f"The policy '{policy}' does not compute in float16, so gradients=scaled can have no "
             "effect. bfloat16 has the range of float32, and needs no scaling: leave that out."
         )
-    if message:
-        jax_internals.warn(message)
     return policy
 
 
 def policy_argument(name: str, kind: str, first: object, policy: PolicyLike | None) -> jmp.Policy:
     """The policy of the function `name`, whose first argument is a module or a function."""
-    if looks_like_policy(first) or policy is None:
-        problem = f"takes the {kind} first" if looks_like_policy(first) else "needs a policy"
+    if isinstance(first, PolicyLike) or policy is None:
+        problem = f"takes the {kind} first" if isinstance(first, PolicyLike) else "needs a policy"
         raise TypeError(
             f"{name} {problem}: write {name}({kind}, 'mixed_bfloat16'), or decorate with "
             f"@{name}(policy='mixed_bfloat16')."
         )
     return get_policy(policy)
-
-
-def looks_like_policy(value: object) -> bool:
-    return isinstance(value, PolicyLike)
 
 
 def options_of(policy: jmp.Policy) -> PolicyWithOptions:
@@ -189,8 +177,8 @@ def parse(spec: str) -> jmp.Policy:
 
 
 def _preset(name: str, spec: str) -> dict[str, str]:
-    if name in presets():
-        return {"params": "float32", "compute": presets()[name], "output": "float32"}
+    if name in PRESETS:
+        return {"params": "float32", "compute": PRESETS[name], "output": "float32"}
     return dict.fromkeys(("params", "compute", "output"), _named(name, spec))
 
 

@@ -72,7 +72,7 @@ def _raised(source: Source, widens: bool) -> PolicyWithOptions:
 
 def _spelled(policy: PolicyWithOptions) -> str:
     text = _policy.spelling(policy)
-    for preset in ("float32", *_policy.presets()):
+    for preset in ("float32", *_policy.PRESETS):
         if text.startswith(start := _policy.spelling(_policy.get_policy(preset))):
             return preset + text.removeprefix(start)
     return text
