@@ -66,7 +66,7 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
 def _attributes(value: object) -> dict[str, object]:
     cls: type = type(value)
     is_closed = str(cls.__module__).partition(".")[0] in _CLOSED_PACKAGES
-    found = dict(_own(value))
+    found = dict(dict_of(value))
     for name in _slots(cls):
         with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
             found[name] = object.__getattribute__(value, name)
@@ -79,7 +79,8 @@ def _is_tracer(value: object) -> bool:
     return issubclass(type(value), jax.core.Tracer)
 
 
-def _own(value: object) -> dict[str, object]:
+def dict_of(value: object) -> dict[str, Any]:
+    """As `vars`, but past any `__getattribute__`, and empty for an object that has none."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -100,8 +101,8 @@ def _slots(cls: type) -> tuple[str, ...]:
 def _put(holder: Any, key: Key, value: object) -> None:
     """Goes past `__setattr__` and `__setitem__`, which a frozen class refuses."""
     kind, name = key
-    if kind == ATTRIBUTE and name in _own(holder):
-        _own(holder)[name] = value
+    if kind == ATTRIBUTE and name in dict_of(holder):
+        dict_of(holder)[name] = value
     elif kind == ATTRIBUTE:
         object.__setattr__(holder, name, value)
     elif isinstance(holder, dict):

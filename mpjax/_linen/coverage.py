@@ -1,11 +1,11 @@
 """Finding the rules that match nothing, though Linen builds a model only as it runs."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
 import re
-import threading
 from collections.abc import Iterator, Mapping
 
 import flax.linen as nn
@@ -13,6 +13,7 @@ import jax
 
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
+from mpjax._context import setting
 from mpjax._dtypes import PyTree
 from mpjax._linen.lineage import Step
 from mpjax._rules import Path, is_within
@@ -33,30 +34,22 @@ class Sightings:
         return Sightings(made, set(map(shortened, self.ran)), self.ran_unlifted)
 
 
-class _OpenLogs(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[Sightings] = []
-
-
-_logs = _OpenLogs()
+_open_logs = contextvars.ContextVar[tuple[Sightings, ...]]("open_logs", default=())
 
 
 @contextlib.contextmanager
 def logging_modules() -> Iterator[Sightings]:
-    _logs.stack.append(Sightings())
-    try:
-        yield _logs.stack[-1]
-    finally:
-        _logs.stack.pop()
+    with setting(_open_logs, (*_open_logs.get(), Sightings())) as logs:
+        yield logs[-1]
 
 
 def note_made(prefix: Path, step: Step, module: nn.Module) -> None:
-    for log in _logs.stack:
+    for log in _open_logs.get():
         log.made.setdefault(Step(prefix + step.path, step.cls), module)
 
 
 def note_run(step: Step, module: nn.Module | None = None) -> None:
-    for log in _logs.stack:
+    for log in _open_logs.get():
         log.ran.add(step)
         if log.made.get(step) is module:
             log.ran_unlifted.add(id(module))

@@ -29,12 +29,10 @@ def current_position() -> Position | None:
 @contextlib.contextmanager
 def intercepting(start: Position | None = None) -> Iterator[None]:
     """`start` is for a model that an NNX bridge applies."""
-    if _position.value is None:
-        with _position(start or Position()), nn.intercept_methods(_intercept):
-            yield
-    else:
-        with _position(start or _position.value):
-            yield
+    outer = _position.value
+    interceptor = contextlib.nullcontext() if outer else nn.intercept_methods(_intercept)
+    with _position(start or outer or Position()), interceptor:
+        yield
 
 
 def marking_paths() -> contextlib.AbstractContextManager[None]:

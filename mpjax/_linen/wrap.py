@@ -22,18 +22,14 @@ _HANDED_OUT = "_mpjax_handed_out"
 
 def with_policy(module: nn.Module | type, carried: Carried) -> object:
     if isinstance(module, type):
-        return _subclass(module, carried)
+        return _subclasses.subclass(module, carried, _populate)
     return _recast(module, carried)
 
 
 def _recast(module: nn.Module, tag: Hashable) -> nn.Module:
-    new = flax_internals.recast(module, _subclass(type(module), tag))
+    new = flax_internals.recast(module, _subclasses.subclass(type(module), tag, _populate))
     vars(new).pop(_HANDED_OUT, None)
     return new
-
-
-def _subclass(cls: type, tag: Hashable) -> type:
-    return _subclasses.subclass(cls, tag, _populate)
 
 
 def _populate(cls: Any, base: type[nn.Module]) -> None:
@@ -85,11 +81,7 @@ def _covered(name: str, method: Function) -> Function:
 
 def _getattribute(self: nn.Module, name: str) -> object:
     value = object.__getattribute__(self, name)
-    return _handed_out(self, name, value) if name in _vars(self) else value
-
-
-def _vars(module: nn.Module) -> dict[str, PyTree]:
-    return object.__getattribute__(module, "__dict__")
+    return _handed_out(self, name, value) if name in _objects.dict_of(self) else value
 
 
 def _getattr(base: type[nn.Module]) -> Function:
@@ -101,7 +93,7 @@ def _getattr(base: type[nn.Module]) -> Function:
 
 def _is_called_from_outside(owner: nn.Module) -> bool:
     """Within a call, the interceptor gives submodules their policies."""
-    is_bound = _vars(owner).get("scope") is not None
+    is_bound = _objects.dict_of(owner).get("scope") is not None
     return is_bound and methods.current_position() is None and not flax_internals.is_in_setup(owner)
 
 
@@ -153,7 +145,7 @@ def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
     if not _is_bound(child) or _subclasses.tag_of(child):
         return child
     # The owner keeps the copy alive, since its own submodules hold it only weakly.
-    made = _vars(owner).setdefault(_HANDED_OUT, {})
+    made = _objects.dict_of(owner).setdefault(_HANDED_OUT, {})
     if child.path not in made or made[child.path][0] is not child:
         is_own = is_within(child.path, owner.path)
         position, _ = descend(descend(Position(), owner)[0] if is_own else Position(), child)
