@@ -48,7 +48,11 @@ def last_finite(new: PyTree, old: PyTree) -> PyTree:
     return jnp.where(jnp.isfinite(new), new, widen(old))
 
 
-def marked(new: PyTree, old: PyTree) -> PyTree:
-    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old."""
-    is_alike = len({jax.tree.structure(new), jax.tree.structure(old)}) == 1
-    return jax.tree.map(statistics.updated, new, old) if is_alike else new
+def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
+    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old.
+
+    Each array is first replaced by `guard(new, old)`. A tree of another structure is left alone.
+    """
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
+        return new
+    return jax.tree.map(statistics.updated, jax.tree.map(guard, new, old), old)

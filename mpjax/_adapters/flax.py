@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 
 import flax.linen as nn
 import jmp
@@ -12,7 +11,7 @@ from mpjax import _objects, _rules
 from mpjax._compat import flax_internals
 from mpjax._dtypes import PyTree
 from mpjax._flax import bridges, guard
-from mpjax._frameworks import Adapter, Guard, Loan, Training, Variable
+from mpjax._frameworks import Adapter, Loan, Training, Variable
 from mpjax._linen import layers, methods, position
 from mpjax._linen import wrap as linen_wrap
 from mpjax._linen.loan import ScopeLoan
@@ -28,24 +27,22 @@ from mpjax._trees import Args, Function, Kwargs
 class _Flax(Adapter):
     name = "a Flax Linen or NNX module"
     base: type
+    wrap: Callable[[PyTree, Carried], object]
+    guard = staticmethod(guard.of)
 
     def owns(self, model: object) -> bool:
         return issubclass(class_of(model), self.base)
 
-    def guard(self, state: object, primals: Args, inputs: PyTree) -> Guard | None:
-        return guard.of(state, primals, inputs)
-
-    def _carried(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> Carried:
+    def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
         classes = (nn.Module, nnx.Module) if rules and bridges.is_bridged(model) else (self.base,)
-        return Carried(policy, _rules.parse_rules(rules, classes))
+        return self.wrap(model, Carried(policy, _rules.parse_rules(rules, classes)))
 
 
 class Linen(_Flax):
     base = nn.Module
     bound_types = flax_internals.LINEN_TYPES
-
-    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
-        return linen_wrap.with_policy(model, self._carried(model, policy, rules))
+    wrap = staticmethod(linen_wrap.with_policy)
+    marking_paths = staticmethod(methods.marking_paths)
 
     def carried_by(self, model: PyTree) -> Carried | None:
         return position.carried_by(model)
@@ -58,9 +55,6 @@ class Linen(_Flax):
 
     def variables(self, node: object) -> Iterable[Variable] | None:
         return [Variable((), node)] if isinstance(node, nn.meta.AxisMetadata) else None
-
-    def marking_paths(self) -> AbstractContextManager[object]:
-        return methods.marking_paths()
 
     def contents(self, value: object, *, users_only: bool) -> _objects.Contents:
         """Of a module only its fields and scope, since its `setup` will run again."""
@@ -88,15 +82,11 @@ class Linen(_Flax):
 class NNX(_Flax):
     base = nnx.Module
     lent_types = flax_internals.NNX_TYPES
-
-    def with_policy(self, model: PyTree, policy: jmp.Policy, rules: RulesLike | None) -> object:
-        return nnx_wrap.with_policy(model, self._carried(model, policy, rules))
+    wrap = staticmethod(nnx_wrap.with_policy)
+    with_paths = staticmethod(nnx_wrap.with_paths)
 
     def variables(self, node: object) -> Iterable[Variable] | None:
         return graph.described(node) if flax_internals.is_nnx_object(node) else None
-
-    def with_paths(self, leaf: object) -> object:
-        return nnx_wrap.with_paths(leaf)
 
     def contents(self, value: object, *, users_only: bool) -> _objects.Contents:
         held = super().contents(value, users_only=users_only and isinstance(value, nnx.Variable))

@@ -1,7 +1,5 @@
 """Haiku, whose modules exist only inside a transformed function."""
 
-from contextlib import AbstractContextManager
-
 import haiku as hk
 import jmp
 
@@ -17,6 +15,8 @@ from mpjax._trees import Args
 
 class Haiku(Adapter):
     name = "a transformed Haiku function"
+    carried_by = staticmethod(wrap.carried_by)
+    marking_paths = staticmethod(methods.intercepting)
 
     def owns(self, model: object) -> bool:
         return isinstance(model, wrap.TRANSFORMED) or issubclass(class_of(model), hk.Module)
@@ -29,12 +29,6 @@ class Haiku(Adapter):
                 "rules={hk.Linear: 'float32'})."
             )
         return wrap.with_policy(model, Carried(policy, _rules.parse_rules(rules, (hk.Module,))))
-
-    def carried_by(self, model: object) -> Carried | None:
-        return wrap.carried_by(model)
-
-    def marking_paths(self) -> AbstractContextManager[object]:
-        return methods.intercepting()
 
     def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
         return FrameLoan() if is_traced and haiku_internals.running_transform() else Loan()

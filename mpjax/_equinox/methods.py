@@ -81,7 +81,7 @@ def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: o
     states = state.Lent(module)
 
     def lent(value: PyTree) -> object:
-        if state.is_state(value):
+        if isinstance(value, eqx.nn.State):
             return states.lend(value)
         return _map_parameters(_seen, value, changed) if tags.of(value) else value
 
@@ -95,7 +95,7 @@ def _lending(method: Function, module: eqx.Module, /, *args: object, **kwargs: o
         return cast(leaf, policy.param_dtype) if policy.param_dtype in HALF else leaf
 
     def returned(value: PyTree) -> object:
-        if state.is_state(value):
+        if isinstance(value, eqx.nn.State):
             return states.take_back(value)
         if id(value) in originals and tags.of(value):
             return originals[id(value)]

@@ -24,9 +24,7 @@ class Lent:
         self._module = module
         self._stored: dict[Hashable, PyTree] = {}
 
-    def lend(self, state: object) -> object:
-        if not isinstance(state, eqx.nn.State):
-            return state
+    def lend(self, state: eqx.nn.State) -> object:
         old, seen = _entries(state), {}
         for key, value in old.items():
             # Statistics are left to become fp32, since half ones would stall.
@@ -36,8 +34,8 @@ class Lent:
                 seen[key], self._stored[key] = new, value
         return _updated(state, seen)
 
-    def take_back(self, state: object) -> object:
-        if not (self._stored and isinstance(state, eqx.nn.State)):
+    def take_back(self, state: eqx.nn.State) -> object:
+        if not self._stored:
             return state
         written = _entries(state).items()
         stored = self._stored
@@ -59,20 +57,20 @@ def with_finite_statistics(
     """Calls a BatchNorm. Its statistics are fp32, and take no value that is not finite."""
     keys, before = set(_keys(layer)), dict[Hashable, PyTree]()
 
-    def widened(state: object) -> object:
-        if not isinstance(state, eqx.nn.State):
-            return state
+    def widened(state: eqx.nn.State) -> object:
         before.update({k: map_leaves(widen, x) for k, x in _entries(state).items() if k in keys})
         return _updated(state, before)
 
-    def guarded(state: object) -> object:
-        if not isinstance(state, eqx.nn.State):
-            return state
+    def guarded(state: eqx.nn.State) -> object:
         written = {k: x for k, x in _entries(state).items() if before.get(k, x) is not x}
         return _updated(state, _last_finite(written, before))
 
-    args, kwargs = map_leaves(widened, (args, kwargs), is_state)
-    return map_leaves(guarded, method(layer, *args, **kwargs), is_state)
+    args, kwargs = _map_states(widened, (args, kwargs))
+    return _map_states(guarded, method(layer, *args, **kwargs))
+
+
+def _map_states(fn: Function, tree: PyTree) -> PyTree:
+    return map_leaves(lambda x: fn(x) if isinstance(x, eqx.nn.State) else x, tree, is_state)
 
 
 def _last_finite(

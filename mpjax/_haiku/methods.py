@@ -192,6 +192,4 @@ def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
         return put(value)
     if not level.in_batch_norm:
         return put(widening.written_state(old, value, context.module))
-    is_alike = len({jax.tree.structure(value), jax.tree.structure(old)}) == 1
-    value = jax.tree.map(_batchnorm.last_finite, value, old) if is_alike else value
-    return put(_batchnorm.marked(value, old))
+    return put(_batchnorm.marked(value, old, _batchnorm.last_finite))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from typing import TypeGuard
 
 import flax.linen as nn
 import jax
@@ -157,11 +158,14 @@ def _tag(
     return tag
 
 
+def is_linen_class(selector: object) -> TypeGuard[type]:
+    return isinstance(selector, type) and issubclass(selector, nn.Module)
+
+
 def _require_same_storage(here: InForce, policy: jmp.Policy) -> None:
     for rule_set in here.rule_sets:
         for selector, rule in rule_set.rules:
-            is_linen = isinstance(selector, type) and issubclass(selector, nn.Module)
-            if not is_linen or issubclass(selector, nn.BatchNorm):  # type: ignore[arg-type]
+            if not is_linen_class(selector) or issubclass(selector, nn.BatchNorm):
                 continue
             if rule.param_dtype != policy.param_dtype:
                 raise ValueError(

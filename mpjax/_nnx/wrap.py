@@ -3,14 +3,13 @@
 import functools
 from typing import Any
 
-import flax.linen as nn
 from flax import nnx
 
 from mpjax import _rules, _subclasses
 from mpjax._compat import flax_internals
 from mpjax._dtypes import PyTree
 from mpjax._nnx import bridge_module
-from mpjax._nnx.assignment import CONTAINERS, Assignment
+from mpjax._nnx.assignment import CONTAINERS, Assignment, is_linen_class
 from mpjax._nnx.methods import Resolved, covered
 from mpjax._rules import Carried, InForce
 
@@ -29,10 +28,10 @@ def with_policy(module: nnx.Module | type, carried: Carried) -> object:
     return _checked(module, carried).copy(subclass)
 
 
-def with_paths(value: PyTree) -> object:
+def with_paths(leaf: PyTree) -> object:
     """For audit: an NNX module without a policy, made to report its paths."""
-    is_plain = isinstance(value, nnx.Module) and _subclasses.tag_of(value) is None
-    return Assignment(value, None, InForce()).copy(subclass) if is_plain else value
+    is_plain = isinstance(leaf, nnx.Module) and _subclasses.tag_of(leaf) is None
+    return Assignment(leaf, None, InForce()).copy(subclass) if is_plain else leaf
 
 
 def _checked(module: nnx.Module, carried: Carried) -> Assignment:
@@ -40,7 +39,7 @@ def _checked(module: nnx.Module, carried: Carried) -> Assignment:
     if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
         return assignment
     # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
-    rules = tuple(rule for rule in carried.rules if not _is_linen_class(rule[0]))
+    rules = tuple(rule for rule in carried.rules if not is_linen_class(rule[0]))
     for selector in _rules.unmatched(rules, assignment.modules):
         error = _rules.unmatched_error(selector, type(module).__name__, assignment.modules)
         if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in assignment.modules):
@@ -50,10 +49,6 @@ def _checked(module: nnx.Module, carried: Carried) -> Assignment:
             )
         raise error
     return assignment
-
-
-def _is_linen_class(selector: object) -> bool:
-    return isinstance(selector, type) and issubclass(selector, nn.Module)
 
 
 def subclass(cls: type, tag: Resolved) -> type:
