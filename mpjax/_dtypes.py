@@ -24,6 +24,11 @@ def is_float(value: PyTree) -> bool:
     return is_array(value) and value.dtype in _FLOATS
 
 
+def is_inexact(value: PyTree) -> bool:
+    """True for any floating or complex array, or the type of one. Only those have derivatives."""
+    return jnp.issubdtype(value.dtype, jnp.inexact)
+
+
 def is_half(value: PyTree) -> bool:
     return is_array(value) and value.dtype in HALF
 

@@ -12,7 +12,17 @@ import jax.numpy as jnp
 from mpjax import _frameworks, _policy
 from mpjax._boundary import call, region, widening
 from mpjax._compat import jax_internals
-from mpjax._dtypes import BFLOAT16, DType, PyTree, cast, is_array, is_float, is_half, widen
+from mpjax._dtypes import (
+    BFLOAT16,
+    DType,
+    PyTree,
+    cast,
+    is_array,
+    is_float,
+    is_half,
+    is_inexact,
+    widen,
+)
 from mpjax._engine import gradient_scaling, statistics
 from mpjax._engine.jaxprs.regions import Origin
 from mpjax._engine.primitives.scalers import Scaler, scaler
@@ -203,10 +213,10 @@ def _with_old_statistics(
         return aux
     if not isinstance(is_good := judge(), jax.core.Tracer) and is_good:
         return aux
-    if olds is None and (obstacle := widening.not_repeatable((run, inputs))):
-        jax_internals.warn(_KEPT_NEW.format(f"it cannot rewind the {obstacle}"))
-        return aux
     if olds is None:
+        if obstacle := widening.not_repeatable((run, inputs)):
+            jax_internals.warn(_KEPT_NEW.format(f"it cannot rewind the {obstacle}"))
+            return aux
         args, kwargs = _frameworks.map_state(lambda x: x, inputs)
         try:
             with statistics.frozen(True):
@@ -250,7 +260,7 @@ def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
 
 
 def _unscaled(scale: jax.Array | None, leaf: jax.Array) -> jax.Array:
-    if scale is None or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+    if scale is None or not is_inexact(leaf):
         return widen(leaf)
     factor = jnp.asarray(scale, widen(leaf).dtype)
     if jax_internals.is_unreduced(jax.typeof(leaf)):  # JAX 0.10 cannot divide such a value

@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
-from mpjax._dtypes import FLOAT16, FLOAT32, widen
+from mpjax._dtypes import FLOAT16, FLOAT32, is_inexact, widen
 from mpjax._engine.jaxprs import calls, equations, linearity
 from mpjax._engine.jaxprs.regions import Region
 from mpjax._engine.primitives import chunks
@@ -106,7 +106,7 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
             may_scale.append(may_scale_loss())
             return results
 
-        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and _is_inexact(x.value)}
+        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and is_inexact(x.value)}
         results, pullback = jax.vjp(of_moving, moving)
         rule = functools.partial(_pulled_back, len(primals), may_scale[0])
         return twice(results, (x.value for x in primals)), jax.tree_util.Partial(rule, pullback)
@@ -117,14 +117,14 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     scaled.defvjp(later(forward), backward, symbolic_zeros=True)
     both = scaled(*inputs)
     pairs = zip(both[len(both) // 2 :], both, strict=False)
-    return [with_tangent_p.bind(x, y if _is_inexact(y) else 0.0) for x, y in pairs]
+    return [with_tangent_p.bind(x, y if is_inexact(y) else 0.0) for x, y in pairs]
 
 
 def _pulled_back(
     count: int, may_scale: bool, pullback: Any, cotangents: list[Any]
 ) -> tuple[Array | None, ...]:
     zeros = {n: ad.Zero(x.aval) for n, x in enumerate(cotangents) if isinstance(x, SymbolicZero)}
-    given = {n: x for n, x in enumerate(cotangents) if n not in zeros and _is_inexact(x)}
+    given = {n: x for n, x in enumerate(cotangents) if n not in zeros and is_inexact(x)}
     exponent = None
     if may_scale and given and scaler.value is not Scaler.LOSS:
         if any(x.dtype == FLOAT16 for x in given.values()):
@@ -144,10 +144,6 @@ def _pulled_back(
     if exponent is not None:
         gradients = {n: times(x, -exponent) for n, x in gradients.items()}
     return tuple(map(gradients.get, range(count)))
-
-
-def _is_inexact(value: Array) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:

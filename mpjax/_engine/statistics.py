@@ -92,9 +92,10 @@ def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """It declares no effect either, so that dead code elimination drops the callbacks too."""
     body, eqns = jax_internals.body_of(jaxpr), []
     for eqn in body.eqns:
-        is_choice = eqn.primitive is lax.select_n_p and _is_an_update(eqn)
-        if is_choice or eqn.primitive is with_tangent_p:
-            eqn = equations.beside(eqn, lax.copy_p, [eqn.invars[is_choice]], *eqn.outvars)
+        if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
+            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
+        elif eqn.primitive is with_tangent_p:  # whose second operand may come from a layer
+            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[:1], *eqn.outvars)
         eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
         eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
     effects = jax_internals.without_side_effects(body.effects)

@@ -20,7 +20,7 @@ from jax.interpreters import ad, xla
 from mpjax._compat import jax_internals, jax_rules
 from mpjax._compat.jax_internals import AxisData
 from mpjax._compat.jax_rules import Devices
-from mpjax._dtypes import DType
+from mpjax._dtypes import DType, is_inexact
 from mpjax._engine.devices import is_model_axis
 from mpjax._engine.primitives import define
 from mpjax._engine.primitives.define import Dims, Linear, Tangent, to
@@ -127,10 +127,6 @@ def _eagerly(*operands: Array, work: Work) -> list[Array]:
         return _loop(work, 1, *map(jnp.asarray, operands))
 
 
-def _is_inexact(aval: ShapedArray) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
 def _linearized(
     work: Work, moving: Sequence[int], arrays: Sequence[Array]
 ) -> tuple[list[Array], Callable[..., list[Array]]]:
@@ -145,7 +141,7 @@ def _linearized(
 
 def tangents_of(work: Work, primals: Sequence[Array], tangents: dict[int, Array]) -> list[Tangent]:
     """Those of the results, from those of some operands."""
-    varied = [n for n, result in enumerate(work.results) if tangents and _is_inexact(result.type)]
+    varied = [n for n, result in enumerate(work.results) if tangents and is_inexact(result.type)]
     count, moving = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
 
     def tangent(*arrays: Array) -> list[Array]:
@@ -165,7 +161,7 @@ def _jvp(
     moving = {
         n: tangent
         for n, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero) and _is_inexact(jax.typeof(primals[n]))
+        if not isinstance(tangent, ad.Zero) and is_inexact(jax.typeof(primals[n]))
     }
     places = list(moving)
 

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from mpjax._compat import jax_internals
 from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
-from mpjax._dtypes import FLOAT16, FLOAT32, DType
+from mpjax._dtypes import FLOAT16, FLOAT32, DType, is_inexact
 from mpjax._engine.primitives import chunks, half_matmul
 from mpjax._engine.primitives.chunks import ChunkOperand, Result, Work
 from mpjax._engine.primitives.half_matmul import Matmul
@@ -149,9 +148,7 @@ class OutputLayers:
 
 def _present(tangents: Sequence[Array]) -> dict[int, Array]:
     return {
-        n: x
-        for n, x in enumerate(tangents)
-        if not isinstance(x, SymbolicZero) and jnp.issubdtype(x.dtype, jnp.inexact)
+        n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and is_inexact(x)
     }
 
 
