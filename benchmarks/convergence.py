@@ -18,7 +18,7 @@ from contenders import Contender
 from models import GPT
 
 import mpjax
-from mpjax._engine.primitives import float8
+from mpjax._src.fp8 import quantization
 
 NAMES = ("fp32", "hand-bf16", "mpjax-bf16", "hand-fp16", "mpjax-fp16")
 EVALUATIONS = 10
@@ -47,7 +47,7 @@ def language_task(steps=600, width=64, length=32):
 
 def float8_task(steps=2500):
     """No layer that a CPU can train is wide enough for fp8, so here every layer counts as wide."""
-    float8.LEAST_WIDTH = 0
+    quantization.LEAST_WIDTH = 0
     task = language_task(steps, width=128, length=64)
     model, tokens = mpjax.with_policy(task[0](), "mixed_float8"), task[4][0]
     report = mpjax.audit(model.apply, jax.eval_shape(model.init, jax.random.key(0), tokens), tokens)

@@ -12,7 +12,7 @@ import text
 import transformers
 
 import mpjax
-from mpjax._engine.primitives import float8
+from mpjax._src.fp8 import quantization
 
 NAME, WINDOWS, LENGTH = "openai-community/gpt2", 16, 512
 
@@ -32,7 +32,7 @@ def load():
 
 
 def main():
-    float8.LEAST_WIDTH = 0
+    quantization.LEAST_WIDTH = 0
     module, params, tokenizer = load()
     tokens = tokenizer(text.load(), verbose=False).input_ids
     windows = np.reshape(tokens[: WINDOWS * (LENGTH + 1)], (WINDOWS, -1))

@@ -20,7 +20,7 @@ import optax
 from contenders import NAMES, Contender
 from workloads import MODELS, applies, workload
 
-from mpjax._engine.primitives import float8
+from mpjax._src.fp8 import quantization
 
 # Every contender runs on the first, so the time limit can cost only later models.
 TIMED_BY_DEFAULT = "llama", "gpt", "resnet"
@@ -136,7 +136,7 @@ def print_timed(args):
     size = "full size"
     if device.platform == "cpu":
         size = "the small sizes and with fp8 emulated"
-        float8.LEAST_WIDTH //= 4  # as the models' widths are
+        quantization.LEAST_WIDTH //= 4  # as the models' widths are
     print(f"On {device.device_kind}, at {size}, with {versions}.")
     print(f"Times are by the clock (median of {args.rounds}). Memory is the compiler's figure.")
     print("fp32 has JAX's default precision: TF32 from Ampere on, and one bf16 pass on a TPU.\n")

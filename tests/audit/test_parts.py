@@ -15,9 +15,9 @@ from jax import lax
 from support.helpers import dense, normal, relative_error
 
 import mpjax
-from mpjax._audit import advice
-from mpjax._audit.program import Subject
-from mpjax._audit.study import Study
+from mpjax._src.audit import advice
+from mpjax._src.audit.program import Subject
+from mpjax._src.audit.study import Study
 
 BF16, FP16, KEY = "mixed_bfloat16", "mixed_float16", jax.random.key(0)
 X, W = normal(0, 32, 32), dense(1, 32, 32)

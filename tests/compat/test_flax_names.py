@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 from flax.nnx import pytreelib
 
-from mpjax._compat import flax_internals
+from mpjax._src.compat import flax_internals
 
 
 class Marked(nn.Module):

@@ -19,13 +19,14 @@ from jax.experimental import checkify, jet, pallas
 from jax.extend.core import Primitive, jaxpr_as_fun
 
 import mpjax
-from mpjax._audit import interpreter, reference
-from mpjax._compat import jax_internals, jax_rules
-from mpjax._engine import eager
-from mpjax._engine.jaxprs import calls, inlining, kinds, matmuls, normal_form, view
-from mpjax._engine.jaxprs.attention import axes, masks
-from mpjax._engine.jaxprs.kinds import Kind
-from mpjax._inference import folding, known
+from mpjax._src.audit import interpreter, reference
+from mpjax._src.compat import jax_internals, jax_rules
+from mpjax._src.inference import expressions, folding
+from mpjax._src.ir import axes, calls, kinds, normal_form, view
+from mpjax._src.ir import constants as ir_constants
+from mpjax._src.ir import dots as ir_dots
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite import eager
 
 X = np.ones((4, 4), np.float32)
 IS_OLDEST, IS_NEWEST = (jax.__version_info__[:2] == each for each in [(0, 10), (0, 12)])
@@ -98,9 +99,9 @@ def test_the_primitives_that_we_name_exist():
         eager._CONTROL_FLOW,
         folding._STEPS,
         interpreter._CHOICES | interpreter._PRINTS,
-        known._ELEMENTWISE | known._NEVER_KNOWN | known._VIEWS,
-        masks._ARITHMETIC,
-        normal_form.COMMUTATIVE,
+        expressions._ELEMENTWISE | expressions._NEVER_KNOWN | expressions._VIEWS,
+        ir_constants._ARITHMETIC,
+        kinds.COMMUTATIVE,
         reference._READ_BITS,
         view._SCALAR_ARITHMETIC,
     ]
@@ -108,7 +109,7 @@ def test_the_primitives_that_we_name_exist():
 
 
 def test_random_numbers_are_not_inlined():
-    assert not inlining.is_plain(first("jit", jax.random.normal, jax.random.key(0)))
+    assert not normal_form.is_plain(first("jit", jax.random.normal, jax.random.key(0)))
 
 
 def with_vjp(**options):
@@ -183,7 +184,7 @@ def test_the_operands_of_a_scan():
 
 def test_the_axes_of_a_ragged_dot():
     eqn = first("ragged_dot_general", lambda x: lax.ragged_dot(x, x[None], np.int32([4])))
-    assert matmuls.contraction_length(eqn) == 4
+    assert ir_dots.contraction_length(eqn) == 4
 
 
 def test_the_grid_of_a_kernel():

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from mpjax._engine import pipeline, walk
-from mpjax._engine.jaxprs import regions, tracing
-from mpjax._engine.jaxprs.graph import Place
+from mpjax._src import pipeline
+from mpjax._src.ir import evaluation, regions
+from mpjax._src.ir.graph import Place
+from mpjax._src.rewrite import editor
 from support.helpers import (
     dense,
     normal,
@@ -24,7 +25,7 @@ KERNEL, IMAGES = normal(2, 8, 8, 3, 3, std=0.1), normal(3, 4, 8, 16, 16)
 
 @contextlib.contextmanager
 def without(name):
-    kept = tuple(run for run in pipeline.PASSES if not run.__module__.endswith("." + name))
+    kept = tuple(each for each in pipeline.PASSES if each.name != name)
     assert len(kept) == len(pipeline.PASSES) - 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "PASSES", kept)
@@ -34,8 +35,8 @@ def without(name):
 def outcomes(name, fn, *args):
     """For each place that a pass considered: `None` if it fired, or else its reason."""
     with regions.deferring():
-        jaxpr = tracing.trace(lambda: fn(*args)).jaxpr
-    notes = walk.Walk(pipeline.PASSES, regions.deferring)(jaxpr, Place()).notes
+        jaxpr = evaluation.trace(lambda: fn(*args)).jaxpr
+    notes = editor.Rewriter(pipeline.PASSES, regions.deferring)(jaxpr, Place()).notes
     return [note.reason for note in notes if note.name == name]
 
 

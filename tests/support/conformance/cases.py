@@ -9,33 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpjax._audit import probes
-from mpjax._audit.sites import Site
-from mpjax._compat.jax_dtypes import STORED_FLOAT16
-from mpjax._compat.jax_internals import varying_alike
-from mpjax._dtypes import BFLOAT16, FLOAT16, FLOAT32
-from mpjax._engine.jaxprs.regions import Region
-from mpjax._engine.primitives import chunks, float8, half_matmul, recurrence, scaled
-from mpjax._engine.primitives.attention import rules
-from mpjax._engine.primitives.attention.operands import (
-    Attention,
-    KernelMask,
-    Scores,
-    Window,
-    lowest_bias,
-)
-from mpjax._engine.primitives.computed_as import computed_as
-from mpjax._engine.primitives.define import to
-from mpjax._engine.primitives.half_matmul import Matmul
-from mpjax._engine.primitives.half_softmax import half_softmax_p
-from mpjax._engine.primitives.half_sum import half_sum_p
-from mpjax._engine.primitives.identities import half_cotangent_p, remat_barrier_p, with_tangent_p
-from mpjax._engine.primitives.normalise import normalise_p
-from mpjax._engine.primitives.output_layers import Layer, OutputLayers
-from mpjax._engine.primitives.quantized_matmul import quantized_matmul_p, rescale_p
-from mpjax._engine.primitives.relu import relu_p
-from mpjax._engine.primitives.scale import scale_p
-from mpjax._engine.primitives.scalers import unscaled_p
+from mpjax._src.attention import primitives as attention_primitives
+from mpjax._src.attention.operands import Attention, KernelMask, Scores, Window, lowest_bias
+from mpjax._src.audit import probes
+from mpjax._src.audit.sites import Site
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_internals import varying_alike
+from mpjax._src.fp8 import primitives, quantization
+from mpjax._src.fp8.primitives import quantized_matmul_p, rescale_p
+from mpjax._src.fp16.loss_scale import unscaled_p
+from mpjax._src.fused_loss import chunks
+from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
+from mpjax._src.ir.define import to
+from mpjax._src.ir.primitives import computed_as, relu_p, scale_p, with_tangent_p
+from mpjax._src.ir.regions import Region
+from mpjax._src.passes import loop_weights, matmuls
+from mpjax._src.passes.cotangents import half_cotangent_p, normalise_p
+from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.passes.remat import remat_barrier_p
+from mpjax._src.passes.softmax import half_softmax_p
+from mpjax._src.passes.streams import half_sum_p
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from support.conformance.transformations import Program, grid
 
 
@@ -66,10 +60,10 @@ def _equation(fn, *args):
 
 
 def _matmul(plain, args, half, result, stored=FLOAT32, **options):
-    matmul = Matmul.of(_equation(plain, *args), result, (False, True))
+    matmul = Matmul.from_eqn(_equation(plain, *args), result, (False, True))
 
     def ours(lhs, rhs, *others):
-        return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
+        return matmuls.half_matmul(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
 
     return Case(ours, plain, args, ([0], [1]), FLOAT16 if half != BFLOAT16 else half, **options)
 
@@ -83,16 +77,19 @@ def _convolution(x, w):
 
 
 def _float8_matmul(plain, args, weights):
-    matmul = Matmul.of(eqn := _equation(plain, *args), BFLOAT16, weights)
+    matmul = Matmul.from_eqn(eqn := _equation(plain, *args), BFLOAT16, weights)
 
     def ours(*operands):
-        pairs = (float8.of_operand(eqn, n, is_weight=weights[n])(x) for n, x in enumerate(operands))
+        pairs = (
+            quantization.operand_quantizer(eqn, n, is_weight=weights[n])(x)
+            for n, x in enumerate(operands)
+        )
         values, exponents = zip(*pairs, strict=True)
         params = {"matmul": matmul, "sides": (0, 1)}
         result = quantized_matmul_p.bind(*operands, *values, *exponents, **params)
         return rescale_p.bind(
             result,
-            float8.exponent_of_product(matmul, jax.typeof(result), *exponents),
+            primitives.exponent_of_product(matmul, jax.typeof(result), *exponents),
             dtype=FLOAT32,
         )
 
@@ -113,7 +110,7 @@ def _faint(case):
 
 
 def _in_two_ways(x):
-    ways = (recurrence.gate_p.bind(3 * x, is_scaled=way) for way in (False, True))
+    ways = (loop_weights.gate_p.bind(3 * x, is_scaled=way) for way in (False, True))
     return computed_as(lambda x: [3 * x], [sum(ways)], x)[0]
 
 
@@ -142,12 +139,16 @@ def _attention(ours, masked, *masks, keys=5, half=FLOAT16):
 
 def _kernel(q, k, v, *masks, window=_UNLIMITED):
     masks = (x if x.dtype == bool else to(x, q.dtype) for x in masks)
-    return rules.bind(Attention(_SCALE, window), q, k, v, KernelMask(*masks))
+    return attention_primitives.fused_attention(
+        Attention(_SCALE, window), q, k, v, KernelMask(*masks)
+    )
 
 
 def _in_segments(q, k, v, ids, is_token, *, when_empty):
     mask = KernelMask(is_token, ids.mT, ids, ~_packed(ids, is_token).any(-1, keepdims=True))
-    return rules.bind(Attention(_SCALE, Window(ahead=0), when_empty), q, k, v, mask)
+    return attention_primitives.fused_attention(
+        Attention(_SCALE, Window(ahead=0), when_empty), q, k, v, mask
+    )
 
 
 def _packed(ids, is_token):
@@ -163,7 +164,7 @@ def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
         offsets -= lax.stop_gradient(offsets.max(-1, keepdims=True))
         dense = jnp.maximum(offsets, lowest_bias(FLOAT16)).astype(FLOAT16)
     mask = KernelMask(dense, lost=lost, strays=lost if window.is_limited else None)
-    return rules.bind(Attention(_SCALE, window), q, k, v, mask)
+    return attention_primitives.fused_attention(Attention(_SCALE, window), q, k, v, mask)
 
 
 def _in_chunks(for_a_token, has_total, linear=(), half=FLOAT16):
@@ -213,8 +214,8 @@ CASES = {
     "fp8 matmul": _float8_matmul(jnp.dot, [X, grid(1, 7, 3)], (False, True)),
     "fp8 matmul with batch axes": _float8_matmul(_dot, DOT, (True, False)),
     "dequantize": Case(
-        lambda x, exponent: scaled.dequantize_p.bind(
-            x.astype(float8.OPERANDS.dtype), exponent, dtype=BFLOAT16
+        lambda x, exponent: quantization.dequantize_p.bind(
+            x.astype(quantization.OPERANDS.dtype), exponent, dtype=BFLOAT16
         ),
         lambda x, exponent: x * 2.0**exponent,
         [X, np.int32([[-3]])],

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from mpjax._compat import jax_internals
-from mpjax._compat.jax_dtypes import format_of
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import format_of
 from support.oracle.interpreter import BODIES, CALLS
 from support.oracle.primitives import IN_NUMPY
 

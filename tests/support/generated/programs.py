@@ -18,17 +18,17 @@ import numpy as np
 import pytest
 
 import mpjax
-from mpjax._engine import pipeline
-from mpjax._engine.editor import Editor
-from mpjax._engine.passes import loss
-from mpjax._engine.primitives import float8
+from mpjax._src import pipeline
+from mpjax._src.fp8 import quantization
+from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
+from mpjax._src.rewrite.editor import Editor
 from support.generated import attention_steps, loss_steps, magnitude_steps, repetition_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
 from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS, times
 from support.oracle.comparison import Reference, on_grid
 
-PASSES = [run.__module__.rpartition(".")[2] for run in pipeline.PASSES]
+PASSES = [each.name for each in pipeline.PASSES]
 # (vmap, batch, time, features). Equal sizes hide wrong axes, and different ones expose them.
 SHAPES = [(8, 8, 8, 8), (3, 5, 6, 8), (3, 5, 6, 8)]
 # Each option with how often it is drawn, and the steps in which it has an effect.
@@ -306,6 +306,6 @@ def _watching_passes():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Editor, "finish", watched)
-        patch.setattr(float8, "LEAST_WIDTH", steps.WIDE)
-        patch.setattr(loss, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
+        patch.setattr(quantization, "LEAST_WIDTH", steps.WIDE)
+        patch.setattr(fused_loss_rewrite, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
         yield fired

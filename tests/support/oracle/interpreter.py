@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from mpjax._compat.jax_dtypes import STORED_FLOAT16, format_of
-from mpjax._compat.jax_rules import Devices
-from mpjax._engine.primitives import chunks
-from mpjax._engine.primitives.attention import rules
+from mpjax._src.attention import primitives
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_rules import Devices
+from mpjax._src.fused_loss import chunks
 from support.oracle.primitives import IN_NUMPY
 
 CALLS = {
@@ -29,9 +29,9 @@ _CALLBACKS = {"debug_callback", "io_callback"}
 _ONE_DEVICE = Devices(1, None, None, False)
 # Run eagerly, these would be compiled.
 BODIES = {
-    "attention": functools.partial(rules._forward, None, _ONE_DEVICE),
-    "attention_jvp": rules._unfused_jvp,
-    "attention_vjp": functools.partial(rules._backward, None, _ONE_DEVICE),
+    "attention": functools.partial(primitives._forward, None, _ONE_DEVICE),
+    "attention_jvp": primitives._unfused_jvp,
+    "attention_vjp": functools.partial(primitives._backward, None, _ONE_DEVICE),
     "in_chunks": functools.partial(chunks._lowered, _ONE_DEVICE),
 }
 

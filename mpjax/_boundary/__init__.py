@@ -1,1 +1,0 @@
-"""What happens to arguments, state and results where a policy begins and ends."""

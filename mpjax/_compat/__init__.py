@@ -1,1 +1,0 @@
-"""The only place for private JAX or Flax names and for differences between their versions."""

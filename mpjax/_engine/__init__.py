@@ -1,1 +1,0 @@
-"""Rewrites jaxprs so that matmuls run in half precision. Knows no model library."""

@@ -1,1 +1,0 @@
-"""Reading jaxprs: what each primitive is, what each value holds, and who reads it."""

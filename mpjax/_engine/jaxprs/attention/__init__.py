@@ -1,1 +1,0 @@
-"""Recognising attention, and what a kernel must be given to compute it."""

@@ -1,1 +1,0 @@
-"""Following the tokens from an output layer to where its vocabulary is summed away."""

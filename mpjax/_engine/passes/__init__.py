@@ -1,1 +1,0 @@
-"""The rewrites, one to a file. `pipeline.PASSES` gives their order."""

@@ -1,1 +1,0 @@
-"""The primitives that the passes put into a program."""

@@ -1,1 +1,0 @@
-"""Fused attention: three primitives, the kernels that they run, and their partitioning."""

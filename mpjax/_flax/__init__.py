@@ -1,1 +1,0 @@
-"""What concerns Linen and NNX together."""

@@ -1,1 +1,0 @@
-"""Policies on transformed Haiku functions."""

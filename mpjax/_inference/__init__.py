@@ -1,1 +1,0 @@
-"""Computing once all that depends on the weights alone."""

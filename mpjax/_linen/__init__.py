@@ -1,1 +1,0 @@
-"""Policies on Flax Linen modules."""

@@ -1,1 +1,0 @@
-"""The optax wrappers: loss scaling, master weights and compact state. None knows the engine."""

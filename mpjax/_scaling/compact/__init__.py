@@ -1,1 +1,0 @@
-"""An optimizer's moments in 8 bits."""

@@ -1,1 +1,0 @@
-"""Exact fp32 weights behind half parameters."""

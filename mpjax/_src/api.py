@@ -1,0 +1,170 @@
+"""Policies on functions.
+
+Policies on the models of any framework.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import TypeVar, overload
+
+import jax
+import jmp
+
+from mpjax._src.call import callables, tracing
+from mpjax._src.call.arguments import call_in_region
+from mpjax._src.call.callables import Callee, StandIn
+from mpjax._src.frameworks import interface
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.policy import FLOAT32_POLICY, PolicyLike, policy_argument
+from mpjax._src.rules import RulesLike
+from mpjax._src.util.dtypes import HALF, PyTree, is_half
+from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
+
+
+@overload
+def autocast(fn: Function, policy: PolicyLike) -> Function: ...
+@overload
+def autocast(*, policy: PolicyLike) -> Callable[[Function], Function]: ...
+def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Function:
+    """Returns `fn` with its matmuls and convolutions in the policy's compute dtype.
+
+    All other arithmetic stays in fp32, and floating outputs take the output dtype. `fn` is traced
+    as under `jax.jit`, but arguments that are not arrays stay static. Changes to its arguments
+    reach the caller. Policies nest, and the innermost wins. If `fn` is a pytree, such as a layer,
+    the result is one with the same leaves.
+
+    >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "mixed_bfloat16")
+    >>> layer(jnp.ones((8, 4)), jnp.ones((2, 8))).dtype
+    dtype('float32')
+
+    Without `fn` it is a decorator: `@autocast(policy="mixed_bfloat16")`.
+    """
+    chosen = policy_argument("autocast", "function", fn, policy)
+    if fn is None:
+        return functools.partial(autocast, policy=chosen)
+    return _under_policy(fn, chosen, Origin.FUNCTION)
+
+
+def full_precision(fn: Function) -> Function:
+    """Returns `fn` as an fp32 island under any outer policy.
+
+    Half inputs are widened, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
+    Use it for a loss, or for one matmul that half precision cannot hold. If `fn` is a pytree, the
+    result is one with the same leaves.
+
+    >>> square = full_precision(lambda x: x @ x)
+    >>> float(square(jnp.full(2, 300.0, jnp.float16)))
+    180000.0
+    """
+    return _under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
+
+
+def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
+    callables.require_function(fn, origin.value)
+    runner = _UnderPolicy(policy, origin)
+    if is_tree_node(fn) or interface.is_lent(fn):
+        return StandIn(fn, runner)
+
+    def under_policy(*args: object, **kwargs: object) -> object:
+        return runner(fn, args, kwargs)
+
+    if interface.is_bound(fn):
+        return under_policy
+    # A function's attributes may be a framework's marks; an object's are its state.
+    updated = ["__dict__"] if inspect.isfunction(fn) else []
+    return functools.update_wrapper(under_policy, fn, updated=updated)
+
+
+@dataclasses.dataclass(frozen=True)
+class _UnderPolicy:
+    policy: jmp.Policy
+    origin: Origin
+
+    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
+        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
+            fn, args = operator.call, (fn, *args)
+        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        if regions.mode().deferred:
+            return tracing.on_loan(self._in_region, inputs, policy)
+        if policy.compute_dtype in HALF:
+            return tracing.converted(self._in_region, inputs, policy)
+        is_island = self.origin is Origin.ISLAND
+        with regions.untraced_island() if is_island else contextlib.nullcontext():
+            return tracing.untraced(
+                lambda: tracing.on_loan(self._in_region, inputs, policy), inputs
+            )
+
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+        return call_in_region(
+            callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
+        )
+
+
+M = TypeVar("M")
+
+
+@overload
+def with_policy(module: M, policy: PolicyLike, *, rules: RulesLike | None = None) -> M: ...
+@overload
+def with_policy(*, policy: PolicyLike, rules: RulesLike | None = None) -> Callable[[M], M]: ...
+def with_policy(
+    module: object = None, policy: PolicyLike | None = None, *, rules: RulesLike | None = None
+) -> object:
+    """Returns a model that carries a policy.
+
+    The original is unchanged, and the variable tree is the same. An NNX result shares the
+    original's Variables, except those whose dtype changes. A policy and rules that the module
+    already carries are replaced. Without `module` it is a class decorator.
+
+    Args:
+      module: a Linen, NNX or Equinox module or module class, or a transformed Haiku function.
+      policy: anything that `get_policy` takes. Submodules inherit its compute and param dtypes.
+      rules: maps a module class, or an `fnmatch` pattern for paths like `"encoder/block_3"`, to
+        the policy for the modules it matches. The first match wins. A rule that matches nothing is
+        an error.
+
+    >>> model = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
+    >>> model = with_policy(model, "mixed_float16", rules={"layers_2": "float32"})
+    >>> print(policy_of(model))
+    p=full,c=f16,o=full
+    """
+    chosen = policy_argument("with_policy", "module", module, policy)
+    if module is None:
+        return functools.partial(with_policy, policy=chosen, rules=rules)
+    if type(module) is functools.partial and interface.owner_of(module.func):
+        wrapped = with_policy(module.func, chosen, rules=rules)
+        return functools.partial(wrapped, *module.args, **module.keywords)
+    return _owner_of(module, "with_policy").with_policy(module, chosen, rules)
+
+
+def policy_of(module: object) -> jmp.Policy | None:
+    """Returns the policy that `with_policy` gave a module or class, or `None`.
+
+    A submodule that only inherits a policy, or takes one from a rule, carries none.
+
+    >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
+    p=full,c=bf16,o=full None
+    """
+    carried = _owner_of(module, "policy_of").carried_by(module)
+    return carried and carried.policy
+
+
+def _owner_of(module: object, name: str) -> interface.Adapter:
+    if adapter := interface.owner_of(module):
+        return adapter
+    if interface.owner_of(getattr(module, "module", None)):
+        repair = "This object holds one: pass its `.module`."
+    elif callable(module):
+        repair = "For a function, use mpjax.autocast(fn, policy)."
+    else:
+        repair = "Pass the model itself, not its variables or its train state."
+    kinds = ", or ".join(sorted({adapter.name for adapter in interface.adapters()}))
+    raise TypeError(
+        f"{name} takes {kinds or 'the model of a framework'}, not {type(module).__name__}. {repair}"
+    )

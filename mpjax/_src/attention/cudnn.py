@@ -1,0 +1,152 @@
+"""cuDNN's kernel, and the shapes that it is safe to send."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mpjax._src.attention import operands
+from mpjax._src.attention.operands import LEFT_OUT, Attention, KernelMask, Window, lowest_bias
+from mpjax._src.compat import jax_cudnn
+from mpjax._src.ir.define import to
+from mpjax._src.util.devices import Device
+from mpjax._src.util.dtypes import FLOAT32
+
+# Examples and heads are dimensions of its grid. With more, it compiles and then fails to launch.
+_MOST_BLOCKS = 2**16 - 1
+_WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000  # the first versions that have them
+
+
+def obstacle(
+    device: Device, attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
+) -> str | None:
+    sizes, generation = (query.shape[-1], value.shape[-1]), int(device.compute_capability)
+    if generation < 8:
+        return f"cuDNN's kernel needs an Ampere GPU or a later one, not {device.kind}"
+    if odd := [size for size in sizes if size % 8 or size > 256]:
+        return f"cuDNN takes head sizes that are multiples of 8 up to 256, not {odd[0]}"
+    if max(sizes) > 128 and generation != 9:
+        return f"cuDNN trains a head size of {max(sizes)} only on a Hopper GPU"
+    if sizes[0] != sizes[1] and (generation < 9 or 0 < jax_cudnn.version() < _TWO_HEAD_SIZES):
+        return "keys and values of different head sizes need cuDNN 9.10, and Hopper or a later GPU"
+    if min(query.shape[-4], key.shape[-3]) == 1:
+        return "it has one query or one key, and so few scores"
+    if math.prod(query.shape[-3:-1]) > _MOST_BLOCKS:
+        return f"cuDNN takes at most {_MOST_BLOCKS:,} heads"
+    return None
+
+
+def forward(
+    attention: Attention, saves: bool, query: Array, key: Array, value: Array, mask: KernelMask
+) -> list[Array]:
+    call = _CudnnCall(attention, query, key, mask, of_bias=False)
+    run = functools.partial(jax_cudnn.forward, call.options, saves)
+    parts = _in_parts(run, *call.inputs(query, key, value))
+    result, *saved = map(jnp.concatenate, parts)
+    rows = *query.shape[:-4], *query.shape[-3:-1], query.shape[-4]
+    logsumexp = saved[0][..., : rows[-1]].reshape(rows) if saves else jnp.zeros(rows, FLOAT32)
+    return [call.unpadded(result, (*query.shape[:-1], -1)), logsumexp]
+
+
+def backward(attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array) -> list[Array]:
+    query, key, value, result, logsumexp, cotangent = arrays
+    call = _CudnnCall(attention, query, key, mask, of_bias=of_bias)
+    result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
+    logsumexp = logsumexp.reshape(len(result), -1, query.shape[-4])
+    logsumexp = _padded(logsumexp, -1, call.queries, LEFT_OUT)
+    run = functools.partial(jax_cudnn.backward, call.options, of_bias)
+    parts = _in_parts(run, *call.inputs(query, key, value), logsumexp, result, cotangent)
+    pairs = zip(parts, (query, key, value), strict=False)
+    gradients = [call.unpadded(jnp.concatenate(each), x.shape) for each, x in pairs]
+    if of_bias and mask.dense is not None:
+        total = sum(to(each, FLOAT32) for each in parts[3])
+        total = jnp.reshape(total, (*mask.dense.shape[:-4], *query.shape[-3:-1], call.queries, -1))
+        total = total[..., : query.shape[-4], : key.shape[-3]]
+        if attention.window.is_limited:  # the kernel skips the rest, and may not write it
+            total = jnp.where(attention.window.kept(total.ndim, key.shape[-3]), total, 0)
+        repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
+        gradients.append(to(total.sum(repeated, keepdims=True), query.dtype))
+    return gradients
+
+
+class _CudnnCall:
+    """What both passes send beside the query, key and value, and how those are padded."""
+
+    def __init__(
+        self, attention: Attention, query: Array, key: Array, mask: KernelMask, *, of_bias: bool
+    ) -> None:
+        self._rank, queries, keys = query.ndim - 4, query.shape[-4], key.shape[-3]
+        kept, window = mask.kept(), attention.window
+        own = _own_part(window, has_bias=bool(kept))
+        near = [window.kept(query.ndim, keys)] if window.is_limited else []
+        # A trained bias stays as it is. What else the kernel's modes do not cover is added to it.
+        added = [*kept[: len(kept) - mask.has_bias], *(near if own != window else [])]
+        has_bias = mask.has_bias or bool(added)
+        self.keys = _safe_length(keys, is_masked=has_bias)
+        self.queries = self.keys if own.is_causal else queries + queries % 2
+        self._is_seen = None
+        if mask.empty is not None:
+            seen = functools.reduce(operator.and_, [*kept, *near], ~mask.empty)
+            self._is_seen = seen.any((-3, -2)).mT[..., None]
+        self._bias = self._lengths = None
+        if has_bias:
+            bias = jnp.asarray(mask.dense if mask.has_bias else 0, query.dtype)
+            for each in added:
+                bias = jnp.where(each, bias, lowest_bias(query.dtype))
+            # The form in which every version of cuDNN has a gradient for a bias.
+            bias = operands.flattened_mask(bias, query.shape, per_head=of_bias)
+            bias = jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys))
+            bias = _padded(bias, -2, self.queries)
+            self._bias = _padded(bias, -1, self.keys, lowest_bias(query.dtype))
+        elif self.keys != keys and not own.is_causal:
+            examples = math.prod(query.shape[:-4])
+            self._lengths = jnp.full((examples, 2), jnp.array([self.queries, keys], jnp.int32))
+        length = None if own.behind is None else own.behind + 1
+        self.options = jax_cudnn.Options(attention.scale, own.is_causal, length)
+
+    def inputs(self, query: Array, key: Array, value: Array) -> list[Array | None]:
+        if self._is_seen is not None:
+            # cuDNN masks by adding, which hides neither NaN nor a huge score: as in a stale cache.
+            key = jnp.where(self._is_seen, key, 0)
+        key, value = (self.padded(x, self.keys) for x in (key, value))
+        return [self.padded(query, self.queries), key, value, self._bias, self._lengths]
+
+    def padded(self, x: Array, length: int) -> Array:
+        return _padded(operands.flattened(x, self._rank), 1, length)
+
+    def unpadded(self, x: Array, shape: Sequence[int]) -> Array:
+        return x[:, : shape[self._rank]].reshape(shape)
+
+
+def _own_part(window: Window, *, has_bias: bool) -> Window:
+    """It has a causal mode, and within that a limit on how far a query looks back."""
+    if not window.is_causal:
+        return Window()
+    return Window(ahead=0) if has_bias and 0 < jax_cudnn.version() < _WINDOW_BESIDE_BIAS else window
+
+
+def _safe_length(keys: int, *, is_masked: bool) -> int:
+    """JAX trains the kernel only on even lengths. On Hopper, a mask over 64 keys beyond a multiple
+    of 128 gives NaN gradients to a row whose scores are all very low (PyTorch's issue 196678)."""
+    even = keys + keys % 2
+    return even + 8 if even % 128 == 64 and (is_masked or even != keys) else even
+
+
+def _padded(x: Array, axis: int, length: int, fill: float = 0) -> Array:
+    widths = [(0, length - size if n == axis % x.ndim else 0) for n, size in enumerate(x.shape)]
+    return x if x.shape[axis] == length else jnp.pad(x, widths, constant_values=fill)
+
+
+def _in_parts(run: Callable[..., Sequence[Array]], *arrays: Array | None) -> list[list[Array]]:
+    """For each result, its parts: one for as many examples as the kernel can take."""
+    examples = len(jax.tree.leaves(arrays)[0])
+
+    def part(start: int) -> Sequence[Array]:
+        rows = slice(start, start + _MOST_BLOCKS)
+        return run(*jax.tree.map(lambda x: x[rows] if len(x) == examples else x, arrays))
+
+    return [*map(list, zip(*map(part, range(0, examples, _MOST_BLOCKS)), strict=True))]

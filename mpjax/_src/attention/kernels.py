@@ -1,0 +1,229 @@
+"""Which kernel a device has, and whether that can take an attention.
+
+The runs of a kernel that one attention takes: one, unless a mask covers some rows whole.
+
+Such a row attends to keys that the kernel would skip. Mostly it gives the mean of the values. The
+others take another run without the window, but only in a step that has them, and in the backward
+pass only if the loss reads them.
+
+Running a kernel on each device's own examples and heads. XLA would gather its operands.
+
+It is a `shard_map`. With `custom_partitioning` XLA would say how the query is sharded, but a TPU's
+compiler does not take it, and a GPU's fails where one mesh axis covers both heads and groups.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from mpjax._src.attention import cudnn, splash, unfused
+from mpjax._src.attention.operands import (
+    LEFT_OUT,
+    Attention,
+    KernelMask,
+    Scores,
+    Window,
+    for_each_query,
+)
+from mpjax._src.compat import jax_cudnn
+from mpjax._src.ir.define import to
+from mpjax._src.util import devices
+from mpjax._src.util.devices import Device
+from mpjax._src.util.dtypes import FLOAT32
+
+
+class Kernel(NamedTuple):
+    """One run, in which the three special kinds of rows give anything. `runs` sees to those."""
+
+    obstacle: Callable[..., str | None]
+    forward: Callable[..., list[Array]]
+    backward: Callable[..., list[Array]]
+
+
+KERNELS = {
+    "cuda": Kernel(cudnn.obstacle, cudnn.forward, cudnn.backward),
+    "tpu": Kernel(splash.obstacle, splash.forward, splash.backward),
+}
+# A CPU stands in for whichever of these would fuse.
+_STOOD_FOR = {
+    "Ampere GPUs": Device("cuda", "A100"),
+    "Hopper GPUs": Device("cuda", "H100"),
+    "Blackwell GPUs": Device("cuda", "B200"),
+    "TPUs": Device("tpu"),
+}
+
+
+def obstacle(device: Device, attention: Attention, *inputs: Array | KernelMask) -> str | None:
+    """Why the device's kernel cannot take a query, key, value and mask of these types."""
+    if device.platform == "cpu":
+        reasons = obstacles_elsewhere(attention, *inputs)
+        gpus, tpus = reasons["Hopper GPUs"], reasons["TPUs"]
+        return gpus and tpus and f"no device would fuse it: on a GPU {gpus}, and on a TPU {tpus}"
+    if device.platform not in KERNELS:
+        return f"{device.platform} devices have no kernel for it"
+    if device.platform == "cuda" and not jax_cudnn.version():
+        return "cuDNN is not installed"
+    return KERNELS[device.platform].obstacle(device, attention, *inputs)
+
+
+def obstacles_elsewhere(attention: Attention, *inputs: Array | KernelMask) -> dict[str, str | None]:
+    """For each kind of device that has a kernel."""
+    return {
+        name: KERNELS[device.platform].obstacle(device, attention, *inputs)
+        for name, device in _STOOD_FOR.items()
+    }
+
+
+class _Rerun(NamedTuple):
+    rows: Array
+    attention: Attention
+    mask: KernelMask
+
+
+def _reruns(attention: Attention, mask: KernelMask) -> Iterator[_Rerun]:
+    unlimited = dataclasses.replace(attention, window=Window())
+    if mask.strays is not None:
+        yield _Rerun(mask.strays, unlimited, mask._replace(strays=None))
+    if mask.empty is not None and attention.when_empty is not Scores.REPLACED:
+        lost = mask.empty if attention.when_empty is Scores.LOST else None
+        yield _Rerun(mask.empty, unlimited, KernelMask(lost=lost))
+
+
+def _lost_in_first_run(mask: KernelMask) -> Array | None:
+    return None if mask.lost is None or mask.strays is not None else for_each_query(mask.lost)
+
+
+def run_forward(
+    kernel: Kernel,
+    attention: Attention,
+    saves: bool,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: KernelMask,
+) -> list[Array]:
+    """Only if it `saves` is the second result a logsumexp, and then only for `backward` to read."""
+    lost = _lost_in_first_run(mask)
+    seen = query if lost is None else jnp.where(lost, 0, query)
+    result, logsumexp = kernel.forward(attention, saves, seen, key, value, mask)
+
+    def again(rerun: _Rerun, result: Array) -> Array:
+        more, _ = run_forward(kernel, rerun.attention, False, query, key, value, rerun.mask)
+        return jnp.where(for_each_query(rerun.rows), more, result)
+
+    is_even = attention.when_empty is not Scores.SHIFTED
+    for rerun in _reruns(attention, mask._replace(empty=None) if is_even else mask):
+        result = lax.cond(rerun.rows.any(), functools.partial(again, rerun), lambda x: x, result)
+    if mask.empty is not None and is_even:
+        mean = to(value.mean(-3, FLOAT32, keepdims=True), value.dtype)
+        result = jnp.where(for_each_query(mask.empty), mean[..., None, :], result)
+    for rows in (mask.empty, mask.strays):
+        logsumexp = logsumexp if rows is None else jnp.where(rows[..., 0], LEFT_OUT, logsumexp)
+    return [result, logsumexp]
+
+
+def run_backward(
+    kernel: Kernel, attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array
+) -> list[Array]:
+    query, key, value, *_, cotangent = arrays
+    if of_bias and mask.dense is not None and math.prod(mask.dense.shape[:-4]) > 1:
+        return unfused.backward(attention, of_bias, mask, *arrays)  # cuDNN may not have it
+    lost = _lost_in_first_run(mask)
+    seen = query if lost is None else jnp.where(lost, 0, query)
+    gradients = kernel.backward(attention, of_bias, mask, seen, *arrays[1:])
+
+    def of_lost_rows(rows: Array, of_keys: Array) -> Array:
+        """Of the gradients, only the keys' notices a query of zero. This run has keys of zero."""
+        inputs, rest = (query, jnp.zeros_like(key), value), mask._replace(lost=None)
+        saved = run_forward(kernel, attention, True, *inputs, rest)
+        own = jnp.where(rows, cotangent, 0)
+        return of_keys + kernel.backward(attention, False, rest, *inputs, *saved, own)[1]
+
+    def again(rerun: _Rerun, gradients: list[Array]) -> list[Array]:
+        saved = run_forward(kernel, rerun.attention, True, query, key, value, rerun.mask)
+        own = jnp.where(for_each_query(rerun.rows), cotangent, 0)
+        more = run_backward(kernel, rerun.attention, of_bias, rerun.mask, *arrays[:3], *saved, own)
+        return [total + part for total, part in zip(gradients, more, strict=True)]
+
+    def are_read(rows: Array) -> Array:
+        return (rows & (cotangent != 0)).any()
+
+    if lost is not None:
+        add = functools.partial(of_lost_rows, lost)
+        gradients[1] = lax.cond(are_read(lost), add, lambda x: x, gradients[1])
+    for rerun in _reruns(attention, mask):
+        is_needed = are_read(for_each_query(rerun.rows))
+        gradients = lax.cond(is_needed, functools.partial(again, rerun), lambda x: x, gradients)
+    if mask.empty is not None and attention.when_empty is Scores.REPLACED:
+        total = jnp.where(for_each_query(mask.empty), cotangent, 0).sum((-4, -2), FLOAT32)
+        share = total[..., None, :, :] / value.shape[-3]
+        gradients[2] = to(to(gradients[2], FLOAT32) + share, value.dtype)
+    return gradients
+
+
+# The last dimensions of each kind of array, after those of the batch.
+QUERY, KEY = "queries heads group size", "keys heads size"
+ROWS, MASK = "heads group queries", "heads group queries keys"
+
+
+def over_the_mesh(
+    fn: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    kinds: Sequence[Sequence[str]],
+    mesh: AbstractMesh,
+    query_spec: PartitionSpec,
+) -> list[Array]:
+    """`fn(*operands)`. `kinds` are theirs and the results'; a `MASK` result is a gradient."""
+    batch = [f"batch{n}" for n in range(operands[0].ndim - 4)]
+    split = _mesh_axes(batch, operands[0].shape, mesh, query_spec)
+
+    def axes_of(kind: str, place: int) -> list[tuple[str, ...] | None]:
+        names = [*batch, *kind.split()]
+        sizes = operands[place].shape if kind == MASK else [0] * len(names)
+        return [None if n == 1 else split.get(name) for name, n in zip(names, sizes, strict=True)]
+
+    def on_one_device(*arrays: Array) -> list[Array]:
+        results = fn(*arrays)
+        if kinds[1][-1] == MASK:
+            own = jax.tree.leaves(axes_of(MASK, len(results) - 1))
+            shared = tuple(axis for axis in jax.tree.leaves(split) if axis not in own)
+            total = jax.lax.psum(results[-1].astype(FLOAT32), shared)
+            results[-1] = total.astype(results[-1].dtype)
+        return results
+
+    inputs, outputs = ([jax.P(*axes_of(kind, n)) for n, kind in enumerate(side)] for side in kinds)
+    return jax.shard_map(
+        on_one_device,
+        mesh=mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto)),
+        in_specs=tuple(inputs),
+        out_specs=outputs,
+        check_vma=False,
+    )(*operands)
+
+
+def _mesh_axes(
+    batch: list[str], shape: Sequence[int], mesh: AbstractMesh, query_spec: PartitionSpec
+) -> dict[str, tuple[str, ...]]:
+    """The mesh axes that divide each dimension. Only the explicit ones are known for sure."""
+    names, split = [*batch, *QUERY.split()], dict[str, tuple[str, ...]]()
+    sizes = dict(zip(names, shape, strict=True))
+    specified = zip(names, query_spec, strict=False)
+    explicit = {axis: name for name, axes in specified for axis in jax.tree.leaves(axes)}
+    for axis in (*explicit, *(axis for axis in mesh.axis_names if axis in mesh.auto_axes)):
+        # The model's own examples come before those that `vmap` has added.
+        order = [*batch[::-1], "heads"]
+        if axis in explicit:
+            order = [name for name in order if name == explicit[axis]] + order
+        elif devices.is_model_axis(axis):
+            order = ["heads", *order]
+        for name in [name for name in order if sizes[name] % mesh.shape[axis] == 0][:1]:
+            split[name] = (*split.get(name, ()), axis)
+            sizes[name] //= mesh.shape[axis]
+    return split

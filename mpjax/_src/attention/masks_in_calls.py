@@ -1,0 +1,199 @@
+"""Making a mask again inside each loop, branch or checkpoint that it is passed to.
+
+    m = and (ge (iota 0) (iota 1)) p        y = scan[p _ ->
+    y = scan[m -> attention m] m       ->         attention (and (ge (iota 0) (iota 1)) p)] p m
+
+The `attention` pass sees one jaxpr at a time, and can then split the mask into its parts there.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.ir import calls, constants, equations, kinds
+from mpjax._src.ir.calls import Body
+from mpjax._src.ir.constants import MOST_STEPS, Constants, Diagonals, Ramp
+from mpjax._src.ir.evaluation import Environment
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.rewrite.replacement import Replacement
+
+_ENTERED = "cond", "jit", "scan", "while"
+_MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
+_MOST_EDGES = 4
+
+
+class _MaskSteps(NamedTuple):
+    """Steps in order, and the arrays that they start from."""
+
+    eqns: list[JaxprEqn]
+    known: dict[Var, Ramp | Diagonals]  # made from nothing
+    passed: list[Var]  # which become operands of the call
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    known = Constants(graph)
+    for eqn in graph.eqns:
+        is_entered = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in _ENTERED
+        regions = calls.regions_in(graph.region(eqn), eqn)
+        if not is_entered or not any(region.policy.fused_attention for region in regions):
+            continue
+        place, recipes = _place_for_more(eqn), dict[int, _MaskSteps]()
+        for n in _unchanging(eqn):
+            recipe = _recipe(graph, known, eqn.invars[n])
+            if recipe and (place is not None or not recipe.passed):
+                recipes[n] = recipe
+        if not recipes:
+            continue
+        passed = list(dict.fromkeys(var for recipe in recipes.values() for var in recipe.passed))
+        call = calls.map_bodies(eqn, functools.partial(_with_masks, edit, eqn, recipes, passed))
+        if passed and place is not None:
+            call = jax_internals.with_more_operands(call, place, passed)
+        edit.replace(eqn).add(call)
+
+
+def _unchanging(eqn: JaxprEqn) -> list[int]:
+    """The operands but for what a scan slices, and for what a loop may change."""
+    is_scan, carries = eqn.primitive.name == "scan", dict(calls.carries(eqn))
+    count = jax_internals.scan_operand_counts(eqn)[0] if is_scan else len(eqn.invars)
+    found = [n for n in range(count) if n not in carries]
+    return found + [n for n, _ in calls.unchanged_carries(eqn)]
+
+
+def _place_for_more(eqn: JaxprEqn) -> int | None:
+    """Where the operands of its body begin. Effects on references name them by their place."""
+    if eqn.primitive.name == "jit" or not all(map(equations.is_array, eqn.invars)):
+        return None
+    return 1 if eqn.primitive.name == "cond" else eqn.params.get("cond_nconsts", 0)
+
+
+def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
+    """For positions, a mask with a window in it, or a mask that is made from smaller arrays."""
+    if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
+        return None
+    recipe, worthy = _MaskSteps([], {}, []), dict[Var, bool]()
+
+    def is_worth_making(var: Var) -> bool:
+        """Whether it holds a window, or is larger than what it is made from."""
+        if var not in worthy:
+            worthy[var], eqn = False, known.producer(var)
+            if _is_simple(known.fact(var)):
+                worthy[var] = True
+            elif eqn and _is_plain(eqn) and graph.may_move(eqn) and len(worthy) < MOST_STEPS:
+                grows = max(map(equations.size, eqn.invars)) < equations.size(var)
+                inner = [is_worth_making(x) and not _is_constant(known, x) for x in _read(eqn)]
+                worthy[var] = grows or any(inner)
+        return worthy[var]
+
+    def add(var: Var) -> None:
+        fact, eqn = known.fact(var), known.producer(var)
+        if var in recipe.known or var in recipe.passed or eqn in recipe.eqns:
+            return
+        if fact is not None and _is_simple(fact):
+            recipe.known[var] = fact
+        elif eqn and is_worth_making(var):
+            for operand in _read(eqn):
+                add(operand)
+            recipe.eqns.append(eqn)
+        else:
+            recipe.passed.append(var)
+
+    if _is_constant(known, mask) or not is_worth_making(mask):
+        return None
+    add(mask)
+    has_window = mask in recipe.known or any(
+        isinstance(x, Diagonals) for x in recipe.known.values()
+    )
+    # What takes its place must cost no more to keep, and have its gradient summed no worse.
+    are_fit = (
+        _bytes(var) <= _bytes(mask)
+        and (not equations.is_inexact(var) or equations.is_float32(var) or known.levels(mask))
+        for var in recipe.passed
+    )
+    return recipe if (has_window or known.levels(mask)) and all(are_fit) else None
+
+
+def _read(eqn: JaxprEqn) -> Iterable[Var]:
+    return equations.variables(eqn.invars)
+
+
+def _bytes(var: Var) -> int:
+    return equations.size(var) * equations.dtype(var).itemsize
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    moves = eqn.primitive.name in (*_MOVES, *constants.VALUE_PRESERVING)
+    return constants.is_arithmetic(eqn) or (moves and len(eqn.invars) == 1)
+
+
+def _is_constant(known: Constants, var: Var) -> bool:
+    return isinstance(fact := known.fact(var), Ramp) and not fact.slopes
+
+
+def _is_simple(fact: constants.Fact) -> bool:
+    """Whether `_built` takes it."""
+    if isinstance(fact, Diagonals):
+        return len(_edges(fact)) <= _MOST_EDGES
+    return fact is not None
+
+
+def _edges(fact: Diagonals) -> np.ndarray:
+    return np.flatnonzero(fact.values[1:] != fact.values[:-1]) + 1
+
+
+def _with_masks(
+    edit: Editor, call: JaxprEqn, recipes: dict[int, _MaskSteps], passed: list[Var], body: Body
+) -> AnyJaxpr:
+    if not body.gives_results:  # the condition of a `while`
+        return body.jaxpr
+    jaxpr, renamed = jax_internals.body_of(body.jaxpr), dict[Var, Atom]()
+    inside = call.source_info.replace(name_stack=source_info_util.new_name_stack())
+    new = Replacement(edit.graph, call.replace(primitive=lax.copy_p, source_info=inside), (), ())
+    inputs = [Var(var.aval) for var in passed]
+    for var, operand in zip(jaxpr.invars, body.operands or (), strict=False):
+        if (recipe := recipes.get(operand)) is None:
+            continue
+        make = functools.partial(_made, recipe, call.invars[operand])
+        given = [inputs[passed.index(each)] for each in recipe.passed]
+        (mask,) = new.splice(edit.trace(make, [x.aval for x in given], call), given)
+        if mask.aval.str_short() == var.aval.str_short():
+            renamed[var] = mask
+    eqns = [*new.eqns, *(equations.substituted(eqn, renamed) for eqn in jaxpr.eqns)]
+    info = jaxpr.debug_info.with_unknown_names() if inputs else jaxpr.debug_info
+    jaxpr = jaxpr.replace(eqns=eqns, invars=[*inputs, *jaxpr.invars], debug_info=info)
+    return jax_internals.with_body(body.jaxpr, jaxpr)
+
+
+def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
+    values = Environment(recipe.passed, passed)
+    values.update({var: _built(fact, equations.aval(var)) for var, fact in recipe.known.items()})
+    values.run(recipe.eqns, lambda eqn, operands: [eqn.primitive.bind(*operands, **eqn.params)])
+    return values.read([mask])
+
+
+def _built(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:
+    def full(value: float) -> Array:
+        return lax.full(aval.shape, np.asarray(value).astype(aval.dtype), aval.dtype)
+
+    if isinstance(fact, Ramp):
+        terms = (
+            lax.broadcasted_iota(aval.dtype, aval.shape, n) * full(slope)
+            for n, slope in fact.slopes
+        )
+        built = sum(terms, full(fact.start))
+    else:
+        row, column = (lax.broadcasted_iota(jnp.int32, aval.shape, n) for n in fact[:2])
+        built = full(fact.values[0])
+        for n in _edges(fact):
+            built = lax.select(row - column >= int(fact.distances[n]), full(fact.values[n]), built)
+    return jax_internals.typed_as(built, aval)

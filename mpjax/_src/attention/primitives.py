@@ -1,0 +1,306 @@
+"""Attention as three primitives, so that a kernel with one derivative takes any transformation.
+
+    attention          query key value *mask                              -> result logsumexp
+    attention_jvp      the same, result logsumexp, and their tangents     -> the result's tangent
+    attention_vjp      the same, result logsumexp, the result's cotangent -> their cotangents
+
+The second is the transpose of the third. Reverse mode runs only the first and the third, which are
+kernels. Forward mode and higher derivatives run the unfused form. `operands` has the shapes.
+All three are also linear in the values.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from mpjax._src.attention import kernels, unfused
+from mpjax._src.attention.kernels import KEY, MASK, QUERY, ROWS, Kernel
+from mpjax._src.attention.operands import Attention, KernelMask
+from mpjax._src.compat import jax_internals, jax_rules
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
+from mpjax._src.compat.jax_internals import AxisData
+from mpjax._src.compat.jax_rules import Devices
+from mpjax._src.fp16 import scaling
+from mpjax._src.fp16.scaling import Scaler, exponent_for, largest, magnitudes, scaler, times
+from mpjax._src.ir import define
+from mpjax._src.ir.define import Dims, Linear, Tangent, to
+from mpjax._src.util.devices import Device, default_device
+from mpjax._src.util.dtypes import FLOAT16, FLOAT32
+from mpjax._src.util.trees import of_chosen
+
+Gradients: TypeAlias = list[Array | None]
+Unfused: TypeAlias = Callable[..., list[Array]]
+
+_INPUTS = QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)
+_VALUE = 2  # its place among the inputs
+
+
+def fused_attention(
+    attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
+) -> Array:
+    given = {name: array for name, array in mask._asdict().items() if array is not None}
+    operands = jax_internals.varying_alike(query, key, value, *given.values())
+    attention = dataclasses.replace(attention, given=tuple(given))
+    return attention_p.bind(*operands, attention=attention, saves=False)[0]
+
+
+def _split(attention: Attention, inputs: Sequence[Array]) -> tuple[Array, Array, Array, KernelMask]:
+    query, key, value, *mask = inputs
+    return query, key, value, attention.mask_of(mask)
+
+
+def _kernel_for(
+    platform: str | None, devices: Devices, attention: Attention, inputs: Sequence[Array]
+) -> Kernel | None:
+    """The pass has asked already, but a program may be lowered for another device than it saw."""
+    if platform is None or (devices.size > 1 and devices.mesh is None):
+        return None
+    if platform == "cuda" and devices.is_export:  # JAX does not vouch for that custom call
+        return None
+    known = (x for x in (attention.device, default_device()) if x and x.platform == platform)
+    device = next(known, Device(platform))
+    is_refused = kernels.obstacle(device, attention, *_split(attention, inputs))
+    return None if is_refused else kernels.KERNELS[platform]
+
+
+@contextlib.contextmanager
+def _without_settings() -> Iterator[None]:
+    """Those that kernels cannot take."""
+    with jax.default_matmul_precision(None), jax.enable_x64(False):
+        yield
+
+
+@_without_settings()
+def _forward(
+    platform: str | None, devices: Devices, *operands: Array, attention: Attention, saves: bool
+) -> list[Array]:
+    if operands[0].dtype is STORED_FLOAT16:
+        halves = map(plain, operands)
+        result, logsumexp = _forward(platform, devices, *halves, attention=attention, saves=saves)
+        return [to(result, STORED_FLOAT16), logsumexp]
+    if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
+        return unfused.forward(attention, *_split(attention, operands))
+
+    def run(*inputs: Array) -> list[Array]:
+        return kernels.run_forward(kernel, attention, saves, *_split(attention, inputs))
+
+    return _on(devices, run, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
+
+
+@_without_settings()
+def _backward(
+    platform: str | None, devices: Devices, *operands: Array, attention: Attention, of_bias: bool
+) -> list[Array]:
+    if operands[0].dtype is STORED_FLOAT16:
+        *halves, cotangent = map(plain, operands)
+        size = _largest_in_kernel(attention, of_bias, cotangent, *halves[:3])
+        exponent = jnp.int32(0) if attention.has_loss_scale else exponent_for(size)
+        halves.append(to(times(cotangent, exponent), FLOAT16))
+        gradients = _backward(platform, devices, *halves, attention=attention, of_bias=of_bias)
+        return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]
+    kernel = _kernel_for(platform, devices, attention, operands[:-3])
+    backward = (
+        unfused.backward if kernel is None else functools.partial(kernels.run_backward, kernel)
+    )
+
+    def run(*arrays: Array) -> list[Array]:
+        *inputs, mask = _split(attention, arrays[:-3])
+        return backward(attention, of_bias, mask, *inputs, *arrays[-3:])
+
+    kinds = [*_INPUTS[: len(operands) - 3], QUERY, ROWS, QUERY]
+    return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias]) if kernel else run(*operands)
+
+
+def _largest_in_kernel(
+    attention: Attention, of_bias: bool, cotangent: Array, query: Array, key: Array, value: Array
+) -> Array:
+    """A bound on the gradients and on the scores' cotangent, all of which a kernel rounds to fp16.
+
+    It is met if all queries attend to two keys, and their cotangents agree.
+    """
+
+    def length(x: Array) -> Array:
+        return jnp.linalg.norm(to(x, FLOAT32), axis=-1)
+
+    unit = exponent_for(largest(cotangent))  # or the squares may leave the range of fp32
+    lengths = length(times(cotangent, unit))
+    total = largest(magnitudes(lengths).sum(None if of_bias else (-3, -1)))
+    operand = abs(attention.scale) * jnp.maximum(largest(query), largest(key))
+    return times(
+        total * jnp.maximum(largest(length(value)) * jnp.maximum(operand, 1) / 2, 1), -unit
+    )
+
+
+def _on(
+    devices: Devices,
+    run: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    *kinds: Sequence[str],
+) -> list[Array]:
+    if devices.size == 1 or devices.mesh is None:
+        return run(*operands)
+    return kernels.over_the_mesh(run, operands, kinds, devices.mesh, devices.first_spec)
+
+
+def _result_of(attention: Attention, inputs: Sequence[Array], count: int) -> Callable[..., Array]:
+    """As a function of the first `count` inputs."""
+    rest = inputs[count:]
+    return lambda *varied: unfused.forward(attention, *_split(attention, (*varied, *rest)))[0]
+
+
+def _unfused_jvp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
+    count = 3 + of_bias
+    inputs, tangents = operands[: -count - 2], operands[-count:]
+    return [jax.jvp(_result_of(attention, inputs, count), inputs[:count], tangents)[1]]
+
+
+def _unfused_vjp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
+    count, inputs = 3 + of_bias, operands[:-3]
+    return list(jax.vjp(_result_of(attention, inputs, count), *inputs[:count])[1](operands[-1]))
+
+
+def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
+    query, spec = inputs[0], list(inputs[0].sharding.spec)
+    rows = *range(query.ndim - 4), -3, -2, -4
+    sharding = query.sharding.update(spec=jax.P(*(spec[n] for n in rows)))
+    return [
+        query.update(shape=(*query.shape[:-1], inputs[_VALUE].shape[-1])),
+        query.update(shape=tuple(query.shape[n] for n in rows), sharding=sharding, dtype=FLOAT32),
+    ]
+
+
+def _moving(primals: Sequence[Array], tangents: Sequence[Tangent]) -> list[int]:
+    present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+    return [n for n in present if jax.typeof(primals[n]).to_tangent_aval().dtype != jax.float0]
+
+
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
+) -> tuple[list[Array], list[Tangent]]:
+    result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
+    of_bias = 3 in _moving(primals, tangents)
+    varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
+    operands = *primals, result, logsumexp, *varied
+    is_first = scaler.value is Scaler.NONE
+    attention = dataclasses.replace(attention, has_loss_scale=None if is_first else False)
+    (tangent,) = _jvp_p.bind(*operands, attention=attention, of_bias=of_bias)
+    # The other two primitives read the logsumexp only where nothing differentiates them.
+    return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
+
+
+def _jvp_through(
+    form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
+) -> tuple[list[Array], list[Array]]:
+    moving = _moving(primals, tangents)
+    fn = of_chosen(functools.partial(form, **params), primals, moving)
+    return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
+
+
+def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array]:
+    """Zeros for the operands to be transposed, which must be among those that are `linear`."""
+    if any(ad.is_undefined_primal(x) for n, x in enumerate(operands) if n not in linear):
+        raise NotImplementedError(
+            "Attention cannot be transposed in its queries, keys or bias: it is not linear in "
+            "them. Use jax.vjp."
+        )
+    known = (ad.Zero(x.aval) if isinstance(x, ad.UndefinedPrimal) else x for x in operands)
+    return list(map(ad.instantiate_zeros, known))
+
+
+def _forward_transpose(
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, saves: bool
+) -> Gradients:
+    """The values' gradient does not depend on the values, so the kernels give it at zero."""
+    inputs = _with_zeros(operands, [_VALUE])
+    saved = attention_p.bind(*inputs, attention=attention, saves=True)
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    gradients = _vjp_p.bind(*inputs, *saved, cotangent, attention=attention, of_bias=False)
+    return [gradients[n] if n == _VALUE else None for n in range(len(operands))]
+
+
+def _transposed_in_values(
+    unfused_form: Unfused, cotangents: Sequence[Tangent], operands: Sequence[Linear], count: int
+) -> Gradients:
+    """For a derivative with `count` inputs. The unfused form does not read the two after them."""
+    tangent = count + 2 + _VALUE
+    known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
+    wanted = [n for n, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    _, pullback = jax.vjp(of_chosen(unfused_form, known, wanted), *(known[n] for n in wanted))
+    gradients = dict(zip(wanted, pullback([*map(ad.instantiate_zeros, cotangents)]), strict=True))
+    return [None if n in (count, count + 1) else gradients.get(n) for n in range(len(operands))]
+
+
+def _jvp_transpose(
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, of_bias: bool
+) -> Gradients:
+    fixed, tangents = operands[: -3 - of_bias], operands[-3 - of_bias :]
+    if any(map(ad.is_undefined_primal, fixed)):
+        form = functools.partial(_unfused_jvp, attention=attention, of_bias=of_bias)
+        return _transposed_in_values(form, cotangents, operands, len(fixed) - 2)
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    has_loss_scale = attention.has_loss_scale is None and scaler.value is Scaler.LOSS
+    attention = dataclasses.replace(attention, has_loss_scale=has_loss_scale)
+    gradients = _vjp_p.bind(*fixed, cotangent, attention=attention, of_bias=of_bias)
+    wanted = zip(gradients, tangents, strict=True)
+    return [*[None] * len(fixed), *(g if ad.is_undefined_primal(t) else None for g, t in wanted)]
+
+
+def _vjp_transpose(cotangents: Sequence[Tangent], *operands: Linear, **params: Any) -> Gradients:
+    if any(map(ad.is_undefined_primal, operands[:-1])):
+        form = functools.partial(_unfused_vjp, **params)
+        return _transposed_in_values(form, cotangents, operands, len(operands) - 3)
+    (tangent,) = _jvp_p.bind(*operands[:-1], *map(ad.instantiate_zeros, cotangents), **params)
+    return [*[None] * (len(operands) - 1), tangent]
+
+
+def _batch(
+    primitive: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
+) -> tuple[list[Array], list[int]]:
+    """The mapped axis becomes the first of the batch."""
+    # A trained bias needs a gradient for each example. The rest of a mask can be shared.
+    shared = range(3 + params.get("of_bias", 0), 3 + len(params["attention"].given))
+    args = [
+        x[None] if n in shared and dim is None else jax_internals.batched_in_front(axis, x, dim)
+        for n, (x, dim) in enumerate(zip(args, dims, strict=True))
+    ]
+    mapped = functools.partial(primitive.bind, **params)
+    is_scaled = args[0].dtype is STORED_FLOAT16 and not params["attention"].has_loss_scale
+    if primitive is _vjp_p and is_scaled:
+        results = scaling.in_each_lane(mapped, args, len(args) - 1, 0)
+    else:
+        results = mapped(*args)
+    return results, [0] * len(results)
+
+
+def _of_tangents(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+    return [aval.to_tangent_aval() for aval in avals]
+
+
+def _defined(name: str, abstract_eval: Callable[..., list[ShapedArray]]) -> Primitive:
+    primitive = define.with_several_results(name, abstract_eval)
+    define.batch_with(primitive, functools.partial(_batch, primitive))
+    return primitive
+
+
+attention_p = _defined("attention", _forward_types)
+_jvp_p = _defined("attention_jvp", lambda *avals, **_: _of_tangents(_forward_types(*avals)[:1]))
+_vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: _of_tangents(avals[: 3 + of_bias]))
+for _platform in ("cuda", "tpu", None):
+    jax_rules.lower_partitioned(attention_p, functools.partial(_forward, _platform), _platform)
+    jax_rules.lower_partitioned(_vjp_p, functools.partial(_backward, _platform), _platform)
+mlir.register_lowering(_jvp_p, mlir.lower_fun(_unfused_jvp))
+ad.primitive_jvps[attention_p] = _forward_jvp
+ad.primitive_jvps[_jvp_p] = functools.partial(_jvp_through, _unfused_jvp)
+ad.primitive_jvps[_vjp_p] = functools.partial(_jvp_through, _unfused_vjp)
+ad.primitive_transposes[attention_p] = _forward_transpose
+ad.primitive_transposes[_jvp_p] = _jvp_transpose
+ad.primitive_transposes[_vjp_p] = _vjp_transpose

@@ -1,0 +1,353 @@
+"""Running attention as one kernel, under `attention=fused`, so that its scores are never stored.
+
+    s = dot_general q k
+    s = select_n causal lowest (mul s 0.125)        q16 = convert q; k16 = ...; v16 = ...
+    p = softmax s                              ->   o16 = attention[causal, 0.125] q16 k16 v16
+    o = dot_general p v                             o   = convert o16
+
+Of the model's masks and biases, the kernel's own modes take what they can: a causal or sliding
+window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
+
+Computing the arrays that a kernel takes in place of the model's masks and biases.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.attention import kernels, matching
+from mpjax._src.attention.masking import MASKED, Masking, Parts, losing, plan_masking
+from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand, Stage
+from mpjax._src.attention.operands import (
+    Attention,
+    KernelMask,
+    Scores,
+    Window,
+    for_each_query,
+    lowest_bias,
+)
+from mpjax._src.attention.primitives import fused_attention
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import axes, equations
+from mpjax._src.ir.axes import Axis, Layout
+from mpjax._src.ir.constants import Constants
+from mpjax._src.ir.define import to
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.primitives import scale_p
+from mpjax._src.rewrite.editor import Editor, Note
+from mpjax._src.util import devices
+from mpjax._src.util.dtypes import FLOAT32, HALF
+
+_MOST_TURNS = 32  # over which a second derivative may sum an operand's cotangent in half
+
+
+class _Layouts(NamedTuple):
+    """Those that the primitive takes."""
+
+    query: Layout
+    key: Layout
+    value: Layout
+    result: Layout
+    scores: Layout
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for found in reversed(list(matching.find_candidates(graph))):
+        try:
+            masks = Constants(graph, found.softmax.body)
+            attention = matching.match(graph, found, masks)
+            _fuse(graph, edit, found, attention, plan_masking(attention, masks))
+        except Declined as reason:
+            edit.note(found.scores, str(reason))
+
+
+def _fuse(
+    graph: Graph, edit: Editor, found: Candidate, attention: MatchedAttention, masks: Masking
+) -> None:
+    shared = _shared(attention)
+    # Only heads may turn out to be repeats. The first of several shared axes is the examples.
+    kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
+    key, value = (matching.unrepeated(graph, x, kept) for x in (attention.key, attention.value))
+    attention.key, attention.value = key, value
+    layouts, (out,) = _layouts(attention, masks), found.last.outvars
+    # A factor for each row joins the query before that is rounded.
+    halves = [key, value] if masks.factors else [attention.query, key, value]
+    others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
+    half = graph.storage(found.scores, attention.half)
+    is_shared = any(graph.role(x.atom).is_shared for x in halves)
+    if is_shared and half in HALF and graph.place.turns > _MOST_TURNS:
+        raise Declined("the many turns of a loop share its queries, keys or values")
+    avals = [equations.retyped(x.atom, half).aval for x in halves]
+    avals += [x.atom.aval for x in others]
+    if jax_internals.is_partly_manual(avals[0]):
+        raise Declined("it is under a shard_map that leaves some axes to the compiler")
+
+    details: list[str] = []
+
+    def attend(*arrays: Array) -> list[Array]:
+        given = {id(operand): x for operand, x in zip((*halves, *others), arrays, strict=True)}
+        result, details[:] = _attend(attention, masks, layouts, given, equations.shape(out))
+        return [to(result, equations.dtype(out))]
+
+    try:
+        traced = edit.trace(attend, avals, found.last)
+    except jax_internals.ShardingTypeError:
+        traced = None
+    if traced is None or traced.out_avals[0].str_short() != equations.aval(out).str_short():
+        raise Declined("its explicit shardings do not survive the kernel's layout")
+    absorbs, ignores = _accounted(found, attention)
+    new = edit.replace(
+        found.last, absorbs=absorbs, ignores=ignores, noted=found.scores, details=tuple(details)
+    )
+    new.add(*found.softmax.body)
+    factors = (*attention.prescales, 1.0)[-len(halves) :]
+    inputs = [
+        new.copy(x if n == 1 else new.emit(scale_p, [x], new.like(x), factor=n), half)
+        for (x, *_), n in zip(halves, factors, strict=True)
+    ]
+    first = len(new.eqns)
+    new.splice(traced, [*inputs, *(x.atom for x in others)], [out])
+    for var in equations.producers(new.eqns[first:]):
+        if equations.dtype(var) == attention.half:  # or `sums` would take it for a weight
+            graph.share_facts(var, out)
+
+
+def _accounted(found: Candidate, attention: MatchedAttention) -> tuple[list[JaxprEqn], list[Atom]]:
+    """The equations that the kernel stands for, and the values that it may do without."""
+    masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
+    operands = attention.query, attention.key, attention.value, *masks
+    eqns = [
+        found.scores,
+        *found.softmax.steps,
+        *(step.eqn for step in found.links),
+        *(found.division.of_total if found.division else ()),
+    ]
+    eqns += [eqn for operand in operands for eqn in operand.steps]
+    fills = [stage.fill for stage in attention.stages if stage.fill is not None]
+    inner = set(found.softmax.body)
+    return [eqn for eqn in eqns if eqn not in inner], [
+        *found.softmax.shifts,
+        *fills,
+        *(x.atom for x in masks),
+    ]
+
+
+def _shared(attention: MatchedAttention) -> list[Axis]:
+    """The axes of the scores along which the keys or values differ too: examples and heads."""
+    held = axes.flatten((*attention.key.layout, *attention.value.layout))
+    own = axes.flatten([attention.keys, attention.features, attention.value_features])
+    order = dict.fromkeys((*axes.flatten(attention.query.layout), *held))
+    return [axis for axis in order if axis in held and axis not in own]
+
+
+def _layouts(attention: MatchedAttention, masks: Masking) -> _Layouts:
+    shared, own = _shared(attention), axes.flatten([attention.features, attention.value_features])
+    free = [axis for axis in axes.flatten(attention.result) if axis not in (*shared, *own)]
+    queries = axes.flatten([masks.queries]) or sorted(free, key=lambda axis: axis.size)[-1:]
+    group = tuple(axis for axis in free if axis not in queries)
+    # A lone shared axis is the heads, unless it leads a query that has no other axis for heads.
+    leads = len(shared) == 1 and axes.flatten(attention.query.layout)[:1] == shared
+    is_batch = leads and (bool(group) or len(attention.query.layout) < 4)
+    heads = () if is_batch else tuple(shared[-1:])
+    batch = tuple((axis,) for axis in shared if axis not in heads)
+    keys, features, value_features = map(
+        tuple, (attention.keys, attention.features, attention.value_features)
+    )
+    return _Layouts(
+        (*batch, tuple(queries), heads, group, features),
+        (*batch, keys, heads, features),
+        (*batch, keys, heads, value_features),
+        (*batch, tuple(queries), heads, group, value_features),
+        (*batch, heads, group, tuple(queries), keys),
+    )
+
+
+def _attend(
+    attention: MatchedAttention,
+    masks: Masking,
+    layouts: _Layouts,
+    given: dict[int, Array],
+    shape: Sequence[int],
+) -> tuple[Array, list[str]]:
+    """The result; and in words the form of its mask, and on a CPU the devices that would fuse."""
+
+    def array(operand: Operand, layout: Layout) -> Array:
+        return axes.rearranged(jnp.asarray(given[id(operand)]), operand.layout, layout)
+
+    def beside_scores(operand: Operand) -> Array:
+        x = jnp.asarray(given[id(operand)])
+        narrow = axes.narrowed(x, operand.layout, masks.varying[id(operand)])
+        return axes.rearranged(*narrow, layouts.scores, repeat=False)
+
+    query, key, value = (
+        array(getattr(attention, name), getattr(layouts, name))
+        for name in ("query", "key", "value")
+    )
+    for operand, divides in masks.factors:
+        factor = to(for_each_query(beside_scores(operand)), FLOAT32)
+        query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
+    query = to(query, key.dtype)
+    rows = _kernel_mask(attention, masks, beside_scores, query.ndim, key.shape[-3])
+    if (bias := rows.mask.dense) is not None and rows.mask.has_bias:
+        rows = rows._replace(mask=rows.mask._replace(dense=to(bias, key.dtype)))
+    scale = attention.scale * masks.scale / math.prod(attention.prescales)
+    device = devices.device_for(jax.typeof(query))
+    kernel = Attention(scale, masks.window, rows.when_empty, device)
+    if rows.replaced is not None:
+        query = _replaced(for_each_query(rows.replaced), 0, query)
+    if rows.hidden is not None:
+        key = _replaced(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
+    inputs = kernel, query, key, value, rows.mask
+    halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs[1:])
+    if reason := kernels.obstacle(device, kernel, *halves):
+        raise Declined(reason)
+    result = fused_attention(*inputs)
+    for is_empty, number in rows.overrides:
+        result = _replaced(for_each_query(is_empty), number, result)
+    elsewhere = kernels.obstacles_elsewhere(kernel, *halves) if device.platform == "cpu" else {}
+    details = [_form(kernel, rows.mask), *(name for name, why in elsewhere.items() if not why)]
+    return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
+
+
+def _replaced(where: Array, number: float, value: Array) -> Array:
+    return to(jnp.where(where, number, to(value, tangent_dtype(value.dtype))), value.dtype)
+
+
+def _form(kernel: Attention, mask: KernelMask) -> str:
+    window, dense = kernel.window, mask.dense
+    is_padding = dense is not None and not mask.has_bias and math.prod(dense.shape[-4:-1]) == 1
+    has_parts = {
+        "causal": window.is_causal,
+        "window": window.behind is not None or bool(window.ahead),
+        "segments": mask.query_ids is not None,
+        "key padding": is_padding,
+        "mask": dense is not None and not (is_padding or mask.has_bias),
+        "bias": mask.has_bias,
+    }
+    return " + ".join(name for name, has in has_parts.items() if has) or "unmasked"
+
+
+BesideScores: TypeAlias = Callable[[Operand], Array]
+
+_ADDING = frozenset({"add", "sub"})
+
+
+class Rows(NamedTuple):
+    mask: KernelMask
+    when_empty: Scores = Scores.REPLACED
+    replaced: Array | None = None  # true for a row whose weights all lie on replaced scores
+    hidden: Array | None = None  # true for a key whose scores are all replaced
+    overrides: Sequence[tuple[Array, float]] = ()  # rows without weights, and what the model gives
+
+
+def _kernel_mask(
+    attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
+) -> Rows:
+    if masking.parts:
+        return _mask_from_parts(masking.parts, masking.window, array, rank, keys)
+    return _mask_from_stages(attention, masking, array, rank, keys)
+
+
+def _all(masks: Sequence[Array]) -> Array:
+    return functools.reduce(operator.and_, masks)
+
+
+def _mask_from_parts(
+    parts: Parts, window: Window, array: BesideScores, rank: int, keys: int
+) -> Rows:
+    def holds(x: Array, values: Sequence[float]) -> Array:
+        matches = (x == jnp.asarray(value).astype(x.dtype) for value in values)
+        return functools.reduce(operator.or_, matches, jnp.zeros_like(x, bool))
+
+    tests = [holds(array(operand), values) for operand, values in parts.tests]
+    ids = [array(operand).astype(jnp.int32) for operand in parts.segments or ()]
+    if not tests and not ids:
+        return Rows(KernelMask())
+    of_rows = [test for test in tests if test.shape[-1] == 1]
+    of_keys = [test for test in tests if test.shape[-1] != 1]
+    by_head = any(math.prod(x.shape[-4:-2]) > 1 for x in ids + of_keys)
+    if ids and (by_head or any(x.shape[-2] > 1 for x in of_keys)):  # then ids save nothing
+        ids, of_keys = [], [*of_keys, ids[0] == ids[1]]
+    mask = KernelMask(_all(of_keys) if of_keys else None, *ids)
+    kept = mask.kept()
+    if kept and window.is_limited:
+        kept.append(window.kept(rank, keys))
+    empty = ~_all([*of_rows, *([_all(kept).any(-1, keepdims=True)] if kept else [])])
+    overrides = [] if parts.empty_gives is None else [(empty, parts.empty_gives)]
+    return Rows(mask._replace(empty=empty), parts.when_empty, overrides=overrides)
+
+
+def _mask_from_stages(
+    attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
+) -> Rows:
+    """Does to scores of zero what the model does to its own.
+
+    Each row is then shifted so that its largest entry is zero. That changes no weight, keeps the
+    digits that matter when a bias is rounded, and leaves no row without a key. The shift is
+    differentiated: it takes out of a row's gradient the sum that a kernel's rounding leaves there,
+    which a bias with a large offset would multiply.
+    """
+    shape, digits = (*[1] * (rank - 1), keys), jnp.finfo(FLOAT32).nmant
+    offsets, passes = jnp.zeros(shape, FLOAT32), jnp.ones(shape, bool)
+    for stage in masking.stages:
+        operand = array(stage.operand) if stage.operand else jnp.ones((), stage.dtype)
+        offsets = to(offsets, stage.dtype)
+        if stage.name == "keep":
+            kept = operand if stage.keeps_where else ~operand
+            offsets, passes = jnp.where(kept, offsets, stage.number), passes & kept
+        elif stage.name == "scale":
+            offsets *= stage.number
+        elif stage.name != "cast":
+            offsets = offsets + operand if stage.name == "add" else offsets - operand
+        digits = min(digits, jnp.finfo(stage.dtype).nmant)
+    offsets = to(offsets, FLOAT32)
+    top = offsets.max(-1, keepdims=True)
+    has_scores, is_void = (passes & (offsets == top)).any(-1, keepdims=True), top == -jnp.inf
+    shifted = jnp.where(is_void, 0, offsets - jnp.where(is_void, 0, top))
+    names = [stage.name for stage in masking.stages]
+    mask, replaced, hidden = KernelMask(shifted == 0), None, None
+    if masking.has_bias:
+        mask = KernelMask(jnp.maximum(shifted, lowest_bias(attention.half)))
+    if _ADDING.intersection(names):
+        mask = mask._replace(lost=has_scores & (abs(top) >= losing(digits)) & ~is_void)
+    if "keep" in names:
+        replaced = ~has_scores
+        is_even = replaced & (shifted == 0).all(-1, keepdims=True)
+        mask = mask._replace(empty=is_void | is_even)
+        if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
+            # That bias has a gradient in such a row too, so the kernel must run it, on all keys.
+            mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
+    if masking.window.is_limited:
+        strays = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
+        strays = strays if mask.lost is None else strays | mask.lost
+        mask = mask._replace(strays=strays if mask.empty is None else strays & ~mask.empty)
+    overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
+    if attention.where:
+        overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
+    return Rows(mask, Scores.REPLACED, replaced, hidden, overrides)
+
+
+def _stays_finite(stage: Stage) -> bool:
+    return stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))
+
+
+_UNFUSED = "The call runs as it does without attention=fused."
+
+
+def attention_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
+    attentions = [note.reason for note in notes if note.name == "attention"]
+    policies = {note.region.policy for note in notes if note.name == "matmuls"}
+    if attentions and None not in attentions:
+        reasons = " or ".join(map(str, dict.fromkeys(attentions)))
+        yield f"mpjax found attention and could fuse none of it, because {reasons}. {_UNFUSED}"
+    elif not (attentions or is_part) and any(policy.fused_attention for policy in policies):
+        yield f"mpjax found no attention to fuse: no softmax stands between two matmuls. {_UNFUSED}"

@@ -1,0 +1,163 @@
+"""Splash attention, the kernel for TPUs."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Var
+
+from mpjax._src.attention import operands
+from mpjax._src.attention.operands import Attention, KernelMask, Window
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.ir.define import to
+from mpjax._src.util.devices import Device
+from mpjax._src.util.dtypes import FLOAT32
+
+_LANES, _MOST_KEY_BLOCKS = 128, 8
+
+
+def obstacle(
+    device: Device, attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
+) -> str | None:
+    queries, keys = query.shape[-4], key.shape[-3]
+    if queries % _LANES or keys % _LANES:
+        return f"splash attention takes lengths that are multiples of 128, not {queries} and {keys}"
+    if mask.has_bias:
+        return "splash attention takes no bias"
+    if query.dtype != jnp.bfloat16:
+        return "splash attention takes only bfloat16"
+    if max(query.shape[-1], value.shape[-1]) > 256:
+        return "splash attention takes head sizes up to 256"
+    return None
+
+
+def forward(
+    attention: Attention,
+    saves: bool,
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: KernelMask,
+    *,
+    interpret: bool = False,
+) -> list[Array]:
+    run = functools.partial(_attend, attention, mask, query.shape, interpret)
+    arrays = [_heads_first(x, query.ndim - 4) for x in (query, key, value)]
+    rows = *query.shape[:-4], *query.shape[-3:-1], query.shape[-4]
+    if saves:
+        result, pullback = jax.vjp(run, *arrays)
+        (logsumexp,) = filter(_is_logsumexp, jax.tree.leaves(pullback))
+    else:
+        result, logsumexp = run(*arrays), jnp.zeros(rows, FLOAT32)
+    return [result.swapaxes(1, 2).reshape(*query.shape[:-1], -1), logsumexp.reshape(rows)]
+
+
+def backward(
+    attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array, interpret: bool = False
+) -> list[Array]:
+    query, key, value, result, logsumexp, cotangent = arrays
+    run = functools.partial(_attend, attention, mask, query.shape, interpret)
+    *inputs, result, cotangent = (
+        _heads_first(x, query.ndim - 4) for x in (query, key, value, result, cotangent)
+    )
+    pairs = zip(_pullback(run, inputs, result, logsumexp)(cotangent), arrays, strict=False)
+    return [gradient.swapaxes(1, 2).reshape(x.shape) for gradient, x in pairs]
+
+
+def _heads_first(x: Array, batch_rank: int) -> Array:
+    return operands.flattened(x, batch_rank).swapaxes(1, 2)
+
+
+def _attend(
+    attention: Attention, mask: KernelMask, shape: Sequence[int], interpret: bool, *arrays: Array
+) -> Array:
+    """`shape` is the query's, in the layout that the mask follows."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
+
+    (query, key, value), window = arrays, attention.window
+    (examples, heads, queries, _), keys = query.shape, key.shape[2]
+    rows, columns = (math.gcd(length, 4 * _LANES) for length in (queries, keys))
+    # One kernel for all three gradients keeps a copy of the query's for each block of keys.
+    is_one = keys <= _MOST_KEY_BLOCKS * columns
+    of_query = {} if is_one else {"block_q_dq": rows, "block_kv_dq": columns}
+    sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **of_query}
+    blocks = splash.BlockSizes(rows, columns, **sizes, use_fused_bwd_kernel=is_one)
+
+    def make(pattern: Array | splash.MultiHeadMask) -> Callable[..., Array]:
+        made = splash.make_splash_mha_single_device(
+            pattern, block_sizes=blocks, interpret=interpret
+        )
+        # It has traced this flag, and would branch on it to name a profiler's scope.
+        made.fwd_mask_info = made.fwd_mask_info._replace(is_dynamic_mask=None)
+        return made
+
+    query = to(to(query, FLOAT32) * attention.scale, query.dtype)
+    if mask.dense is not None and math.prod(mask.dense.shape[-4:-1]) > 1:
+        near = [window.kept(len(shape), keys)] if window.is_limited else []
+        kept = operands.flattened_mask(functools.reduce(operator.and_, mask.kept() + near), shape)
+        kept = jnp.broadcast_to(kept, (*kept.shape[:2], queries, keys))
+        if len(kept) == 1:
+            return jax.vmap(make(kept[0]))(query, key, value)
+        return jax.vmap(lambda kept, *arrays: make(kept)(*arrays))(kept, query, key, value)
+    pattern: splash.Mask = splash.LocalMask((queries, keys), (window.behind, window.ahead), 0)
+    if window in (Window(), Window(ahead=0)):
+        pattern = (splash.CausalMask if window.is_causal else splash.FullMask)((queries, keys))
+    segments = None
+    if ids := _segment_ids(mask, shape):
+        pairs = zip(ids, (queries, keys), strict=True)
+        segments = splash.SegmentIds(*(jnp.broadcast_to(x, (examples, n)) for x, n in pairs))
+    return jax.vmap(make(splash.MultiHeadMask([pattern] * heads)))(query, key, value, segments)
+
+
+def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
+    """Those of the queries and of the keys. A key that is padding gets one that no query has."""
+
+    def flat(x: Array) -> Array:
+        x = operands.flattened_mask(x, shape)
+        return x.reshape(len(x), -1)
+
+    ids = [flat(x) for x in (mask.query_ids, mask.key_ids) if x is not None]
+    if mask.dense is None:
+        return ids
+    of_queries, of_keys = ids or [jnp.zeros((1, 1), jnp.int32)] * 2
+    return [of_queries, jnp.where(flat(mask.dense), of_keys, _unused_id(of_queries))]
+
+
+def _unused_id(ids: Array) -> Array:
+    """For each example. Of n + 1 numbers, n ids leave one free."""
+    numbers = jnp.arange(ids.shape[-1] + 1)
+    return (numbers[:, None] == ids[:, None]).any(-1).argmin(-1, keepdims=True)
+
+
+def _is_logsumexp(residual: Array) -> bool:
+    return jnp.ndim(residual) == 3 and residual.dtype == FLOAT32
+
+
+def _pullback(
+    run: Callable[..., Array], arrays: list[Array], result: Array, logsumexp: Array
+) -> Callable[[Array], Sequence[Array]]:
+    """The kernel's own, with these two among its residuals. Its forward pass is then unread."""
+    trace = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)
+    traced, (_, abstract) = trace(*arrays)
+    output, *residuals = (_origin(traced, var) for var in jax_internals.body_of(traced).outvars)
+    values = jax_internals.evaluate(traced, *arrays)[1:]
+    saved = [
+        result if origin is output else logsumexp.reshape(x.shape) if _is_logsumexp(x) else x
+        for origin, x in zip(residuals, values, strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(abstract), saved)
+
+
+def _origin(jaxpr: AnyJaxpr, var: Atom) -> Atom:
+    """The variable that it is, inside any jitted functions that return it."""
+    for eqn in jax_internals.body_of(jaxpr).eqns:
+        if eqn.primitive.name == "jit" and isinstance(var, Var) and var in eqn.outvars:
+            inner = eqn.params["jaxpr"]
+            return _origin(inner, jax_internals.body_of(inner).outvars[eqn.outvars.index(var)])
+    return var

@@ -1,0 +1,151 @@
+"""Finding the running statistics among a loss function's results, and their values before it ran.
+
+They may have passed through `jit`, `vmap`, a loop or a mean over devices on the way. So the
+equations that lead to them are staged again, with each update giving its old value.
+
+What the BatchNorms of all frameworks share under a policy.
+"""
+
+import enum
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import partial_eval
+from jax.typing import DTypeLike
+
+from mpjax._src.call import widening
+from mpjax._src.call.arguments import call_in_region
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr
+from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.primitives import with_tangent_p
+from mpjax._src.ir.regions import Origin
+from mpjax._src.policy import FLOAT32_POLICY
+from mpjax._src.util.context import TraceContext
+from mpjax._src.util.dtypes import HALF, PyTree, is_array, is_float, widen
+from mpjax._src.util.trees import Args, Function, Kwargs
+
+_SCOPE = "mpjax.statistic"
+_OUR_LAYERS = "attention", "half_matmul", "in_chunks", "quantized_matmul"
+
+frozen = TraceContext(False)
+_has_met_one = False  # in this process. Outside `jit`, nothing shows what a cached call has done
+
+
+class _Ancestry(enum.Flag):
+    NONE = 0
+    STATISTIC = enum.auto()
+    LAYER = enum.auto()  # a matmul, a kernel or an effect, which must not run again
+
+
+def mark_statistic(new: PyTree, old: PyTree) -> PyTree:
+    """Marks the new value of an array of statistics. While they are `frozen`, it gives the old."""
+    global _has_met_one
+    if not (is_array(new) and is_array(old) and new.shape == old.shape):
+        return new
+    _has_met_one = True
+    with jax.named_scope(_SCOPE):
+        return lax.select(not frozen.value, jnp.asarray(new), jnp.asarray(old, new.dtype))
+
+
+def old_statistics(values: Sequence[object], start: int) -> list[Array | None] | None:
+    """The old value of each that is a statistic, from the equations staged since that index.
+
+    Returns `None` if they do not show it, as outside `jit`. The function must then run `frozen`.
+    """
+    olds: list[Array | None] = [None] * len(values)
+    if (staged := jax_internals.staged_equations()) is None:
+        return None if _has_met_one else olds
+    if not _holds_an_update(eqns := staged[start:]):
+        return olds
+    if (atoms := jax_internals.staged_atoms(values)) is None:
+        return None
+    made = equations.producers(eqns)
+    outputs = {n: x for n, x in atoms.items() if isinstance(x, Var) and x in made}
+    inputs = equations.inputs_of(eqns)
+    whole = equations.jaxpr_of(inputs, [*outputs.values()], eqns, jax_internals.staging().frame)
+    jaxpr = jax_internals.body_of(_without_updates(whole))
+    sources = calls.propagate(jaxpr, [_Ancestry.NONE] * len(inputs), _Ancestry.NONE, _ancestry_of)
+    wanted = [source is _Ancestry.STATISTIC for source in sources]
+    found = jax_internals.stage(partial_eval.dce_jaxpr(jaxpr, wanted)[0])
+    for n, old in zip(itertools.compress(outputs, wanted), found, strict=True):
+        olds[n] = jax_internals.mapped_like(values[n], old)
+    return olds
+
+
+def _is_an_update(eqn: JaxprEqn) -> bool:
+    return _SCOPE in jax_internals.scope_names(eqn)
+
+
+def _holds_an_update(eqns: Iterable[JaxprEqn]) -> bool:
+    return any(_is_an_update(eqn) or _holds_an_update(calls.held_by(eqn)) for eqn in eqns)
+
+
+def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
+    source = functools.reduce(operator.or_, operands, _Ancestry.NONE)
+    is_layer = kinds.is_a(eqn, Kind.MATMUL | Kind.KERNEL | Kind.OPAQUE)
+    if is_layer or eqn.primitive.name in _OUR_LAYERS or jax_internals.has_side_effects(eqn):
+        source |= _Ancestry.LAYER
+    return [source | _Ancestry.STATISTIC if _is_an_update(eqn) else source] * len(eqn.outvars)
+
+
+def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """It declares no effect either, so that dead code elimination drops the callbacks too."""
+    body, eqns = jax_internals.body_of(jaxpr), []
+    for eqn in body.eqns:
+        if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
+            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
+        elif eqn.primitive is with_tangent_p:  # whose second operand may come from a layer
+            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[:1], *eqn.outvars)
+        eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
+        eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
+    effects = jax_internals.without_side_effects(body.effects)
+    return jax_internals.with_body(jaxpr, body.replace(eqns=eqns, effects=effects))
+
+
+def without_half(dtype: DTypeLike | None) -> DTypeLike | None:
+    return jnp.float32 if dtype is not None and jnp.dtype(dtype) in HALF else dtype
+
+
+def result_dtype(
+    layer_dtype: DTypeLike | None, inputs: PyTree, own_dtypes: Sequence[DTypeLike]
+) -> DTypeLike | None:
+    """Under `params=keep`, the rest of the model must get what it gets without a policy."""
+    if layer_dtype is not None or widening.is_on():
+        return layer_dtype
+    first = next(filter(is_float, jax.tree.leaves(inputs)), None)
+    return None if first is None else functools.reduce(jnp.promote_types, own_dtypes, first.dtype)
+
+
+def call_in_float32(
+    method: Function,
+    args: Args,
+    kwargs: Kwargs,
+    dtype: DTypeLike | None,
+    is_held: Callable[[object], bool] = lambda _: False,
+) -> object:
+    return call_in_region(method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_held)
+
+
+def last_finite(new: PyTree, old: PyTree) -> PyTree:
+    if not is_float(new) or jnp.shape(new) != jnp.shape(old):
+        return new
+    new = widen(new)
+    return jnp.where(jnp.isfinite(new), new, widen(old))
+
+
+def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
+    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old.
+
+    Each array is first replaced by `guard(new, old)`. A tree of another structure is left alone.
+    """
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
+        return new
+    return jax.tree.map(mark_statistic, jax.tree.map(guard, new, old), old)

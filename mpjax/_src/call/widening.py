@@ -1,0 +1,367 @@
+"""Which half parameters, inputs and state a model sees as fp32.
+
+A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
+cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
+is tried again with the state widened, and then with the inputs as they are stored. What the error
+says plays no part: only which half arrays the model met. If all fail, a last trace with the
+parameters as stored too tells whether `params=keep` is worth suggesting.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import functools
+import itertools
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import jmp
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.frameworks import interface
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.util.context import TraceContext, setting
+from mpjax._src.util.dtypes import HALF, DType, PyTree, cast, is_float, is_half, widen
+from mpjax._src.util.objects import Contents, contents, reachable
+from mpjax._src.util.trees import is_tree_node, map_leaves, with_leaves
+
+T = TypeVar("T")
+_CANNOT_REPEAT = (
+    "In case this error is about dtypes, mpjax would trace the call again with its half arrays in "
+    "other dtypes, but it cannot rewind the {}."
+)
+_KEEP = (
+    "If this code runs without a policy, it may need its half-precision parameters or inputs, "
+    "which this policy gives it in float32. To leave them as they are, use the policy "
+    "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
+)
+_WIDER_PART = (
+    "If this code runs without a policy, the cause may be a part that has another policy or is "
+    "under full_precision: its results are float32, where the model expects half ones. Give the "
+    "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
+)
+_LEFT_IN_HALF = (
+    "mpjax runs this call with its half inputs as they are, because it raised {} with them in "
+    "float32. So arithmetic on them may be half, as it is without a policy. If that is meant, say "
+    "so with 'params=keep'."
+)
+_HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it around mpjax.grad."
+# No other dtype would cure these.
+_HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
+
+
+class _WideState(enum.Enum):
+    """Which half state is widened."""
+
+    NONE = enum.auto()
+    ALL = enum.auto()
+    # Not under `params=keep`, nor in a module with a half `dtype`, which will cast its own keys.
+    WHERE_KEYS_ARE_FLOAT32 = enum.auto()
+
+
+class _Inputs(enum.IntEnum):
+    """Which policies leave their half inputs as they are. Each includes those before it."""
+
+    NONE = enum.auto()
+    OUTERMOST = enum.auto()
+    INNER_HALF = enum.auto()
+    INNER_FLOAT32 = enum.auto()
+
+
+class _Attempt(NamedTuple):
+    inputs: _Inputs
+    state: _WideState
+    is_probe: bool = False  # it widens no parameter, and is never run
+
+
+@dataclasses.dataclass
+class _Met:
+    """What the attempts at one call have come across."""
+
+    state: bool = False
+    inputs: set[_Inputs] = dataclasses.field(default_factory=set)
+    keep: bool = False
+    # What the latest attempt has widened.
+    widened: bool = False
+    widened_for_float32: bool = False
+
+    def makes_new(self, attempt: _Attempt) -> bool:
+        has_inputs = attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
+        return has_inputs and (attempt.state is _WideState.NONE or self.state)
+
+    def advice(self) -> list[str]:
+        if self.keep:
+            return [_WIDER_PART] if self.widened or self.widened_for_float32 else []
+        return [_KEEP] if self.widened else []
+
+
+class _ProbePassed(Exception):
+    pass
+
+
+class HiddenFromKeep(TypeError):
+    """`mpjax.grad` then starts again, and narrows the parameters before the loss gets them."""
+
+
+class Widened(NamedTuple):
+    """A half parameter that `mpjax.grad` differentiates."""
+
+    value: jax.Array
+    stored: DType
+    rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
+
+
+_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
+_PROBE = _Attempt(max(_Inputs), _WideState.NONE, is_probe=True)
+_is_on = TraceContext[bool | None](None)
+_attempt = TraceContext[_Attempt | None](None)
+_met = contextvars.ContextVar[_Met]("met")
+_widened_by_grad = contextvars.ContextVar[dict[int, Widened]]("widened_by_grad")
+
+
+def is_asked_by(policy: jmp.Policy) -> bool:
+    """False for `params=keep`."""
+    return policy.param_dtype is not None
+
+
+def keeps_dtypes(policy: jmp.Policy | None) -> bool:
+    """Whether what a call writes over its state is stored in that state's dtype."""
+    return policy is None or is_asked_by(policy)
+
+
+def is_on() -> bool | None:
+    """Whether the innermost running policy widens; `None` if there is none."""
+    return _is_on.value
+
+
+def under(policy: jmp.Policy) -> AbstractContextManager[object]:
+    _met.get(_Met()).keep |= not is_asked_by(policy)
+    return _is_on(is_asked_by(policy))
+
+
+def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
+    """What gives each input as the model is to see it. Call it before the policy begins."""
+    if not is_asked_by(policy):
+        return functools.partial(of_parameter, widens=False)
+    met, attempt = _met.get(_Met()), _attempt.value or _ATTEMPTS[0]
+    inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
+    rank = _Inputs.OUTERMOST if is_on() is None else inner
+
+    def of_input(leaf: object) -> object:
+        if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
+            met.widened_for_float32 = True
+        elif is_half(leaf):
+            met.inputs.add(rank)
+            if rank <= attempt.inputs:
+                return leaf
+            met.widened = True
+        return cast(leaf, jnp.float64) if policy.compute_dtype is jnp.float64 else widen(leaf)
+
+    return of_input
+
+
+def note_parameter(was_widened: bool) -> None:
+    _met.get(_Met()).widened |= was_widened
+
+
+def of_parameter(leaf: object, widens: bool) -> PyTree:
+    """A parameter as the model is to see it."""
+    if widens and _attempt.value != _PROBE:
+        note_parameter(is_half(leaf))
+        return widen(leaf)
+    known = _widened_by_grad.get({}).get(id(leaf))
+    return leaf if known is None else cast(leaf, known.stored)
+
+
+def undo_grad(tree: PyTree) -> PyTree:
+    """For `params=keep`, before a scan slices the arrays and so hides what `mpjax.grad` widened."""
+    return map_leaves(functools.partial(of_parameter, widens=False), tree)
+
+
+def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
+    """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
+    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
+
+
+def require_visible(policy: jmp.Policy) -> None:
+    """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
+    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
+    traced = [x.value for x in widened if isinstance(x.value, jax.core.Tracer)]
+    is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
+    if not (is_visible or is_asked_by(policy)):
+        raise HiddenFromKeep(_HIDDEN)
+
+
+def with_rounded_gradients() -> dict[int, set[object]]:
+    """By their ids, those whose gradients it rounds to bf16."""
+    found = _widened_by_grad.get({}).items()
+    return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
+
+
+def of_state(leaf: object, widens: bool, owner: object) -> PyTree:
+    """An array of a module's state as the model is to see it."""
+    if not is_half(leaf):
+        return leaf
+    _met.get(_Met()).state = True
+    state = (_attempt.value or _ATTEMPTS[0]).state
+    if state is _WideState.WHERE_KEYS_ARE_FLOAT32:
+        return widen(leaf) if widens and not _has_half_dtype(owner) else leaf
+    return widen(leaf) if state is _WideState.ALL else leaf
+
+
+def read_parameters(tree: PyTree) -> PyTree:
+    """As the running policy is to see them, and marked."""
+    widens = is_on() is not False
+    return map_leaves(lambda leaf: regions.as_parameters(of_parameter(leaf, widens)), tree)
+
+
+def read_state(tree: PyTree, owner: object) -> PyTree:
+    if not any(map(is_half, jax.tree.leaves(tree))):
+        return tree
+    return map_leaves(lambda leaf: of_state(leaf, bool(is_on()), owner), tree)
+
+
+def written_state(old: PyTree, new: PyTree, owner: object) -> PyTree:
+    """`new` as it is to be stored in the place of `old`."""
+    halves = [leaf for leaf in jax.tree.leaves(old) if is_half(leaf)]
+    was_widened = halves and (is_on() or not is_half(read_state(halves[0], owner)))
+    return stored_like(old, new) if was_widened else new
+
+
+def _has_half_dtype(module: object) -> bool:
+    dtype = getattr(module, "__dict__", {}).get("dtype")
+    return str(getattr(dtype, "__name__", dtype)) in ("bfloat16", "float16")
+
+
+def stored_like(
+    old: PyTree, new: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> object:
+    """The new value of some state in the old one's dtypes. What has only moved is not cast."""
+    if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
+        return new
+    own = set(map(id, jax.tree.leaves(old, is_leaf)))
+
+    def store(before: PyTree, after: PyTree) -> object:
+        casts = is_float(before) and id(after) not in own
+        return regions.stored(after, before.dtype) if casts else after
+
+    stored = map(store, jax.tree.leaves(old, is_leaf), jax.tree.leaves(new, is_leaf))
+    return with_leaves(new, list(stored), is_leaf)
+
+
+def trying_half_state(
+    trace: Callable[[], T],
+    inputs: object = (),
+    *,
+    is_traced: Callable[[], bool] = lambda: False,
+    runs: bool = False,
+) -> T:
+    """Returns `trace()`, or raises its first error.
+
+    Args:
+      trace: must leave no mark on its inputs when it fails.
+      inputs: the user's function or module, and its arguments.
+      is_traced: whether the latest attempt got past the model's code, and so may have had effects.
+      runs: whether the model's effects happen as its code runs.
+    """
+    if regions.mode().deferred and _attempt.value is not None:
+        return trace()
+    met, errors = _Met(), list[Exception]()
+    for attempt in filter(met.makes_new, _ATTEMPTS):
+        if errors and not may_repeat(errors[0], inputs, runs=runs):
+            break
+        met.widened = met.widened_for_float32 = False
+        try:
+            with setting(_met, met), _attempt(attempt):
+                result = trace()
+        except Exception as error:
+            if is_traced() or (isinstance(error, _HOPELESS) and not errors):
+                raise
+            errors.append(error)
+            continue
+        if attempt.inputs is not _Inputs.NONE:
+            message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
+            jax_internals.warn(message)
+        return result
+    advice = met.advice()
+    if advice == [_KEEP] and not runs and may_repeat(errors[0], inputs, runs=runs):
+        advice = [] if _fails_alike_as_stored(trace, errors[0]) else advice
+    _add_notes(errors[0], advice)
+    raise errors[0]
+
+
+def _fails_alike_as_stored(trace: Callable[[], object], error: Exception) -> bool:
+    met = _Met()
+    try:
+        with setting(_met, met), _attempt(_PROBE):
+            trace()
+    except Exception as again:
+        return not met.widened and _origin(again) == _origin(error)
+    return False
+
+
+def _origin(error: Exception) -> tuple[object, ...]:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return type(error), frames[-1:]
+
+
+def end_probe() -> None:
+    """For a trace that has got past the model's code."""
+    if _attempt.value == _PROBE:
+        raise _ProbePassed
+
+
+def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
+    """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
+    if isinstance(error, _HOPELESS):
+        return False
+    if obstacle := not_repeatable(inputs, runs=runs):
+        _add_notes(error, [_CANNOT_REPEAT.format(obstacle)])
+    return obstacle is None
+
+
+def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
+    """What a second call would find changed among its inputs, if anything."""
+    if any(isinstance(value, Iterator) for value, _ in reachable(inputs, _given)):
+        return "iterator among its arguments"
+    if runs and any(isinstance(value, jax.Ref) for value, _ in reachable(inputs)):
+        return "Ref that it may have written"
+    return None
+
+
+def copy_advice(source: Exception, target: Exception) -> None:
+    _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _WIDER_PART)])
+
+
+def _add_notes(error: Exception, notes: list[str]) -> None:
+    for note in notes:
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+
+def _given(value: object) -> Contents:
+    is_open = is_tree_node(value) or interface.is_lent(value)
+    return contents(value) if is_open else {}
+
+
+def current_attempt() -> Callable[[], AbstractContextManager[object]]:
+    """A context that resumes it, for derivative rules that JAX traces later."""
+    attempt, met = _attempt.value, _met.get(_Met())
+
+    @contextlib.contextmanager
+    def resume() -> Iterator[None]:
+        try:
+            with _attempt(attempt):
+                yield
+        except Exception as error:
+            if _met.get(None) is not met:  # the call is over, and cannot be tried again
+                _add_notes(error, met.advice())
+            raise
+
+    return resume

@@ -1,0 +1,115 @@
+"""Registering rules in JAX's private tables."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import ad_checkpoint, config, dispatch
+from jax._src.interpreters import remat
+from jax._src.interpreters.partial_eval import RecomputeType, ensure_enum
+from jax.core import ShapedArray, Trace
+from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.mlir import ir, lower_with_sharding_in_types
+from jax.interpreters import mlir, partial_eval
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from mpjax._src.util.dtypes import HALF
+
+
+def stand_in(
+    primitive: Primitive, as_stock: Callable[..., tuple[Primitive, slice, dict[str, object]]]
+) -> None:
+    """Makes both kinds of remat, and hijax, treat `primitive` as they treat one of JAX's own.
+
+    `as_stock(**params)` gives that primitive, the operands that it takes, and its parameters.
+    """
+
+    def partial_eval_rule(
+        saveable: Callable[..., Any],
+        unknown: Sequence[bool],
+        present: Sequence[bool],
+        eqn: JaxprEqn,
+    ) -> Any:
+        stock, taken, params = as_stock(**eqn.params)
+        missing = [var for var, is_there in zip(eqn.invars, present, strict=True) if not is_there]
+        if any(unknown):
+            return None, eqn, [True], [True], missing
+        choice = saveable(stock, *(atom.aval for atom in eqn.invars[taken]), **params)
+        if isinstance(ensure_enum(choice), RecomputeType):
+            return eqn, eqn, [False], [True], missing
+        return eqn, None, [False], [False], []
+
+    def remat3_rule(
+        context: object, *operands: jax.Array, **own_params: object
+    ) -> tuple[object, ...]:
+        stock, taken, params = as_stock(**own_params)
+        is_plain = all(x.dtype in HALF or x.dtype.itemsize == 1 for x in operands[taken][:2])
+        # Then no policy saves it. On JAX 0.10 `context` is the policy.
+        if stock not in remat.rules or not is_plain:
+            again = functools.partial(primitive.bind, **own_params)
+            out, has_residuals = again(*operands), isinstance(context, Trace)
+            return (out, (), lambda _, *args: again(*args)) if has_residuals else (out, again)
+        value, *saved, again = remat.rules[stock](context, *operands[taken], **params)
+
+        def recompute(*args: jax.Array) -> jax.Array:
+            residuals, operands = args[: len(saved)], args[len(saved) :]
+            ours = primitive.bind(*operands, **own_params)
+            return ad_checkpoint.primal_left_tangent_right(
+                again(*residuals, *operands[taken]), ours
+            )
+
+        return value, *saved, recompute
+
+    def is_high(*avals: object, **own_params: object) -> bool:
+        stock, taken, params = as_stock(**own_params)
+        return stock.is_high(*avals[taken], **params)
+
+    # An unreduced result is a hijax value.
+    vars(primitive).update(is_high=is_high, to_lojax=primitive.impl)
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = partial_eval_rule
+    remat.rules[primitive] = remat3_rule
+
+
+class Devices(NamedTuple):
+    """Those among which an operation is yet to be divided: only one, under `shard_map`."""
+
+    size: int
+    mesh: AbstractMesh | None  # `None` if the program's arguments are on no one mesh
+    first_spec: PartitionSpec  # of the first operand, along the explicit axes
+    is_export: bool
+
+
+@contextlib.contextmanager
+def without_shardings() -> Iterator[None]:
+    """For tracing on types that say nothing of the mesh."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
+        yield
+
+
+def lower_partitioned(
+    primitive: Primitive, fn: Callable[..., object], platform: str | None
+) -> None:
+    """Lowers `primitive` through `fn(devices, *operands, **params)`.
+
+    The function sees types without shardings.
+    """
+
+    def rule(ctx: Any, *operands: ir.Value, **params: object) -> list[ir.Value]:
+        context, sharding = ctx.module_context.axis_context, ctx.avals_in[0].sharding
+        mesh = getattr(context, "abstract_mesh", None)
+        is_export = ctx.module_context.lowering_parameters.for_export
+        devices = Devices(getattr(context, "num_devices", 1), mesh, sharding.spec, is_export)
+        types = {
+            side: [ShapedArray(aval.shape, aval.dtype) for aval in getattr(ctx, side)]
+            for side in ("avals_in", "avals_out")
+        }
+        with without_shardings():
+            lower = mlir.lower_fun(functools.partial(fn, devices))
+            results = lower(ctx.replace(**types), *operands, **params)
+        typed = zip(results, ctx.avals_out, strict=True)
+        return [lower_with_sharding_in_types(ctx, result, aval) for result, aval in typed]
+
+    mlir.register_lowering(primitive, rule, platform=platform)
+    dispatch.prim_requires_devices_during_lowering.add(primitive)

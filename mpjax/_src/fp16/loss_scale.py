@@ -1,0 +1,194 @@
+"""One scale for a whole backward pass: when it is needed and when it is right.
+
+Our own matmuls need none, as each can scale for itself. One scale is faster, and it also protects
+the fp16 values that a model makes itself. `mpjax.grad` and `gradients=scaled` both decide by the
+tangents of the forward pass that has just run, which show all that the backward pass will do.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.interpreters import ad, batching
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.fp16.scaling import Scaler, exponent_for, largest, magnitudes, scaler, times
+from mpjax._src.fused_loss import chunks
+from mpjax._src.ir import calls, equations, linearity
+from mpjax._src.ir.define import define
+from mpjax._src.ir.primitives import computed_as, with_tangent_p
+from mpjax._src.ir.regions import Region
+from mpjax._src.util.dtypes import FLOAT16, FLOAT32, is_inexact, widen
+
+Flat: TypeAlias = Callable[..., list[Array]]
+
+# Under `gradients=scaled`, the cotangents of a call's results stay this far below fp16's limit.
+_HEADROOM = 2.0**11
+_HEADROOM_OF_SUM = 2.0**4  # that of all their magnitudes, since a weight's gradient is such a sum
+_NOT_LINEAR = (
+    "mpjax cannot scale the cotangents of this model's own float16 values, because {}. Small "
+    "gradients may underflow. Let the model compute in float32, and leave float16 to the policy."
+)
+_TOO_LATE = (
+    "gradients=scaled cannot protect this model's own float16 values, because {}. Small gradients "
+    "may underflow. Take the gradient with mpjax.grad, or {}."
+)
+_HALF_RESULT = "the call's result is float16 too", "add output=float32 to the policy"
+_SCALAR_RESULT = "the call takes its loss itself", "put the policy on the model alone"
+
+
+def may_scale_loss(*, even_without_float16: bool = False) -> bool:
+    """Call it at the end of a function that is being differentiated in reverse mode."""
+    eqns = list(_at_any_depth(jax_internals.tangent_equations()))
+    with scaler(Scaler.LOSS):
+        rules = {x: linearity.backward_rule(x) for x in eqns if x.primitive.name == "custom_lin"}
+    bodies = (jax_internals.body_of(x) for x in rules.values() if not isinstance(x, str))
+    steps = [*eqns, *_at_any_depth(eqn for body in bodies for eqn in body.eqns)]
+    # Without a scale the model's own fp16 values would underflow, so kernels are then trusted.
+    has_own = any(map(_has_own_float16, steps))
+    if not (has_own or even_without_float16 or any(map(_holds_float16, steps))):
+        return False
+    reasons = (linearity.obstacle(x, rules.get(x), trusts_kernels=has_own) for x in eqns)
+    if (reason := next(filter(None, reasons), None)) and has_own:
+        jax_internals.warn(_NOT_LINEAR.format(reason))
+    return reason is None
+
+
+def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> list[Array]:
+    """`fn(*inputs)`. If the model has fp16 values of its own, its backward pass scales or warns.
+
+    Args:
+      fn: runs the converted model.
+      inputs: the values of the constants of `model`.
+      model: as it was traced.
+      region: the one that it was traced in.
+    """
+    inner = (each for eqn in model.eqns for each in calls.regions_in(region.at(eqn), eqn))
+    policies = {each.policy for each in inner if each.compute == FLOAT16}
+    if all(policy.unscaled_gradients for policy in policies):
+        return fn(*inputs)
+    exposed = _reaching_float16(model.eqns)
+    marked = [var in exposed and equations.is_inexact(var) for var in model.constvars]
+    if not any(marked):
+        return fn(*inputs)
+
+    def warning(*arrays: Array) -> list[Array]:
+        return fn(*(unscaled_p.bind(x) if m else x for x, m in zip(arrays, marked, strict=True)))
+
+    is_asked = any(policy.scaled_gradients for policy in policies)
+    if is_asked and all(map(equations.is_array, model.constvars)):
+        return _with_one_scale(warning, inputs)
+    return warning(*inputs)
+
+
+def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
+    """The devices and lanes along named axes share the scale, as a collective may join them."""
+
+    def twice(results: list[Array], inputs: Iterable[Array]) -> list[Array]:
+        """Cotangents come by way of the first copies, which `vmap` maps if it maps any input.
+
+        It would count that of a result which its lanes share once for each lane.
+        """
+        return [*computed_as(lambda *x: x[: len(results)], results, *results, *inputs), *results]
+
+    def forward(*primals: Any) -> tuple[list[Array], Any]:
+        may_scale = []
+
+        def of_moving(moving: dict[int, Array]) -> list[Array]:
+            results = fn(*(moving.get(n, x.value) for n, x in enumerate(primals)))
+            may_scale.append(may_scale_loss())
+            return results
+
+        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and is_inexact(x.value)}
+        results, pullback = jax.vjp(of_moving, moving)
+        rule = functools.partial(_pulled_back, len(primals), may_scale[0])
+        return twice(results, (x.value for x in primals)), jax.tree_util.Partial(rule, pullback)
+
+    scaled = jax.custom_vjp(lambda *inputs: twice(fn(*inputs), inputs))
+    later = jax_internals.with_these_axes
+    backward = later(lambda rule, cotangents: rule(cotangents[: len(cotangents) // 2]))
+    scaled.defvjp(later(forward), backward, symbolic_zeros=True)
+    both = scaled(*inputs)
+    pairs = zip(both[len(both) // 2 :], both, strict=False)
+    return [with_tangent_p.bind(x, y if is_inexact(y) else 0.0) for x, y in pairs]
+
+
+def _pulled_back(
+    count: int, may_scale: bool, pullback: Any, cotangents: list[Any]
+) -> tuple[Array | None, ...]:
+    zeros = {n: ad.Zero(x.aval) for n, x in enumerate(cotangents) if isinstance(x, SymbolicZero)}
+    given = {n: x for n, x in enumerate(cotangents) if n not in zeros and is_inexact(x)}
+    exponent = None
+    if may_scale and given and scaler.value is not Scaler.LOSS:
+        if any(x.dtype == FLOAT16 for x in given.values()):
+            jax_internals.warn(_TOO_LATE.format(*_HALF_RESULT))
+        elif not any(x.ndim for x in given.values()):
+            jax_internals.warn(_TOO_LATE.format(*_SCALAR_RESULT))
+        sizes = [_HEADROOM * largest(x) for x in given.values() if x.ndim]
+        total = sum(
+            _HEADROOM_OF_SUM * magnitudes(widen(x)).sum().astype(FLOAT32) for x in given.values()
+        )
+        size = lax.stop_gradient(functools.reduce(jnp.maximum, sizes, total))
+        exponent = exponent_for(lax.pmax(size, jax_internals.axis_names()))
+        given = {n: times(x, exponent) for n, x in given.items()}
+    whole = dict(enumerate(cotangents)) | zeros | given
+    with scaler(Scaler.MATMULS if scaler.value is Scaler.NONE else scaler.value):
+        (gradients,) = pullback(list(map(ad.instantiate_zeros, whole.values())))
+    if exponent is not None:
+        gradients = {n: times(x, -exponent) for n, x in gradients.items()}
+    return tuple(map(gradients.get, range(count)))
+
+
+def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
+    """The variables from which an fp16 value is computed, and those that are fp16."""
+    found: set[Var] = set()
+    for eqn in reversed(eqns):
+        reaches = not found.isdisjoint(eqn.outvars) or any(
+            map(_holds_float16, _at_any_depth([eqn]))
+        )
+        if reaches and eqn.primitive.name != "stop_gradient":
+            found.update(equations.variables(eqn.invars))
+    return found
+
+
+def _holds_float16(eqn: JaxprEqn) -> bool:
+    return FLOAT16 in map(equations.dtype, (*eqn.invars, *eqn.outvars)) or _has_own_float16(eqn)
+
+
+def _has_own_float16(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name == "call_exported":
+        return re.search(r"[<x]f16>", eqn.params["exported"].mlir_module()) is not None
+    return any(getattr(var.aval, "dtype", None) == FLOAT16 for var in eqn.outvars)
+
+
+def _at_any_depth(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    for eqn in eqns:
+        yield eqn
+        is_chunked = eqn.primitive is chunks.in_chunks_p
+        yield from _at_any_depth(chunks.equations_of(eqn) if is_chunked else calls.held_by(eqn))
+
+
+_UNSCALED = (
+    "This model has float16 values of its own, such as parameters, casts or outputs, and mpjax "
+    "cannot scale their cotangents under this grad. Small gradients may underflow. Take the "
+    "gradient with mpjax.grad. Or add gradients=scaled to the policy, or gradients=off if your "
+    "trainer scales its loss."
+)
+
+
+def _warn_unless_scaled(cotangent: Array, _: object) -> list[Array]:
+    if scaler.value is Scaler.NONE:
+        jax_internals.warn(_UNSCALED)
+    return [cotangent]
+
+
+# An identity on an input from which the model computes fp16 values of its own.
+unscaled_p = define("unscaled", lambda _, x: x, lambda x: x)
+ad.deflinear2(unscaled_p, _warn_unless_scaled)
+batching.defvectorized(unscaled_p)

@@ -1,0 +1,301 @@
+"""Changing a bound module or its scope, which `apply` made, for the length of one call.
+
+What a Linen module reads and stores through `param` and `variable`.
+
+Keeping Linen's variables valid across a trace that Linen does not know of.
+"""
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+
+import flax.linen as nn
+import jax
+import jmp
+from flax.core import Scope
+from flax.core.scope import Variable
+from jax.typing import DTypeLike
+
+from mpjax._src import batchnorm
+from mpjax._src.call import widening
+from mpjax._src.compat import flax_internals
+from mpjax._src.frameworks.interface import Loan
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.policy import FLOAT32_POLICY
+from mpjax._src.rules import Path, is_within
+from mpjax._src.util.context import setting
+from mpjax._src.util.dtypes import PyTree, cast, widen
+from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
+
+
+@contextlib.contextmanager
+def shadowing(bound: object, **attributes: object) -> Iterator[None]:
+    own = vars(bound)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+# The paths of new parameters that are yet to be rounded, and the dtype for each.
+_unrounded = contextvars.ContextVar[dict[Path, DTypeLike | None]]("unrounded")
+
+
+def governing(
+    module: nn.Module, param_dtype: DTypeLike | None
+) -> contextlib.AbstractContextManager[None]:
+    """New parameters are stored in `param_dtype`. Half parameters and state may be read as fp32."""
+    cls = type(module)
+
+    def param(name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
+        draw = _drawing(module, name, init_fn, param_dtype)
+        return widening.read_parameters(cls.param(module, name, draw, *args, **kwargs))
+
+    def variable(
+        col: str, name: str, init_fn: Function | None = None, *args: object, **kwargs: object
+    ) -> object:
+        if col == "params" and init_fn is not None:
+            init_fn = _drawing(module, name, init_fn, param_dtype)
+        found = cls.variable(module, col, name, init_fn, *args, **kwargs)
+        if type(found) is Variable and col != "params":
+            found.__class__, vars(found)["owner"] = _State, module
+        return found
+
+    def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> object:
+        value = cls.get_variable(module, col, *args, **kwargs)
+        return widening.read_state(value, module) if _is_state(module, col) else value
+
+    def put_variable(col: str, name: str, value: object) -> None:
+        old: PyTree = cls.get_variable(module, col, name)
+        cls.put_variable(module, col, name, _written(module, col, old, value))
+
+    return shadowing(
+        module,
+        param=param,
+        variable=variable,
+        get_variable=get_variable,
+        put_variable=put_variable,
+    )
+
+
+@contextlib.contextmanager
+def rounding_afterwards(module: nn.Module) -> Iterator[None]:
+    """For a module that transforms the new parameters of its layers before they are stored."""
+    with setting(_unrounded, dict[Path, DTypeLike | None]()) as dtypes:
+        yield
+    layers = flax_internals.with_field_modules(module)
+    for (*path, name), dtype in dtypes.items():
+        layer = next(each for each in layers if is_within(tuple(path), each.path))
+        tree: PyTree = flax_internals.scope_of(layer).variables()["params"]
+        for step in path[len(layer.path) :]:
+            tree = tree[step]
+        tree[name] = _rounded(tree[name], (*path, name), dtype)
+
+
+def _rounded(tree: PyTree, path: Path, dtype: DTypeLike | None) -> object:
+    if (waiting := _unrounded.get(None)) is not None:
+        waiting[path] = dtype
+        return tree
+    return tree if dtype is None else map_leaves(lambda leaf: cast(leaf, dtype), tree)
+
+
+def _drawing(module: nn.Module, name: str, init_fn: Function, dtype: DTypeLike | None) -> Function:
+    is_new = not module.has_variable("params", name)  # or Linen only asks for the shape
+
+    def draw(*args: object, **kwargs: object) -> object:
+        with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
+            drawn = init_fn(*args, **kwargs)
+            return _rounded(drawn, (*module.path, name), dtype) if is_new else drawn
+
+    return draw
+
+
+def _is_state(module: nn.Module, collection: str) -> bool:
+    """Running averages are left to become fp32, since half ones would stall."""
+    is_average = collection == "batch_stats" and not isinstance(module, nn.SpectralNorm)
+    return collection != "params" and not is_average
+
+
+def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
+    if _is_state(module, collection):
+        new = widening.written_state(old, new, module)
+    elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
+        new = jax.tree.map(batchnorm.last_finite, new, old)
+    return batchnorm.marked(new, old) if collection == "batch_stats" else new
+
+
+class _State(Variable[PyTree]):
+    owner: nn.Module
+
+    @property
+    def value(self) -> object:
+        value = Variable.value.fget(self)  # type: ignore[attr-defined]
+        if _is_state(self.owner, self.collection):
+            return widening.read_state(value, self.owner)
+        # Even those of a checkpoint in half.
+        return map_leaves(widen, value) if isinstance(self.owner, nn.BatchNorm) else value
+
+    @value.setter
+    def value(self, new: PyTree) -> None:
+        old = Variable.value.fget(self)  # type: ignore[attr-defined]
+        Variable.value.fset(self, _written(self.owner, self.collection, old, new))  # type: ignore[attr-defined]
+
+
+_Dict = dict[str, PyTree]
+_ABSENT = object()
+_ABSENTS = itertools.repeat(_ABSENT)
+
+
+class ScopeLoan(Loan):
+    """Finds the scopes that a traced call uses, so that their tracers can be replaced afterwards.
+
+    It watches every module that runs, so a sibling or parent that the call closes over is safe too.
+    """
+
+    def __init__(self, inputs: Args, policy: jmp.Policy | None) -> None:
+        self._keeps_dtypes = widening.keeps_dtypes(policy)
+        self._trees: dict[int, _Tree] = {}
+        self._undo_setups: list[Callable[[], None]] = []
+        self._undo_names: dict[int, tuple[nn.Module, Callable[[], None]]] = {}
+        self._places: list[tuple[_Dict, str]] = []
+        self._values: list[object] = []
+        for known in (*inputs, flax_internals.running_module()):
+            if isinstance(known, nn.Module):
+                self._watch(known)
+        self._watched_throughout = set(self._trees)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with nn.intercept_methods(self._intercept):
+                yield
+        finally:
+            # What `setup` left on a module holds tracers, perhaps inside closures.
+            for undo in reversed(self._undo_setups):
+                undo()
+
+    def roll_back(self) -> None:
+        for tree in self._trees.values():
+            tree.roll_back()
+        for _, undo in self._undo_names.values():
+            undo()
+
+    def accounts_for(self, value: PyTree) -> bool:
+        """A search of a scope would take in the whole model."""
+        return issubclass(type(value), Scope) and _key(value) in self._watched_throughout
+
+    def collect(self, returned: Callable[[object, object], object]) -> object:
+        found: list[object] = [self._values, flax_internals.interceptors()]
+        for key, tree in self._trees.items():
+            for collection, parent, name, old in tree.changes():
+                if self._keeps_dtypes and collection != "batch_stats" and old is not _ABSENT:
+                    parent[name] = widening.stored_like(old, parent[name])
+                self._places.append((parent, name))
+                self._values.append(parent[name])
+            found += tree.lists() if key in self._watched_throughout else tree.mutable().values()
+        return found
+
+    def take_back(self) -> None:
+        for (parent, name), value in zip(self._places, self._values, strict=True):
+            parent[name] = value
+
+    def _watch(self, module: nn.Module) -> None:
+        if module.scope is None:
+            return
+        if id(module) not in self._undo_names:
+            self._undo_names[id(module)] = module, flax_internals.names_undoer(module)
+        if (key := _key(module.scope)) not in self._trees:
+            self._trees[key] = _Tree(flax_internals.top_scope(module.scope))
+
+    def _intercept(
+        self, method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+    ) -> object:
+        self._watch(context.module)
+        if context.method_name == "setup":
+            self._undo_setups.append(flax_internals.setup_undoer(context.module))
+        return method(*args, **kwargs)
+
+
+def _key(scope: Scope) -> int:
+    return id(flax_internals.variables_of(flax_internals.top_scope(scope)))
+
+
+class _Tree:
+    """The mutable variables and the random counters of a whole model, as they were."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._counters = _Dicts(scope.rng_counters)
+        self._collections = {name: _Dicts(tree) for name, tree in self.mutable().items()}
+
+    def mutable(self) -> _Dict:
+        collections = flax_internals.variables_of(self._scope).items()
+        is_mutable = self._scope.is_mutable_collection
+        return {n: tree for n, tree in collections if is_mutable(n) and isinstance(tree, dict)}
+
+    def lists(self) -> Iterator[object]:
+        """The variables that may have been changed in place."""
+        return itertools.chain.from_iterable(each.lists for each in self._collections.values())
+
+    def changes(self) -> list[tuple[str, _Dict, str, object]]:
+        """(collection, dict, key, old value) of each variable that has been written."""
+        found = []
+        for collection, tree in self.mutable().items():
+            known = self._collections.get(collection)
+            todo = known.changed() if known else [(tree, {})]
+            for now, before in todo:
+                differs = map(operator.is_not, now.values(), map(before.get, now, _ABSENTS))
+                for name in itertools.compress(now, differs):
+                    old = before.get(name, _ABSENT)
+                    if isinstance(now[name], dict):
+                        todo.append((now[name], old if isinstance(old, dict) else {}))
+                    else:
+                        found.append((collection, now, name, old))
+        return found
+
+    def roll_back(self) -> None:
+        for now, before in self._counters.changed():
+            now.clear()
+            now.update(before)
+        # New dicts stay, since the scopes of submodules refer to them.
+        for _, parent, name, old in self.changes():
+            if old is _ABSENT:
+                del parent[name]
+            else:
+                parent[name] = old
+
+
+class _Dicts:
+    """Nested dicts, and a shallow copy of each.
+
+    A layer can write anywhere in its model, so each layer with a policy of its own must look at all
+    of it. No Python code runs for an entry here, which makes that cheap beside tracing the layer.
+    """
+
+    def __init__(self, root: _Dict) -> None:
+        self._dicts: list[_Dict] = []
+        self.lists: list[object] = []
+        level = [root]
+        while level:
+            self._dicts += level
+            values = list(itertools.chain.from_iterable(map(dict.values, level)))
+            self.lists += filter(list.__instancecheck__, values)
+            level = list(filter(dict.__instancecheck__, values))
+        self._copies = list(map(dict.copy, self._dicts))
+
+    def changed(self) -> list[tuple[_Dict, _Dict]]:
+        """Each dict that holds other values now, with its copy."""
+        differs = map(operator.ne, _ids(self._dicts), _ids(self._copies))
+        return list(itertools.compress(zip(self._dicts, self._copies, strict=True), differs))
+
+
+def _ids(dicts: list[_Dict]) -> Iterator[tuple[int, ...]]:
+    return map(tuple, map(functools.partial(map, id), map(dict.values, dicts)))

@@ -1,0 +1,248 @@
+"""Work on each token by itself, run a few thousand tokens at a time.
+
+The derivative, the transpose and the `vmap` of such work are such work too, so one primitive serves
+for all. A derivative computes each chunk's values again, and so nothing of a chunk is ever saved.
+The loop is made when the program is lowered, since only then are its devices known.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, xla
+
+from mpjax._src.compat import jax_internals, jax_rules
+from mpjax._src.compat.jax_internals import AxisData
+from mpjax._src.compat.jax_rules import Devices
+from mpjax._src.ir import define
+from mpjax._src.ir.define import Dims, Linear, Tangent, to
+from mpjax._src.util.devices import is_model_axis
+from mpjax._src.util.dtypes import DType, is_inexact
+
+# With fewer rows, a weight's gradient takes longer to read and write than to compute.
+_MOST_ROWS, _LEAST_CHUNKS, _ALIGNMENT = 2048, 4, 128
+
+
+class ChunkOperand(NamedTuple):
+    by_token: bool  # its first dimension is the tokens. Or else all tokens share it
+    half: DType | None = None  # the work reads it only as rounded to this
+
+
+class Result(NamedTuple):
+    by_token: bool  # or else it is a sum over the tokens
+    type: ShapedArray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TokenFunction:
+    fn: Callable[..., Sequence[Array]]  # on any number of tokens, with types that have no shardings
+    operands: Sequence[ChunkOperand]
+    results: Sequence[Result]
+    copies: int = 1  # that `vmap` has made of each token
+
+    def __repr__(self) -> str:
+        return getattr(self.fn, "__name__", "work")
+
+
+def run(work: TokenFunction, *operands: Array) -> list[Array]:
+    return in_chunks_p.bind(*jax_internals.varying_alike(*operands), work=work)
+
+
+def equations_of(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """Those of the work of an `in_chunks`, on all its tokens at once."""
+    types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)  # type: ignore[attr-defined]
+    with jax_rules.without_shardings():
+        return jax.make_jaxpr(eqn.params["work"].fn)(*types).eqns
+
+
+def _rows(tokens: int, copies: int) -> int:
+    rows = math.ceil(tokens / max(_LEAST_CHUNKS, math.ceil(tokens * copies / _MOST_ROWS)))
+    return rows if rows < _ALIGNMENT else math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
+
+
+def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
+    """Each group of tokens has its own copy of what is shared, and its own sums.
+
+    If the tokens are sharded then so are the groups. XLA then gathers a weight before the loop and
+    sums its gradient after it, where it would otherwise do both in every turn.
+    """
+    lead = (groups,) if groups > 1 else ()
+    fn, axis = jax.vmap(work.fn) if lead else work.fn, len(lead)
+    pairs = list(zip(work.operands, arrays, strict=True))
+    count = next(len(x) for operand, x in pairs if operand.by_token) // groups
+
+    def grouped(operand: ChunkOperand, x: Array) -> Array:
+        x = to(x, operand.half or x.dtype)
+        return x.reshape(*lead, count, *x.shape[1:]) if operand.by_token else lax.broadcast(x, lead)
+
+    def empty(result: Result) -> Array:
+        shape = result.type.shape
+        shape = (count, *shape[1:]) if result.by_token else shape
+        return jnp.zeros((*lead, *shape), result.type.dtype)
+
+    held = [grouped(*pair) for pair in pairs]
+
+    def add(start: int | Array, size: int, totals: list[Array]) -> list[Array]:
+        inputs = (
+            to(lax.dynamic_slice_in_dim(x, start, size, axis) if each.by_token else x, old.dtype)
+            for (each, old), x in zip(pairs, held, strict=True)
+        )
+        return [
+            lax.dynamic_update_slice_in_dim(total, x, start, axis) if each.by_token else total + x
+            for each, total, x in zip(work.results, totals, fn(*inputs), strict=True)
+        ]
+
+    rows, totals = _rows(count, work.copies), list(map(empty, work.results))
+    if rest := count % rows:
+        totals = add(0, rest, totals)
+    totals = lax.fori_loop(0, count // rows, lambda n, x: add(rest + n * rows, rows, x), totals)
+    results = [
+        x.reshape(each.type.shape) if each.by_token else x.sum(range(axis))
+        for each, x in zip(work.results, totals, strict=True)
+    ]
+    # Or XLA keeps each device's whole gradient through the backward pass, and sums them last.
+    return lax.optimization_barrier(results) if lead else results
+
+
+def _lowered(devices: Devices, *operands: Array, work: TokenFunction) -> list[Array]:
+    count = next(len(x) for x, each in zip(operands, work.operands, strict=True) if each.by_token)
+    shards = devices.size
+    if (mesh := devices.mesh) is not None and shards > 1:
+        explicit = jax.tree.leaves(tuple(devices.first_spec)[:1])
+        automatic = (axis for axis in mesh.auto_axes if not is_model_axis(axis))
+        shards = math.prod(mesh.shape[axis] for axis in (*explicit, *automatic))
+    return _loop(work, math.gcd(shards, count), *operands)
+
+
+def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
+    if any(jax.typeof(x).sharding.mesh.axis_names for x in operands):
+        return xla.apply_primitive(in_chunks_p, *operands, work=work)
+    with jax.disable_jit():  # each call has new work, which would be compiled again
+        return _loop(work, 1, *map(jnp.asarray, operands))
+
+
+def _linearized(
+    work: TokenFunction, moving: Sequence[int], arrays: Sequence[Array]
+) -> tuple[list[Array], Callable[..., list[Array]]]:
+    """Unlike `jax.jvp`, this takes a `custom_vjp`, for as long as it is only transposed."""
+
+    def of_moving(*values: Array) -> list[Array]:
+        given = dict(zip(moving, values, strict=True))
+        return list(work.fn(*(given.get(n, x) for n, x in enumerate(arrays))))
+
+    return jax.linearize(of_moving, *(arrays[n] for n in moving))
+
+
+def result_tangents(
+    work: TokenFunction, primals: Sequence[Array], tangents: dict[int, Array]
+) -> list[Tangent]:
+    """Those of the results, from those of some operands."""
+    varied = [n for n, result in enumerate(work.results) if tangents and is_inexact(result.type)]
+    count, moving = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
+
+    def tangent(*arrays: Array) -> list[Array]:
+        found = _linearized(work, moving, arrays[:count])[1](*arrays[count:])
+        return [found[n] for n in varied]
+
+    operands = *work.operands, *(ChunkOperand(work.operands[n].by_token) for n in tangents)
+    derivative = TokenFunction(tangent, operands, [work.results[n] for n in varied], work.copies)
+    found = run(derivative, *primals, *tangents.values()) if varied else []
+    by_place = dict(zip(varied, found, strict=True))
+    return [by_place.get(n, ad.Zero(x.type.to_tangent_aval())) for n, x in enumerate(work.results)]
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, work: TokenFunction
+) -> tuple[list[Array], list[Tangent]]:
+    moving = {
+        n: tangent
+        for n, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and is_inexact(jax.typeof(primals[n]))
+    }
+    places = list(moving)
+
+    def primal(*arrays: Array) -> list[Array]:
+        """As in JAX, a function with a custom rule gives way to that rule's own results."""
+        return _linearized(work, places, arrays)[0]
+
+    results = run(dataclasses.replace(work, fn=primal), *primals)
+    return results, result_tangents(work, primals, moving)
+
+
+def _transpose(
+    cotangents: Sequence[Tangent], *args: Linear, work: TokenFunction
+) -> list[Array | None]:
+    given = {n: x for n, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+    known = {n: x for n, x in enumerate(args) if not isinstance(x, ad.UndefinedPrimal)}
+    linear = {n: x.aval for n, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal)}
+    if not given:
+        return [None] * len(args)
+    operands = [work.operands[n] for n in known] + [
+        ChunkOperand(work.results[n].by_token) for n in given
+    ]
+    places, read = [*linear, *known], list(given)
+
+    def transposed(*arrays: Array) -> Sequence[Array]:
+        rows = next(len(x) for x, each in zip(arrays, operands, strict=True) if each.by_token)
+
+        def of_linear(*values: Array) -> list[Array]:
+            placed = dict(zip(places, [*values, *arrays], strict=False))
+            results = work.fn(*(placed[n] for n in range(len(places))))
+            return [results[n] for n in read]
+
+        types = (
+            jax.ShapeDtypeStruct(
+                (rows, *x.shape[1:]) if work.operands[n].by_token else x.shape, x.dtype
+            )
+            for n, x in linear.items()
+        )
+        return jax.linear_transpose(of_linear, *types)(list(arrays[-len(read) :]))
+
+    results = [
+        Result(work.operands[n].by_token, x.update(weak_type=False)) for n, x in linear.items()
+    ]
+    found = run(
+        TokenFunction(transposed, operands, results, work.copies), *known.values(), *given.values()
+    )
+    gradients = dict(zip(linear, found, strict=True))
+    return [gradients.get(n) for n in range(len(args))]
+
+
+def _batch(
+    axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction
+) -> tuple[list[Array], list[int]]:
+    """The mapped axis comes after the tokens."""
+    ins = [None if n is None else int(x.by_token) for x, n in zip(work.operands, dims, strict=True)]
+    args = [
+        x if n is None else jnp.moveaxis(x, n, m or 0)
+        for x, n, m in zip(args, dims, ins, strict=True)
+    ]
+    outs = [int(result.by_token) for result in work.results]
+    like = next(x for x, n in zip(args, dims, strict=True) if n is not None)
+    results = [
+        result._replace(type=jax_internals.with_mapped_axis(axis, result.type, n, like))
+        for result, n in zip(work.results, outs, strict=True)
+    ]
+
+    def mapped(*arrays: Array) -> list[Array]:
+        return jax.vmap(lambda *each: list(work.fn(*each)), tuple(ins), outs)(*arrays)
+
+    copies = work.copies * (axis.size if isinstance(axis.size, int) else 1)
+    return run(TokenFunction(mapped, work.operands, results, copies), *args), outs
+
+
+def _types(*operands: ShapedArray, work: TokenFunction) -> list[ShapedArray]:
+    return [x.type.update(manual_axis_type=operands[0].manual_axis_type) for x in work.results]
+
+
+in_chunks_p = define.with_several_results("in_chunks", _types, _eagerly)
+define.batch_with(in_chunks_p, _batch)
+jax_rules.lower_partitioned(in_chunks_p, _lowered, None)
+ad.primitive_jvps[in_chunks_p] = _jvp
+ad.primitive_transposes[in_chunks_p] = _transpose

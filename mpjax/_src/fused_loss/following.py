@@ -1,0 +1,453 @@
+"""Turning equations on all the tokens into a function of one.
+
+An equation that reads a followed value is followed in turn, if it treats each token by itself. Its
+other operands are traced back for as long as they are large, as a `one_hot` is. The arrays that are
+then left become inputs of the function.
+
+Following the tokens through a call, and through its derivative rule.
+
+A rule may be no true derivative, may mix the tokens, or may have an effect. So it is traced and
+followed as its function is, and the two make a new function with a rule, for one token.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.fused_loss.tokens import (
+    Parallel,
+    Slice,
+    Tokens,
+    on_one_token,
+    parallel_axes,
+    widened,
+)
+from mpjax._src.ir import calls, equations, kinds, linearity, normal_form
+from mpjax._src.ir.constants import Constants
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.util.dtypes import HALF
+from mpjax._src.util.trees import of_chosen
+
+_MOST_STEPS_BACK = 32
+
+
+class Unfollowed(Exception):
+    """Its text says why an equation cannot run on one token at a time."""
+
+
+def mixing(eqn: JaxprEqn) -> Unfollowed:
+    return Unfollowed(f"{kinds.name_of(eqn)} mixes its tokens before the vocabulary is summed away")
+
+
+class Slot:
+    """One token's part of a value, in the value's own rank."""
+
+    def __init__(self, has_derivative: bool) -> None:
+        self.has_derivative = has_derivative
+
+
+class TokenStep(NamedTuple):
+    fn: Callable[..., Sequence[Array]]
+    operands: Sequence[Slot]
+    results: Sequence[Slot]
+
+
+class Followed(NamedTuple):
+    slot: Slot
+    tokens: Tokens
+
+
+class Follower:
+    """Subclasses say what becomes of the arrays that no equation here can make."""
+
+    def __init__(self, known: Constants) -> None:
+        self.known, self.steps = known, list[TokenStep]()
+        self.followed: dict[Var, Followed] = {}
+        self.nonlinear_rules: list[JaxprEqn] = []  # whose gradients a factor does not just scale
+        self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
+
+    def input(self, var: Var, tokens: Tokens) -> Slot:
+        raise NotImplementedError
+
+    def is_input(self, var: Var, tokens: Tokens) -> bool:
+        """Whether to take it as it is, though its equation could be run for each token."""
+        raise NotImplementedError
+
+    def is_kept(self, tokens: Tokens) -> Slot:
+        """Whether a token is among these."""
+        raise NotImplementedError
+
+    def call(self, eqn: JaxprEqn) -> None:
+        """As `follow`, for an equation with a jaxpr."""
+        raise NotImplementedError
+
+    def step(
+        self, fn: Callable[..., Sequence[Array]], operands: Sequence[Slot], *like: Atom
+    ) -> list[Slot]:
+        self.steps.append(
+            TokenStep(fn, operands, results := [Slot(equations.is_inexact(x)) for x in like])
+        )
+        return results
+
+    def follow(self, eqn: JaxprEqn) -> None:
+        """For one that reads a followed value. It raises `Unfollowed`, or follows its results."""
+        if kinds.is_a(eqn, Kind.CALL):
+            return self.call(eqn)
+        side, first = next(x for x in enumerate(eqn.invars) if self.is_followed(x[1]))
+        given = self.followed[first].tokens  # type: ignore[index]
+        tokens = self._of_result(eqn, side, given)
+        operands = [given] if len(eqn.invars) == 1 else self._of_operands(eqn, tokens)
+        slots = self._run(eqn, tokens, operands, _MOST_STEPS_BACK)
+        if tokens.drops_some and eqn.primitive.name == "slice":
+            slots = [self.guarded(slots[0], eqn.outvars[0], tokens)]
+        self.followed |= {
+            x: Followed(slot, tokens) for x, slot in zip(eqn.outvars, slots, strict=True)
+        }
+        return None
+
+    def is_followed(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom in self.followed
+
+    def guarded(self, slot: Slot, like: Atom, tokens: Tokens) -> Slot:
+        """A token that a slice has dropped is computed all the same, and must give no NaN back."""
+        if not (tokens.drops_some and slot.has_derivative):
+            return slot
+        return self.step(_if_kept, [self.is_kept(tokens), slot], like)[0]
+
+    def slot(
+        self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MOST_STEPS_BACK
+    ) -> Slot:
+        """For an operand that is to have these tokens."""
+        if isinstance(atom, Literal):
+            if tokens.present:
+                raise Unfollowed("a constant inside a jitted function differs between its tokens")
+            dtype = widened(equations.dtype(atom))
+            return self.step(lambda: [jnp.asarray(atom.val).astype(dtype)], [], atom)[0]
+        if atom in self.followed:
+            if not self.followed[atom].tokens.is_like(tokens):
+                raise mixing(reader)
+            return self.followed[atom].slot
+        if (atom, tokens) not in self._traced_back:
+            slot = self._made(atom, tokens, depth) or self.guarded(
+                self.input(atom, tokens), atom, tokens
+            )
+            self._traced_back[atom, tokens] = slot
+        return self._traced_back[atom, tokens]
+
+    def _made(self, var: Var, tokens: Tokens, depth: int) -> Slot | None:
+        eqn = self.known.producer(var)
+        is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
+        if eqn is None or not (is_plain and depth) or self.is_input(var, tokens):
+            return None
+        try:
+            slots = self._run(eqn, tokens, self._of_operands(eqn, tokens), depth - 1)
+        except Unfollowed:
+            return None
+        return slots[eqn.outvars.index(var)]
+
+    def _run(self, eqn: JaxprEqn, tokens: Tokens, operands: list[Tokens], depth: int) -> list[Slot]:
+        shape = tokens.of_one(equations.shape(eqn.outvars[0]))
+        if kinds.is_a(eqn, Kind.MATMUL) and set(shape) - {1}:
+            raise Unfollowed("another layer reads its logits")
+        slots = [self.slot(*each, eqn, depth) for each in zip(eqn.invars, operands, strict=True)]
+        fn = functools.partial(on_one_token, eqn, operands[0].present if operands else (), shape)
+        results = self.step(fn, slots, *eqn.outvars)
+        for result in results:
+            result.has_derivative &= eqn.primitive.name != "stop_gradient"
+        return results
+
+    def _parallel(self, eqn: JaxprEqn) -> Parallel:
+        if (found := parallel_axes(eqn, self.known)) is None:
+            raise Unfollowed(f"{kinds.name_of(eqn)} needs its logits whole")
+        return found
+
+    def _of_result(self, eqn: JaxprEqn, side: int, tokens: Tokens) -> Tokens:
+        old, new = (
+            equations.shape(eqn.invars[side]),
+            equations.shape((*eqn.outvars, eqn.invars[0])[0]),
+        )
+        if eqn.primitive.name == "reshape":
+            return _reshaped(eqn, tokens, old, new)
+        places = self._parallel(eqn).operands[side]
+        if not places.keys() >= set(tokens.present):
+            raise mixing(eqn)
+        if move := _slice(eqn, tokens):
+            tokens = tokens.before(move.undone(), [*map(len, move.ranges)], tokens.present)
+            if not tokens.present or 0 in tokens.shape:
+                raise Unfollowed("it uses the logits of one token at most")
+        return tokens._replace(dimensions=tuple(places[n] for n in tokens.present))
+
+    def _of_operands(self, eqn: JaxprEqn, tokens: Tokens) -> list[Tokens]:
+        if eqn.primitive.name == "reshape":
+            return [_reshaped(eqn, tokens, *map(equations.shape, (*eqn.outvars, eqn.invars[0])))]
+        found = self._parallel(eqn)
+        if not found.results >= set(tokens.present):
+            raise mixing(eqn)
+        if move := _slice(eqn, tokens):
+            return [tokens.before(move, move.old, tokens.present)]
+        inverses = ({place: n for n, place in places.items()} for places in found.operands)
+        return [tokens._replace(dimensions=tuple(map(x.get, tokens.dimensions))) for x in inverses]  # type: ignore[arg-type]
+
+
+def _reshaped(eqn: JaxprEqn, tokens: Tokens, old: Sequence[int], new: Sequence[int]) -> Tokens:
+    if not tokens.present:
+        return tokens
+    is_plain = eqn.params["dimensions"] is None and None not in tokens.dimensions and 0 not in old
+    if not is_plain or (found := tokens.reshaped(old, new)) is None:
+        raise mixing(eqn)
+    return found
+
+
+def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
+    """What a slice does to the tokens, if anything."""
+    if eqn.primitive.name != "slice":
+        return None
+    shape, params = equations.shape(eqn.invars[0]), eqn.params
+    limits = params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape)
+    ranges = tuple(range(*(each[n] for each in limits)) for n in tokens.present)
+    old = tuple(shape[n] for n in tokens.present)
+    if tuple(map(len, ranges)) == old:
+        return None
+    if None in tokens.dimensions:
+        raise mixing(eqn)
+    return Slice(old, ranges)
+
+
+def _if_kept(is_kept: Array, x: Array) -> list[Array]:
+    return [jnp.where(is_kept, x, lax.stop_gradient(x))]
+
+
+def needed_for(
+    steps: Sequence[TokenStep], results: Sequence[Slot], *, for_derivatives: bool = False
+) -> set[Slot]:
+    needed = {slot for slot in results if slot.has_derivative or not for_derivatives}
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.results):
+            needed.update(x for x in step.operands if x.has_derivative or not for_derivatives)
+    return needed
+
+
+def as_function(
+    steps: Sequence[TokenStep], inputs: Sequence[Slot], results: Sequence[Slot]
+) -> Callable[..., list[Array]]:
+    needed = needed_for(steps, results)
+    kept = [step for step in steps if not needed.isdisjoint(step.results)]
+
+    def for_a_token(*arrays: Array) -> list[Array]:
+        values = dict(zip(inputs, arrays, strict=True))
+        with jax.numpy_rank_promotion("allow"):
+            for fn, operands, made in kept:
+                values.update(zip(made, fn(*(values[x] for x in operands)), strict=True))
+        return [values[slot] for slot in results]
+
+    return for_a_token
+
+
+Function = Callable[..., list[Array]]
+
+MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
+_IN_CHECKPOINT = (
+    "a checkpoint reads its logits and does not give a result for each token (remove it, since "
+    "chunks save nothing anyway)"
+)
+
+
+class _Inside(Follower):
+    """For a jaxpr whose inputs are all given."""
+
+    def __init__(self, graph: Graph, eqns: Sequence[JaxprEqn], derivatives: int) -> None:
+        super().__init__(Constants(graph, eqns))
+        self._graph, self._derivatives = graph, derivatives
+        self.shared: dict[Var, Slot] = {}
+
+    def input(self, var: Var, tokens: Tokens) -> Slot:
+        if tokens.present or var not in self.shared:
+            raise Unfollowed("a function with a custom rule treats its tokens unlike each other")
+        return self.shared[var]
+
+    def is_input(self, var: Var, tokens: Tokens) -> bool:
+        return False
+
+    def guarded(self, slot: Slot, like: object, tokens: Tokens) -> Slot:
+        return slot  # the caller has guarded the inputs
+
+    def follow(self, eqn: JaxprEqn) -> None:
+        super().follow(eqn)
+        before = [
+            self.followed[x].tokens for x in equations.variables(eqn.invars) if x in self.followed
+        ]
+        if eqn.primitive.name == "slice" and self.followed[eqn.outvars[0]].tokens != before[0]:
+            raise Unfollowed("a function with a custom rule drops some of its tokens")
+
+    def call(self, eqn: JaxprEqn) -> None:
+        follow_call(self, self._graph, eqn, self._derivatives)
+
+
+def _is_transparent(eqn: JaxprEqn) -> bool:
+    return normal_form.is_plain(eqn) or (kinds.is_a(eqn, Kind.REMAT) and not eqn.effects)
+
+
+def _for_a_token(
+    caller: Follower,
+    graph: Graph,
+    call: JaxprEqn,
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[Tokens],
+    wanted: Sequence[Tokens] | None,
+    derivatives: int,
+) -> tuple[Function, Sequence[Tokens]]:
+    """The function, and the tokens of its results."""
+    if jaxpr.effects or any(isinstance(x, jax.core.Tracer) for x in jax_internals.consts_of(jaxpr)):
+        raise Unfollowed("a custom rule has an effect, or closes over a traced value")
+    binders = [Var(var.aval) for var in jax_internals.body_of(jaxpr).invars]
+    expanded = normal_form.expand(call.replace(invars=list(binders)), jaxpr)
+    eqns, results = normal_form.inline(*expanded, _is_transparent)
+    inside = _Inside(graph, eqns := equations.live(eqns, results), derivatives)
+    slots = [Slot(equations.is_inexact(var)) for var in binders]
+    for var, slot, tokens in zip(binders, slots, inputs, strict=True):
+        if None not in tokens.dimensions:
+            inside.followed[var] = Followed(slot, tokens)
+        else:
+            inside.shared[var] = slot
+    for eqn in eqns:
+        if any(map(inside.is_followed, eqn.invars)):
+            inside.follow(eqn)
+    if wanted is None:
+        if not all(map(inside.is_followed, results)):
+            raise mixing(call)
+        wanted = [inside.followed[var].tokens for var in equations.variables(results)]
+    outputs = [inside.slot(*each, call) for each in zip(results, wanted, strict=True)]
+    caller.nonlinear_rules += inside.nonlinear_rules
+    return as_function(inside.steps, slots, outputs), wanted
+
+
+def follow_call(follower: Follower, graph: Graph, eqn: JaxprEqn, derivatives: int) -> None:
+    name = eqn.primitive.name
+    if name not in ("custom_jvp_call", "custom_vjp_call") and not _is_transparent(eqn):
+        raise Unfollowed(f"{kinds.name_of(eqn)} needs its logits whole")
+    tokens = _operand_tokens(follower, eqn)
+    slots = [follower.slot(*each, eqn) for each in zip(eqn.invars, tokens, strict=True)]
+    body = next(calls.bodies(eqn)).jaxpr
+    try:
+        fn, outs = _for_a_token(follower, graph, eqn, body, tokens, None, derivatives)
+    except Unfollowed as why:
+        if not kinds.is_a(eqn, Kind.REMAT):
+            raise
+        raise Unfollowed(_IN_CHECKPOINT) from why
+    if not _is_transparent(eqn):
+        fn = _with_rule(follower, graph, eqn, fn, tokens, outs, derivatives)
+    results = zip(eqn.outvars, follower.step(fn, slots, *eqn.outvars), outs, strict=True)
+    follower.followed |= {var: Followed(slot, each) for var, slot, each in results}
+
+
+def _operand_tokens(follower: Follower, eqn: JaxprEqn) -> list[Tokens]:
+    """An operand that is not followed is taken to have the tokens if its shape has them.
+
+    That is only a guess. If it is wrong, following the call's jaxpr fails.
+    """
+    own = {
+        x: follower.followed[x].tokens
+        for x in equations.variables(eqn.invars)
+        if x in follower.followed
+    }
+    first = next(iter(own.values()))
+    if any((first.drops_some or each.drops_some) and each != first for each in own.values()):
+        raise Unfollowed(f"{kinds.name_of(eqn)} reads two parts of its tokens")
+    shared = first._replace(dimensions=(None,) * len(first.shape))
+
+    def guess(shape: tuple[int, ...]) -> Tokens:
+        sizes = tuple(shape[n] for n in first.present if n < len(shape))
+        return first if sizes == first.shape else shared
+
+    return [own[x] if follower.is_followed(x) else guess(equations.shape(x)) for x in eqn.invars]  # type: ignore[index]
+
+
+def _with_rule(
+    caller: Follower,
+    graph: Graph,
+    eqn: JaxprEqn,
+    fn: Function,
+    inputs: Sequence[Tokens],
+    outputs: Sequence[Tokens],
+    derivatives: int,
+) -> Function:
+    moving = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
+    is_forward = eqn.primitive.name == "custom_jvp_call"
+    if not all(map(equations.is_inexact, eqn.outvars)) or any(
+        n < eqn.params["num_consts"] for n in moving
+    ):
+        raise Unfollowed("a function with a custom rule gives integers, or closes over an array")
+    if not is_forward and not all(inputs[n].present for n in moving):
+        raise Unfollowed("a custom_vjp gives one gradient for all of its tokens")
+
+    def derivative(*arrays: Array) -> list[Array]:
+        primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
+        of_moving = of_chosen(lambda *x: jax_internals.apply_equation(eqn, x), primals, moving)
+        if is_forward:
+            results, tangents = jax.jvp(of_moving, [primals[n] for n in moving], linear)
+            return [*results, *tangents]
+        results, pullback = jax.vjp(of_moving, *(primals[n] for n in moving))
+        return [*results, *pullback(linear)]
+
+    rule: Function = _too_many_derivatives
+    if derivatives:
+        linear = [eqn.invars[n] for n in moving] if is_forward else eqn.outvars
+        sides = [[inputs[n] for n in moving], list(outputs)][:: 1 if is_forward else -1]
+        try:
+            with jax_internals.as_when_traced(eqn):
+                types = [x.aval for x in (*eqn.invars, *linear)]
+                traced = jax_internals.trace_on_types(derivative, types, graph.original)
+        except Exception as error:  # the rule is the model's own code, and may not be meant to run
+            raise Unfollowed(f"a custom rule raises {type(error).__name__}") from error
+        given, wanted = [*inputs, *sides[0]], [*outputs, *sides[1]]
+        if not is_forward and not _is_linear(eqn, traced):
+            caller.nonlinear_rules.append(eqn)
+        rule, _ = _for_a_token(caller, graph, eqn, traced, given, wanted, derivatives - 1)
+    return (_with_jvp if is_forward else _with_vjp)(fn, rule, moving, eqn.outvars)
+
+
+def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:
+    """Whether a backward rule may run before the size of its cotangents is known."""
+    steps = (step for eqn in jax_internals.body_of(derivative).eqns for step in calls.steps(eqn))
+    if derivative.effects or any(equations.dtype(x) in HALF for e in steps for x in e.outvars):
+        return False
+    return all(linearity.of_results(derivative, len(call.invars))[len(call.outvars) :])
+
+
+def _with_jvp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        found = rule(*primals, *(tangents[n] for n in moving))
+        return found[: len(outs)], found[len(outs) :]
+
+    ruled = jax.custom_jvp(fn)
+    ruled.defjvp(jvp)
+    return ruled
+
+
+def _with_vjp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:
+    def forward(*primals: Array) -> tuple[list[Array], Sequence[Array]]:
+        # The results of the model's own forward rule, which its cotangents cannot change.
+        return rule(*primals, *map(jax.numpy.zeros_like, fn(*primals)))[: len(outs)], primals
+
+    def backward(primals: Sequence[Array], cotangents: list[Array]) -> tuple[Array | None, ...]:
+        gradients = dict(zip(moving, rule(*primals, *cotangents)[len(outs) :], strict=True))
+        return tuple(map(gradients.get, range(len(primals))))
+
+    ruled = jax.custom_vjp(fn)
+    ruled.defvjp(forward, backward)
+    return ruled
+
+
+def _too_many_derivatives(*_: Array) -> NoReturn:
+    raise NotImplementedError(
+        f"Under loss=fused, a loss with a custom rule has at most {MOST_DERIVATIVES} derivatives. "
+        "Leave the option out for this call."
+    )

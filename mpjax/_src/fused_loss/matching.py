@@ -1,0 +1,257 @@
+"""The part of a program that runs in chunks: what it takes, what it gives, and what it leaves.
+
+Finding a scalar that is affine in the tokens' results, and that the whole gradient passes.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.fused_loss import following
+from mpjax._src.fused_loss.following import Followed, Follower, Slot, Unfollowed
+from mpjax._src.fused_loss.tokens import REDUCTIONS, Tokens, all_tokens
+from mpjax._src.ir import calls, dots, equations, kinds
+from mpjax._src.ir.constants import Constants
+from mpjax._src.ir.graph import Graph, Use
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.util.dtypes import HALF
+
+OUTSIDE = "its logits are returned, or its loss is outside the policy"
+_NARROW = 8  # an array with at most this part of the logits' elements is small
+_MOST_STEPS = 256  # so that no search goes through the whole program
+
+
+class Head(NamedTuple):
+    eqn: JaxprEqn
+    side: int  # the operand that has the tokens
+
+    @property
+    def of_logits(self) -> Tokens:
+        shape = equations.shape(self.eqn.outvars[0])
+        summed = self.eqn.params["dimension_numbers"][0][self.side]
+        count = len(equations.shape(self.eqn.invars[self.side])) - len(summed)
+        return all_tokens(
+            shape, range(len(shape) - count, len(shape)) if self.side else range(count)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.of_logits.width(equations.shape(self.eqn.outvars[0]))
+
+    @property
+    def length(self) -> int:
+        """How many tokens it has."""
+        return equations.size(self.eqn.outvars[0]) // self.width
+
+
+class Input(NamedTuple):
+    var: Var | None  # `None` for whether each token is among these
+    tokens: Tokens
+    slot: Slot
+
+
+class ChunkedPart(Follower):
+    """Making one raises `Unfollowed` if anything as large as the logits would be left."""
+
+    def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
+        super().__init__(Constants(graph))
+        self.heads, self._graph = heads, graph
+        self.absorbed: list[JaxprEqn] = []
+        self.left: list[JaxprEqn] = []  # all other equations, in order
+        self.results: dict[Var, Followed] = {}
+        self.later: set[Var] = set()  # what is computed from the results
+        self._inputs: list[Input] = []
+        self._widest = max(1, min(head.width for head in heads) // _NARROW)
+        self.logits = [Slot(has_derivative=True) for _ in heads]
+        for eqn in equations.live(graph.eqns, graph.outvars):
+            self._visit(eqn)
+        is_nested = graph.place.roles is not None
+        self._give(
+            graph.outvars, "its logits leave a loop, branch or checkpoint" if is_nested else OUTSIDE
+        )
+        slots = [each.slot for each in self.results.values()]
+        needed = following.needed_for(self.steps, slots)
+        self.inputs = [each for each in self._inputs if each.slot in needed]
+        self.differentiated = following.needed_for(self.steps, slots, for_derivatives=True)
+
+    def _visit(self, eqn: JaxprEqn) -> None:
+        read = set(equations.variables(eqn.invars))
+        for head, slot in zip(self.heads, self.logits, strict=True):
+            if head.eqn is eqn:
+                if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
+                    raise Unfollowed("it reads what another output layer gives")
+                self.followed[eqn.outvars[0]] = Followed(slot, head.of_logits)
+                self.absorbed.append(eqn)
+                return
+        if not read.isdisjoint(self.followed):
+            try:
+                # Audit traces the code around a policy too, which a real call does not see.
+                if self._graph.region(eqn).origin is None:
+                    raise Unfollowed(OUTSIDE)
+                if not self.later.isdisjoint(read):
+                    raise Unfollowed("a figure of several tokens changes its logits")
+                if parts := self._split(eqn):
+                    self.absorbed.append(eqn)
+                    for part in parts:
+                        self._visit(part)
+                    return
+                self.follow(eqn)
+                self.absorbed.append(eqn)
+                return
+            except Unfollowed as reason:
+                self._give(eqn.invars, str(reason))
+        if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
+            self.later.update(eqn.outvars)
+        self.left.append(eqn)
+
+    def _give(self, atoms: Sequence[jax_internals.Atom], reason: str) -> None:
+        for var in (x for x in equations.variables(atoms) if x in self.followed):
+            if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
+                raise Unfollowed(reason)
+            self.results[var] = self.followed[var]
+
+    def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
+        """As equations that can be followed, if it is not one itself."""
+        if eqn.primitive.name == "split":
+            is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present  # type: ignore[index]
+            return list(_as_slices(eqn)) if is_of_tokens else []
+        # A reduction over the vocabulary and the tokens at once is one over each.
+        if eqn.primitive.name not in REDUCTIONS:
+            return []
+        (operand,), axes = equations.variables(eqn.invars), set(eqn.params["axes"])
+        own = axes - set(self.followed[operand].tokens.present)
+        if not own or own == axes:
+            return []
+        kept = [n for n in range(len(equations.shape(operand))) if n not in own]
+        params = {**eqn.params, "axes": tuple(sorted(own))}
+        params |= dict.fromkeys({"out_sharding"}.intersection(params))
+        with jax_internals.as_when_traced(eqn):
+            between = Var(eqn.primitive.abstract_eval(operand.aval, **params)[0])
+        rest = {**eqn.params, "axes": tuple(kept.index(n) for n in sorted(axes - own))}
+        return [
+            eqn.replace(outvars=[between], params=params),
+            eqn.replace(invars=[between], params=rest),
+        ]
+
+    def is_input(self, var: Var, tokens: Tokens) -> bool:
+        return not tokens.present or tokens.width(equations.shape(var)) <= self._widest
+
+    def input(self, var: Var, tokens: Tokens) -> Slot:
+        if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
+            raise Unfollowed("its loss reads a reference, or an unreduced value")
+        if None in tokens.dimensions and not self.is_input(var, tokens):
+            raise Unfollowed("an array over its vocabulary would be repeated for each token")
+        self._inputs.append(Input(var, tokens, slot := Slot(equations.is_inexact(var))))
+        return slot
+
+    def is_kept(self, tokens: Tokens) -> Slot:
+        tokens = tokens._replace(dimensions=(None,) * len(tokens.shape))
+        known = (x.slot for x in self._inputs if x.var is None and x.tokens == tokens)
+        if (slot := next(known, None)) is None:
+            self._inputs.append(Input(None, tokens, slot := Slot(has_derivative=False)))
+        return slot
+
+    def call(self, eqn: JaxprEqn) -> None:
+        following.follow_call(self, self._graph, eqn, following.MOST_DERIVATIVES)
+
+
+def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
+    shape, axis, start = equations.shape(split.invars[0]), split.params["axis"], 0
+    for var in split.outvars:
+        starts, limits = [0] * len(shape), list(shape)
+        starts[axis], limits[axis] = start, start + equations.shape(var)[axis]
+        start = limits[axis]
+        params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
+        yield equations.beside(split, lax.slice_p, split.invars, var, **params)
+
+
+def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether it is a dense layer whose result does not go on, at its size, to another."""
+    if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
+        return False
+    (out,), todo = eqn.outvars, [eqn]
+    if not jnp.issubdtype(equations.dtype(out), jnp.floating):
+        return False
+    if Use.MATMUL not in graph.use(out):
+        return True
+    seen, least = {eqn}, equations.size(out) // _NARROW
+    for each in todo:
+        large = (var for var in each.outvars if equations.size(var) >= least)
+        for reader in (
+            reader for var in large for reader in graph.readers(var) if reader not in seen
+        ):
+            if reader is None or len(seen) > _MOST_STEPS:
+                return False
+            if kinds.is_a(reader, Kind.MATMUL):
+                # A product with the labels has a batch, and another layer has none.
+                if not dots.is_batched(reader) and min(map(_rank, reader.invars[:2])) > 1:
+                    return Use.LOGITS in graph.use(out)
+            elif calls.holds_a_matmul(reader):
+                return False
+            seen.add(reader)
+            todo.append(reader)
+    return True
+
+
+def _rank(atom: jax_internals.Atom) -> int:
+    return len(equations.shape(atom))
+
+
+class Total(NamedTuple):
+    var: Var
+    eqns: list[JaxprEqn]  # that make it from the results and the others
+    results: list[Var]
+    others: list[Var]
+
+
+def find_total(
+    eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], results: Collection[Var], later: set[Var]
+) -> Total | None:
+    """The loss is taken to be the first output with a derivative. `later` follows any result."""
+    moving = _moved_by(eqns, results)
+    loss = next((var for var in equations.variables(outvars) if var in moving), None)
+    affine, steps = set(results), []
+    for eqn in eqns:
+        read = list(equations.variables(eqn.invars))
+        is_clean = all(var in affine or var not in later for var in read)
+        if is_clean and not affine.isdisjoint(read) and _is_affine(eqn, affine):
+            affine.update(eqn.outvars)
+            steps.append(eqn)
+    for eqn in reversed(steps):
+        var = eqn.outvars[0]
+        if len(eqn.outvars) > 1 or equations.shape(var) or loss not in _moved_by(eqns, [var]):
+            continue
+        if loss in _moved_by([each for each in eqns if each is not eqn], results):
+            return None
+        own = equations.live(steps, [var])
+        inputs = equations.inputs_of(own)
+        read = [x for x in inputs if x in results]
+        return Total(var, own, read, [x for x in inputs if x not in results])
+    return None
+
+
+def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
+    moving = set(start)
+    for eqn in eqns:
+        reads = not moving.isdisjoint(equations.variables(eqn.invars))
+        if reads and eqn.primitive.name != "stop_gradient":
+            moving.update(filter(equations.is_inexact, eqn.outvars))
+    return moving
+
+
+def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
+    name, moves = eqn.primitive.name, [isinstance(x, Var) and x in affine for x in eqn.invars]
+    is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
+    if name == "stop_gradient" or not is_real:
+        return False
+    if any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars)):
+        return False  # a cotangent could underflow there, before the loss scale is known
+    if kinds.is_a(eqn, Kind.PRODUCT):
+        return not all(moves) and not (name == "div" and moves[1])
+    is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
+    return is_plain and (kinds.is_a(eqn, Kind.LAYOUT | Kind.LINEAR) or name == "select_n")

@@ -1,0 +1,166 @@
+"""Output layers, and what follows them for each token, as work in chunks."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.fused_loss import chunks
+from mpjax._src.fused_loss.chunks import ChunkOperand, Result, TokenFunction
+from mpjax._src.passes import matmuls
+from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType, is_inexact
+
+
+class Layer(NamedTuple):
+    """It takes fp32 features, as (tokens, *summed), and fp32 weights. It gives fp32 logits."""
+
+    summed: tuple[int, ...]  # the dimensions of the weights
+    half: DType | None
+    precision: lax.PrecisionLike  # without a half dtype
+
+    def __call__(self, features: Array, weights: Array) -> Array:
+        numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
+        dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
+        if self.half is None:
+            return dot(features, weights, precision=self.precision)
+        eqn = jax.make_jaxpr(dot)(features, weights).eqns[-1]
+        return matmuls.half_matmul(
+            Matmul.from_eqn(eqn, FLOAT32, (True, True)), self.half, features, weights
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputLayers:
+    """Its operands are the features and the weights of each layer, and then the `others`."""
+
+    layers: Sequence[Layer]
+    others: Sequence[ChunkOperand]
+    for_a_token: Callable[..., list[Array]]  # of each layer's logits, and the others
+    results: Sequence[Result]
+
+    @functools.cached_property
+    def work(self) -> TokenFunction:
+        def after_logits(*operands: Array) -> list[Array]:
+            return self._after(self._logits(operands), operands)
+
+        own = [
+            ChunkOperand(by_token, format_of(each.half))
+            for each in self.layers
+            for by_token in (True, False)
+        ]
+        return TokenFunction(after_logits, [*own, *self.others], self.results)
+
+    def _logits(self, operands: Sequence[Array]) -> list[Array]:
+        return [layer(*operands[2 * n : 2 * n + 2]) for n, layer in enumerate(self.layers)]
+
+    def _after(self, logits: list[Array], operands: Sequence[Array]) -> list[Array]:
+        axes = *[0] * len(logits), *(0 if each.by_token else None for each in self.others)
+        return jax.vmap(self.for_a_token, axes)(*logits, *operands[2 * len(logits) :])
+
+    def with_total(
+        self,
+        total: Callable[[dict[int, Array], list[Array]], Array],
+        read: Sequence[int],
+        operands: Sequence[Array],
+        others: list[Array],
+    ) -> tuple[Array, list[Array]]:
+        """A scalar `total` that is affine in the results that it `read`s, and all the results.
+
+        Their cotangents are then known up to one factor before the loop begins. So each chunk
+        gives its gradients while it has its logits, and no matmul is run twice.
+        """
+
+        @jax.custom_jvp
+        def both(operands: list[Array], others: list[Array]) -> tuple[Array, list[Array]]:
+            results = chunks.run(self.work, *operands)
+            return total({n: results[n] for n in read}, others), results
+
+        def rule(
+            primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
+        ) -> tuple[tuple[Array, list[Array]], tuple[Array, list[Any]]]:
+            (operands, others), (moving, changes) = primals, map(_present, tangents)
+            varying = jax.typeof(operands[0]).manual_axis_type
+            types = {n: self.results[n].type.update(manual_axis_type=varying) for n in read}
+            zeros = {n: ad.instantiate_zeros(ad.Zero(aval)) for n, aval in types.items()}
+            cotangents = jax.grad(total)(zeros, others)
+            work = self._with_gradients({n: operands[n] for n in moving}, read)
+            found = chunks.run(work, *operands, *(cotangents[n] for n in read))
+            results, gradients = found[: len(self.results)], found[len(self.results) :]
+
+            def of_others(changed: dict[int, Array]) -> Array:
+                inputs = [changed.get(n, x) for n, x in enumerate(others)]
+                return total({n: results[n] for n in read}, inputs)
+
+            value, tangent = jax.jvp(of_others, [{n: others[n] for n in changes}], [changes])
+            terms = [(x * dx).sum() for x, dx in zip(gradients, moving.values(), strict=True)]
+            terms = [term.astype(value.dtype) for term in terms] + ([tangent] if changes else [])
+            # Unless something else differentiates the results, this is never run.
+            of_results = [
+                SymbolicZero(jax.typeof(x).to_tangent_aval()) if isinstance(dx, ad.Zero) else dx
+                for x, dx in zip(
+                    results, chunks.result_tangents(self.work, operands, moving), strict=True
+                )
+            ]
+            return (value, results), (
+                functools.reduce(operator.add, terms or [tangent]),
+                of_results,
+            )
+
+        both.defjvp(rule, symbolic_zeros=True)
+        return both(list(jax_internals.varying_alike(*operands)), others)
+
+    def _with_gradients(self, moving: dict[int, Array], read: Sequence[int]) -> TokenFunction:
+        """From the operands and the cotangents of some results, to the results and gradients."""
+        work, count, places = self.work, len(self.work.operands), list(moving)
+
+        def with_gradients(*arrays: Array) -> list[Array]:
+            def placed(values: dict[int, Array]) -> list[Array]:
+                return [values.get(n, x) for n, x in enumerate(arrays[:count])]
+
+            def after(
+                logits: list[Array], values: dict[int, Array]
+            ) -> tuple[list[Array], list[Array]]:
+                results = self._after(logits, placed(values))
+                return [results[n] for n in read], results
+
+            own = [n for n in places if n < 2 * len(self.layers)]
+            rest = {n: arrays[n] for n in places if n not in own}
+            logits = self._logits(arrays)
+            _, pullback, results = jax.vjp(after, logits, rest, has_aux=True)
+            of_logits, gradients = pullback(list(arrays[count:]))
+            for n in own:
+                first = n - n % 2
+                pair = arrays[first : first + 2]
+                gradients[n] = _gradient(self.layers[n // 2], n % 2, of_logits[n // 2], *pair)
+            return [*results, *(gradients[n] for n in places)]
+
+        types = {n: jax.typeof(x).update(weak_type=False) for n, x in moving.items()}
+        gradients = [Result(work.operands[n].by_token, aval) for n, aval in types.items()]
+        operands = *work.operands, *[ChunkOperand(by_token=True)] * len(read)
+        return TokenFunction(with_gradients, operands, [*self.results, *gradients])
+
+
+def _present(tangents: Sequence[Array]) -> dict[int, Array]:
+    return {
+        n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and is_inexact(x)
+    }
+
+
+def _gradient(layer: Layer, side: int, cotangent: Array, *operands: Array) -> Array:
+    """That of the features or of the weights, from the logits' cotangent and those two."""
+    if layer.half == FLOAT16:  # no loss scale has reached this cotangent, whatever the policy says
+        layer = layer._replace(half=STORED_FLOAT16)
+
+    def of_one(x: Array) -> Array:
+        return layer(operands[0], x) if side else layer(x, operands[1])
+
+    return jax.linear_transpose(of_one, operands[side])(cotangent)[0]

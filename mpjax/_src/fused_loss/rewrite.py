@@ -1,0 +1,257 @@
+"""Running an output layer and its loss in chunks of tokens, under `loss=fused`.
+
+    logits = dot_general h w
+    losses = sub (logsumexp logits) (gather logits y)   ->   losses = in_chunks[...] h w y
+    loss   = reduce_sum losses                               loss   = reduce_sum losses
+
+No loss is known here. The pass follows the tokens for as long as each is treated by itself.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.fused_loss import chunks, following, matching
+from mpjax._src.fused_loss.chunks import ChunkOperand, Result
+from mpjax._src.fused_loss.following import Unfollowed
+from mpjax._src.fused_loss.matching import ChunkedPart, Head, Input, Total
+from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
+from mpjax._src.fused_loss.tokens import widened
+from mpjax._src.ir import calls, equations, treatments
+from mpjax._src.ir.define import to
+from mpjax._src.ir.evaluation import Environment
+from mpjax._src.ir.graph import Graph
+from mpjax._src.rewrite.editor import Editor, Note
+from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.util.dtypes import FLOAT32, HALF
+
+LEAST_LOGITS = 2**24
+FEW_LOGITS = "it has fewer than 2^24 logits"
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    eqns = [
+        e for e in graph.eqns if graph.region(e).fuses_loss and matching.is_output_layer(graph, e)
+    ]
+    choices: list[list[Head]] = []
+    for eqn in eqns:
+        if reason := _obstacle(graph, eqn):
+            edit.note(eqn, reason)
+        elif heads := [head for head in _heads(graph, eqn) if head.length > 1]:
+            choices.append(heads)
+    # Layers on the same tokens may meet, as a teacher's and a student's do.
+    groups = itertools.groupby(sorted((x[0] for x in choices), key=_length), _length)
+    together = [group for _, each in groups if len(group := list(each)) > 1]
+    rebuilt: list[JaxprEqn] = []
+    fused: set[JaxprEqn] = set()
+    reasons: dict[JaxprEqn, str] = {}
+    for heads in (*together, *([head] for each in choices for head in each)):
+        if any(head.eqn in fused for head in heads):
+            continue
+        try:
+            with edit.rewriter.resume():
+                plan = ChunkedPart(graph, heads)
+            graph = graph.with_eqns(_rewritten(graph, edit, plan))
+        except Unfollowed as why:
+            for head in heads:
+                reasons.setdefault(head.eqn, str(why))
+        else:
+            rebuilt += plan.absorbed
+            fused.update(head.eqn for head in heads)
+    for head, *_ in choices:
+        edit.note(head.eqn, None if head.eqn in fused else reasons[head.eqn])
+    edit.replace_all(graph.eqns, rebuilt=rebuilt)
+
+
+def _length(head: Head) -> int:
+    return head.length
+
+
+def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
+    atoms, treatment = (*eqn.invars, *eqn.outvars), graph.treatment(eqn)
+    if not all(isinstance(n, int) for atom in atoms for n in equations.shape(atom)):
+        return "its sizes are symbolic"
+    if equations.size(eqn.outvars[0]) < LEAST_LOGITS:
+        return FEW_LOGITS
+    if graph.place.has_custom_rule or graph.place.in_derivative_rule:
+        # In a rule, one loop would make both results and tangents, and JAX could not part them.
+        return "it is inside a function with a custom derivative rule"
+    if any(jax_internals.defers_a_sum(equations.aval(atom)) for atom in atoms):
+        return "it has an unreduced value"
+    is_plain = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in atoms)
+    is_ordered = eqn.params.get("reduction_order") is not None
+    if treatment and treatment.half is None and (is_ordered or not is_plain):
+        return treatment.reason
+    return None
+
+
+def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
+    """One for each operand that may have the tokens."""
+    pairs = ((graph.role(atom), equations.shape(atom)) for atom in eqn.invars)
+    ranks = [(not role.is_parameter, role.is_activation, len(shape)) for role, shape in pairs]
+    return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
+
+
+def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
+    site, results = plan.heads[0].eqn, list(plan.results)
+    if not results:
+        raise Unfollowed("nothing reads its logits")
+    total = None
+    if not (graph.place.is_eager or plan.nonlinear_rules):
+        moving = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
+        total = matching.find_total(plan.left, graph.outvars, moving, plan.later | set(results))
+    read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
+    inputs = list(
+        dict.fromkeys([*equations.variables(filter(None, read)), *(total.others if total else ())])
+    )
+    outs = [*results, *([total.var] if total else [])]
+    fn = calls.with_our_rule(functools.partial(_in_chunks, graph, plan, total, inputs))
+    try:
+        traced = edit.trace(fn, [var.aval for var in inputs], site)
+    except jax_internals.ShardingTypeError:
+        traced = None
+    if traced is None or [*map(_type, traced.out_avals)] != [_type(var.aval) for var in outs]:
+        raise Unfollowed("its shardings do not survive a split into chunks")
+    new = Replacement(graph, site, (), ())
+    new.splice(traced, inputs, outs)
+    left = [eqn for eqn in plan.left if not (total and total.var in eqn.outvars)]
+    # Only what must wait for the results is moved.
+    place = max(
+        (n + 1 for n, eqn in enumerate(left) if not set(inputs).isdisjoint(eqn.outvars)), default=0
+    )
+    waiting, before, after, is_effect_waiting = set(outs), [], [], False
+    for n, eqn in enumerate(left):
+        reads = not waiting.isdisjoint(equations.variables(eqn.invars))
+        if n >= place or reads or (eqn.effects and is_effect_waiting):
+            after.append(eqn)
+            waiting.update(eqn.outvars)
+            is_effect_waiting |= bool(eqn.effects)
+        else:
+            before.append(eqn)
+    return equations.live([*before, *new.eqns, *after], graph.outvars)
+
+
+def _type(aval: jax.core.AbstractValue) -> str:
+    return aval.update_weak_type(False).str_short()
+
+
+def _in_chunks(
+    graph: Graph, plan: ChunkedPart, total: Total | None, inputs: list[Var], *arrays: Array
+) -> list[Array]:
+    values = Environment(inputs, arrays)
+    operands = []
+    for head, slot in zip(plan.heads, plan.logits, strict=True):
+        features, weights = (
+            to(jnp.asarray(x), FLOAT32) for x in values.read(head.eqn.invars)[:: 1 - 2 * head.side]
+        )
+        features = _features_in_rows(head, features)
+        operands += [
+            x if slot in plan.differentiated else lax.stop_gradient(x) for x in (features, weights)
+        ]
+    operands += [_operand(plan, each, values) for each in plan.inputs]
+    layers = _output_layers(graph, plan, jax.typeof(operands[0]))
+
+    def result(var: Var, rows: Array) -> Array:
+        x = plan.results[var].tokens.from_rows(rows).astype(equations.dtype(var))
+        return jax_internals.sharded_as(x, equations.aval(var))
+
+    if total is None:
+        return list(map(result, plan.results, chunks.run(layers.work, *operands)))
+    places = {var: n for n, var in enumerate(plan.results) if var in total.results}
+
+    def of_results(rows: dict[int, Array], others: list[Array]) -> Array:
+        known = Environment(total.others, others)
+        known.write(places, [result(var, rows[n]) for var, n in places.items()])
+        known.run(total.eqns)
+        return known[total.var]
+
+    value, rows = layers.with_total(
+        of_results, list(places.values()), operands, values.read(total.others)
+    )
+    return [*map(result, plan.results, rows), value]
+
+
+def _features_in_rows(head: Head, features: Array) -> Array:
+    """As (tokens, *summed)."""
+    summed = head.eqn.params["dimension_numbers"][0][head.side]
+    free = [n for n in range(features.ndim) if n not in summed]
+    return features.transpose(*free, *summed).reshape(
+        head.length, *(features.shape[n] for n in summed)
+    )
+
+
+def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
+    if each.var is None:
+        return each.tokens.in_rows(jnp.ones((), bool))
+    x = jnp.asarray(values[each.var])
+    x = each.tokens.in_rows(x) if each.tokens.present else x
+    x = x.astype(widened(x.dtype))
+    return x if each.slot in plan.differentiated else lax.stop_gradient(x)
+
+
+def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> OutputLayers:
+    slots = [*plan.logits, *(each.slot for each in plan.inputs)]
+    fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])
+    shapes = [head.of_logits.of_one(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
+    shapes += [
+        () if x.var is None else x.tokens.of_one(equations.shape(x.var)) for x in plan.inputs
+    ]
+    results = []
+    for var, (_, tokens) in plan.results.items():
+        own = [size for n, size in enumerate(equations.shape(var)) if n not in tokens.dimensions]
+        sharding = features.sharding.update(
+            spec=jax.P(features.sharding.spec[0], *[None] * len(own))
+        )
+        dtype = widened(equations.dtype(var))
+        aval = features.update(
+            shape=(features.shape[0], *own), dtype=dtype, sharding=sharding, weak_type=False
+        )
+        results.append(Result(by_token=True, type=aval))
+
+    def for_a_token(*arrays: Array) -> list[Array]:
+        found = fn(*(x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)))
+        return [x.reshape(each.type.shape[1:]) for x, each in zip(found, results, strict=True)]
+
+    def operand(each: Input) -> ChunkOperand:
+        dtype = equations.dtype(each.var) if each.var else FLOAT32
+        return ChunkOperand(
+            each.var is None or bool(each.tokens.present), dtype if dtype in HALF else None
+        )
+
+    layers = [_layer(graph, head) for head in plan.heads]
+    return OutputLayers(layers, list(map(operand, plan.inputs)), for_a_token, results)
+
+
+def _layer(graph: Graph, head: Head) -> Layer:
+    treatment, dtypes = graph.treatment(head.eqn), set(map(equations.dtype, head.eqn.invars))
+    half = treatment and treatment.half
+    if treatment and treatment.reason == treatments.ALREADY_HALF and len(dtypes) == 1:
+        half = dtypes.pop()
+    summed = head.eqn.params["dimension_numbers"][0][1 - head.side]
+    return Layer(
+        tuple(summed), half and graph.storage(head.eqn, half), head.eqn.params["precision"]
+    )
+
+
+def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
+    large = [note for note in notes if note.name == "loss" and note.reason != FEW_LOGITS]
+    reasons = list(dict.fromkeys(note.reason for note in large))
+    if not reasons or None in reasons:
+        return
+    because = " or ".join(map(str, reasons))
+    message = f"mpjax found an output layer and could not fuse its loss, because {because}."
+    if matching.OUTSIDE in reasons:
+        policy = dataclasses.replace(large[0].region.policy, fused_loss=True)
+        message += (
+            " loss=fused needs the layer and its loss in one function that does not return the "
+            f"logits. Add this line: loss_fn = mpjax.autocast(loss_fn, '{policy}')"
+        )
+    yield message

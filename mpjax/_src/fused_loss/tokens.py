@@ -1,0 +1,326 @@
+"""Which of an output layer's tokens an array has, and in which of its dimensions.
+
+The dimensions along which an equation treats each index by itself, and how to run it on one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.ir import equations, kinds
+from mpjax._src.ir.constants import Constants, Ramp
+from mpjax._src.ir.dots import result_axes
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.util.dtypes import FLOAT32, HALF, DType
+
+
+class Reshape(NamedTuple):
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+    def of(self, x: Array) -> Array:
+        return x.reshape(*self.new, *x.shape[len(self.old) :])
+
+    def undone(self) -> "Reshape":
+        return Reshape(self.new, self.old)
+
+
+class Transpose(NamedTuple):
+    order: tuple[int, ...]
+
+    def of(self, x: Array) -> Array:
+        return x.transpose(*self.order, *range(len(self.order), x.ndim))
+
+    def undone(self) -> "Transpose":
+        return Transpose(tuple(np.argsort(self.order).tolist()))
+
+
+class Slice(NamedTuple):
+    old: tuple[int, ...]
+    ranges: tuple[range, ...]
+
+    def of(self, x: Array) -> Array:
+        return x[tuple(slice(each.start, each.stop, each.step) for each in self.ranges)]
+
+    def undone(self) -> "Pad":
+        return Pad(self)
+
+
+class Pad(NamedTuple):
+    sliced: Slice
+
+    def of(self, x: Array) -> Array:
+        widths = [(r.start, n - 1 - r[-1], r.step - 1) for n, r in zip(*self.sliced, strict=True)]
+        return lax.pad(x, jnp.zeros((), x.dtype), widths + [(0, 0, 0)] * (x.ndim - len(widths)))
+
+    def undone(self) -> Slice:
+        return self.sliced
+
+
+# Each acts on the first dimensions of an array.
+Move: TypeAlias = Reshape | Transpose | Slice | Pad
+
+
+class Tokens(NamedTuple):
+    """`moves` make an array that begins with `shape` into one with a row for each token."""
+
+    dimensions: tuple[int | None, ...]  # for each of `shape`; `None` if the array is without it
+    shape: tuple[int, ...]
+    moves: tuple[Move, ...]
+
+    @property
+    def present(self) -> list[int]:
+        return [n for n in self.dimensions if n is not None]
+
+    @property
+    def drops_some(self) -> bool:
+        return any(isinstance(move, Pad) for move in self.moves)
+
+    def width(self, shape: Sequence[int]) -> int:
+        """How many elements an array has for each token."""
+        return math.prod(self.of_one(shape))
+
+    def of_one(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of one token's part of an array, in its rank."""
+        return tuple(1 if n in self.dimensions else size for n, size in enumerate(shape))
+
+    def in_rows(self, x: Array) -> Array:
+        """As (tokens, all else). A token that a slice has dropped gets zeros."""
+        x = jnp.moveaxis(x, self.present, range(len(self.present)))
+        x = lax.expand_dims(x, [n for n, each in enumerate(self.dimensions) if each is None])
+        x = jnp.broadcast_to(x, (*self.shape, *x.shape[len(self.shape) :]))
+        for move in self.moves:
+            x = move.of(x)
+        return x
+
+    def from_rows(self, x: Array) -> Array:
+        for move in reversed(self.moves):
+            x = move.undone().of(x)
+        return jnp.moveaxis(x, range(len(self.present)), self.present)
+
+    def is_like(self, other: "Tokens") -> bool:
+        """Whether each token is in the same place in both."""
+        is_partial = None in self.dimensions or None in other.dimensions
+        if self == other or is_partial or sorted(self.present) != sorted(other.present):
+            return self == other
+        return np.array_equal(self._places(), other._places())
+
+    def _places(self) -> np.ndarray:
+        """For each token, one more than its index among this array's; or zero."""
+        order = np.argsort(np.argsort(self.present))
+        places: Any = np.arange(math.prod(self.shape)) + 1
+        places = places.reshape([self.shape[n] for n in np.argsort(self.present)]).transpose(order)
+        for move in self.moves:
+            if isinstance(move, Pad):
+                padded = np.zeros(move.sliced.old, int)
+                padded[np.ix_(*move.sliced.ranges)] = places
+                places = padded
+            else:
+                places = move.of(places)
+        return places
+
+    def before(self, move: Move, shape: Sequence[int], dimensions: Sequence[int]) -> "Tokens":
+        """Those of an array that the move makes into this one. Sizes of 1 are left out."""
+        long = [n for n, size in enumerate(shape) if size != 1]
+        sizes = tuple(shape[n] for n in long)
+        moves = *([Reshape(sizes, tuple(shape))] if len(long) < len(shape) else []), move
+        return Tokens(tuple(dimensions[n] for n in long), sizes, (*moves, *self.moves))
+
+    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Tokens | None":
+        """`None` if a dimension would then hold both tokens and something else."""
+        runs: list[tuple[bool, int]] = []
+        for n, size in ((n, size) for n, size in enumerate(old) if size != 1):
+            is_token = n in self.dimensions
+            before = runs.pop()[1] if runs and runs[-1][0] == is_token else 1
+            runs.append((is_token, before * size))
+        dimensions = []
+        for n, size in ((n, size) for n, size in enumerate(new) if size != 1):
+            is_token, left = runs.pop(0)
+            if left % size:
+                return None
+            dimensions += [n] if is_token else []
+            runs[:0] = [(is_token, left // size)] if left != size else []
+        order = Transpose(tuple(np.argsort(self.present).tolist()))
+        ordered, shape = (
+            tuple(self.shape[n] for n in order.order),
+            tuple(new[n] for n in dimensions),
+        )
+        return Tokens(
+            tuple(dimensions), shape, (Reshape(shape, ordered), order.undone(), *self.moves)
+        )
+
+
+def all_tokens(shape: Sequence[int], dimensions: Sequence[int]) -> Tokens:
+    """For an array that has all the tokens, in these dimensions."""
+    sizes = tuple(shape[n] for n in dimensions)
+    count = math.prod(sizes)
+    return Tokens((0,), (count,), ()).before(Reshape(sizes, (count,)), sizes, dimensions)
+
+
+# They place or name a value, which means nothing for one token of it.
+IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
+REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+# With the parameter that names the dimensions which they work along.
+_ALONG = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split"), "axis"),
+    **{"concatenate": "dimension", "rev": "dimensions", "sort": "dimension", "top_k": "axis"},
+}
+_DROPPING = {**dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), "axes"), "squeeze": "dimensions"}
+_SCATTERS: dict[str, Any] = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}
+_MOST_PICKED = 4
+
+
+class Parallel(NamedTuple):
+    results: set[int]  # the dimensions, which are the same in each result
+    operands: list[dict[int, int]]  # for each, from its dimensions to those
+
+
+def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel | None:
+    """`None` for a primitive that is not known. A reshape and a slice may move tokens as well."""
+    name, params = eqn.primitive.name, eqn.params
+    if not eqn.outvars or eqn.effects or not all(map(equations.is_array, eqn.invars)):
+        return None
+    shapes, out = list(map(equations.shape, eqn.invars)), equations.shape(eqn.outvars[0])
+    every = set(range(len(out)))
+
+    def aligned(dimensions: set[int]) -> Parallel:
+        own = ({n: n for n in dimensions if shape[n : n + 1] == (out[n],)} for shape in shapes)
+        return Parallel(dimensions, list(own))
+
+    def placed(*places: dict[int, int]) -> Parallel:
+        return Parallel(every, list(places))
+
+    if name == "iota":
+        return aligned(every - {params["dimension"]})
+    if kinds.is_a(eqn, Kind.ELEMENTWISE) or name in (*IDENTITIES, "stop_gradient"):
+        return aligned(every)
+    if name in _ALONG:
+        along = params.get(_ALONG[name], len(out) - 1)
+        return aligned(every - set(along if isinstance(along, tuple) else [along]))
+    if name in _DROPPING:
+        kept = [n for n in range(len(shapes[0])) if n not in params[_DROPPING[name]]]
+        return placed({n: place for place, n in enumerate(kept)})
+    if name == "broadcast_in_dim" and len(shapes) == 1:
+        pairs = enumerate(params["broadcast_dimensions"])
+        return placed({n: int(place) for n, place in pairs if shapes[0][n] == out[place]})
+    if name == "transpose":
+        return placed({int(n): place for place, n in enumerate(params["permutation"])})
+    if name == "slice":
+        return placed({n: n for n in every})
+    if name == "pad":
+        return aligned({n for n in every if not any(params["padding_config"][n])})
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        part = out if name == "dynamic_slice" else shapes[1]
+        return aligned({n for n in every if part[n] == shapes[0][n]})
+    if name == "dot_general":
+        return placed(*result_axes(params["dimension_numbers"], *map(len, shapes)))
+    if name == "gather":
+        return _gather_axes(eqn, known)
+    return _scatter_axes(eqn) if name in _SCATTERS else None
+
+
+def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
+    numbers, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[0])
+    batch = [n for n in range(len(equations.shape(eqn.outvars[0]))) if n not in numbers.offset_dims]
+    gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
+    offsets = zip((n for n in range(len(shape)) if n not in gone), numbers.offset_dims, strict=True)
+    is_whole = [a == b for a, b in zip(shape, eqn.params["slice_sizes"], strict=True)]
+    own = {n: place for n, place in offsets if is_whole[n] and n not in numbers.start_index_map}
+    paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    own |= {n: batch[index] for n, index in (*paired, *_arange_axes(eqn, known))}
+    return Parallel({*batch, *own.values()}, [own, dict(enumerate(batch))])
+
+
+def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
+    """As in `logits[arange(n), labels]`: a dimension, and that of the indices which counts it."""
+    numbers, (shape, indices) = (
+        gather.params["dimension_numbers"],
+        map(equations.shape, gather.invars),
+    )
+    joined, parts = known.producer(gather.invars[1]), [gather.invars[1]]
+    if joined and joined.primitive.name == "concatenate":
+        parts = joined.invars if joined.params["dimension"] == len(indices) - 1 else []
+    if len(parts) != len(numbers.start_index_map):
+        return []
+    return [
+        (n, index)
+        for n, part in zip(numbers.start_index_map, parts, strict=True)
+        for index, size in enumerate(indices[:-1])
+        if n in numbers.collapsed_slice_dims and size == shape[n]
+        if isinstance(fact := known.fact(part), Ramp) and fact == Ramp(0, ((index, 1),))
+    ]
+
+
+def _scatter_axes(eqn: JaxprEqn) -> Parallel | None:
+    numbers, (shape, _, updates) = eqn.params["dimension_numbers"], map(equations.shape, eqn.invars)
+    if eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None:
+        return None
+    batch = [n for n in range(len(updates)) if n not in numbers.update_window_dims]
+    gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    windows = zip(
+        numbers.update_window_dims, (n for n in range(len(shape)) if n not in gone), strict=True
+    )
+    indexed = numbers.scatter_dims_to_operand_dims
+    own = {n: place for n, place in windows if updates[n] == shape[place] and place not in indexed}
+    paired = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    own |= {batch[n]: place for n, place in paired.items()}
+    return Parallel(set(own.values()), [{n: n for n in own.values()}, paired, own])
+
+
+def widened(dtype: DType) -> DType:
+    """Nothing is rounded to half inside a chunk."""
+    return FLOAT32 if dtype in HALF else dtype
+
+
+def on_one_token(
+    eqn: JaxprEqn, tokens: Sequence[int], shape: tuple[int, ...], *operands: Array
+) -> list[Array]:
+    """`tokens` are the first operand's dimensions of tokens, and `shape` is the new result's."""
+    name, params = eqn.primitive.name, dict[str, Any](eqn.params)
+    if name in IDENTITIES:
+        return [operands[0]]
+    params |= dict.fromkeys({"sharding", "out_sharding"}.intersection(params))
+    for key in {"dtype", "new_dtype", "out_dtype", "preferred_element_type"}.intersection(params):
+        params[key] = params[key] and widened(params[key])
+    params |= dict.fromkeys({"shape", "new_sizes"}.intersection(params), shape)
+    for key, one in {
+        "slice_sizes": 1,
+        "start_indices": 0,
+        "limit_indices": 1,
+        "strides": 1,
+    }.items():
+        if params.get(key) is not None:
+            params[key] = tuple(one if n in tokens else x for n, x in enumerate(params[key]))
+    if name == "gather":
+        return [_gather(params, tokens, *operands)]
+    if name in _SCATTERS:
+        return [_SCATTERS[name](*operands, params["dimension_numbers"], mode=params["mode"])]
+    results = eqn.primitive.bind(*operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Array) -> Array:
+    """A few elements are picked by comparing positions.
+
+    The derivative of a gather would write an array as large as the logits, and a gather from a
+    sharded vocabulary may be given all of it.
+    """
+    is_counted = [n in tokens for n in params["dimension_numbers"].start_index_map]
+    indices = jnp.where(jnp.array(is_counted, bool), 0, indices) if any(is_counted) else indices
+    positions = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
+    picked = lax.gather_p.bind(positions, indices, **params | {"fill_value": -1})
+    if picked.size > _MOST_PICKED or not jnp.issubdtype(x.dtype, jnp.floating):
+        return lax.gather_p.bind(x, indices, **params)
+    matches = lax.expand_dims(picked, range(-x.ndim, 0)) == lax.expand_dims(
+        positions, range(picked.ndim)
+    )
+    found = jnp.where(matches, lax.expand_dims(x, range(picked.ndim)), 0).sum(range(-x.ndim, 0))
+    fill = params["fill_value"]
+    return found if fill is None else jnp.where(picked < 0, jnp.asarray(fill, x.dtype), found)

@@ -1,0 +1,247 @@
+"""Values that do not depend on the input, as expressions over the weights.
+
+Each has a key that says how it is computed. The model is traced again for every input shape, when
+the weights are gone, and the keys tell which stored array is which.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.fp8.quantization import Axes, Quantizer
+from mpjax._src.ir import calls, equations
+from mpjax._src.util.dtypes import DType
+
+_LAYOUTS = frozenset({"reshape", "rev", "squeeze", "transpose"})
+_VIEWS = _LAYOUTS | {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "split"}
+_ROOTS = frozenset({"pow", "rsqrt", "sqrt"})
+_ELEMENTWISE = _ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg", "sub"}
+_NEVER_KNOWN = frozenset({"platform_index", "pure_callback", "rng_uniform"})
+
+
+class Scan(NamedTuple):
+    depth: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Known:
+    key: str  # blind to axes of size 1, which come and go with the rank of the input
+    shape: tuple[int, ...]
+    dtype: DType
+    compute: Callable[..., Array] | None = None  # from the values of `inputs`
+    inputs: tuple["Known", ...] = ()
+    weights: frozenset[int] = frozenset()  # the leaves that it depends on
+    loops: frozenset[Scan] = frozenset()  # the scans whose step it depends on
+    op: str = ""
+    takes_a_root: bool = False  # of some weights, as BatchNorm does of its variance
+
+    @property
+    def is_view(self) -> bool:
+        """It only picks or moves the elements of its first input, so it is not worth storing."""
+        return self.op in _VIEWS
+
+    def axis_key(self, axis: int) -> tuple[int, bool]:
+        """Names an axis in a key: blind, as keys are, to the axes of size 1 before it."""
+        return sum(n != 1 for n in self.shape[:axis]), self.shape[axis] == 1
+
+    def without_layout(self) -> "Known":
+        return self.inputs[0].without_layout() if self.op in _LAYOUTS else self
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
+
+
+def weight(index: int, aval: jax.ShapeDtypeStruct) -> Known:
+    return Known(_digest("weight", index), aval.shape, aval.dtype, weights=frozenset({index}))
+
+
+def constant(value: Any, atom: Atom) -> Known:
+    aval = equations.aval(atom)
+    return Known(_constant_key(value, aval.dtype), aval.shape, aval.dtype, lambda: value)
+
+
+def _constant_key(value: Any, dtype: DType) -> str:
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    data = np.asarray(jax.random.key_data(value) if is_key else value)
+    return _digest(dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
+
+
+def can_be_known(eqn: JaxprEqn) -> bool:
+    """Whether the results depend only on the operands and on what a key can say."""
+    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_known, calls.held_by(eqn)))
+
+
+def derived(
+    op: str,
+    detail: object,
+    compute: Callable[..., Array],
+    inputs: Sequence[Known],
+    shape: Sequence[int],
+    dtype: DType,
+) -> Known:
+    """`op` and `detail` must say all that `compute` does."""
+    weights = frozenset().union(*(each.weights for each in inputs))
+    return Known(
+        _digest(op, detail, [each.key for each in inputs]),
+        tuple(shape),
+        dtype,
+        compute,
+        tuple(inputs),
+        weights,
+        frozenset().union(*(each.loops for each in inputs)),
+        op,
+        bool(weights) and (op in _ROOTS or any(each.takes_a_root for each in inputs)),
+    )
+
+
+def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
+    name, results = eqn.primitive.name, []
+    for index, var in enumerate(eqn.outvars):
+        aval = equations.aval(var)
+        detail: object = index, _described(eqn), [each.shape for each in inputs]
+        if name in _ELEMENTWISE:
+            axes = [axis for axis, n in enumerate(aval.shape) if n != 1]
+            spans = [[each.shape[axis] for axis in axes if each.shape] for each in inputs]
+            detail = aval.dtype, spans
+        compute = functools.partial(_apply, eqn, index)
+        result = derived(name, detail, compute, inputs, aval.shape, aval.dtype)
+        if _only_changes_unit_axes(eqn):
+            result = dataclasses.replace(result, key=inputs[0].key, op="reshape")
+        results.append(result)
+    return results
+
+
+def step_of(stacked: Known, loop: Scan) -> Known:
+    """What a scan's body sees of an array that it scans over."""
+    item = derived("step", loop, operator.getitem, [stacked], stacked.shape[1:], stacked.dtype)
+    return dataclasses.replace(item, loops=item.loops | {loop})
+
+
+def in_dtype(value: Known, dtype: DType) -> Known:
+    """Casts beneath any views, so that a tied table and its transpose are stored once."""
+    if value.dtype == dtype:
+        return value
+    if value.op == "widen":
+        return in_dtype(value.inputs[0], dtype)
+    if not value.is_view and value.op != "step":
+        return derived("cast", dtype, lambda x: x.astype(dtype), [value], value.shape, dtype)
+    source = in_dtype(value.inputs[0], dtype)
+    key = source.key if value.key == value.inputs[0].key else _digest(value.key, dtype)
+    return dataclasses.replace(value, key=key, dtype=dtype, inputs=(source, *value.inputs[1:]))
+
+
+def quantized(kernel: Known, order: Axes, quantizer: Quantizer) -> Iterator[Known]:
+    """Its values and its exponents, transposed. Each step of a scan has scales of its own."""
+
+    def part(index: int, value: Array) -> Array:
+        return quantizer(value)[index].transpose(order)
+
+    sizes = [kernel.shape[n] if n in quantizer.axes else 1 for n in order]
+    types = (
+        ([kernel.shape[n] for n in order], quantizer.encoding.dtype),
+        (sizes, np.dtype(np.int32)),
+    )
+    axes = [kernel.axis_key(n) for n in order if kernel.shape[n] != 1]
+    for index, (shape, dtype) in enumerate(types):
+        compute = functools.partial(part, index)
+        yield derived(
+            "quantize",
+            (index, axes, [size for size in sizes if size != 1], dtype),
+            compute,
+            [kernel],
+            shape,
+            dtype,
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluator:
+    """Computes known values, taking those that it can from a table."""
+
+    _table: Mapping[str, Array]
+    _steps: Mapping[Scan, Array] = dataclasses.field(default_factory=dict)
+    _done: dict[Known, Array] = dataclasses.field(default_factory=dict)
+
+    def inside(self, steps: Mapping[Scan, Array]) -> "Evaluator":
+        """For the body of a loop or branch, whose values must not be used outside it."""
+        return Evaluator(self._table, {**self._steps, **steps}, dict(self._done))
+
+    def __call__(self, value: Known) -> Array:
+        if value not in self._done:
+            self._done[value] = self._evaluate(value)
+        return self._done[value]
+
+    def for_all_steps(self, value: Known) -> Array:
+        """The value with a leading axis for each of its loops."""
+        loop = min(value.loops - self._steps.keys(), default=None)
+        if loop is None:
+            return self(value)
+        return jax.lax.map(
+            lambda step: self.inside({loop: step}).for_all_steps(value), np.arange(loop.length)
+        )
+
+    def _evaluate(self, value: Known) -> Array:
+        if value.key in self._table:
+            stored = jax.numpy.asarray(self._table[value.key])
+            for loop in sorted(value.loops):
+                stored = stored[self._steps[loop]]
+            return stored.reshape(value.shape)
+        if value.compute is None:
+            raise ValueError(
+                "This call needs weights that for_inference did not keep, because the example "
+                "arguments took another path through the model. Freeze it again, with example "
+                "arguments like these."
+            )
+        inputs = [self(each) for each in value.inputs]
+        if value.op == "step":
+            inputs.append(self._steps[max(value.loops - value.inputs[0].loops)])
+        return value.compute(*inputs)
+
+
+def _apply(eqn: JaxprEqn, index: int, *operands: Array) -> Array:
+    return jax_internals.apply_equation(eqn, operands)[index]
+
+
+def _described(eqn: JaxprEqn) -> list[tuple[str, object]]:
+    ignored = ("sharding", "out_sharding", *jax_internals.DERIVATIVE_RULES)
+    params = sorted(item for item in eqn.params.items() if item[0] not in ignored)
+    return [(name, (str(value), list(_constants_in(value)))) for name, value in params]
+
+
+def _constants_in(param: object) -> Iterator[str]:
+    """The keys of the arrays in a parameter, which its text shortens or leaves out."""
+    if isinstance(param, np.ndarray):
+        yield _constant_key(param, param.dtype)
+    elif isinstance(param, tuple):
+        for item in param:
+            yield from _constants_in(item)
+    elif jax_internals.is_jaxpr(param):
+        body = jax_internals.body_of(param)
+        for var, const in zip(body.constvars, jax_internals.consts_of(param), strict=False):
+            yield _constant_key(const, equations.dtype(var))
+        for atom in (*(atom for eqn in body.eqns for atom in eqn.invars), *body.outvars):
+            if isinstance(atom, Literal):
+                yield _constant_key(atom.val, equations.dtype(atom))
+        for eqn in body.eqns:
+            yield from _constants_in(tuple(eqn.params.values()))
+
+
+def _only_changes_unit_axes(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in ("broadcast_in_dim", "reshape", "squeeze"):
+        return False
+    before, after = equations.shape(eqn.invars[0]), equations.shape(eqn.outvars[0])
+    order = list(eqn.params.get("broadcast_dimensions", eqn.params.get("dimensions")) or ())
+    is_permuted = eqn.primitive.name != "squeeze" and order != sorted(order)
+    return not is_permuted and [n for n in before if n != 1] == [n for n in after if n != 1]

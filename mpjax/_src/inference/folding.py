@@ -1,0 +1,204 @@
+"""Finding evaluation-mode BatchNorms in a program, and the kernels that could absorb them.
+
+Such a BatchNorm is a run of additions and multiplications by per-channel weights, one of which
+holds a square root. So it is found in any library's models, and in hand-written ones.
+"""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.inference import expressions
+from mpjax._src.inference.expressions import Known
+from mpjax._src.ir import dots, equations
+from mpjax._src.ir.dots import result_axes
+from mpjax._src.ir.view import View
+from mpjax._src.util.dtypes import FLOAT32, DType
+
+_STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """`source * scale + shift` along `axis`, after `moves`, is the result of the last equation."""
+
+    eqns: list[JaxprEqn]
+    source: Var
+    axis: int  # from the end
+    scale: Known
+    shift: Known
+    obstacle: str | None = None  # what rules out folding, whatever the values
+    matmul: JaxprEqn | None = None
+    side: int = 1  # the operand of `matmul` that is the kernel
+    kernel_axis: int = 0
+
+    @property
+    def moves(self) -> list[JaxprEqn]:
+        return [eqn for eqn in self.eqns if eqn.primitive.name not in _STEPS]
+
+
+def find_norms(
+    view: View, eqns: Sequence[JaxprEqn], values: Mapping[Var, object]
+) -> Iterator[Norm]:
+    """`eqns` are those that depend on the input, and `values` holds the known ones."""
+    taken: set[JaxprEqn] = set()
+    for eqn in eqns:
+        if eqn not in taken and (norm := _norm_from(view, eqn, values)):
+            taken.update(norm.eqns)
+            yield _with_kernel(view, norm, values)
+
+
+def _norm_from(view: View, first: JaxprEqn, values: Mapping[Var, object]) -> Norm | None:
+    inputs = [v for v in equations.variables(first.invars) if not isinstance(values.get(v), Known)]
+    if len(inputs) != 1 or equations.dtype(inputs[0]) != FLOAT32:
+        return None
+    var, eqns, steps = inputs[0], [], []
+    origins: Sequence[int | None] = range(-len(equations.shape(var)), 0)  # each axis in the source
+    axes: set[int | None] = set()
+    eqn: JaxprEqn | None = first
+    while eqn is not None:
+        if (moved := _axes_after(eqn, origins)) is not None:
+            origins = moved
+        elif found := _vector_operand(view, eqn, var, values):
+            along = axes | {origins[n] for n in found[1]}
+            if len(along) > 1 or None in along:
+                break
+            axes = along
+            steps.append((eqn.primitive.name, found[0]))
+        else:
+            break
+        eqns.append(eqn)
+        var = eqn.outvars[0]
+        eqn = view.readers(var)[0] if len(view.readers(var)) == 1 else None
+    if not any(name in ("mul", "div") and vector.takes_a_root for name, vector in steps):
+        return None
+    scaling = [step for step in steps if step[0] in ("mul", "div")]
+    return Norm(
+        eqns, inputs[0], next(iter(axes), None) or -1, _run_on(1, scaling), _run_on(0, steps)
+    )
+
+
+def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None] | None:
+    """For a transpose or reshape: the origin of each axis, or `None` if it was split or merged."""
+    name = eqn.primitive.name
+    if name == "transpose":
+        return [origins[n] for n in eqn.params["permutation"]]
+    if name != "squeeze" and (name != "reshape" or eqn.params["dimensions"] is not None):
+        return None
+
+    def strides(atom: Atom) -> list[tuple[int, int]]:
+        shape = equations.shape(atom)
+        return [(size, math.prod(shape[n + 1 :])) for n, size in enumerate(shape)]
+
+    before = dict(zip(strides(eqn.invars[0]), origins, strict=True))
+    return [before.get(axis) for axis in strides(eqn.outvars[0])]
+
+
+def _vector_operand(
+    view: View, eqn: JaxprEqn, var: Var, values: Mapping[Var, object]
+) -> tuple[Known, list[int]] | None:
+    """The weights that a step applies, and the axes along which they differ."""
+    name = eqn.primitive.name
+    if name not in _STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
+        return None
+    other = eqn.invars[0] if name in ("add", "mul") and eqn.invars[1] is var else eqn.invars[1]
+    axes: Sequence[int] = range(len(equations.shape(other)))
+    while (made := view.producer(other)) and made.primitive.name == "broadcast_in_dim":
+        other, axes = made.invars[0], [axes[n] for n in made.params["broadcast_dimensions"]]
+    if equations.dtype(out) != FLOAT32 or (vector := _weights_in(other, values)) is None:
+        return None
+    return vector, [axis for axis, size in zip(axes, vector.shape, strict=True) if size != 1]
+
+
+def _weights_in(atom: Atom, values: Mapping[Var, object]) -> Known | None:
+    value = values.get(atom) if isinstance(atom, Var) else None
+    return value if isinstance(value, Known) and value.weights else None
+
+
+def _run_on(start: int, steps: Sequence[tuple[str, Known]]) -> Known:
+    names, vectors = zip(*steps, strict=True)
+
+    def compute(*operands: Array) -> Array:
+        result = jnp.float32(start)
+        for name, operand in zip(names, operands, strict=True):
+            result = _STEPS[name](result, jnp.ravel(operand))
+        return result
+
+    size = max(math.prod(vector.shape) for vector in vectors)
+    return expressions.derived("affine", (start, names), compute, vectors, (size,), FLOAT32)
+
+
+def _with_kernel(view: View, norm: Norm, values: Mapping[Var, object]) -> Norm:
+    matmul = view.producer(norm.source)
+    if len(view.readers(norm.source)) > 1:
+        return dataclasses.replace(norm, obstacle="its input has a second reader")
+    if matmul is not None and matmul.primitive.name in ("conv_general_dilated", "dot_general"):
+        for side, kernel_axis in _sources_of_axis(matmul, norm.axis):
+            kernel = _weights_in(matmul.invars[side], values)
+            if kernel and kernel.dtype == FLOAT32:
+                return dataclasses.replace(norm, matmul=matmul, side=side, kernel_axis=kernel_axis)
+    obstacle = "it does not directly follow a convolution or dense layer"
+    return dataclasses.replace(norm, obstacle=obstacle)
+
+
+def _sources_of_axis(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
+    """(operand, axis of it) that an axis of the result comes from."""
+    if not (rank := len(equations.shape(matmul.outvars[0]))):
+        return []
+    axis %= rank
+    if dots.is_convolution(matmul):
+        numbers = matmul.params["dimension_numbers"]
+        return [(1, numbers.rhs_spec[0])] if axis == numbers.out_spec[1] else []
+    ranks = (len(equations.shape(atom)) for atom in matmul.invars[:2])
+    places = result_axes(dots.dot_dimensions(matmul), *ranks)
+    return [(side, n) for side in (1, 0) for n, place in places[side].items() if place == axis]
+
+
+def scaled(kernel: Known, axis: int, factors: Known) -> Known:
+    shape = [-1 if n == axis else 1 for n in range(len(kernel.shape))]
+
+    def compute(kernel: Array, factors: Array) -> Array:
+        return kernel * factors.reshape(shape)
+
+    detail = kernel.axis_key(axis)
+    return expressions.derived("fold", detail, compute, [kernel, factors], kernel.shape, FLOAT32)
+
+
+def split_scale(kernel: Known, axis: int, scale: Known) -> tuple[Known, Known]:
+    """For a fold that does not fit fp16: a power of two that the kernel can take, and the rest.
+
+    It rounds no differently, and shrinks a result that would overflow before it is normalised.
+    """
+
+    def compute(kernel: Array, scale: Array) -> Array:
+        largest = jnp.abs(jnp.moveaxis(kernel, axis, 0)).reshape(kernel.shape[axis], -1).max(1)
+        largest = jnp.where(largest > 0, largest, 1)
+        wanted = jnp.minimum(jnp.abs(scale), 1)
+        factor = jnp.clip(wanted, jnp.minimum(2.0**-7 / largest, 2.0**60), 2.0**15 / largest)
+        return jnp.ldexp(1.0, jnp.frexp(factor)[1] - 1).astype(FLOAT32)
+
+    shape = (kernel.shape[axis],)
+    power = expressions.derived(
+        "power", kernel.axis_key(axis), compute, [kernel, scale], shape, FLOAT32
+    )
+    return power, expressions.derived("rest", (), jnp.divide, [scale, power], shape, FLOAT32)
+
+
+def fits(folded: Array, kernel: Array, others: tuple[int, ...], half: DType) -> bool:
+    """Whether each channel keeps its digits in `half`. A channel spans the axes `others`."""
+    # Weight decay leaves dead channels that vanish in fp16 with or without folding.
+    is_dead = ~survives(kernel, others, half) & (jnp.abs(kernel).max(others) < 1)
+    is_kept = survives(folded, others, half) | is_dead
+    return bool(jnp.isfinite(folded.astype(half)).all() & is_kept.all())
+
+
+def survives(exact: Array, axes: tuple[int, ...], half: DType) -> Array:
+    """For each slice that spans `axes`, whether `half` only rounds it."""
+    error = jnp.abs(exact.astype(half).astype(FLOAT32) - exact).sum(axes)
+    return error <= float(jnp.finfo(half).eps) * jnp.abs(exact).sum(axes)

@@ -1,0 +1,135 @@
+"""A function and the structure of its weights, which can be traced without their values."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jmp
+
+from mpjax._src.call import widening
+from mpjax._src.call.arguments import call_in_region
+from mpjax._src.call.tracing import on_loan
+from mpjax._src.compat.jax_internals import AnyJaxpr
+from mpjax._src.frameworks import interface
+from mpjax._src.frameworks.interface import Training
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.util.dtypes import PyTree, is_array
+from mpjax._src.util.objects import contents, reachable
+from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
+
+_COLLECTIONS = ("params", "batch_stats")
+_TRAINING = (
+    "for_inference needs a model in evaluation mode, but {}. For NNX, call model.eval() first; for "
+    "Linen, have the function pass train=False (use_running_average=True, deterministic=True)."
+)
+_STATEFUL = _TRAINING + " A model that writes a cache cannot be frozen: serve it under with_policy."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hole:
+    index: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A tree with a hole for each array."""
+
+    template: PyTree
+
+    @classmethod
+    def of(cls, tree: PyTree) -> tuple["Skeleton", list[jax.Array]]:
+        arrays: list[jax.Array] = []
+
+        def taken(leaf: PyTree) -> object:
+            if not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+                return leaf
+            arrays.append(leaf)
+            return _Hole(len(arrays) - 1)
+
+        return cls(interface.map_state(taken, tree)), arrays
+
+    def fill(self, arrays: Sequence[object]) -> PyTree:
+        return interface.map_state(
+            lambda leaf: arrays[leaf.index] if isinstance(leaf, _Hole) else leaf, self.template
+        )
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        leaves, treedef = jax.tree.flatten(self.template)
+        nodes = reachable(self.template, lambda x: contents(x) if is_tree_node(x) else {})
+        # A treedef sorts a mapping's keys, and jit would take 1, 1.0 and True for one value.
+        orders = tuple(tuple(node) for node, _ in nodes if isinstance(node, dict))
+        return treedef, orders, tuple((leaf, type(leaf)) for leaf in leaves)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Skeleton) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Weight(NamedTuple):
+    value: jax.Array
+    module: str = ""
+    is_parameter: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    fn: Function
+    policy: jmp.Policy
+    skeleton: Skeleton
+    shapes: list[jax.ShapeDtypeStruct]
+
+    @classmethod
+    def of(cls, fn: Function, weights: PyTree, policy: jmp.Policy) -> tuple["Model", list[Weight]]:
+        skeleton, arrays = Skeleton.of(weights)
+        canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+        shapes = [jax.ShapeDtypeStruct(array.shape, canonical(array.dtype)) for array in arrays]
+        described = dict(_described(skeleton))
+        leaves = [Weight(array, *described.get(n, ())) for n, array in enumerate(arrays)]
+        return cls(fn, policy, skeleton, shapes), leaves
+
+    def trace(self, call: Skeleton, arrays: Sequence[object]) -> tuple[AnyJaxpr, PyTree]:
+        """The fp32 jaxpr of (*weights, *arrays), with its regions marked, and its output tree."""
+
+        def run(leaves: list[jax.Array], arrays: list[jax.Array]) -> object:
+            weights, (args, kwargs) = self.skeleton.fill(leaves), call.fill(arrays)
+            before = [each for each in interface.variables(weights) if each.is_state]
+            result = on_loan(self._call, [(weights, *args), kwargs], self.policy)
+            after = {each.path: each.value for each in before and interface.variables(weights)}
+            for path in (each.path for each in before if after.get(each.path) is not each.value):
+                raise Training(f"the call changes {'/'.join(path)!r}", changes_state=True)
+            return result
+
+        def traced() -> tuple[AnyJaxpr, PyTree]:
+            with regions.deferring():
+                return jax.make_jaxpr(run, return_shape=True)(self.shapes, list(arrays))
+
+        try:
+            with interface.entering(each.refusing_training() for each in interface.adapters()):
+                jaxpr, outputs = widening.trying_half_state(traced)
+        except Training as error:
+            message = (_STATEFUL if error.changes_state else _TRAINING).format(error)
+            raise ValueError(message) from error.__cause__
+        return jaxpr, jax.tree.structure(outputs)
+
+    def _call(self, args: Args, kwargs: Kwargs) -> object:
+        return call_in_region(
+            self.fn, args, kwargs, self.policy, Origin.INFERENCE, self.policy.output_dtype
+        )
+
+
+def _described(weights: Skeleton) -> Iterator[tuple[int, tuple[str, bool]]]:
+    """For each hole: its module, and whether it is a parameter's."""
+    variables = list(interface.variables(weights.template))
+    has_collections = any(each.path[:1] == ("params",) for each in variables)
+    for path, value, is_parameter, _ in variables:
+        if is_parameter is None:
+            is_parameter = path[:1] == ("params",) or not has_collections
+        module = "/".join(path[path[0] in _COLLECTIONS : -1] or path) if path else ""
+        holes = (leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, _Hole))
+        yield from ((hole.index, (module, is_parameter)) for hole in holes)

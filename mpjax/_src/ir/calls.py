@@ -1,0 +1,254 @@
+"""Equations that hold jaxprs, and how their operands and results meet those jaxprs' own.
+
+The equations that must run where, and as often as, the model says.
+
+They are those with an effect or a custom rule. A rule may be no true derivative, and may have an
+effect of its own that its equation does not show.
+"""
+
+import enum
+import functools
+import operator
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.ir import equations, kinds
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.regions import Region
+
+Fact = TypeVar("Fact", bound=enum.Flag)
+
+
+class Body(NamedTuple):
+    jaxpr: AnyJaxpr
+    operands: list[int] | None  # the equation's operand for each input; `None` if not known
+    gives_results: bool  # its outputs are the equation's results
+
+
+def bodies(eqn: JaxprEqn) -> Iterator[Body]:
+    for name, value in jax_internals.params_of(eqn).items():
+        for item in value if isinstance(value, tuple) else (value,):
+            if jax_internals.is_jaxpr(item):
+                yield _body(eqn, name, item)
+
+
+def held_by(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations of its own jaxprs."""
+    return (inner for body in bodies(eqn) for inner in jax_internals.body_of(body.jaxpr).eqns)
+
+
+def _body(eqn: JaxprEqn, name: str, jaxpr: AnyJaxpr) -> Body:
+    inner, operands = jax_internals.body_of(jaxpr), list(range(len(eqn.invars)))
+    if name == "cond_jaxpr":
+        first = eqn.params["cond_nconsts"]
+        return Body(jaxpr, operands[:first] + operands[first + eqn.params["body_nconsts"] :], False)
+    skipped = len(operands) - len(inner.invars)  # a branch index, or the condition's constants
+    if skipped < 0 or not kinds.is_a(eqn, Kind.CALL):
+        return Body(jaxpr, None, False)
+    return Body(jaxpr, operands[skipped:], len(inner.outvars) == len(eqn.outvars))
+
+
+def map_bodies(eqn: JaxprEqn, fn: Callable[[Body], AnyJaxpr]) -> JaxprEqn:
+    old = jax_internals.params_of(eqn)
+    new = dict(old)
+    for name, value in old.items():
+        items = value if isinstance(value, tuple) else (value,)
+        mapped = [fn(_body(eqn, name, x)) if jax_internals.is_jaxpr(x) else x for x in items]
+        if any(after is not before for after, before in zip(mapped, items, strict=True)):
+            new[name] = getattr(value, "_make", tuple)(mapped) if items is value else mapped[0]
+    is_same = all(new[name] is value for name, value in old.items())
+    return eqn if is_same else jax_internals.with_params(eqn, new)
+
+
+def carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
+    """For a loop: the index of each carried value among the operands, and among the results."""
+    if eqn.primitive.name == "scan":
+        first, count = jax_internals.scan_operand_counts(eqn)
+    elif eqn.primitive.name == "while":
+        first, count = len(eqn.invars) - len(eqn.outvars), len(eqn.outvars)
+    else:
+        return []
+    return [(first + index, index) for index in range(count)]
+
+
+def unchanged_carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
+    """Those of a loop's carries that each turn hands on as it got them."""
+    if not (found := carries(eqn)):
+        return []
+    body = next(body for body in bodies(eqn) if body.gives_results)
+    origins = _operands_returned(body)
+    return [(operand, result) for operand, result in found if origins[result] == operand]
+
+
+def _operands_returned(body: Body) -> list[int | None]:
+    """For each output, the call's operand that it is, also by way of plain calls and loops."""
+    jaxpr = jax_internals.body_of(body.jaxpr)
+    origins = dict(zip(map(id, jaxpr.invars), body.operands or (), strict=False))
+    for eqn in jaxpr.eqns:
+        pairs = unchanged_carries(eqn)
+        if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "cond":
+            returned = zip(*(_operands_returned(inner) for inner in bodies(eqn)), strict=True)
+            same = ((each[0], n) for n, each in enumerate(returned) if len(set(each)) == 1)
+            pairs = [(operand, n) for operand, n in same if operand is not None]
+        for operand, result in pairs:
+            if id(eqn.invars[operand]) in origins:
+                origins[id(eqn.outvars[result])] = origins[id(eqn.invars[operand])]
+    return [origins.get(id(atom)) for atom in jaxpr.outvars]
+
+
+def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equations of its jaxprs at any depth, or the equation itself if it is no call."""
+    if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
+        yield eqn
+        return
+    for inner in held_by(eqn):
+        yield from steps(inner)
+
+
+def propagate(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[Fact],
+    constant: Fact,
+    step: Callable[[JaxprEqn, list[Fact]], list[Fact]],
+    control: Callable[[Fact], Fact] | None = None,
+) -> list[Fact]:
+    """Spreads flags forwards, through calls and loops, and returns those of the outputs.
+
+    Args:
+      jaxpr: to follow.
+      inputs: the flags of its inputs.
+      constant: those of a constant that is not zero.
+      step: from the flags of the operands of an equation that is no call, to those of its results.
+      control: from those of a branch's index or a loop's condition, to what its results gain.
+    """
+    body, none = jax_internals.body_of(jaxpr), type(constant)(0)
+    known = dict(zip(body.invars, inputs, strict=True))
+
+    def read(atom: Atom) -> Fact:
+        if isinstance(atom, Literal):
+            return constant if np.any(atom.val) else none
+        return known.get(atom, constant)
+
+    def of_call(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+        results, before = [none] * len(eqn.outvars), None
+        deciders = operands[:1] if eqn.primitive.name == "cond" else []
+        while before != operands:
+            before = list(operands)
+            for inner in bodies(eqn):
+                given = [operands[n] for n in inner.operands or ()]
+                found = propagate(inner.jaxpr, given, constant, step, control)
+                if inner.gives_results:
+                    results = [old | new for old, new in zip(results, found, strict=True)]
+                else:
+                    deciders += found
+            for operand, result in carries(eqn):
+                operands[operand] |= results[result]
+        gained = functools.reduce(operator.or_, map(control, deciders) if control else (), none)
+        return [result | gained for result in results]
+
+    for eqn in body.eqns:
+        is_open = kinds.is_a(eqn, Kind.CALL) and all(x.operands is not None for x in bodies(eqn))
+        found = (of_call if is_open else step)(eqn, list(map(read, eqn.invars)))
+        known.update(zip(eqn.outvars, found, strict=True))
+    return list(map(read, body.outvars))
+
+
+def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
+    """An equation's own region, and those of the equations that it holds at any depth."""
+    yield region
+    for inner in held_by(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
+        yield from regions_in(region.at(inner), inner)
+
+
+def holds_a_matmul(eqn: JaxprEqn) -> bool:
+    return any(kinds.is_a(step, Kind.MATMUL) for step in steps(eqn))
+
+
+def is_closed(eqn: JaxprEqn) -> bool:
+    """Whether the engine stays out of whatever it holds. So it does of a primitive new to it."""
+    return kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or not kinds.kind_of(eqn)
+
+
+def reason_out_of_reach(eqn: JaxprEqn, parent: Jaxpr) -> str | None:
+    """For a closed equation: why its fp32 matmuls stay so, or `None` if it has none."""
+    if eqn.primitive.name == "call_exported":
+        text = eqn.params["exported"].mlir_module()
+        has_matmuls = re.search(r"stablehlo\.(dot_general|convolution).*xf32>, ", text) is not None
+    else:
+        found = (matmul for matmul, _ in matmuls_out_of_reach(eqn, parent))
+        has_matmuls = any(any(map(equations.is_float32, each.invars[:2])) for each in found)
+    return f"it is inside {kinds.name_of(eqn)}" if has_matmuls else None
+
+
+def matmuls_out_of_reach(eqn: JaxprEqn, parent: Jaxpr) -> Iterator[tuple[JaxprEqn, int]]:
+    """The matmuls inside an equation, at any depth, each with how often it runs, if known."""
+    grid = getattr(eqn.params.get("grid_mapping"), "grid", ())
+    runs = eqn.params.get("length", 1) if eqn.primitive.name == "scan" else equations.count(grid)
+    for inner in _contents(eqn, parent):
+        if kinds.is_a(inner, Kind.MATMUL):
+            yield inner, runs
+        else:
+            yield from ((found, runs * n) for found, n in matmuls_out_of_reach(inner, parent))
+
+
+def _contents(eqn: JaxprEqn, parent: Jaxpr) -> Iterable[JaxprEqn]:
+    if any(bodies(eqn)) or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
+        return held_by(eqn)
+    expand = functools.partial(jax_internals.expand_hijax, eqn)
+    try:
+        with eqn.ctx.manager:
+            return jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars], parent).eqns
+    except (NameError, NotImplementedError):  # it needs a mapped axis, or cannot be run at all
+        return []
+
+
+Nesting: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
+F = TypeVar("F", bound=Callable[..., object])
+
+_OURS = "mpjax.rule"
+_RULES = frozenset({*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES})
+# JAX's own rules for these are pure, and true derivatives.
+_PLAIN_FUNCTIONS = "_softmax", "logaddexp", "relu", "relu6"
+_anchors: weakref.WeakKeyDictionary[AnyJaxpr, tuple[Nesting, ...]] = weakref.WeakKeyDictionary()
+
+
+def with_our_rule(fn: F) -> F:
+    """For a function that a pass splices in, and whose custom rule is a true derivative."""
+    return jax.named_scope(_OURS)(fn)
+
+
+def has_own_rule(eqn: JaxprEqn) -> bool:
+    """Whether the equation itself has a rule of the model's."""
+    return not (
+        _RULES.isdisjoint(eqn.params)
+        or _OURS in jax_internals.scope_names(eqn)
+        or any(jax_internals.is_jax_function(eqn, name) for name in _PLAIN_FUNCTIONS)
+    )
+
+
+def anchors_in(eqns: Iterable[JaxprEqn]) -> tuple[Nesting, ...]:
+    """In order, at any depth."""
+    return tuple(anchor for eqn in eqns for anchor in _anchors_in_equation(eqn))
+
+
+def _anchors_in_equation(eqn: JaxprEqn) -> Iterable[Nesting]:
+    if not kinds.is_a(eqn, Kind.CALL):
+        may_hide_one = kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE)
+        return [(kinds.name_of(eqn),)] if eqn.effects or may_hide_one or has_own_rule(eqn) else []
+    call = () if kinds.is_a(eqn, Kind.PLAIN) else (kinds.name_of(eqn),)
+    inner = [(*call, *anchor) for body in bodies(eqn) for anchor in _anchors_in_jaxpr(body.jaxpr)]
+    return [call, *inner] if has_own_rule(eqn) else inner
+
+
+def _anchors_in_jaxpr(jaxpr: AnyJaxpr) -> tuple[Nesting, ...]:
+    if jaxpr not in _anchors:
+        _anchors[jaxpr] = anchors_in(jax_internals.body_of(jaxpr).eqns)
+    return _anchors[jaxpr]

@@ -1,0 +1,303 @@
+"""What can be proved of a mask while tracing, at a cost that is linear in its length."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+from numpy.typing import ArrayLike
+
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import axes, equations, kinds
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.view import View
+
+
+class Ramp(NamedTuple):
+    """`start` plus each index times its slope. Without slopes it is a constant."""
+
+    start: float
+    slopes: tuple[tuple[int, float], ...] = ()
+
+
+class Diagonals(NamedTuple):
+    """An array that depends only on the index along `row` less that along `column`."""
+
+    row: int
+    column: int
+    distances: np.ndarray  # each that the array has, in rising order
+    values: np.ndarray  # at those distances
+
+    def transposed(self) -> "Diagonals":
+        """The same array, with the roles of its two dimensions exchanged."""
+        return Diagonals(self.column, self.row, -self.distances[::-1], self.values[::-1])
+
+
+Fact: TypeAlias = Ramp | Diagonals | None
+
+_ARITHMETIC: dict[str, Callable[..., object]] = {
+    **{name: getattr(operator, name) for name in ("abs", "add", "sub", "mul", "neg")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+    "div": operator.truediv,
+    "convert_element_type": lambda x: x,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+VALUE_PRESERVING = "reshard", "stop_gradient"  # but not their sharding, or their derivative
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+MOST_STEPS, _MOST_LEVELS, _EXACT_INTEGERS = 64, 4, 2**24
+
+
+class Constants(View):
+    """`body` has more equations, from inside a call of the graph."""
+
+    def __init__(self, graph: Graph, body: Sequence[JaxprEqn] = ()) -> None:
+        super().__init__(body, [])
+        self._graph = graph
+        self._facts: dict[Var, Fact] = {}
+        self._levels: dict[Var, frozenset[float] | None] = {}
+
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        eqn = self._graph.producer(atom)
+        if eqn is None:
+            return super().producer(atom)
+        # Audit traces the code around a policy too, of which a real call sees only the results.
+        is_seen = self._graph.region(eqn).origin is not None or equations.is_widening(eqn)
+        return eqn if is_seen else None
+
+    def fact(self, atom: Atom, depth: int = MOST_STEPS) -> Fact:
+        if isinstance(atom, Literal):
+            return _fact_of_array(atom.val)
+        if atom not in self._facts:
+            eqn = self.producer(atom)
+            if eqn is None or not depth or len(eqn.outvars) != 1:
+                return self._facts.setdefault(atom, _fact_of_array(self._graph.consts.get(atom)))
+            self._facts[atom] = self._of_equation(eqn, depth - 1)
+        return self._facts[atom]
+
+    def levels(self, atom: Atom, depth: int = MOST_STEPS) -> frozenset[float] | None:
+        """All the values that its elements may have, if there are only a few."""
+        fact = self.fact(atom)
+        if isinstance(fact, Diagonals):
+            return _if_few(fact.values)
+        if fact is not None and not fact.slopes:
+            return frozenset([fact.start])
+        if equations.dtype(atom) == jnp.bool_:
+            return frozenset([0.0, 1.0])
+        if isinstance(atom, Literal) or (eqn := self.producer(atom)) is None or not depth:
+            return None
+        if atom not in self._levels:
+            self._levels[atom] = self._levels_of(eqn, depth - 1)
+        return self._levels[atom]
+
+    def _levels_of(self, eqn: JaxprEqn, depth: int) -> frozenset[float] | None:
+        if kinds.is_a(eqn, Kind.LAYOUT) and len(eqn.invars) == 1:
+            return self.levels(eqn.invars[0], depth)
+        if not is_arithmetic(eqn):
+            return None
+        operands = []
+        for atom in eqn.invars:
+            if (levels := self.levels(atom, depth)) is None:
+                return None
+            operands.append(levels)
+        return _if_few(computed(eqn, combinations(operands)))
+
+    def _of_equation(self, eqn: JaxprEqn, depth: int) -> Fact:
+        name = eqn.primitive.name
+        if name == "iota":
+            return _exact(Ramp(0, ((eqn.params["dimension"], 1),)), eqn.outvars[0])
+        if not is_arithmetic(eqn) and not kinds.is_a(eqn, Kind.LAYOUT):
+            return None
+        operands = []
+        for atom in eqn.invars:
+            if (fact := self.fact(atom, depth)) is None:
+                return None
+            operands.append(fact)
+        return _elementwise(eqn, operands) if name in _ARITHMETIC else _moved(eqn, *operands)
+
+
+def is_arithmetic(eqn: JaxprEqn) -> bool:
+    """Whether `computed` takes it."""
+    dtypes = map(equations.dtype, (*eqn.invars, *eqn.outvars))
+    name = eqn.primitive.name
+    if name not in _ARITHMETIC or (name == "div" and not equations.is_inexact(eqn.outvars[0])):
+        return False
+    return all(map(_is_real, dtypes))
+
+
+def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
+    """What an elementwise equation gives, in its own dtypes. `None` if XLA might give otherwise."""
+    pairs = [
+        (np.asarray(x), equations.dtype(atom)) for x, atom in zip(operands, eqn.invars, strict=True)
+    ]
+    if not all(_is_held(*pair) for pair in pairs):
+        return None
+    with np.errstate(all="ignore"):
+        result = _ARITHMETIC[eqn.primitive.name](*(x.astype(dtype) for x, dtype in pairs))
+        result, dtype = np.asarray(result), equations.dtype(eqn.outvars[0])
+        return result.astype(dtype).astype(float) if _is_held(result, dtype) else None
+
+
+def _is_held(values: np.ndarray, dtype: Any) -> bool:
+    """Integers are kept here as floats. And beyond its range, NumPy wraps where XLA saturates."""
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return True
+    limits, wide = jnp.iinfo(dtype), values.astype(float)
+    return bool(((wide >= limits.min) & (wide <= limits.max) & (abs(wide) < 2**53)).all())
+
+
+def combinations(levels: Iterable[Iterable[float]]) -> np.ndarray:
+    """A row for each operand, and a column for each way in which their levels can meet."""
+    return np.array(list(itertools.product(*levels)), float).T
+
+
+def _if_few(values: np.ndarray | None) -> frozenset[float] | None:
+    found = [] if values is None else np.unique(values).tolist()
+    return frozenset(found) if 0 < len(found) <= _MOST_LEVELS else None
+
+
+def _is_real(dtype: Any) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
+
+
+def _exact(ramp: Ramp, atom: Atom) -> Fact:
+    """Positions in bf16, or in too narrow an integer, only look like a ramp."""
+    shape, dtype = equations.shape(atom), equations.dtype(atom)
+    slopes = tuple(sorted((n, slope) for n, slope in ramp.slopes if slope and shape[n] != 1))
+    largest = abs(ramp.start) + sum(abs(slope) * equations.count([shape[n]]) for n, slope in slopes)
+    is_wide = dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
+    is_exact = is_wide and _is_whole(ramp) and largest < _EXACT_INTEGERS
+    return Ramp(ramp.start, slopes) if is_exact else None
+
+
+def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
+    name, out = eqn.primitive.name, eqn.outvars[0]
+    ramps = [fact for fact in operands if isinstance(fact, Ramp)]
+    if len(ramps) == len(operands) and any(ramp.slopes for ramp in ramps):
+        if name in _SIGNS:
+            return _exact(_summed(ramps, _SIGNS[name]), out)
+        factor, *others = sorted(ramps, key=lambda ramp: len(ramp.slopes))
+        if name == "mul" and not factor.slopes and factor.start >= 1 and _is_whole(factor):
+            return _exact(_summed(others, [int(factor.start)]), out)
+        if name in _COMPARISONS:  # of positions, which is one of their difference with zero
+            if name == "lt" and _is_never_negative(_summed(ramps, _SIGNS["sub"])):
+                return Ramp(0)  # as when indexing looks for indices that count from the end
+            difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
+            if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
+                return None
+            return _with_values(difference, getattr(operator, name)(difference.values, 0))
+    if name == "select_n" and isinstance(which := operands[0], Ramp) and not which.slopes:
+        return operands[1 + int(which.start)] if 0 <= which.start < len(operands) - 1 else None
+    facts = [_on_diagonals(fact, out) for fact in operands]
+    bands = [fact for fact in facts if isinstance(fact, Diagonals)]
+    if any(fact is None for fact in facts) or len({band[:2] for band in bands}) > 1:
+        return None
+    values = computed(eqn, [f.start if isinstance(f, Ramp) else f.values for f in facts if f])
+    if values is None:
+        return None
+    return _with_values(bands[0], values) if bands else Ramp(float(values))
+
+
+def _summed(ramps: list[Ramp], signs: Sequence[int]) -> Ramp:
+    start, slopes = 0.0, dict[int, float]()
+    for ramp, sign in zip(ramps, signs, strict=True):
+        start += sign * ramp.start
+        for dimension, slope in ramp.slopes:
+            slopes[dimension] = slopes.get(dimension, 0) + sign * slope
+    return Ramp(start, tuple(sorted(each for each in slopes.items() if each[1])))
+
+
+def _is_never_negative(ramp: Ramp) -> bool:
+    return min(ramp.start, *(slope for _, slope in ramp.slopes), 0) == 0
+
+
+def _is_whole(ramp: Ramp) -> bool:
+    return all(float(x).is_integer() for x in (ramp.start, *(slope for _, slope in ramp.slopes)))
+
+
+def _on_diagonals(fact: Ramp | Diagonals, atom: Atom) -> Fact:
+    """A constant, or diagonals whose row is their earlier dimension."""
+    if isinstance(fact, Diagonals):
+        return fact.transposed() if fact.row > fact.column else fact
+    if len(fact.slopes) != 2:
+        return None if fact.slopes else fact
+    ((row, slope), (column, other)), shape = sorted(fact.slopes), equations.shape(atom)
+    if slope != -other or not all(isinstance(n, int) for n in shape):
+        return None
+    distances = np.arange(1 - shape[column], shape[row])
+    return Diagonals(row, column, distances, fact.start + slope * distances.astype(float))
+
+
+def _with_values(fact: Diagonals, values: np.ndarray) -> Fact:
+    values = values.astype(float)
+    if not values.size:
+        return None
+    return Ramp(float(values[0])) if (values == values[0]).all() else fact._replace(values=values)
+
+
+def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) -> Fact:
+    name, (old, new) = eqn.primitive.name, map(equations.shape, (eqn.invars[0], eqn.outvars[0]))
+    if not all(isinstance(n, int) and n for n in (*old, *new)):
+        return None
+    if name in VALUE_PRESERVING:
+        return fact
+    if name == "slice" and set(eqn.params["strides"] or [1]) == {1}:
+        return _sliced(fact, eqn.params["start_indices"], new)
+    if name == "dynamic_slice" and all(isinstance(index, Ramp) for index in indices):
+        limits = zip(indices, old, new, strict=True)
+        return _sliced(fact, [min(max(int(index[0]), 0), a - b) for index, a, b in limits], new)
+    result = axes.fresh(new)
+    if indices or (operand := axes.before(eqn, result)) is None:
+        return None
+    places = {n: result.index(held) for n, held in enumerate(operand) if held and held in result}
+    if isinstance(fact, Diagonals):
+        is_whole = fact.row in places and fact.column in places
+        return fact._replace(row=places[fact.row], column=places[fact.column]) if is_whole else None
+    if any(n not in places for n, _ in fact.slopes):
+        return None
+    return Ramp(fact.start, tuple((places[n], slope) for n, slope in fact.slopes))
+
+
+def _sliced(fact: Ramp | Diagonals, starts: Sequence[int], shape: Sequence[int]) -> Fact:
+    if isinstance(fact, Ramp):
+        start = fact.start + sum(slope * starts[n] for n, slope in fact.slopes)
+        return Ramp(start, tuple((n, slope) for n, slope in fact.slopes if shape[n] != 1))
+    if 1 in (shape[fact.row], shape[fact.column]):
+        return None
+    distances = np.arange(1 - shape[fact.column], shape[fact.row])
+    places = distances + starts[fact.row] - starts[fact.column] - fact.distances[0]
+    return _with_values(fact._replace(distances=distances), fact.values[places])
+
+
+def _fact_of_array(value: Any) -> Fact:
+    """One that was made outside the trace: a constant, a range, or a square with even diagonals."""
+    if value is None or isinstance(value, jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct):
+        return None
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        return None
+    dtype, shape = getattr(value, "dtype", np.dtype(float)), getattr(value, "shape", ())
+    long = [n for n, size in enumerate(shape) if size != 1]
+    is_square = len(long) > 1 and shape[long[-1]] == shape[long[-2]]
+    if not _is_real(dtype) or 0 in shape or (len(long) > 1 and not is_square):
+        return None
+    if not _is_held(array := np.asarray(value), array.dtype):
+        return None
+    first = float(array.flat[0])
+    if (array == array.flat[0]).all():
+        return Ramp(first)
+    if not is_square:
+        is_range = (array.ravel() == first + np.arange(array.size)).all()
+        return _exact(Ramp(first, ((long[0], 1),)), Var(jax.typeof(array))) if is_range else None
+    length = shape[long[-1]]
+    squares = array.reshape(-1, length, length)
+    if not ((squares == squares[0]).all() and (squares[0, 1:, 1:] == squares[0, :-1, :-1]).all()):
+        return None
+    values = np.concatenate([squares[0, 0, :0:-1], squares[0, :, 0]]).astype(float)
+    return Diagonals(long[-2], long[-1], np.arange(1 - length, length), values)

@@ -1,0 +1,159 @@
+"""Defining primitives from plain JAX functions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.experimental import jet
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.typing import DTypeLike
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import (
+    STORED_FLOAT16,
+    format_of,
+    from_float16,
+    plain,
+    tangent_dtype,
+)
+from mpjax._src.compat.jax_internals import AxisData
+
+Tangent: TypeAlias = Array | ad.Zero  # or a cotangent
+Linear: TypeAlias = Array | ad.UndefinedPrimal  # an operand, as a transpose rule sees it
+Dims: TypeAlias = Sequence[int | None]  # the mapped axis of each operand
+
+
+def define(
+    name: str, run: Callable[..., Array], abstract_eval: Callable[..., ShapedArray]
+) -> Primitive:
+    """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu".
+
+    It gets `STORED_FLOAT16` operands as plain fp16. The primitive refuses each transformation
+    until it is given a rule, and needs a conformance case.
+    """
+
+    def run_on(platform: str, *args: Array, **params: object) -> Array:
+        result = run(platform, *map(plain, args), **params)
+        is_stored = abstract_eval(*map(jax.typeof, args), **params).dtype is STORED_FLOAT16
+        return from_float16(result) if is_stored else result
+
+    primitive = Primitive(name)
+    primitive.def_impl(lambda *args, **params: run_on(jax.default_backend(), *args, **params))
+    primitive.def_abstract_eval(abstract_eval)
+    for platform in ("cpu", "tpu", None):
+        rule = mlir.lower_fun(functools.partial(run_on, platform or "gpu"), multiple_results=False)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    cannot = f"mpjax's primitive '{name}' cannot be {{}}. Use the policy 'float32' for this call."
+    ad.primitive_jvps[primitive] = refusal(cannot.format("differentiated"))
+    ad.primitive_transposes[primitive] = refusal(cannot.format("transposed, as it is not linear"))
+    batching.primitive_batchers[primitive] = refusal(cannot.format("mapped by vmap"))
+    refuse_jet(primitive)
+    return primitive
+
+
+def with_several_results(
+    name: str,
+    abstract_eval: Callable[..., Sequence[ShapedArray]],
+    impl: Callable[..., Sequence[Array]] | None = None,
+) -> Primitive:
+    """It still needs a lowering and its rules. Without `impl`, an eager call is compiled."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(impl or functools.partial(xla.apply_primitive, primitive))
+    refuse_jet(primitive)
+    return primitive
+
+
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """A rule for what a primitive cannot do. The message gives the cause and the repair."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(message)
+
+    return refuse
+
+
+def batch_with(primitive: Primitive, rule: Callable[..., tuple[object, object]]) -> None:
+    """Gives it `rule(axis, args, dims, **params)`, for the calls with a mapped operand."""
+
+    def batch(axis: AxisData, args: Sequence[Array], dims: Dims, **params: object) -> object:
+        if any(dim is not None for dim in dims):
+            return rule(axis, args, dims, **params)
+        out = primitive.bind(*args, **params)
+        return out, [None] * len(out) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
+def batch_in_front(primitive: Primitive) -> None:
+    """Gives the batching rule to a primitive whose operands have one rank. `axes` move along."""
+
+    def rule(axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any) -> tuple[Array, int]:
+        args = [jax_internals.batched_in_front(axis, *x) for x in zip(args, dims, strict=True)]
+        if "axes" in params:
+            params["axes"] = tuple(n + 1 for n in params["axes"])
+        return primitive.bind(*args, **params), 0
+
+    batch_with(primitive, rule)
+
+
+def no_tangent(value: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def refuse_jet(primitive: Primitive) -> None:
+    jet.jet_rules[primitive] = refusal(
+        "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
+        "the inner jax.jit, or use the policy 'float32'."
+    )
+
+
+def to(value: Array, dtype: DTypeLike) -> Array:
+    if value.dtype is STORED_FLOAT16 or dtype is STORED_FLOAT16:
+        return value if value.dtype is dtype else cast_p.bind(value, dtype=dtype)
+    return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
+
+
+def pinned(half_value: Array) -> Array:
+    """An identity. XLA would undo a plain cast to half and back, and keep the fp32 value."""
+    return lax.reduce_precision(half_value, **pinning(half_value.dtype))
+
+
+def pinning(half: DTypeLike) -> dict[str, int]:
+    # With fp16's own five exponent bits, it could flush subnormal numbers.
+    return {"exponent_bits": 8, "mantissa_bits": jnp.finfo(half).nmant}
+
+
+def as_stored(half_value: Array) -> Array:
+    return to(pinned(half_value), jnp.float32)
+
+
+# A cast to or from `STORED_FLOAT16`. Unlike JAX's own, it never rounds a tangent to fp16.
+cast_p = define(
+    "cast",
+    lambda _, x, dtype: lax.convert_element_type(x, format_of(dtype)),
+    lambda x, dtype: x.update(dtype=dtype, weak_type=False),
+)
+ad.defjvp(cast_p, lambda tangent, _, dtype: to(tangent, tangent_dtype(dtype)))
+ad.primitive_transposes[cast_p] = lambda cotangent, x, dtype: [
+    None if isinstance(cotangent, ad.Zero) else to(cotangent, tangent_dtype(x.aval.dtype))
+]
+batching.defvectorized(cast_p)
+
+
+def summed_to(aval: ShapedArray, value: Array) -> Array:
+    return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
+
+
+def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Array | None]:
+    """For each operand that is transposed, its value summed over the axes that it is spread on."""
+    return [
+        summed_to(x.aval, to(value, x.aval.dtype)) if isinstance(x, ad.UndefinedPrimal) else None
+        for x, value in zip(operands, values, strict=True)
+    ]

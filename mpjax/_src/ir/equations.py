@@ -1,0 +1,181 @@
+"""Small tools for reading and building equations."""
+
+import collections
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import kinds
+from mpjax._src.ir.define import cast_p
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.util.dtypes import FLOAT32, HALF, DType
+
+Readers: TypeAlias = dict[Atom, list[JaxprEqn | None]]
+
+_SYMBOLIC_SIZE = 128  # stands in for a dimension of unknown size when sizes are compared
+
+
+def aval(atom: Atom) -> ShapedArray:
+    return cast(ShapedArray, atom.aval)
+
+
+def shape(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def count(dimensions: Iterable[object]) -> int:
+    return math.prod(
+        int(n) if isinstance(n, int | np.integer) else _SYMBOLIC_SIZE for n in dimensions
+    )
+
+
+def size(atom: Atom) -> int:
+    return count(shape(atom))
+
+
+def dtype(atom: Atom) -> Any:
+    """The format of its numbers, which for `STORED_FLOAT16` is fp16. `None` for a token."""
+    return format_of(getattr(atom.aval, "dtype", None))
+
+
+def is_array(atom: Atom) -> bool:
+    """False for a Ref, which has a dtype too."""
+    return isinstance(atom.aval, ShapedArray)
+
+
+def is_float32(atom: Atom) -> bool:
+    return is_array(atom) and dtype(atom) == FLOAT32
+
+
+def is_inexact(atom: Atom) -> bool:
+    return dtype(atom) is not None and jnp.issubdtype(dtype(atom), jnp.inexact)
+
+
+def is_vector(atom: Atom) -> bool:
+    """Whether at most one axis is longer than 1, as with a bias."""
+    return sum(n != 1 for n in shape(atom)) <= 1
+
+
+def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def retyped(atom: Atom, new_dtype: DType) -> Var:
+    """A new variable of the same shape and sharding."""
+    return Var(aval(atom).update(dtype=new_dtype, weak_type=False))
+
+
+def beside(
+    eqn: JaxprEqn, primitive: Primitive, inputs: Sequence[Atom], *outputs: Var, **params: object
+) -> JaxprEqn:
+    """A pure equation with the source line and region of `eqn`."""
+    return eqn.replace(
+        primitive=primitive,
+        invars=list(inputs),
+        outvars=list(outputs),
+        params=params,
+        effects=frozenset(),
+    )
+
+
+def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
+    if STORED_FLOAT16 in (aval(source).dtype, aval(target).dtype):
+        return beside(eqn, cast_p, [source], target, dtype=aval(target).dtype)
+    return beside(
+        eqn,
+        primitives.convert_element_type_p,
+        [source],
+        target,
+        new_dtype=dtype(target),
+        weak_type=aval(target).weak_type,
+        sharding=None,
+    )
+
+
+def is_conversion(eqn: JaxprEqn) -> bool:
+    is_stock = eqn.primitive is primitives.convert_element_type_p
+    return eqn.primitive is cast_p or (is_stock and eqn.params["sharding"] is None)
+
+
+def is_widening(eqn: JaxprEqn) -> bool:
+    return is_conversion(eqn) and dtype(eqn.invars[0]) in HALF and is_float32(eqn.outvars[0])
+
+
+def producers(eqns: Iterable[JaxprEqn]) -> dict[Atom, JaxprEqn]:
+    return {var: eqn for eqn in eqns for var in eqn.outvars}
+
+
+def readers(eqns: Iterable[JaxprEqn], outputs: Iterable[Atom]) -> Readers:
+    """The equations that read each variable; `None` stands for the caller of the jaxpr."""
+    found: Readers = collections.defaultdict(list)
+    for eqn in eqns:
+        for var in dict.fromkeys(variables(eqn.invars)):
+            found[var].append(eqn)
+    for var in variables(outputs):
+        found[var].append(None)
+    return found
+
+
+def substitute(atoms: Iterable[Atom], renamed: Mapping[Var, Atom]) -> list[Atom]:
+    return [renamed.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
+def substituted(eqn: JaxprEqn, renamed: Mapping[Var, Atom]) -> JaxprEqn:
+    if not any(var in renamed for var in variables(eqn.invars)):
+        return eqn
+    return eqn.replace(invars=substitute(eqn.invars, renamed))
+
+
+def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """The variables that these equations read and do not make."""
+    made = producers(eqns)
+    read = (var for eqn in eqns for var in variables(eqn.invars) if var not in made)
+    return list(dict.fromkeys(read))
+
+
+def live(
+    eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], spare: Container[Var] = ()
+) -> list[JaxprEqn]:
+    """Without the unread equations that are plain arithmetic, or make the `spare` variables."""
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
+        may_go = (is_plain or any(var in spare for var in eqn.outvars)) and not eqn.effects
+        if not may_go or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def jaxpr_of(
+    inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[JaxprEqn], like: Jaxpr
+) -> Jaxpr:
+    """A pure jaxpr, named as `like` is."""
+    return Jaxpr((), inputs, outputs, eqns, debug_info=like.debug_info.with_unknown_names())
+
+
+def checkpoint(
+    eqns: Sequence[JaxprEqn],
+    readers: Readers,
+    like: Jaxpr,
+    policy: Callable[..., bool] | None = None,
+) -> JaxprEqn:
+    """Pure equations as one `jax.checkpoint`, whose results are what others read of theirs."""
+    inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
+    outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
+    jaxpr = jaxpr_of(inputs, outputs, eqns, like)
+    return last.replace(
+        primitive=primitives.remat_p,
+        invars=list[Atom](inputs),
+        outvars=outputs,
+        params={"jaxpr": jaxpr, "prevent_cse": False, "differentiated": False, "policy": policy},
+        source_info=last.source_info.replace(name_stack=source_info_util.new_name_stack()),
+    )

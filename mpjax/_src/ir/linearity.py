@@ -1,0 +1,135 @@
+"""Whether the custom rules of a backward pass give scaled gradients for scaled cotangents."""
+
+import enum
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.kinds import Kind
+
+
+class _Terms(enum.Flag):
+    """What a value is a sum of."""
+
+    ZERO = 0
+    CONSTANT = enum.auto()
+    LINEAR = enum.auto()
+    OTHER = CONSTANT | LINEAR
+
+
+_CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
+_OWN_TRANSPOSES = "custom_linear_solve", "linear_call"
+_SUMS = "complex", "scatter-add", "scatter-sub"
+
+
+class _Observed(Exception):
+    """A cotangent reaches an effect, such as a print."""
+
+
+def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
+    """For the tangent of a `custom_vjp`: from its residuals and cotangents to its gradients.
+
+    If the rule cannot be traced, this returns the name of the error.
+    """
+    count = eqn.params["num_res"]
+    moved = [n for n, x in enumerate(eqn.outvars) if equations.is_inexact(x)]
+
+    def gradients(*arrays: Array) -> Sequence[Array]:
+        def tangents(*given: Array) -> list[Array]:
+            results = jax_internals.apply_equation(eqn, [*arrays[:count], *given])
+            return [results[n] for n in moved]
+
+        zeros = (ad.instantiate_zeros(ad.Zero(x.aval)) for x in eqn.invars[count:])
+        return jax.linear_transpose(tangents, *zeros)(list(arrays[count:]))
+
+    types = [x.aval for x in (*eqn.invars[:count], *(eqn.outvars[n] for n in moved))]
+    try:
+        with jax_internals.as_when_traced(eqn):
+            return jax.make_jaxpr(gradients)(*types)
+    except Exception as error:  # the rule is the model's own code, and may read values
+        return type(error).__name__
+
+
+def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool) -> str | None:
+    """Why a scale might change more than the size of the gradients of a tangent equation.
+
+    With `trusts_kernels`, whatever cannot be looked into is taken to be linear, as a true gradient
+    is. That is a kernel, a callback, a hijax primitive, or a transpose that the model supplies.
+    """
+    if rule is None:
+        is_closed = jax_internals.hijax_primitive(eqn) and not any(calls.bodies(eqn))
+        is_doubtful = (is_closed or eqn.primitive.name in _OWN_TRANSPOSES) and not trusts_kernels
+        return f"the rule of {kinds.name_of(eqn)} is out of reach" if is_doubtful else None
+    name = f"the backward rule {eqn.params['bwd'].debug_info.func_src_info}"
+    if isinstance(rule, str):
+        return f"{name} raises {rule} when it is traced"
+    try:
+        is_linear = all(of_results(rule, eqn.params["num_res"], trusts_kernels))
+    except _Observed:
+        return f"{name} has an effect that reads its cotangent"
+    return None if is_linear else f"{name} is not linear in its cotangent"
+
+
+def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) -> list[bool]:
+    """Whether each is linear in the inputs that follow the constant ones."""
+
+    def step(eqn: JaxprEqn, operands: list[_Terms]) -> list[_Terms]:
+        reads = any(_Terms.LINEAR in terms for terms in operands)
+        if reads and jax_internals.has_side_effects(eqn) and not trusts_kernels:
+            raise _Observed
+        if eqn.primitive.name == "optimization_barrier":
+            return operands
+        return [_of_step(eqn, operands, trusts_kernels)] * len(eqn.outvars)
+
+    def control(terms: _Terms) -> _Terms:
+        return _Terms.OTHER if _Terms.LINEAR in terms else _Terms.ZERO
+
+    count = len(jax_internals.body_of(jaxpr).invars)
+    inputs = [_Terms.CONSTANT if n < constants else _Terms.LINEAR for n in range(count)]
+    found = calls.propagate(jaxpr, inputs, _Terms.CONSTANT, step, control)
+    return [_Terms.CONSTANT not in terms for terms in found]
+
+
+def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Terms:
+    name = eqn.primitive.name
+    values = [x for x, atom in zip(operands, eqn.invars, strict=True) if equations.is_inexact(atom)]
+    moves = [_Terms.LINEAR in terms for terms in operands]
+    if _Terms.OTHER in operands or (any(moves) and not all(map(_has_range, eqn.outvars))):
+        return _Terms.OTHER
+    product = eqn.params.get("matmul") or eqn.params.get("attention")
+    if getattr(product, "has_loss_scale", False) and not any(moves):
+        return _Terms.OTHER  # the rule gives a pullback a seed of its own, which has no scale
+    if any(moves) and abs(eqn.params.get("fill_value") or 0) > 0:
+        return _Terms.OTHER
+    if name in ("convert_element_type", "broadcast_in_dim"):
+        return operands[0]
+    if kinds.is_a(eqn, Kind.PRODUCT | Kind.MATMUL) or name == "half_matmul":
+        if moves[1] and (moves[0] or name == "div"):
+            return _Terms.OTHER
+        if _Terms.ZERO in operands[: 1 if name == "div" else 2]:
+            return _Terms.ZERO
+    elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name in _SUMS):
+        return functools.reduce(operator.or_, values)
+    elif any(moves) and not _may_be_linear(eqn, len(values), trusts_kernels):
+        return _Terms.OTHER
+    return _Terms.LINEAR if any(moves) else _Terms.CONSTANT
+
+
+def _has_range(var: Atom) -> bool:
+    """False for integers, and for floats of 8 bits or fewer, which a scale would saturate."""
+    return equations.is_inexact(var) and equations.dtype(var).itemsize > 1
+
+
+def _may_be_linear(eqn: JaxprEqn, operands: int, trusts_kernels: bool) -> bool:
+    """With several floating operands, a transpose does not tell a sum from a product."""
+    is_closed = kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or eqn.primitive.name in _CLOSED_CALLS
+    is_known = not is_closed and jax_internals.has_transpose(eqn)
+    return (is_known and operands == 1) or (trusts_kernels and (is_closed or is_known))

@@ -1,0 +1,140 @@
+"""Inlining calls, so that it does not matter how a model is cut into jitted helpers.
+
+c = jit[name=silu] a        b = logistic a
+                       ->   c = mul a b
+
+One spelling for each operation, so that a pass needs one pattern for it.
+
+c = add bias y                       c = add y bias
+d = custom_jvp_call[name=relu] c  -> d = relu c
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.ir import calls, equations, kinds, regions
+from mpjax._src.ir.kinds import COMMUTATIVE, Kind
+from mpjax._src.ir.primitives import relu_p
+from mpjax._src.ir.regions import Region
+
+_SCOPE = "jit("
+
+
+def is_plain(eqn: JaxprEqn) -> bool:
+    if not kinds.is_a(eqn, Kind.PLAIN) or eqn.effects or not jax_internals.places_nothing(eqn):
+        return False
+    # Nothing is gained from the likes of `jax.random.normal`, whose bits change with XLA's fusion.
+    return calls.holds_a_matmul(eqn) or not any(
+        step.primitive.name.startswith("random_") for step in calls.steps(eqn)
+    )
+
+
+def is_plain_when_not_differentiated(eqn: JaxprEqn) -> bool:
+    has_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    is_wrapper = kinds.is_a(eqn, Kind.REMAT) or (has_rule and calls.holds_a_matmul(eqn))
+    return is_plain(eqn) or (is_wrapper and not eqn.effects)
+
+
+def inline(
+    eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], should_inline: Callable[[JaxprEqn], bool]
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """The inputs, and the results of the other equations, remain the same variables."""
+    renamed: dict[Var, Atom] = {}
+    inlined = []
+    for eqn in eqns:
+        eqn = equations.substituted(eqn, renamed)
+        if should_inline(eqn):
+            body, outputs = inline(*expand(eqn, next(calls.bodies(eqn)).jaxpr), should_inline)
+            inlined += body
+            renamed.update(zip(eqn.outvars, outputs, strict=True))
+        else:
+            inlined.append(eqn)
+    return inlined, equations.substitute(outvars, renamed)
+
+
+def expand(call: JaxprEqn, callee: AnyJaxpr) -> tuple[list[JaxprEqn], list[Atom]]:
+    """The equations of `callee`, in new variables and on the call's operands, and their outputs."""
+    body = jax_internals.body_of(callee)
+    renamed: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
+    eqns = []
+    for var, value in zip(body.constvars, jax_internals.consts_of(callee), strict=True):
+        renamed[var] = copy = Var(var.aval)
+        eqns.append(equations.beside(call, primitives.copy_p, [Literal(value, var.aval)], copy))
+    scopes = call.source_info.name_stack
+    if call.primitive.name == "jit":
+        scopes = scopes.extend(f"{_SCOPE}{call.params['name']})")
+    # JAX's helpers are traced once, so their own tracebacks lead to whoever called them first.
+    source_of = (lambda _: call) if jax_internals.is_from_jax(body) else (lambda eqn: eqn)
+    for eqn in body.eqns:
+        outputs = [Var(var.aval) for var in eqn.outvars]
+        source = source_of(eqn).source_info.replace(name_stack=scopes + eqn.source_info.name_stack)
+        inputs = equations.substitute(eqn.invars, renamed)
+        eqns.append(eqn.replace(invars=inputs, outvars=outputs, source_info=source))
+        renamed.update(zip(eqn.outvars, outputs, strict=True))
+    return eqns, equations.substitute(body.outvars, renamed)
+
+
+def outermost_call(eqn: JaxprEqn) -> tuple[str, ...] | None:
+    """The scopes down to the outermost jitted function that an equation was inlined from."""
+    scopes = tuple(jax_internals.scope_names(eqn))
+    depth = next((n for n, name in enumerate(scopes) if name.startswith(_SCOPE)), None)
+    return None if depth is None else scopes[: depth + 1]
+
+
+class NormalForm(NamedTuple):
+    jaxpr: Jaxpr
+    parameters: frozenset[Var]
+    consts: Mapping[Var, object]
+
+
+_cache: weakref.WeakKeyDictionary[AnyJaxpr, dict[bool, NormalForm]] = weakref.WeakKeyDictionary()
+
+
+def normalize(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
+    known = _cache.setdefault(jaxpr, {})
+    if region.is_minimal not in known:
+        known[region.is_minimal] = normalize_uncached(jaxpr, region, is_plain)
+    return known[region.is_minimal]
+
+
+def normalize_uncached(
+    jaxpr: AnyJaxpr, region: Region, should_inline: Callable[[JaxprEqn], bool]
+) -> NormalForm:
+    body = jax_internals.body_of(jaxpr)
+    inlined, outvars = inline(body.eqns, body.outvars, should_inline)
+    eqns, parameters = [], set[Var]()
+    for eqn in inlined:
+        if regions.marks_a_parameter(eqn):
+            parameters.update(equations.variables(eqn.invars))
+        else:
+            eqns.append(_respelled(eqn, region))
+    normal = body.replace(eqns=eqns, outvars=outvars, debug_info=body.debug_info)
+    consts = dict(zip(body.constvars, jax_internals.consts_of(jaxpr), strict=False))
+    return NormalForm(normal, frozenset(parameters), consts)
+
+
+def _respelled(eqn: JaxprEqn, region: Region) -> JaxprEqn:
+    if eqn.primitive.name in COMMUTATIVE:
+        first, second = eqn.invars
+        if equations.size(first) < equations.size(second):
+            return eqn.replace(invars=[second, first])
+    elif _is_relu(eqn) and not region.at(eqn).is_minimal:
+        return equations.beside(eqn, relu_p, eqn.invars, *eqn.outvars)
+    return eqn
+
+
+def _is_relu(eqn: JaxprEqn) -> bool:
+    if not jax_internals.is_jax_function(eqn, "relu") or len(eqn.invars) != 1:
+        return False
+    steps = list(calls.steps(eqn))
+    return (
+        [step.primitive.name for step in steps] == ["max"]
+        and any(isinstance(atom, Literal) and atom.val == 0 for atom in steps[0].invars)
+        and eqn.invars[0].aval == eqn.outvars[0].aval
+        and equations.is_float32(eqn.outvars[0])
+    )

@@ -1,0 +1,188 @@
+"""The optax wrapper that owns the loss scale and skips bad steps."""
+
+import dataclasses
+import functools
+import numbers
+import warnings
+from collections.abc import Callable, Hashable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from mpjax._src.optim import good_steps
+from mpjax._src.optim.master import adapted, remainders_in
+from mpjax._src.optim.states import LossScalingState, by_names, require_state
+from mpjax._src.util.dtypes import is_half
+
+# A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
+
+
+def with_loss_scaling(
+    tx: optax.GradientTransformation,
+    *,
+    initial_scale: float = 2.0**15,
+    dynamic: bool = True,
+    growth_interval: int = 2000,
+    growth_factor: float = 2.0,
+    backoff_factor: float = 0.5,
+    min_scale: float = 1.0,
+    max_scale: float = 2.0**24,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps an optimizer so that it keeps a loss scale and skips bad steps.
+
+    `mpjax.value_and_grad` reads the scale and returns true gradients, which is what `update`
+    expects. A step is bad if a gradient is not finite, or if their global norm is above 2**60
+    (about 1e18), where an optimizer's squares would come near overflow. It then changes neither
+    the parameters nor the inner state.
+
+    Args:
+      tx: the whole optimizer, with any clipping and `optax.MultiSteps` inside it.
+      initial_scale: the scale of the first step.
+      dynamic: whether the scale adapts. Bad steps are skipped either way.
+      growth_interval: the scale grows after this many good steps in a row.
+      growth_factor: what it is then multiplied by.
+      backoff_factor: what it is multiplied by after a bad step.
+      min_scale: the floor of a dynamic scale. It may be below 1.
+      max_scale: the cap of a dynamic scale.
+      axis_name: the axis or axes of `pmap` or `shard_map` whose devices must skip together.
+
+    >>> tx = with_loss_scaling(optax.sgd(0.1))
+    >>> state = tx.init(jnp.ones(2))
+    >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), state)
+    >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
+    (True, 16384.0)
+    """
+    inner = adapted(tx, "with_loss_scaling")
+    schedule = _Schedule(
+        initial_scale, dynamic, growth_interval, growth_factor, backoff_factor, min_scale, max_scale
+    )
+    axes = _axis_names(axis_name)
+
+    def init(params: optax.Params) -> LossScalingState:
+        _refuse_keys(params)
+        inner_state = inner.init(params)
+        kept = remainders_in(inner_state)
+        if any(is_half(x) and names not in kept for names, x in by_names(params).items()):
+            warnings.warn(
+                "with_loss_scaling was given half-precision parameters, which lose small updates. "
+                "Write with_loss_scaling(mpjax.with_master_weights(tx)), or widen those that you "
+                "train. In Linen a policy does not change a checkpoint, so for that write params = "
+                "optax.tree.cast(params, jnp.float32); in NNX, with_policy does it under a policy "
+                "with fp32 parameters. Leave frozen ones out of the optimizer.",
+                stacklevel=2,
+            )
+        return LossScalingState(
+            loss_scale=jnp.asarray(initial_scale, jnp.float32),
+            steps_since_change=jnp.zeros((), jnp.int32),
+            grads_finite=jnp.asarray(True),
+            applied_steps=jnp.zeros((), jnp.int32),
+            skipped_steps=jnp.zeros((), jnp.int32),
+            consecutive_skips=jnp.zeros((), jnp.int32),
+            skips_at_floor=jnp.zeros((), jnp.int32),
+            inner_state=inner_state,
+        )
+
+    def update(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: object,
+    ) -> tuple[optax.Updates, LossScalingState]:
+        require_state(state, LossScalingState, "with_loss_scaling")
+        _refuse_keys(params)
+        is_good = good_steps.is_good(updates, axes, state.loss_scale)
+        updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
+        # Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
+        updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
+        select = functools.partial(good_steps.select, is_good)
+        inner_state = jax.tree.map(select, inner_state, state.inner_state)
+        return updates, schedule.advance(state, is_good)._replace(inner_state=inner_state)
+
+    good_steps.record_axes(update, axes)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    initial_scale: float
+    dynamic: bool
+    growth_interval: int
+    growth_factor: float
+    backoff_factor: float
+    min_scale: float
+    max_scale: float
+
+    def __post_init__(self) -> None:
+        scale = "a positive number from 2**-126 to 2**126"
+        for name in ("initial_scale", "min_scale", "max_scale"):
+            self._require(name, lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE, scale)
+        steps = "a whole number of steps, 1 or more"
+        self._require("growth_interval", lambda n: 1 <= n < 2**31 and n == int(n), steps)
+        self._require("growth_factor", lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
+        self._require("backoff_factor", lambda x: 0 < x < 1, "a number between 0 and 1")
+        if self.dynamic not in (True, False):
+            raise ValueError(f"dynamic must be True or False, not {self.dynamic!r}.")
+        if self.min_scale > self.max_scale:
+            raise ValueError(
+                f"min_scale={self.min_scale} is above max_scale={self.max_scale}: lower it."
+            )
+        if self.dynamic and not self.min_scale <= self.initial_scale <= self.max_scale:
+            raise ValueError(
+                f"initial_scale={self.initial_scale} must lie between min_scale={self.min_scale} "
+                f"and max_scale={self.max_scale}: change it or them."
+            )
+
+    def _require(self, name: str, is_valid: Callable[[float], bool], wanted: str) -> None:
+        value = getattr(self, name)
+        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+        if isinstance(value, bool) or not is_number or not is_valid(float(value)):
+            raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+
+    def advance(self, state: LossScalingState, is_good: jax.Array) -> LossScalingState:
+        scale = jnp.asarray(state.loss_scale)
+        streak = jnp.where(is_good, optax.safe_increment(state.steps_since_change), 0)
+        is_at_floor: jax.Array | bool = True
+        if self.dynamic:
+            is_at_floor = scale <= float(self.min_scale)
+            is_due = streak >= int(self.growth_interval)
+            grown = jnp.where(is_due, scale * float(self.growth_factor), scale)
+            scale = jnp.where(is_good, grown, scale * float(self.backoff_factor))
+            scale = jnp.clip(scale, float(self.min_scale), float(self.max_scale))
+            streak = jnp.where(is_due, 0, streak)
+        return state._replace(
+            loss_scale=scale,
+            steps_since_change=streak,
+            grads_finite=is_good,
+            applied_steps=_count(is_good, state.applied_steps),
+            skipped_steps=_count(~is_good, state.skipped_steps),
+            consecutive_skips=jnp.where(is_good, 0, optax.safe_increment(state.consecutive_skips)),
+            skips_at_floor=jnp.where(is_good, 0, _count(is_at_floor, state.skips_at_floor)),
+        )
+
+
+def _refuse_keys(params: optax.Params) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is a PRNG key, which optax cannot update. "
+                "Keep it outside the parameters; in NNX, give the optimizer wrt=nnx.Param."
+            )
+
+
+def _count(happened: jax.Array | bool, count: jax.Array) -> jax.Array:
+    return jnp.where(happened, optax.safe_increment(count), count)
+
+
+def _axis_names(axis_name: object) -> tuple[Hashable, ...]:
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not all(isinstance(name, Hashable) for name in names):
+        raise ValueError(f"axis_name must be an axis name or a tuple of them, not {axis_name!r}.")
+    return () if axis_name is None else names
+
+
+def _or_no_change(is_good: jax.Array, update: jax.Array) -> jax.Array:
+    # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
+    return jnp.where(is_good, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))

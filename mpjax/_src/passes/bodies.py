@@ -1,0 +1,89 @@
+"""Running every pass on the jaxprs inside calls, loops and branches, and on derivative rules.
+
+    y = scan[jaxpr=body] x   ->   y = scan[jaxpr=rewritten body] x
+
+JAX traces a rule only when it needs it, so the rule is wrapped, and rewritten then. Where matmuls
+are out of reach, the pass says why.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AnyJaxpr
+from mpjax._src.ir import analysis, calls, evaluation, kinds, regions
+from mpjax._src.ir.calls import Body
+from mpjax._src.ir.graph import INPUT, OUTPUT, Graph, Place, Role, union
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite.editor import Editor, Rewriter
+from mpjax._src.util.trees import map_leaves
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    edit.replace_all([_enter(graph, edit, eqn) for eqn in graph.eqns])
+
+
+def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
+    is_closed = calls.is_closed(eqn) and graph.region(eqn).is_half
+    if is_closed and (reason := calls.reason_out_of_reach(eqn, graph.original)):
+        edit.note(eqn, reason)
+    is_softmax = jax_internals.is_jax_function(eqn, "_softmax")
+    if is_softmax or not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
+        return eqn
+
+    def rewrite(body: Body) -> AnyJaxpr:
+        done = edit.rewriter(body.jaxpr, analysis.place_inside(graph, eqn, body))
+        edit.notes += done.notes
+        return done.jaxpr
+
+    rules = {
+        name: jax_internals.wrap_rule(eqn.params[name], _around(graph, edit.rewriter, eqn, name))
+        for name in (*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES)
+        if name in eqn.params
+    }
+    entered = calls.map_bodies(eqn, rewrite)
+    return entered.replace(params={**entered.params, **rules}) if rules else entered
+
+
+def _around(graph: Graph, walk: Rewriter, eqn: JaxprEqn, name: str) -> Callable[..., object]:
+    region, result_uses = graph.region(eqn), union(map(graph.use, eqn.outvars), OUTPUT)
+    if name in jax_internals.BACKWARD_RULES:
+        region, result_uses = region._replace(backward=True), OUTPUT
+    if name in jax_internals.LINEAR_RULES:
+        region = region._replace(holds_derivatives=True)
+    # A rule's operands may be tangents, in which a matmul must stay linear.
+    region = region._replace(why_not_quantized=regions.OWN_RULE)
+    role = union(map(graph.role, eqn.invars), Role.DATA) & INPUT
+    place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
+    rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
+    return functools.partial(rewrite, walk, place)
+
+
+def _rewrite_jaxpr_rule(
+    walk: Rewriter,
+    place: Place,
+    rule: Callable[..., tuple[AnyJaxpr, *tuple[object, ...]]],
+    *args: object,
+) -> tuple[object, ...]:
+    with walk.resume():
+        jaxpr, *rest = rule(*args)
+    return walk(jaxpr, place).jaxpr, *rest
+
+
+def _rewrite_python_rule(
+    walk: Rewriter, place: Place, rule: Callable[..., object], *args: object
+) -> object:
+    with walk.resume():
+        traced = evaluation.trace(lambda: rule(*map_leaves(_as_array, args)))
+    return traced.result(jax_internals.evaluate(walk(traced.jaxpr, place).jaxpr))
+
+
+def _as_array(leaf: object) -> object:
+    """A residual that was a constant of the jaxpr comes back as a NumPy value."""
+    is_constant = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
+    has_values = getattr(leaf, "dtype", None) != jax.dtypes.float0
+    return jnp.asarray(leaf) if is_constant and has_values else leaf

@@ -1,0 +1,97 @@
+"""Updating half state in half, so that XLA can do it in place.
+
+    c   = convert c16
+    d   = dynamic_update_slice c k i        d16 = dynamic_update_slice c16 (convert k) i
+    d16 = convert[store] d             ->   d   = convert d16
+
+Half state is widened so that it can take fp32 values, and is stored in half again. Between the two
+casts it would be copied whole, and stacked or carried in fp32 by the loops around it. If the call
+also reads the updated state in fp32, the update is made once more for those readers, exactly.
+"""
+
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import analysis, calls, equations, kinds, rounding
+from mpjax._src.ir.graph import HELD_IN, STORED_IN, Graph, Port, Role, Use
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.passes import boundaries
+from mpjax._src.passes.boundaries import Halves
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.util.dtypes import DType
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in ("cond", "jit", "scan", "while"):
+            operands, results = _at_boundary(graph, eqn)
+            if operands or results:
+                boundaries.narrow(edit.replace(eqn), operands, results)
+        elif equations.is_conversion(eqn):
+            _cancel(graph, edit, eqn)
+        elif kinds.moves(eqn) and eqn.outvars:
+            _move_in_half(graph, edit, eqn)
+
+
+def _half_of(atom: Atom, role: Role, use: Use) -> DType | None:
+    """The dtype of the state that a value comes from and goes to, by moves alone."""
+    held = [half for half, flag in HELD_IN.items() if flag in role]
+    stored = [half for half, flag in STORED_IN.items() if flag in use]
+    return held[0] if len(held) == 1 and held == stored and equations.is_float32(atom) else None
+
+
+def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
+    halves = {_half_of(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
+    if len(halves) > 1 or (half := halves.pop()) is None:
+        return
+    if eqn.params.get("fill_value") is not None:
+        return
+    new = edit.replace(eqn)
+    operands = [new.copy(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
+    results = [new.like(out, half) for out in eqn.outvars]
+    new.add(eqn.replace(invars=operands, outvars=results))
+    if all(rounding.half_of_all_readers(graph, out) == half for out in eqn.outvars):
+        for result, out in zip(results, eqn.outvars, strict=True):
+            new.convert(result, out)
+    else:
+        new.add(eqn)
+        for result, out in zip(results, eqn.outvars, strict=True):
+            new.offer(result, out)
+
+
+def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
+    """Lets a cast to half take the half value that is there already."""
+    (value,), (out,) = eqn.invars, eqn.outvars
+    half = _half_of(value, graph.role(value), graph.use(value))
+    if half is not None and half == equations.dtype(out):
+        new = edit.replace(eqn)
+        new.convert(new.copy(value, half), out)
+
+
+def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
+    widened = {
+        index: equations.aval(made.invars[0]).dtype
+        for index, atom in enumerate(eqn.invars)
+        if (made := graph.producer(atom)) and equations.is_widening(made)
+    }
+    carries, first = dict(calls.carries(eqn)), boundaries.constants(eqn)
+    # A scan would copy all that it scans over, parameters too, before its first turn.
+    is_scan = eqn.primitive.name == "scan"
+    operands = {n: half for n, half in widened.items() if is_scan and n >= first + len(carries)}
+    if not any(flag in graph.use(out) for out in eqn.outvars for flag in STORED_IN.values()):
+        return operands, {}
+    inputs, outputs = analysis.ports(graph, eqn)
+    results = {n: half for n, port in enumerate(outputs) if (half := _only_stored_in(port))}
+    operands |= {n: results[result] for n, result in carries.items() if result in results}
+    for n, port in enumerate(inputs):
+        is_state = _half_of(*port[:3]) and n >= first and not port.is_carried
+        if is_state and (half := _only_stored_in(port)):
+            operands[n] = half
+    return operands, results
+
+
+def _only_stored_in(port: Port) -> DType | None:
+    """The dtype of the state that it goes to, if its other readers round it to that too."""
+    half = analysis.half_that_all_read(port.use)
+    is_stored = half and STORED_IN[half] in port.use and equations.is_float32(port.atom)
+    return half if is_stored else None

@@ -1,0 +1,344 @@
+"""A scan whose derivative with respect to some weights is taken outside the loop.
+
+If each turn computes `y = x @ w`, a change of `w` acts as an offset `x @ dw` added to each `y`. So
+the rule linearizes the loop in such offsets, and computes all of them in one matmul, whose
+transpose is one matmul too. If the loop scans over `x`, then `dx @ w` joins the offset.
+
+That saves values for each turn, as reverse mode must anyway. Forward mode need not, so it computes
+the usual tangents, and XLA drops the others.
+
+Computing the gradient of a recurrent weight as one matmul after the loop.
+
+    h = scan[h -> tanh (half_matmul h w)] w h   ->   h = custom_jvp_call[the same scan] w h
+
+Autodiff would add each turn's product into an fp32 sum, reading and writing the whole weight every
+time. The derivative rule keeps each turn's cotangent instead, and multiplies them all at once.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.interpreters import ad, batching
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, tangent_dtype
+from mpjax._src.fp16.scaling import Scaler, scaler
+from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.define import define, to
+from mpjax._src.ir.evaluation import Environment, evaluate
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.primitives import computed_as
+from mpjax._src.ir.view import View
+from mpjax._src.passes import matmuls
+from mpjax._src.passes.matmuls import half_matmul_p
+from mpjax._src.passes.remat import remat_barrier_p
+from mpjax._src.passes.softmax import half_softmax_p
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
+
+Numbered: TypeAlias = dict[int, Any]  # by the index of a product or an operand
+Turn: TypeAlias = tuple[list[Array], tuple[list[Array], Numbered]]
+
+
+class Product(NamedTuple):
+    eqn: JaxprEqn  # a `half_matmul` in the body
+    side: int  # its operand that is the same in every turn
+    scanned: int | None  # the scan's operand whose slices are its other operand, if there is one
+
+    @property
+    def half(self) -> DType:
+        return cast(ShapedArray, self.eqn.invars[2].aval).dtype
+
+    def in_every_turn(self, side: int, weight: Array, others: Array) -> Array:
+        """The tangent of its results. The operand on that side is a tangent."""
+
+        def in_one_turn(other: Array) -> Array:
+            tangent, known = (weight, other) if side == self.side else (other, weight)
+            matmul, copy = self.eqn.params["matmul"], to(known, self.half)
+            original = known if matmul.shared[1 - side] else copy
+            return matmuls.tangent_of(matmul, side, tangent, original, copy)
+
+        return jax.vmap(in_one_turn)(others)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """A function equal to `scan`, on the same operands."""
+
+    scan: JaxprEqn
+    hoisted: Sequence[JaxprEqn]  # the body's equations that make the weights
+    products: Sequence[Product]
+    # Whether the backward pass runs each turn again, which makes room for the turns' cotangents.
+    recomputes: bool
+
+    @jax_internals.transparent_higher_order_primitives()
+    def __call__(self, *operands: Array) -> list[Array]:
+        values = Environment(self._body.invars, operands)
+        values.run(self.hoisted)
+
+        @jax.custom_jvp
+        def recurrence(weights: list[Array], inputs: list[Array]) -> list[Array]:
+            return self._loop(weights, inputs, inputs, {})[0]
+
+        recurrence.defjvp(self._jvp, symbolic_zeros=True)
+        weights = values.read(each.eqn.invars[each.side] for each in self.products)
+        return recurrence(weights, values.read(self._inputs))
+
+    @property
+    def _body(self) -> Jaxpr:
+        return jax_internals.body_of(self.scan.params["jaxpr"])
+
+    @property
+    def _inputs(self) -> list[Var]:
+        return [*self._body.invars, *(var for eqn in self.hoisted for var in eqn.outvars)]
+
+    @jax_internals.transparent_higher_order_primitives()
+    def _loop(
+        self,
+        weights: Sequence[Array],
+        unperturbed: Sequence[Array],
+        inputs: Sequence[Array],
+        offsets: Numbered,
+    ) -> tuple[list[Array], Numbered]:
+        """The scan's results, and each turn's other operand of the products with an offset."""
+        consts, carried = jax_internals.scan_operand_counts(self.scan)
+        first_scanned, count = consts + carried, len(self._body.invars)
+        numbers = {each.eqn: n for n, each in enumerate(self.products)}
+        hoisted = set(self.hoisted)
+        copies = [to(w, each.half) for w, each in zip(weights, self.products, strict=True)]
+        recurrent = [each for each in self.products if each.scanned is None]
+        recomputes = bool(offsets) and self.recomputes
+
+        def turn(carry: list[Array], sliced: tuple[list[Array], Numbered, Numbered]) -> Turn:
+            (xs, given, offset), others = sliced, {}
+
+            def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+                if (n := numbers.get(eqn)) is None:
+                    return (_inlined if recomputes else jax_internals.apply_equation)(eqn, operands)
+                side, scanned = self.products[n][1:]
+                operands[side], operands[side + 2] = weights[n], copies[n]
+                if scanned is not None:
+                    operands[1 - side] = operands[3 - side] = given[scanned]
+                elif n in offset:
+                    others[n] = operands[3 - side]
+                if recurrent == [self.products[n]] and self.products[n].half is STORED_FLOAT16:
+                    # Its gradient becomes the fp32 carry, and a cast would be a kernel of its own.
+                    wide = dataclasses.replace(eqn.params["matmul"], weights=(True, True))
+                    eqn = eqn.replace(params={"matmul": wide})
+                results = jax_internals.apply_equation(eqn, operands)
+                return [_plus_zeros(results[0], offset[n])] if n in offset else results
+
+            values = Environment(self._inputs, (*inputs[:consts], *carry, *xs, *inputs[count:]))
+            values.run((eqn for eqn in self._body.eqns if eqn not in hoisted), apply)
+            outputs = values.read(self._body.outvars)
+            return outputs[:carried], (outputs[carried:], others)
+
+        given = {p.scanned: unperturbed[p.scanned] for p in self.products if p.scanned is not None}
+        scanned: Turn = lax.scan(
+            jax.checkpoint(turn, prevent_cse=False) if recomputes else turn,
+            list(inputs[consts:first_scanned]),
+            (list(inputs[first_scanned:count]), given, offsets),
+            **{name: self.scan.params[name] for name in ("length", "reverse", "unroll")},
+        )
+        carry, (ys, others) = scanned
+        return [*carry, *ys], others
+
+    def _jvp(
+        self, primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
+    ) -> tuple[list[Array], list[Array]]:
+        weights, inputs = primals
+        weight_changes, changes = (
+            {n: tangent for n, tangent in enumerate(group) if not isinstance(tangent, SymbolicZero)}
+            for group in tangents
+        )
+        zeros = {
+            n: [jnp.zeros((self.scan.params["length"], *out.shape), x) for x in _stacked(out.dtype)]
+            for n, each in enumerate(self.products)
+            for out in [cast(ShapedArray, each.eqn.outvars[0].aval)]
+            if n in weight_changes or each.scanned in changes
+        }
+
+        def perturbed(moving: Numbered, offsets: Numbered) -> tuple[list[Array], Numbered]:
+            moved = [moving.get(n, value) for n, value in enumerate(inputs)]
+            return self._loop(weights, inputs, moved, offsets)
+
+        start = {n: inputs[n] for n in changes}
+        results, linear, others = jax.linearize(perturbed, start, zeros, has_aux=True)
+        # Widened once, so that the cotangents from all its products are summed in fp32.
+        widened = functools.cache(lambda n: changes[n].astype(FLOAT32))
+        offsets = {}
+        for n in zeros:
+            product, terms = self.products[n], []
+            if n in weight_changes:
+                operand = others[n] if product.scanned is None else inputs[product.scanned]
+                terms.append(product.in_every_turn(product.side, weight_changes[n], operand))
+            if product.scanned in changes:
+                change = widened(product.scanned)
+                terms.append(product.in_every_turn(1 - product.side, weights[n], change))
+            offset = functools.reduce(operator.add, terms)
+            offsets[n] = [
+                to(x, z.dtype)
+                for x, z in zip(_gated([offset] * len(zeros[n])), zeros[n], strict=True)
+            ]
+        given, tree = jax.tree.flatten((weights, inputs, weight_changes, changes))
+        forward_mode = functools.partial(self._forward_mode, tree)
+        return results, computed_as(forward_mode, linear(changes, offsets), *given)
+
+    def _forward_mode(self, tree: Any, *given: Array) -> list[Array]:
+        """The same tangents, with nothing saved for each turn."""
+        weights, inputs, *changes = jax.tree.unflatten(tree, given)
+
+        def perturbed(*moving: Numbered) -> list[Array]:
+            new_weights, moved = (
+                [given.get(n, x) for n, x in enumerate(values)]
+                for given, values in zip(moving, (weights, inputs), strict=True)
+            )
+            return self._loop(new_weights, moved, moved, {})[0]
+
+        start = {n: weights[n] for n in changes[0]}, {n: inputs[n] for n in changes[1]}
+        return jax.jvp(perturbed, start, tuple(changes))[1]
+
+
+def _stacked(result: DType) -> list[DType]:
+    """The dtypes of an offset, in which the backward pass will keep each turn's cotangent.
+
+    In fp16 that depends on whether a loss scale comes. So there are two, and XLA drops one.
+    """
+    may_be_scaled = result is STORED_FLOAT16 and scaler.value is Scaler.NONE
+    return [tangent_dtype(result), *([FLOAT16] if may_be_scaled else [])]
+
+
+def _gated(offsets: list[Array]) -> list[Array]:
+    if len(offsets) == 1:
+        return offsets
+    return [gate_p.bind(to(x, FLOAT32), is_scaled=bool(n)) for n, x in enumerate(offsets)]
+
+
+def _gate(x: Array, is_scaled: bool) -> Array:
+    return lax.full_like(x, 0) if is_scaled else x
+
+
+# Lets a cotangent pass only with a loss scale, or only without. Tangents take the second way.
+gate_p = define("gate", lambda _, x, is_scaled: _gate(x, is_scaled), lambda x, is_scaled: x)
+ad.defjvp(gate_p, lambda tangent, _, is_scaled: _gate(tangent, is_scaled))
+ad.primitive_transposes[gate_p] = lambda cotangent, _, is_scaled: [
+    cotangent if is_scaled == (scaler.value is Scaler.LOSS) else None
+]
+batching.defvectorized(gate_p)
+
+
+@jax.custom_jvp
+def _plus_zeros(value: Array, _zeros: list[Array]) -> Array:
+    """It reads only their tangent, so the zeros are never made or saved."""
+    return value
+
+
+_plus_zeros.defjvp(lambda primals, tangents: (primals[0], sum(_gated(tangents[1]), tangents[0])))
+
+
+def _inlined(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
+    """In a turn that runs again whole, checkpoints save nothing and barriers split kernels."""
+    if eqn.primitive is primitives.remat_p:
+        return evaluate(eqn.params["jaxpr"], operands, _inlined)
+    is_barrier = eqn.primitive is remat_barrier_p
+    return operands if is_barrier else jax_internals.apply_equation(eqn, operands)
+
+
+_FIT_KINDS = Kind.MATMUL | Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION
+_FIT_PRIMITIVES = half_matmul_p, half_softmax_p, remat_barrier_p
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if eqn.primitive.name != "scan":
+            continue
+        body = jax_internals.body_of(eqn.params["jaxpr"])
+        consts, carried = jax_internals.scan_operand_counts(eqn)
+        invariant = _invariant(body, consts)
+        scanned = {id(var): n for n, var in enumerate(body.invars) if n >= consts + carried}
+        products = [
+            Product(step, side, scanned.get(id(step.invars[3 - side])))
+            for step in body.eqns
+            for side in (0, 1)
+            if _is_recurrent(step, side, invariant)
+        ]
+        if not products:
+            continue
+        if reason := _obstacle(eqn, body):
+            edit.note(eqn, reason)
+        elif not (products := [each for each in products if _pays(each)]):
+            edit.note(eqn, "each turn's cotangent is larger than the weight")
+        else:
+            _defer(edit, eqn, products)
+
+
+def _invariant(body: Jaxpr, consts: int) -> set[Var]:
+    invariant = set(body.invars[:consts])
+    for eqn in body.eqns:
+        if not eqn.effects and invariant.issuperset(equations.variables(eqn.invars)):
+            invariant.update(eqn.outvars)
+    return invariant
+
+
+def _is_recurrent(eqn: JaxprEqn, side: int, invariant: set[Var]) -> bool:
+    if eqn.primitive is not half_matmul_p or len(eqn.invars) != 4:
+        return False
+    weight, other = eqn.invars[side], eqn.invars[1 - side]
+    return (
+        isinstance(weight, Var)
+        and isinstance(other, Var)
+        and weight in invariant
+        and other not in invariant
+        and eqn.params["matmul"].op.name == "dot_general"
+        and eqn.params["matmul"].weights[side]
+    )
+
+
+def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
+    if eqn.effects or body.is_high or body.constvars:
+        return "the loop has effects, or holds hijax values"
+    if jax.export.is_symbolic_dim(length := eqn.params["length"]) or length < 2:
+        return "the loop may have one turn at most"
+    if any(jax_internals.has_typed_sharding(atom.aval) for atom in eqn.invars):
+        return "its shardings are explicit, or it is under shard_map"
+    if step := next(filter(None, map(_unfit_step, body.eqns)), None):
+        return f"its cell holds {kinds.name_of(step)}"
+    return None
+
+
+def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
+    """The rule linearizes the cell before a `vmap` batches it. Not every primitive allows that."""
+    if calls.has_own_rule(eqn):
+        return eqn
+    if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
+        return next(filter(None, map(_unfit_step, calls.held_by(eqn))), None)
+    is_fit = kinds.is_a(eqn, _FIT_KINDS) or eqn.primitive in _FIT_PRIMITIVES
+    return None if is_fit or not any(map(equations.is_inexact, eqn.invars)) else eqn
+
+
+def _pays(product: Product) -> bool:
+    eqn = product.eqn
+    return equations.size(eqn.outvars[0]) <= equations.size(eqn.invars[product.side])
+
+
+def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
+    body = jax_internals.body_of(eqn.params["jaxpr"])
+    weights = [product.eqn.invars[product.side] for product in products]
+    hoisted = View(body.eqns, body.outvars).ancestors(weights)
+    # Only a bare cell is cheap to run again.
+    cell = set(body.eqns).difference(hoisted)
+    steps = (step for each in cell for step in calls.steps(each))
+    count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
+    call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
+    traced = edit.trace(calls.with_our_rule(call), [x.aval for x in eqn.invars], eqn)
+    edit.replace(eqn).splice(traced, eqn.invars, eqn.outvars)

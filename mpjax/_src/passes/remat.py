@@ -1,0 +1,228 @@
+"""Recomputing the fp32 arithmetic between matmuls in the backward pass, in place of saving it.
+
+    y = convert y16
+    h = gelu (add y bias)   ->   h, h16 = remat[convert; add; gelu; convert] y16 bias
+    h16 = convert h
+
+Left alone, autodiff keeps the fp32 intermediates of every GELU and norm as residuals. Here each
+stretch of cheap equations becomes a `jax.checkpoint`, whose residuals are its inputs: half matmul
+results, for the most part. The forward pass computes the same values.
+
+The equations that look for a maximum's own bits among other values.
+
+XLA may compute a value in other bits the second time, by fusing it differently. Then no element
+equals the maximum that was saved, and a gradient is silently lost. So these are never recomputed.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, partial_eval
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.fp8.primitives import quantized_matmul_p, rescale_p
+from mpjax._src.ir import calls, equations, kinds, rounding
+from mpjax._src.ir.define import define
+from mpjax._src.ir.equations import Readers
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.primitives import with_tangent_p
+from mpjax._src.ir.view import View
+from mpjax._src.passes.matmuls import half_matmul_p
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.util.dtypes import FLOAT32, HALF
+
+Stretch = list[JaxprEqn]
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    if not any(map(_is_matmul, graph.eqns)):
+        return
+    cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - _tie_sensitive(graph)
+    stretches = list(_stretches(graph, cheap))
+    parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in stretches]
+    reads = collections.Counter(var for x in stretches for var in _read_by(x))
+    parts = [each for part in parts for each in _with_own_casts(graph, reads, *part)]
+    readers = equations.readers((eqn for each, _ in parts for eqn in each), graph.outvars)
+    eqns = []
+    for stretch, found in parts:
+        if found:
+            edit.note(stretch[-1])
+        eqns += [_checkpoint(graph, stretch, readers, Kind.COSTLY in found)] if found else stretch
+    edit.replace_all(eqns)
+
+
+def _stretches(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Stretch]:
+    """All equations in a valid order: the cheap ones in runs, and each of the others alone.
+
+    A run is all that one consumer needs, even if other matmuls stand between its equations.
+    """
+    order = {eqn: index for index, eqn in enumerate(graph.eqns)}
+    waiting: dict[Var, JaxprEqn] = {}
+
+    def needed_by(atoms: Iterable[Atom], consumer: JaxprEqn | None) -> list[Stretch]:
+        taken, todo = [], list(equations.variables(atoms))
+        while todo:
+            if (eqn := waiting.get(todo.pop())) is not None:
+                taken.append(eqn)
+                for var in eqn.outvars:
+                    del waiting[var]
+                todo.extend(equations.variables(eqn.invars))
+        return _cut_at_streams(graph, sorted(taken, key=order.__getitem__), consumer)
+
+    for eqn in graph.eqns:
+        if eqn in cheap:
+            waiting.update(dict.fromkeys(eqn.outvars, eqn))
+            continue
+        groups = [eqn.invars[1:4:2], eqn.invars] if _is_matmul(eqn) else [[x] for x in eqn.invars]
+        for atoms in groups:
+            yield from needed_by(atoms, eqn)
+        yield [eqn]
+    yield from needed_by(graph.outvars, None)
+
+
+def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
+    is_call = kinds.is_a(eqn, Kind.CALL) and eqn.primitive.name != "custom_jvp_call"
+    if is_call or not graph.may_move(eqn):
+        return False
+    if eqn.primitive.name == "relu" and equations.dtype(eqn.outvars[0]) in HALF:
+        return False  # its residual is its result, which the next matmul saves
+    return all(
+        kinds.is_a(step, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
+        and not kinds.is_a(step, Kind.PINNED)
+        and not jax_internals.is_hijax(step)
+        for step in calls.steps(eqn)
+    )
+
+
+def _is_matmul(eqn: JaxprEqn | None) -> bool:
+    return eqn is not None and eqn.primitive in (half_matmul_p, quantized_matmul_p)
+
+
+def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> list[Stretch]:
+    """Starts a new stretch after a large value that later code reads, and so is stored anyway."""
+    largest = max((equations.size(var) for eqn in eqns for var in eqn.outvars), default=0)
+    near = {*eqns, consumer}
+    stretches: list[Stretch] = [[]]
+    for eqn in eqns:
+        stretches[-1].append(eqn)
+        large = (var for var in eqn.outvars if equations.size(var) == largest)
+        if any(r not in near and not _is_matmul(r) for var in large for r in graph.readers(var)):
+            stretches.append([])
+    return [stretch for stretch in stretches if stretch]
+
+
+def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
+    """The kinds of its large steps that need residuals. None, if remat would gain nothing."""
+    steps = [step for eqn in stretch for step in calls.steps(eqn)]
+    largest = max((equations.size(var) for step in steps for var in step.outvars), default=0)
+    found = Kind.UNKNOWN
+    for step in steps:
+        out = step.outvars[0]
+        is_large = equations.size(out) == largest or rounding.is_activation(out, graph.role(out))
+        if is_large and not kinds.is_a(step, Kind.LINEAR):
+            found |= kinds.kind_of(step)
+    return found
+
+
+def _read_by(stretch: Stretch) -> set[Var]:
+    return {var for eqn in stretch for var in equations.variables(eqn.invars)}
+
+
+def _with_own_casts(
+    graph: Graph, reads: Mapping[Var, int], stretch: Stretch, found: Kind
+) -> Iterator[tuple[Stretch, Kind]]:
+    """Widens again the half activations that another stretch widened, to save them as half."""
+    renamed: dict[Var, Var] = {}
+    casts = []
+    for var in equations.inputs_of(stretch) if found else ():
+        cast = graph.producer(var)
+        widens = cast and (equations.is_widening(cast) or cast.primitive is rescale_p)
+        if not (cast and widens and rounding.is_activation(var, graph.role(var))):
+            continue
+        half, *others = cast.invars
+        if reads[var] > 2 and equations.aval(half).dtype in HALF:
+            # So many cotangents must be summed in fp32, where they pass by the first cast.
+            if others:
+                continue
+            view = equations.beside(cast, with_tangent_p, [half, var], half := Var(half.aval))
+            yield [view], Kind.UNKNOWN
+        renamed[var] = Var(var.aval)
+        casts.append(cast.replace(invars=[half, *others], outvars=[renamed[var]]))
+    yield [*casts, *(equations.substituted(eqn, renamed) for eqn in stretch)], found
+
+
+def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: bool) -> JaxprEqn:
+    whole = equations.checkpoint(stretch, readers, graph.original, _is_reduction)
+    body = whole.params["jaxpr"]
+    binders, barriers = list(body.invars), []
+    largest = max(equations.size(var) for eqn in stretch for var in eqn.outvars)
+    for index, var in enumerate(body.invars):
+        # XLA would sooner store a costly fp32 result than compute it again.
+        is_large = equations.size(var) == largest and equations.dtype(var) in (*HALF, FLOAT32)
+        if is_costly and is_large:
+            binders[index] = raw = Var(var.aval)
+            barriers.append(equations.beside(stretch[0], remat_barrier_p, [raw], var, raised=False))
+    guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *stretch], body)
+    return whole.replace(params={**whole.params, "jaxpr": guarded})
+
+
+def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:
+    return Kind.REDUCTION in kinds.KINDS.get(primitive.name, Kind.UNKNOWN)
+
+
+_EXTREMES = frozenset({"reduce_max", "reduce_min"})
+_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne", "sign"})
+
+
+def _tie_sensitive(view: View) -> set[JaxprEqn]:
+    return _differentiated_extremes(view) | _comparisons_with_extremes(view)
+
+
+def _differentiated_extremes(view: View) -> set[JaxprEqn]:
+    """Their derivative is such a search. A softmax stops the gradient of its maximum."""
+    moving, found = set(equations.variables(view.outvars)), set()
+    for eqn in reversed(view.eqns):
+        is_read = any(var in moving and equations.is_inexact(var) for var in eqn.outvars)
+        if (is_read or eqn.effects) and eqn.primitive.name != "stop_gradient":
+            moving.update(equations.variables(eqn.invars))
+            found.update([eqn] if eqn.primitive.name in _EXTREMES else [])
+    return found
+
+
+def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
+    extremes, found = set[Var](), set()
+    for eqn in view.eqns:
+        name, operands = eqn.primitive.name, list(equations.variables(eqn.invars))
+        if name in _EXTREMES or name == "reduce_window_max" or kinds.is_a(eqn, Kind.DECISION):
+            extremes.update(filter(equations.is_inexact, eqn.outvars))
+        elif not extremes.isdisjoint(operands):
+            if name in _COMPARISONS or (name in ("clamp", "max", "min") and len(operands) > 1):
+                found.add(eqn)
+            if kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE) and not kinds.is_a(eqn, Kind.COSTLY):
+                extremes.update(filter(equations.is_inexact, eqn.outvars))
+    return found
+
+
+def _raise_in_recomputation(
+    _policy: object, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
+    raised = eqn.replace(params={"raised": True})
+    residuals = [] if present[0] else [x for x in eqn.invars if isinstance(x, Var)]
+    return (None if unknown[0] else eqn), raised, list(unknown), [True], residuals
+
+
+# Keeps XLA from merging a recomputation with the original. `jax.checkpoint`'s own barrier would
+# hold the fp32 cotangents too, and so put them in memory.
+remat_barrier_p = define(
+    "remat_barrier",
+    lambda _, x, raised: lax.optimization_barrier(x) if raised else x,
+    lambda x, raised: x,
+)
+ad.defjvp(remat_barrier_p, lambda tangent, _, raised: tangent)
+ad.primitive_transposes[remat_barrier_p] = lambda cotangent, _, raised: [cotangent]
+batching.defvectorized(remat_barrier_p)
+partial_eval.partial_eval_jaxpr_custom_rules[remat_barrier_p] = _raise_in_recomputation

@@ -1,0 +1,37 @@
+"""Selecting elements in half, where the result would be rounded anyway.
+
+    h = relu x            h16 = relu (convert x)
+    y = conv h w    ->    h   = convert h16
+                          y   = conv h w
+
+Rounding commutes with a ReLU and a concatenation, and their transposes sum nothing. The backward
+pass then reads the copy that the matmul saves.
+"""
+
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.ir import equations, rounding
+from mpjax._src.ir.graph import Graph, Role
+from mpjax._src.rewrite.editor import Editor
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if not _selects(eqn) or not graph.region(eqn).is_half:
+            continue
+        (out,) = eqn.outvars
+        if Role.ROUNDED not in graph.role(out):
+            continue
+        if (half := rounding.half_of_all_readers(graph, out)) is None:
+            edit.note(eqn, "its result is read in fp32")
+        elif Role.WIDE in graph.role(out) or any(graph.role(x).is_shared for x in eqn.invars):
+            edit.note(eqn, "its cotangent is wanted in fp32")
+        else:
+            new, half = edit.replace(eqn), graph.storage(eqn, half)
+            operands = [new.operand(x, half) for x in eqn.invars]
+            new.convert(new.emit(eqn.primitive, operands, new.like(out, half), **eqn.params), out)
+
+
+def _selects(eqn: JaxprEqn) -> bool:
+    """Whether each element of its result is an element of an operand, or zero."""
+    return eqn.primitive.name in ("concatenate", "relu") and equations.is_float32(eqn.outvars[0])

@@ -1,0 +1,221 @@
+"""Recognising a softmax, whether it is JAX's call or written out.
+
+Differentiating attention's softmax through the half copy that the next matmul saves anyway.
+
+    e = exp (sub s (max s))        p16 = half_softmax s
+    p = div e (sum e)         ->   p   = convert p16
+    y = dot_general p v            y   = dot_general p v
+
+Otherwise the backward pass would keep the scores too, and they are the largest activations.
+
+A softmax with a half result, differentiated through that result.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import analysis, equations, normal_form
+from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, to
+from mpjax._src.ir.graph import Graph, Role
+from mpjax._src.ir.view import Either, Op, Pattern, View, match
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.util.dtypes import FLOAT32, DType
+
+_EXP = Either(Op("exp", Op("sub", "logits", "shift"), bind="exp"), Op("exp", "logits", bind="exp"))
+
+
+def _normalised(terms: Pattern) -> Op:
+    def total(terms: Pattern) -> Op:
+        return Op("broadcast_in_dim", Op("reduce_sum", terms, bind="sum"), bind="broadcast")
+
+    # JAX sums half terms in fp32.
+    widened = Op("convert_element_type", terms, bind="widening")
+    return Op("div", _EXP, Either(total(terms), Op("convert_element_type", total(widened))))
+
+
+_SOFTMAX = Either(
+    _normalised(_EXP),
+    # `jax.nn.softmax(where=mask)`
+    Op("select_n", "mask", "fill", _normalised(Op("select_n", "mask", "skipped", _EXP))),
+)
+
+
+class Softmax(NamedTuple):
+    logits: Atom
+    masks: list[Atom]  # its `where`, if it has one
+    axes: tuple[int, ...]
+    body: list[JaxprEqn]  # of a call; they make the logits and the mask from its operands
+    steps: tuple[JaxprEqn, ...] = ()  # in the graph
+    shifts: tuple[Atom, ...] = ()  # taken from each row's logits, which changes no weight
+
+
+def is_softmax_call(eqn: JaxprEqn) -> bool:
+    """From JAX 0.12 it has a derivative rule. Under `vmap` its body may begin with a transpose."""
+    return jax_internals.is_jax_function(eqn, "_softmax")
+
+
+def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
+    if is_softmax_call(eqn):
+        expanded = normal_form.expand(eqn, eqn.params["call_jaxpr"])
+        eqns, outvars = normal_form.inline(*expanded, normal_form.is_plain)
+        found = _match(View(eqns, outvars), outvars[0])
+        return found and found._replace(body=eqns, steps=(eqn,), shifts=())
+    return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
+
+
+def unnormalized_softmax(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
+    """The sum of these terms, and the softmax that a division by it would complete."""
+    terms = exp.outvars[0]
+    widenings = [eqn for eqn in view.readers(terms) if eqn and equations.is_widening(eqn)]
+    sums = [
+        (*steps, eqn)
+        for steps in ([], *([each] for each in widenings))
+        for eqn in view.readers((exp, *steps)[-1].outvars[0])
+        if eqn and eqn.primitive.name == "reduce_sum" and eqn.params.get("reduction_order") is None
+    ]
+    if len(sums) != 1:
+        return None
+    total, shape = sums[0][-1], equations.shape(terms)
+    axes = tuple(map(int, total.params["axes"]))
+    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    found = match(view, terms, _EXP) or {}
+    if "shift" in found and equations.shape(found["shift"]) != per_row:  # it is a bias
+        return total, Softmax(exp.invars[0], [], axes, [], (exp, *sums[0]))
+    shifts = (found["shift"],) if "shift" in found else ()
+    softmax = Softmax(found["logits"], [], axes, [], (*found["steps"], *sums[0]), shifts)
+    return (total, softmax) if found["logits"].aval == terms.aval else None
+
+
+def _match(view: View, out: Atom) -> Softmax | None:
+    if (found := match(view, out, _SOFTMAX)) is None:
+        return None
+    logits, shape = found["logits"], equations.shape(out)
+    axes = tuple(map(int, found["sum"].params["axes"]))
+    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    masks = [found["mask"]] if "mask" in found else []
+    is_softmax = (
+        isinstance(logits, Var)
+        and logits.aval == out.aval
+        and ("shift" not in found or equations.shape(found["shift"]) == per_row)
+        and found["broadcast"].params["shape"] == per_row
+        and tuple(found["broadcast"].params["broadcast_dimensions"]) == kept
+        and ("widening" not in found or equations.is_widening(found["widening"]))
+        and found["sum"].params.get("reduction_order") is None
+        and all(
+            equations.shape(mask) == shape and equations.dtype(mask).kind == "b" for mask in masks
+        )
+        and all(view.constant(found[name]) == 0 for name in ("fill", "skipped") if masks)
+    )
+    shifts = (found["shift"],) if "shift" in found else ()
+    return Softmax(logits, masks, axes, [], found["steps"], shifts) if is_softmax else None
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if (found := softmax_ending_in(graph, eqn)) is None:
+            if is_softmax_call(eqn):
+                edit.note(eqn, "vmap has rearranged its mask")
+            continue
+        (out,), region = eqn.outvars, graph.region(eqn)
+        if not equations.is_float32(out):
+            continue
+        if not region.is_half or Role.WIDE in graph.role(out):
+            edit.note(eqn, "an fp32 rule or island makes it")
+        elif graph.role(out).is_shared:
+            edit.note(eqn, "its cotangent is wanted in fp32")
+        elif (half := analysis.half_that_all_read(graph.use(out))) is None:
+            edit.note(eqn, "its result is read in fp32")
+        else:
+            new = edit.replace(eqn, absorbs=found.steps, ignores=found.shifts)
+            new.add(*found.body)
+            stored = new.like(out, half := graph.storage(eqn, half))
+            may_round = region.policy.half_activations
+            params = {"axes": found.axes, "half": half, "rounds_logits": may_round}
+            new.emit(half_softmax_p, [found.logits, *found.masks], stored, **params)
+            new.convert(stored, out)
+
+
+Axes = tuple[int, ...]
+
+
+def _half_softmax(
+    platform: str, logits: Array, *where: Array, axes: Axes, half: DType, rounds_logits: bool
+) -> Array:
+    half = format_of(half)
+    for mask in where:
+        logits = jnp.where(mask, logits, -jnp.inf)
+    shifted = logits - jnp.max(logits, axes, keepdims=True, initial=-jnp.inf)
+    # A TPU stores one value from which it computes the weights, and it should be a half one.
+    if platform == "tpu" and rounds_logits:
+        shifted = as_stored(to(shifted, half))
+    weights = jnp.exp(shifted)
+    weights = weights / jnp.sum(weights, axes, keepdims=True)
+    for mask in where:
+        weights = jnp.where(mask, weights, 0)
+    return to(weights, half)
+
+
+def _softmax_jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, axes: Axes, half: DType, **params: Any
+) -> tuple[Array, Array]:
+    stored = half_softmax_p.bind(*primals, axes=axes, half=half, **params)
+    tangent = _jacobian_p.bind(stored, ad.instantiate_zeros(tangents[0]), axes=axes)
+    return stored, to(tangent, tangent_dtype(half))
+
+
+def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Array:
+    # Rounded weights do not sum to one, which would swamp the gradient of a saturated row.
+    weights = as_stored(stored)
+    total = jnp.sum(weights, axes, keepdims=True) + 1e-12  # `where=` may mask a whole row
+    if platform == "tpu":  # the same value, in the form that each back end fuses best
+        return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True) / total)
+    if platform == "cpu":
+        # It changes nothing. But XLA 0.10, without excess precision, would fuse the cast before it
+        # into this sum, and a row's gradients would no longer cancel.
+        vector = jax.lax.reduce_precision(vector, 8, 23)
+    weights = weights / total
+    return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True))
+
+
+def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: Axes) -> Array:
+    def product(stored: Array) -> Array:
+        weights = to(stored, FLOAT32)
+        total = jnp.sum(weights, axes, keepdims=True)
+        # In a row that is masked whole, the derivative of a tiny divisor would overflow.
+        weights = weights / jnp.where(total == 0, 1, total)
+        return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True))
+
+    return jax.jvp(product, (stored,), (stored_tangent,))[1]
+
+
+def _transpose(cotangent: Tangent, stored: Array, _: object, *, axes: Axes) -> list[Array | None]:
+    # The Jacobian is symmetric.
+    return [None, _jacobian_p.bind(stored, ad.instantiate_zeros(cotangent), axes=axes)]
+
+
+# (logits, and perhaps a mask of their shape) -> their softmax, rounded to half
+half_softmax_p = define(
+    "half_softmax",
+    _half_softmax,
+    lambda logits, *_, half, **__: logits.update(dtype=half, weak_type=False),
+)
+_jacobian_p = define("softmax_jacobian", _jacobian, lambda _, vector, axes: vector)
+ad.primitive_jvps[half_softmax_p] = _softmax_jvp
+ad.defjvp(
+    _jacobian_p,
+    _jacobian_jvp,
+    lambda tangent, stored, _, axes: _jacobian_p.bind(stored, tangent, axes=axes),
+)
+ad.primitive_transposes[_jacobian_p] = _transpose
+batch_in_front(half_softmax_p)
+batch_in_front(_jacobian_p)

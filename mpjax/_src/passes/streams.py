@@ -1,0 +1,184 @@
+"""Storing in half, under `activations=half`, the activations that wait while a matmul runs.
+
+                            exact = add x y
+    h = add x y             h16   = half_sum exact
+    z = conv (norm h)  ->   h     = convert h16
+    o = add h z             z     = conv (norm h)
+                            o     = add h z
+
+Residual streams, skip connections and gated activations are such values. So is a sum that waits
+for a norm's statistics. Their cotangents are then stored in half too.
+
+The sum of a matmul's result and other terms, as a half value.
+"""
+
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters import ad
+
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import analysis, calls, equations, kinds, rounding
+from mpjax._src.ir.define import Linear, batch_in_front, define, pinned, to, unbroadcast
+from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.regions import Region
+from mpjax._src.passes.cotangents import half_cotangent_p, with_half_cotangent
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.util.dtypes import DType
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn, region, obstacle in find(graph):
+        if obstacle:
+            edit.note(eqn, obstacle)
+        else:
+            _store(graph, edit, eqn, region)
+
+
+def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
+    """The equations that make such activations, each with its region and any obstacle."""
+    is_asked = any(graph.region(eqn).policy.half_activations for eqn in graph.eqns)
+    if graph.place.in_derivative_rule or not is_asked:
+        return
+    depths, normalised = _depths(graph), _normalised(graph)
+    for eqn in graph.eqns:
+        if len(eqn.outvars) != 1 or kinds.is_a(eqn, Kind.MATMUL) or equations.is_widening(eqn):
+            continue
+        (out,) = eqn.outvars
+        role, use, readers = graph.role(out), graph.use(out), graph.readers(out)
+        if (
+            len(readers) < 2
+            or not rounding.is_activation(out, role)
+            or analysis.half_that_all_read(use)
+        ):
+            continue
+        waits = any(r and not graph.treatment(r) and depths[r] > depths[eqn] for r in readers)
+        scaled = _scaled_sum(graph, eqn)
+        if waits or (out in normalised and _joins_activations(graph, scaled or eqn)):
+            region, obstacle = rounding.storing(graph, eqn, out)
+            yield eqn, region, obstacle
+            if scaled and not obstacle:
+                yield scaled, *rounding.storing(graph, scaled, scaled.outvars[0])
+
+
+def _scaled_sum(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:
+    """The sum in `(x + y) / sqrt(2)`, if it is free to store because a matmul's kernel makes it."""
+    if not kinds.is_a(eqn, Kind.PRODUCT) or not graph.is_near_one(eqn.invars[1]):
+        return None
+    made = graph.producer(eqn.invars[0]) if graph.readers(eqn.invars[0]) == [eqn] else None
+    return made if made and _epilogue(graph, made) else None
+
+
+def _depths(graph: Graph) -> dict[JaxprEqn, int]:
+    """How many matmuls, one after another, must run before each equation can."""
+    depths: dict[JaxprEqn, int] = {}
+    after: dict[Var, int] = {}
+    for eqn in graph.eqns:
+        depths[eqn] = max((after.get(var, 0) for var in equations.variables(eqn.invars)), default=0)
+        after.update(dict.fromkeys(eqn.outvars, depths[eqn] + calls.holds_a_matmul(eqn)))
+    return depths
+
+
+def _normalised(graph: Graph) -> set[Var]:
+    """The values that a reduction reads, so that their other readers must wait for it."""
+    found: set[Var] = set()
+    for eqn in reversed(graph.eqns):
+        passes_on = kinds.is_a(eqn, Kind.LAYOUT) and eqn.outvars[0] in found
+        if passes_on or kinds.is_a(eqn, Kind.REDUCTION):
+            found.update(equations.variables(eqn.invars))
+    return found
+
+
+def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Otherwise XLA computes it again from the one half array that it comes from."""
+    joined = [atom for atom in eqn.invars if rounding.is_activation(atom, graph.role(atom))]
+    return len(joined) > 1 and (kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name == "concatenate")
+
+
+def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
+    (out,), half = eqn.outvars, graph.storage(eqn, region.compute)
+    if terms := _epilogue(graph, eqn):
+        new = edit.replace(eqn, absorbs=_sums(graph, eqn))
+        new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
+        return
+    new = edit.replace(eqn)
+    new.add(eqn.replace(outvars=[exact := new.like(out)]))
+    if eqn.primitive.name == "relu":  # `selections` will put it between the two casts
+        new.convert(new.copy(exact, half), stored := new.like(out))
+        new.emit(half_cotangent_p, [stored], out, half=half, is_cotangent=False)
+    else:
+        new.convert(new.emit(half_sum_p, [exact], new.like(out, half), half=half), out)
+
+
+def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
+    """A sum, and the sums that it alone reads. None for another step."""
+    if eqn.primitive.name != "add":
+        return []
+    found = [eqn]
+    for atom in eqn.invars if depth else ():
+        inner = graph.producer(atom)
+        if inner and graph.readers(atom) == [eqn] and graph.region(inner).is_half:
+            found += _sums(graph, inner, depth - 1)
+    return found
+
+
+def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
+    return [
+        term
+        for atom in eqn.invars
+        for term in (_terms(sums[atom], sums) if isinstance(atom, Var) and atom in sums else [atom])
+    ]
+
+
+def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
+    """The terms of a sum, if the first is a matmul's result, whose kernel may add the others."""
+    if not (sums := _sums(graph, eqn)):
+        return []
+    (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
+    terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
+    treatment = graph.treatment(graph.producer(terms[0]))
+    has_one_rank = all(len(equations.shape(term)) == len(equations.shape(out)) for term in terms)
+    fits = treatment and treatment.half is not None and terms[0].aval == out.aval and has_one_rank
+    return terms if fits else []
+
+
+def _sum(platform: str, *terms: Array, half: DType) -> Array:
+    half = format_of(half)
+    if platform == "gpu" and len(terms) > 1:
+        # cuDNN and cuBLAS add half terms to their fp32 accumulator, and no kernel is left over.
+        return functools.reduce(operator.add, (to(term, half) for term in terms))
+    return pinned(to(functools.reduce(operator.add, terms), half))
+
+
+def _abstract_eval(first: ShapedArray, *_: ShapedArray, half: DType) -> ShapedArray:
+    return first.update(dtype=half, weak_type=False)
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, half: DType
+) -> tuple[Array, Array]:
+    first, *others = tangents
+    terms = [ad.instantiate_zeros(first), *(t for t in others if not isinstance(t, ad.Zero))]
+    total = functools.reduce(lax.add, terms)
+    if half is STORED_FLOAT16:
+        total = with_half_cotangent(total, half=half)
+    else:
+        total = pinned(to(total, half))
+    return half_sum_p.bind(*primals, half=half), total
+
+
+def _transpose(cotangent: Array | ad.Zero, *terms: Linear, half: DType) -> list[Array | None]:
+    return unbroadcast(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
+
+
+# fp32 terms of one rank, of which the first has the result's shape -> their sum in half
+half_sum_p = define("half_sum", _sum, _abstract_eval)
+ad.primitive_jvps[half_sum_p] = _jvp
+ad.primitive_transposes[half_sum_p] = _transpose
+batch_in_front(half_sum_p)

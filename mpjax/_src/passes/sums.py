@@ -1,0 +1,118 @@
+"""Summing a half value's cotangent in fp32, where the model reads that value many times.
+
+                                t32 = convert t16
+    y = gather t16 rows   ->    y   = with_tangent (gather t16 rows) (gather t32 rows)
+
+Autodiff sums cotangents in the dtype of their value, and a bf16 sum of like terms stops growing at
+256 of them. The same goes for whatever is broadcast, for a loop's constant, and for a weight that
+many layers share. Only derivatives read the fp32 copies, so XLA never computes them.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.ir import calls, equations, evaluation, kinds
+from mpjax._src.ir.graph import STORES, Graph
+from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.primitives import with_tangent_p
+from mpjax._src.rewrite.editor import Editor
+from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.util.dtypes import FLOAT32, HALF
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        halves = [x for x in equations.variables(eqn.invars) if _may_vary(graph, x)]
+        if not halves or graph.region(eqn).origin is None:
+            continue
+        # An activation's few readers are left to add their cotangents in half, as by hand.
+        shared = [
+            x for x in halves if len(graph.readers(x)) > 1 and not graph.role(x).is_activation
+        ]
+        if _may_repeat(graph, eqn):
+            _beside_a_wide_twin(graph, edit.replace(eqn), eqn)
+        elif places := _half_constants(graph, eqn):
+            new = edit.replace(eqn)
+            inputs = _own_views(new, eqn, shared) + [
+                new.copy(eqn.invars[n], FLOAT32) for n in places
+            ]
+            scan = functools.partial(_scan, eqn, places)
+            new.splice(edit.trace(scan, [x.aval for x in inputs], eqn), inputs, eqn.outvars)
+        elif shared:
+            new = edit.replace(eqn)
+            new.add(eqn.replace(invars=_own_views(new, eqn, shared)))
+
+
+def _may_vary(graph: Graph, atom: Atom) -> bool:
+    is_array = isinstance(atom, Var) and equations.is_array(atom)
+    return is_array and equations.aval(atom).dtype in HALF and bool(graph.role(atom).ancestry)
+
+
+def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whatever the shapes: a `vmap` that is yet to come may batch one operand and not another."""
+    if len(eqn.outvars) != 1 or getattr(eqn.outvars[0].aval, "dtype", None) not in HALF:
+        return False
+    name, (out,) = eqn.primitive.name, eqn.outvars
+    if name in ("broadcast_in_dim", "tile"):
+        return equations.size(out) > equations.size(eqn.invars[0])
+    has_several = len(set(equations.variables(eqn.invars))) > 1
+    if name in ("concatenate", "select_n"):  # which may be the update of a cache
+        return has_several and not graph.use(out) & STORES
+    is_arithmetic = kinds.is_a(eqn, Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
+    return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
+
+
+def _beside_a_wide_twin(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
+    (out,) = eqn.outvars
+    has_residuals = not (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR))
+    operands, casts, wide = list(eqn.invars), [], new.like(out, FLOAT32)
+    for n, x in enumerate(eqn.invars):
+        if equations.dtype(x) not in HALF:
+            continue
+        if has_residuals and isinstance(x, Var) and graph.role(x).is_activation:
+            operands[n] = copy = new.like(x, FLOAT32)
+            casts.append(equations.conversion(eqn, x, copy))
+        else:
+            operands[n] = new.copy(x, FLOAT32)
+    twin = eqn.replace(invars=operands, outvars=[wide])
+    if casts:  # so that activations are saved in half
+        steps = [*casts, twin]
+        twin = equations.checkpoint(steps, equations.readers(steps, [wide]), graph.original)
+    new.add(twin, eqn.replace(outvars=[value := new.like(out)]))
+    new.emit(with_tangent_p, [value, wide], out)
+
+
+def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[Atom]:
+    views: dict[Var, Atom] = {
+        x: new.emit(with_tangent_p, [x, new.copy(x, FLOAT32)], new.like(x)) for x in shared
+    }
+    return equations.substitute(eqn.invars, views)
+
+
+def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
+    """A model that every turn shares may be passed as a carry."""
+    if eqn.primitive.name != "scan":
+        return []
+    count, _ = jax_internals.scan_operand_counts(eqn)
+    places = *range(count), *(n for n, _ in calls.unchanged_carries(eqn))
+    return [n for n in places if _may_vary(graph, eqn.invars[n])]
+
+
+def _scan(scan: JaxprEqn, places: Sequence[int], *arrays: Array) -> list[Array]:
+    """The scan on its operands, which are followed by the fp32 copies of those at `places`."""
+    (fixed, _), count = jax_internals.scan_operand_counts(scan), len(scan.invars)
+    copies = dict(zip(places, arrays[count:], strict=True))
+
+    def turn(*given: Array) -> list[Array]:
+        views = {n: with_tangent_p.bind(arrays[n], copy) for n, copy in copies.items()}
+        inputs = (views.get(n, x) for n, x in enumerate(given))
+        results = jax_internals.evaluate(scan.params["jaxpr"], *inputs)
+        return [given[n] if n in copies else x for n, x in enumerate(results, fixed)]
+
+    with jax_internals.transparent_higher_order_primitives():
+        return evaluation.scan(scan, turn, arrays[:count])
