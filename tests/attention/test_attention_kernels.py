@@ -258,9 +258,9 @@ def test_given_shapes_audit_does_not_read_a_mask():
 @pytest.mark.parametrize("trains", [False, True])
 @STANDS_IN
 def test_cudnn_gets_one_mask_for_all_heads_and_only_a_trained_bias_a_gradient(trains, monkeypatch):
-    def backward(options, of_bias, *arrays):
-        sent.append((of_bias, arrays[3].shape))
-        return cudnn_stand_in.backward(options, of_bias, *arrays)
+    def backward(options, bias_grad, *arrays):
+        sent.append((bias_grad, arrays[3].shape))
+        return cudnn_stand_in.backward(options, bias_grad, *arrays)
 
     def loss(*args):
         return fused(jax.nn.dot_product_attention)(*args).sum()
@@ -285,7 +285,7 @@ def test_a_partly_manual_shard_map_is_declined(others):
 
 @STANDS_IN
 def test_it_is_lowered_for_the_gpu_that_it_was_traced_for(monkeypatch):
-    monkeypatch.setattr(devices, "of", lambda _: devices.Device("cuda", "NVIDIA H100"))
+    monkeypatch.setattr(devices, "device_for", lambda _: devices.Device("cuda", "NVIDIA H100"))
     monkeypatch.setattr(jax_cudnn, "version", lambda: 92000)
     traced = jax.jit(fused(attend())).trace(*operands(2, 8, size=256))
     assert "__cudnn$fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -369,8 +369,8 @@ ARGS = *operands(4, 12), normal(4, 1, 4, 12, 12)
 def partitioned(request, monkeypatch):
     """The CPU runs the unfused form, divided among devices as a kernel is, or by XLA."""
     kernel = kernels.KERNELS.get(request.param)
-    monkeypatch.setattr(kernels, "forward", lambda _, kind, __, *args: unfused.forward(kind, *args))
-    monkeypatch.setattr(kernels, "backward", lambda _, *args: unfused.backward(*args))
+    monkeypatch.setattr(kernels, "run_forward", lambda _, *args: unfused.forward(*args[:2]))
+    monkeypatch.setattr(kernels, "run_backward", lambda _, *args: unfused.backward(*args))
     uses = standing_in(monkeypatch, kernel)
     jax.clear_caches()
     yield

@@ -31,7 +31,7 @@ from support.helpers import (
 
 import mpjax
 from mpjax._src.fp8 import quantization
-from mpjax._src.passes import matmuls
+from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.util import devices
 
 DEVICE = devices.default_device()
@@ -432,7 +432,7 @@ def test_a_call_with_no_wide_layer_says_so():
 @pytest.mark.cpu_only("it pretends to be on other devices")
 def test_a_device_without_fp8_is_named_once(platform, kind, is_told, runs_in_float8, monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: devices.Device(platform, kind))
-    monkeypatch.setattr(matmuls, "_told_of", set())
+    monkeypatch.setattr(fp8_rewrite, "_warned_devices", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for rows in (8, 16):

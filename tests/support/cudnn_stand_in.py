@@ -27,16 +27,16 @@ def _logits(options, query, key, value, bias, lengths):
     return jnp.where(kept, logits, -jnp.inf), kept, query, key, value
 
 
-def forward(options, saves, *inputs):
+def forward(options, training, *inputs):
     logits, *_, value = _logits(options, *inputs)
     top = logits.max(-1, keepdims=True)
     total = jnp.exp(logits - top).sum(-1, keepdims=True)
     logsumexp = jnp.where(top < -2e4, jnp.nan, top + jnp.log(total))  # of a row with no key
     result = jnp.einsum("bhqk,bkhd->bqhd", jnp.exp(logits - logsumexp), value)
-    return [result.astype(inputs[0].dtype), logsumexp[..., 0]][: 1 + saves]
+    return [result.astype(inputs[0].dtype), logsumexp[..., 0]][: 1 + training]
 
 
-def backward(options, of_bias, *arrays):
+def backward(options, bias_grad, *arrays):
     inputs, (logsumexp, result, cotangent) = arrays[:5], (x.astype(float) for x in arrays[5:])
     logits, kept, query, key, value = _logits(options, *inputs)
     weights = jnp.exp(logits - logsumexp[..., None])
@@ -51,7 +51,7 @@ def backward(options, of_bias, *arrays):
         each.reshape(*x.shape[:3], -1, x.shape[3]).sum(3)
         for each, x in zip(gradients, inputs, strict=False)
     ]
-    if of_bias:
+    if bias_grad:
         assert inputs[3].shape[:2] == (1, query.shape[2])
         gradients.append(jnp.where(kept, of_logits, jnp.nan).sum(0, keepdims=True))
     return [each.astype(inputs[0].dtype) for each in gradients]

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from mpjax._src.attention import operands
-from mpjax._src.attention.operands import LEFT_OUT, Attention, KernelMask, Window, lowest_bias
+from mpjax._src.attention.operands import (
+    LEFT_OUT,
+    Attention,
+    Inputs,
+    KernelMask,
+    Window,
+    lowest_bias,
+)
 from mpjax._src.compat import jax_cudnn
 from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
@@ -21,9 +28,8 @@ _MOST_BLOCKS = 2**16 - 1
 _WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000  # the first versions that have them
 
 
-def obstacle(
-    device: Device, attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
-) -> str | None:
+def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
+    query, key, value, _ = inputs
     sizes, generation = (query.shape[-1], value.shape[-1]), int(device.compute_capability)
     if generation < 8:
         return f"cuDNN's kernel needs an Ampere GPU or a later one, not {device.kind}"
@@ -40,29 +46,28 @@ def obstacle(
     return None
 
 
-def forward(
-    attention: Attention, saves: bool, query: Array, key: Array, value: Array, mask: KernelMask
-) -> list[Array]:
-    call = _CudnnCall(attention, query, key, mask, of_bias=False)
-    run = functools.partial(jax_cudnn.forward, call.options, saves)
+def forward(attention: Attention, inputs: Inputs, training: bool) -> list[Array]:
+    query, key, value, mask = inputs
+    call = _CudnnCall(attention, query, key, mask, bias_grad=False)
+    run = functools.partial(jax_cudnn.forward, call.options, training)
     parts = _in_parts(run, *call.inputs(query, key, value))
     result, *saved = map(jnp.concatenate, parts)
     rows = *query.shape[:-4], *query.shape[-3:-1], query.shape[-4]
-    logsumexp = saved[0][..., : rows[-1]].reshape(rows) if saves else jnp.zeros(rows, FLOAT32)
+    logsumexp = saved[0][..., : rows[-1]].reshape(rows) if training else jnp.zeros(rows, FLOAT32)
     return [call.unpadded(result, (*query.shape[:-1], -1)), logsumexp]
 
 
-def backward(attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array) -> list[Array]:
-    query, key, value, result, logsumexp, cotangent = arrays
-    call = _CudnnCall(attention, query, key, mask, of_bias=of_bias)
+def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array) -> list[Array]:
+    (query, key, value, mask), (result, logsumexp, cotangent) = inputs, outputs
+    call = _CudnnCall(attention, query, key, mask, bias_grad=bias_grad)
     result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
     logsumexp = logsumexp.reshape(len(result), -1, query.shape[-4])
     logsumexp = _padded(logsumexp, -1, call.queries, LEFT_OUT)
-    run = functools.partial(jax_cudnn.backward, call.options, of_bias)
+    run = functools.partial(jax_cudnn.backward, call.options, bias_grad)
     parts = _in_parts(run, *call.inputs(query, key, value), logsumexp, result, cotangent)
     pairs = zip(parts, (query, key, value), strict=False)
     gradients = [call.unpadded(jnp.concatenate(each), x.shape) for each, x in pairs]
-    if of_bias and mask.dense is not None:
+    if bias_grad and mask.dense is not None:
         total = sum(to(each, FLOAT32) for each in parts[3])
         total = jnp.reshape(total, (*mask.dense.shape[:-4], *query.shape[-3:-1], call.queries, -1))
         total = total[..., : query.shape[-4], : key.shape[-3]]
@@ -77,7 +82,7 @@ class _CudnnCall:
     """What both passes send beside the query, key and value, and how those are padded."""
 
     def __init__(
-        self, attention: Attention, query: Array, key: Array, mask: KernelMask, *, of_bias: bool
+        self, attention: Attention, query: Array, key: Array, mask: KernelMask, *, bias_grad: bool
     ) -> None:
         self._rank, queries, keys = query.ndim - 4, query.shape[-4], key.shape[-3]
         kept, window = mask.kept(), attention.window
@@ -98,7 +103,7 @@ class _CudnnCall:
             for each in added:
                 bias = jnp.where(each, bias, lowest_bias(query.dtype))
             # The form in which every version of cuDNN has a gradient for a bias.
-            bias = operands.flattened_mask(bias, query.shape, per_head=of_bias)
+            bias = operands.flattened_mask(bias, query.shape, per_head=bias_grad)
             bias = jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys))
             bias = _padded(bias, -2, self.queries)
             self._bias = _padded(bias, -1, self.keys, lowest_bias(query.dtype))

@@ -27,12 +27,14 @@ from mpjax._src.attention import cudnn, splash, unfused
 from mpjax._src.attention.operands import (
     LEFT_OUT,
     Attention,
+    Inputs,
     KernelMask,
     Scores,
     Window,
     for_each_query,
 )
 from mpjax._src.compat import jax_cudnn
+from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.ir.define import to
 from mpjax._src.util import devices
 from mpjax._src.util.devices import Device
@@ -60,105 +62,104 @@ _STOOD_FOR = {
 }
 
 
-def obstacle(device: Device, attention: Attention, *inputs: Array | KernelMask) -> str | None:
+def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
     """Why the device's kernel cannot take a query, key, value and mask of these types."""
     if device.platform == "cpu":
-        reasons = obstacles_elsewhere(attention, *inputs)
+        reasons = obstacles_elsewhere(attention, inputs)
         gpus, tpus = reasons["Hopper GPUs"], reasons["TPUs"]
         return gpus and tpus and f"no device would fuse it: on a GPU {gpus}, and on a TPU {tpus}"
     if device.platform not in KERNELS:
         return f"{device.platform} devices have no kernel for it"
     if device.platform == "cuda" and not jax_cudnn.version():
         return "cuDNN is not installed"
-    return KERNELS[device.platform].obstacle(device, attention, *inputs)
+    return KERNELS[device.platform].obstacle(device, attention, inputs)
 
 
-def obstacles_elsewhere(attention: Attention, *inputs: Array | KernelMask) -> dict[str, str | None]:
+def obstacles_elsewhere(attention: Attention, inputs: Inputs) -> dict[str, str | None]:
     """For each kind of device that has a kernel."""
     return {
-        name: KERNELS[device.platform].obstacle(device, attention, *inputs)
+        name: KERNELS[device.platform].obstacle(device, attention, inputs)
         for name, device in _STOOD_FOR.items()
     }
 
 
 class _Rerun(NamedTuple):
+    """A second call of the kernel, without the window, whose results count for some rows."""
+
     rows: Array
     attention: Attention
-    mask: KernelMask
+    inputs: Inputs
 
 
-def _reruns(attention: Attention, mask: KernelMask) -> Iterator[_Rerun]:
-    unlimited = dataclasses.replace(attention, window=Window())
-    if mask.strays is not None:
-        yield _Rerun(mask.strays, unlimited, mask._replace(strays=None))
-    if mask.empty is not None and attention.when_empty is not Scores.REPLACED:
-        lost = mask.empty if attention.when_empty is Scores.LOST else None
-        yield _Rerun(mask.empty, unlimited, KernelMask(lost=lost))
+def _reruns(attention: Attention, inputs: Inputs, empty: Array | None) -> Iterator[_Rerun]:
+    unlimited, mask = dataclasses.replace(attention, window=Window()), inputs.mask
+    if (rows := mask.unwindowed) is not None:
+        yield _Rerun(rows, unlimited, inputs._replace(mask=mask._replace(unwindowed=None)))
+    if empty is not None and attention.when_empty is not Scores.REPLACED:
+        lost = empty if attention.when_empty is Scores.LOST else None
+        yield _Rerun(empty, unlimited, inputs._replace(mask=KernelMask(lost=lost)))
 
 
-def _lost_in_first_run(mask: KernelMask) -> Array | None:
-    return None if mask.lost is None or mask.strays is not None else for_each_query(mask.lost)
+def _first_run(inputs: Inputs) -> tuple[Inputs, Array | None]:
+    """Zeroes the query in the rows whose scores are lost. Returns the inputs and those rows."""
+    if inputs.mask.lost is None or inputs.mask.unwindowed is not None:
+        return inputs, None
+    lost = for_each_query(inputs.mask.lost)
+    return inputs._replace(query=jnp.where(lost, 0, inputs.query)), lost
 
 
 def run_forward(
-    kernel: Kernel,
-    attention: Attention,
-    saves: bool,
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: KernelMask,
+    kernel: Kernel, attention: Attention, inputs: Inputs, training: bool
 ) -> list[Array]:
-    """Only if it `saves` is the second result a logsumexp, and then only for `backward` to read."""
-    lost = _lost_in_first_run(mask)
-    seen = query if lost is None else jnp.where(lost, 0, query)
-    result, logsumexp = kernel.forward(attention, saves, seen, key, value, mask)
+    """The result of attention, and a logsumexp that only `run_backward` can read, if `training`."""
+    _, _, value, mask = inputs
+    result, logsumexp = kernel.forward(attention, _first_run(inputs)[0], training)
 
     def again(rerun: _Rerun, result: Array) -> Array:
-        more, _ = run_forward(kernel, rerun.attention, False, query, key, value, rerun.mask)
+        more, _ = run_forward(kernel, rerun.attention, rerun.inputs, False)
         return jnp.where(for_each_query(rerun.rows), more, result)
 
-    is_even = attention.when_empty is not Scores.SHIFTED
-    for rerun in _reruns(attention, mask._replace(empty=None) if is_even else mask):
+    is_uniform = attention.when_empty is not Scores.SHIFTED
+    for rerun in _reruns(attention, inputs, None if is_uniform else mask.empty):
         result = lax.cond(rerun.rows.any(), functools.partial(again, rerun), lambda x: x, result)
-    if mask.empty is not None and is_even:
+    if mask.empty is not None and is_uniform:
         mean = to(value.mean(-3, FLOAT32, keepdims=True), value.dtype)
         result = jnp.where(for_each_query(mask.empty), mean[..., None, :], result)
-    for rows in (mask.empty, mask.strays):
+    for rows in (mask.empty, mask.unwindowed):
         logsumexp = logsumexp if rows is None else jnp.where(rows[..., 0], LEFT_OUT, logsumexp)
     return [result, logsumexp]
 
 
 def run_backward(
-    kernel: Kernel, attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array
+    kernel: Kernel, attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array
 ) -> list[Array]:
-    query, key, value, *_, cotangent = arrays
-    if of_bias and mask.dense is not None and math.prod(mask.dense.shape[:-4]) > 1:
-        return unfused.backward(attention, of_bias, mask, *arrays)  # cuDNN may not have it
-    lost = _lost_in_first_run(mask)
-    seen = query if lost is None else jnp.where(lost, 0, query)
-    gradients = kernel.backward(attention, of_bias, mask, seen, *arrays[1:])
+    """The gradients of the inputs. `outputs` are the result, its logsumexp and its cotangent."""
+    (_, key, value, mask), cotangent = inputs, outputs[-1]
+    if bias_grad and mask.dense is not None and math.prod(mask.dense.shape[:-4]) > 1:
+        return unfused.backward(attention, inputs, bias_grad, *outputs)  # cuDNN may not have it
+    first, lost = _first_run(inputs)
+    gradients = kernel.backward(attention, first, bias_grad, *outputs)
 
-    def of_lost_rows(rows: Array, of_keys: Array) -> Array:
+    def with_lost_rows(rows: Array, key_gradient: Array) -> Array:
         """Of the gradients, only the keys' notices a query of zero. This run has keys of zero."""
-        inputs, rest = (query, jnp.zeros_like(key), value), mask._replace(lost=None)
-        saved = run_forward(kernel, attention, True, *inputs, rest)
+        zeroed = inputs._replace(key=jnp.zeros_like(key), mask=mask._replace(lost=None))
+        saved = run_forward(kernel, attention, zeroed, True)
         own = jnp.where(rows, cotangent, 0)
-        return of_keys + kernel.backward(attention, False, rest, *inputs, *saved, own)[1]
+        return key_gradient + kernel.backward(attention, zeroed, False, *saved, own)[1]
 
     def again(rerun: _Rerun, gradients: list[Array]) -> list[Array]:
-        saved = run_forward(kernel, rerun.attention, True, query, key, value, rerun.mask)
+        saved = run_forward(kernel, rerun.attention, rerun.inputs, True)
         own = jnp.where(for_each_query(rerun.rows), cotangent, 0)
-        more = run_backward(kernel, rerun.attention, of_bias, rerun.mask, *arrays[:3], *saved, own)
+        more = run_backward(kernel, rerun.attention, rerun.inputs, bias_grad, *saved, own)
         return [total + part for total, part in zip(gradients, more, strict=True)]
 
     def are_read(rows: Array) -> Array:
         return (rows & (cotangent != 0)).any()
 
     if lost is not None:
-        add = functools.partial(of_lost_rows, lost)
+        add = functools.partial(with_lost_rows, lost)
         gradients[1] = lax.cond(are_read(lost), add, lambda x: x, gradients[1])
-    for rerun in _reruns(attention, mask):
+    for rerun in _reruns(attention, inputs, mask.empty):
         is_needed = are_read(for_each_query(rerun.rows))
         gradients = lax.cond(is_needed, functools.partial(again, rerun), lambda x: x, gradients)
     if mask.empty is not None and attention.when_empty is Scores.REPLACED:
@@ -173,16 +174,20 @@ QUERY, KEY = "queries heads group size", "keys heads size"
 ROWS, MASK = "heads group queries", "heads group queries keys"
 
 
-def over_the_mesh(
-    fn: Callable[..., list[Array]],
-    operands: Sequence[Array],
-    kinds: Sequence[Sequence[str]],
-    mesh: AbstractMesh,
-    query_spec: PartitionSpec,
+def partitioned(
+    fn: Callable[..., list[Array]], devices: Devices, operands: Sequence[Array], *kinds: list[str]
 ) -> list[Array]:
-    """`fn(*operands)`. `kinds` are theirs and the results'; a `MASK` result is a gradient."""
+    """Runs `fn(*operands)` on each device's own examples and heads. XLA would gather the operands.
+
+    `kinds` name the dimensions of the operands, and then of the results, where a `MASK` is a bias's
+    gradient. It is a `shard_map`. With `custom_partitioning` XLA would say how the query is
+    sharded, but a TPU's compiler does not take it, and a GPU's fails where one mesh axis covers
+    both heads and groups.
+    """
+    if devices.size == 1 or (mesh := devices.mesh) is None:
+        return fn(*operands)
     batch = [f"batch{n}" for n in range(operands[0].ndim - 4)]
-    split = _mesh_axes(batch, operands[0].shape, mesh, query_spec)
+    split = _mesh_axes(batch, operands[0].shape, mesh, devices.first_spec)
 
     def axes_of(kind: str, place: int) -> list[tuple[str, ...] | None]:
         names = [*batch, *kind.split()]

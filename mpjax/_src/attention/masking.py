@@ -107,9 +107,8 @@ class _Splitter:
         if eqn not in self._guesses:
             cases = constants.combinations(self._levels(x, depth - 1) for x in eqn.invars)
             found = constants.computed(eqn, cases)
-            self._guesses[eqn] = np.unique(_GUESSED_LEVELS if found is None else found)[
-                :_MOST_GUESSES
-            ].tolist()
+            values = np.unique(_GUESSED_LEVELS if found is None else found)
+            self._guesses[eqn] = values[:_MOST_GUESSES].tolist()
         return self._guesses[eqn]
 
 
@@ -143,10 +142,8 @@ def varying_axes(known: Constants, operand: Operand) -> list[Axis]:
 
 
 def _is_aligned(eqn: JaxprEqn) -> bool:
-    return {len(equations.shape(atom)) for atom in eqn.invars} <= {
-        0,
-        len(equations.shape(eqn.outvars[0])),
-    }
+    """Whether each operand is a scalar or has the rank of the result."""
+    return all(equations.rank(x) in (0, equations.rank(eqn.outvars[0])) for x in eqn.invars)
 
 
 def compared_ids(known: Constants, test: Test) -> list[Operand]:

@@ -7,14 +7,12 @@ The `attention` pass sees one jaxpr at a time, and can then split the mask into 
 """
 
 import functools
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
@@ -91,7 +89,10 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
                 worthy[var] = True
             elif eqn and _is_plain(eqn) and graph.may_move(eqn) and len(worthy) < MOST_STEPS:
                 grows = max(map(equations.size, eqn.invars)) < equations.size(var)
-                inner = [is_worth_making(x) and not _is_constant(known, x) for x in _read(eqn)]
+                inner = [
+                    is_worth_making(x) and not _is_constant(known, x)
+                    for x in equations.variables(eqn.invars)
+                ]
                 worthy[var] = grows or any(inner)
         return worthy[var]
 
@@ -102,7 +103,7 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
         if fact is not None and _is_simple(fact):
             recipe.known[var] = fact
         elif eqn and is_worth_making(var):
-            for operand in _read(eqn):
+            for operand in equations.variables(eqn.invars):
                 add(operand)
             recipe.eqns.append(eqn)
         else:
@@ -121,10 +122,6 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
         for var in recipe.passed
     )
     return recipe if (has_window or known.levels(mask)) and all(are_fit) else None
-
-
-def _read(eqn: JaxprEqn) -> Iterable[Var]:
-    return equations.variables(eqn.invars)
 
 
 def _bytes(var: Var) -> int:
@@ -157,15 +154,15 @@ def _with_masks(
     if not body.gives_results:  # the condition of a `while`
         return body.jaxpr
     jaxpr, renamed = jax_internals.body_of(body.jaxpr), dict[Var, Atom]()
-    inside = call.source_info.replace(name_stack=source_info_util.new_name_stack())
-    new = Replacement(edit.graph, call.replace(primitive=lax.copy_p, source_info=inside), (), ())
+    site = equations.without_scopes(call).replace(primitive=lax.copy_p)
+    new = Replacement(edit.graph, site, (), ())
     inputs = [Var(var.aval) for var in passed]
     for var, operand in zip(jaxpr.invars, body.operands or (), strict=False):
         if (recipe := recipes.get(operand)) is None:
             continue
         make = functools.partial(_made, recipe, call.invars[operand])
         given = [inputs[passed.index(each)] for each in recipe.passed]
-        (mask,) = new.splice(edit.trace(make, [x.aval for x in given], call), given)
+        (mask,) = new.splice(jax_internals.trace_like(call, make, [x.aval for x in given]), given)
         if mask.aval.str_short() == var.aval.str_short():
             renamed[var] = mask
     eqns = [*new.eqns, *(equations.substituted(eqn, renamed) for eqn in jaxpr.eqns)]

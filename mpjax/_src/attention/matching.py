@@ -28,6 +28,7 @@ from mpjax._src.passes.softmax import (
     softmax_ending_in,
     unnormalized_softmax,
 )
+from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
 _MOST_STEPS = 24
@@ -87,20 +88,13 @@ def find_candidates(graph: Graph) -> Iterator[Candidate]:
                 (late[1], False) if division else (None, _is_added_to(graph, late[0]))
             )
         softmax = softmax or Softmax(eqn.invars[0], [], (), [])
-        before = _from_scores(with_body(graph, softmax), softmax.logits)
+        before = _from_scores(View(softmax.body, [], graph), softmax.logits)
         if before and before[0].eqn not in seen:
             seen.add(before[0].eqn)
-            has_sinks |= any(map(_adds_keys, before)) and any(map(_drops_keys, after))
+            adds_keys = any(x.eqn.primitive.name in ("concatenate", "pad") for x in before)
+            has_sinks |= adds_keys and any(x.eqn.primitive.name == "slice" for x in after)
             matmuls = before[0].eqn, after[-1]
             yield Candidate(before[1:], softmax, after[:-1], *matmuls, division, has_sinks)
-
-
-def _drops_keys(step: Link) -> bool:
-    return step.eqn.primitive.name == "slice"
-
-
-def _adds_keys(step: Link) -> bool:
-    return step.eqn.primitive.name in ("concatenate", "pad")
 
 
 def _onward(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[list[JaxprEqn], JaxprEqn]]:
@@ -153,19 +147,6 @@ def _may_be_softmax(graph: Graph, eqn: JaxprEqn) -> bool:
     return is_shifted or any(kinds.is_a(reader, Kind.REDUCTION) for reader in readers)
 
 
-def with_body(graph: Graph, softmax: Softmax) -> View:
-    return _Joined(graph, softmax.body) if softmax.body else graph
-
-
-class _Joined(View):
-    def __init__(self, outer: View, body: list[JaxprEqn]) -> None:
-        super().__init__(body, [])
-        self._outer = outer
-
-    def producer(self, atom: Atom) -> JaxprEqn | None:
-        return super().producer(atom) or self._outer.producer(atom)
-
-
 def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
     if eqn.primitive.name in ("concatenate", "pad", "slice", "scatter"):  # to be reported
         return atom is max(eqn.invars, key=equations.size)
@@ -210,10 +191,6 @@ _MOST_DESCENDANTS = 256  # so that no search goes through the whole program
 _REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
 
 
-class Declined(Exception):
-    """Its text says why a kernel cannot take this attention."""
-
-
 class Operand(NamedTuple):
     atom: Atom
     layout: Layout
@@ -246,14 +223,14 @@ class MatchedAttention:
     prescales: tuple[float, float]  # by which they are multiplied before they are rounded
     stages: list[Stage]
     where: Operand | None  # of the softmax: a row that it empties gives zeros
-    keys: list[Axis]
-    features: list[Axis]  # of the query and the key
-    value_features: list[Axis]
+    keys: tuple[Axis, ...]
+    features: tuple[Axis, ...]  # of the query and the key
+    value_features: tuple[Axis, ...]
 
 
 def match(graph: Graph, found: Candidate, masks: Constants) -> MatchedAttention:
     """Raises `Declined` unless a kernel would compute the same function."""
-    view, softmax, dot = with_body(graph, found.softmax), found.softmax, found.scores
+    view, softmax, dot = View(found.softmax.body, [], graph), found.softmax, found.scores
     half = _half_dtype(graph, found)
     atoms = *dot.invars, *found.result.eqn.invars
     if not all(isinstance(n, int) and n > 0 for x in atoms for n in equations.shape(x)):
@@ -292,7 +269,7 @@ def match(graph: Graph, found: Candidate, masks: Constants) -> MatchedAttention:
     (query, query_scale), (key, key_scale) = (_unscaled(graph, x, half) for x in (query, key))
     return MatchedAttention(
         query, key, value, result, half, query_scale * key_scale, prescales, stages, where,
-        keys, features, value_features,
+        tuple(keys), tuple(features), tuple(value_features),
     )  # fmt: skip
 
 

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mpjax._src.compat.jax_dtypes import format_of
+from mpjax._src.fp16.scaling import LossScale
 from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
@@ -64,9 +65,7 @@ class Scores(enum.Enum):
     """What a mask does to the scores that it covers. It shows in a row that is covered whole."""
 
     REPLACED = enum.auto()  # by a constant
-    LOST = (
-        enum.auto()
-    )  # in a sum with a huge number: they count as zero, but keep their derivatives
+    LOST = enum.auto()  # beside a huge number: they count as zero, but keep their derivatives
     SHIFTED = enum.auto()  # by a number that leaves their digits
 
 
@@ -78,8 +77,8 @@ class KernelMask(NamedTuple):
     key_ids: Array | None = None
     # Three kinds of rows:
     empty: Array | None = None  # keep no key, and so attend to all. See `Attention.when_empty`
-    strays: Array | None = None  # ignore the window
-    lost: Array | None = None  # have `Scores.LOST`. If there are strays, these are among them
+    unwindowed: Array | None = None  # ignore the window
+    lost: Array | None = None  # have `Scores.LOST`. If there are unwindowed, these are among them
 
     @property
     def has_bias(self) -> bool:
@@ -97,6 +96,13 @@ class KernelMask(NamedTuple):
         return found
 
 
+class Inputs(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    mask: KernelMask
+
+
 @dataclasses.dataclass(frozen=True)
 class Attention:
     scale: float
@@ -104,10 +110,12 @@ class Attention:
     when_empty: Scores = Scores.REPLACED
     device: Device | None = None  # that it was traced for
     given: tuple[str, ...] = ()  # the fields of the `KernelMask` that are operands
-    has_loss_scale: bool | None = False  # of a derivative, as for a `Matmul`
+    loss_scale: LossScale = LossScale.ABSENT  # on the cotangent of a derivative
 
-    def mask_of(self, arrays: Sequence[Array]) -> KernelMask:
-        return KernelMask(**dict(zip(self.given, arrays, strict=True)))
+    def inputs(self, operands: Sequence[Array]) -> Inputs:
+        """Groups the flat operands of a primitive."""
+        query, key, value, *mask = operands
+        return Inputs(query, key, value, KernelMask(**dict(zip(self.given, mask, strict=True))))
 
 
 def for_each_query(rows: Array) -> Array:

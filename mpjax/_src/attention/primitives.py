@@ -30,7 +30,13 @@ from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.fp16 import scaling
-from mpjax._src.fp16.scaling import Scaler, exponent_for, largest, magnitudes, scaler, times
+from mpjax._src.fp16.scaling import (
+    LossScale,
+    exponent_for,
+    largest,
+    magnitudes,
+    times,
+)
 from mpjax._src.ir import define
 from mpjax._src.ir.define import Dims, Linear, Tangent, to
 from mpjax._src.util.devices import Device, default_device
@@ -40,7 +46,7 @@ from mpjax._src.util.trees import of_chosen
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
 
-_INPUTS = QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)
+_INPUTS = [QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)]
 _VALUE = 2  # its place among the inputs
 
 
@@ -50,12 +56,7 @@ def fused_attention(
     given = {name: array for name, array in mask._asdict().items() if array is not None}
     operands = jax_internals.varying_alike(query, key, value, *given.values())
     attention = dataclasses.replace(attention, given=tuple(given))
-    return attention_p.bind(*operands, attention=attention, saves=False)[0]
-
-
-def _split(attention: Attention, inputs: Sequence[Array]) -> tuple[Array, Array, Array, KernelMask]:
-    query, key, value, *mask = inputs
-    return query, key, value, attention.mask_of(mask)
+    return attention_p.bind(*operands, attention=attention, training=False)[0]
 
 
 def _kernel_for(
@@ -68,7 +69,7 @@ def _kernel_for(
         return None
     known = (x for x in (attention.device, default_device()) if x and x.platform == platform)
     device = next(known, Device(platform))
-    is_refused = kernels.obstacle(device, attention, *_split(attention, inputs))
+    is_refused = kernels.obstacle(device, attention, attention.inputs(inputs))
     return None if is_refused else kernels.KERNELS[platform]
 
 
@@ -81,31 +82,33 @@ def _without_settings() -> Iterator[None]:
 
 @_without_settings()
 def _forward(
-    platform: str | None, devices: Devices, *operands: Array, attention: Attention, saves: bool
+    platform: str | None, devices: Devices, *operands: Array, attention: Attention, training: bool
 ) -> list[Array]:
     if operands[0].dtype is STORED_FLOAT16:
         halves = map(plain, operands)
-        result, logsumexp = _forward(platform, devices, *halves, attention=attention, saves=saves)
+        result, logsumexp = _forward(
+            platform, devices, *halves, attention=attention, training=training
+        )
         return [to(result, STORED_FLOAT16), logsumexp]
     if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
-        return unfused.forward(attention, *_split(attention, operands))
+        return unfused.forward(attention, attention.inputs(operands))
 
     def run(*inputs: Array) -> list[Array]:
-        return kernels.run_forward(kernel, attention, saves, *_split(attention, inputs))
+        return kernels.run_forward(kernel, attention, attention.inputs(inputs), training)
 
-    return _on(devices, run, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
+    return kernels.partitioned(run, devices, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
 
 
 @_without_settings()
 def _backward(
-    platform: str | None, devices: Devices, *operands: Array, attention: Attention, of_bias: bool
+    platform: str | None, devices: Devices, *operands: Array, attention: Attention, bias_grad: bool
 ) -> list[Array]:
     if operands[0].dtype is STORED_FLOAT16:
         *halves, cotangent = map(plain, operands)
-        size = _largest_in_kernel(attention, of_bias, cotangent, *halves[:3])
-        exponent = jnp.int32(0) if attention.has_loss_scale else exponent_for(size)
+        size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
+        exponent = jnp.int32(0) if attention.loss_scale else exponent_for(size)
         halves.append(to(times(cotangent, exponent), FLOAT16))
-        gradients = _backward(platform, devices, *halves, attention=attention, of_bias=of_bias)
+        gradients = _backward(platform, devices, *halves, attention=attention, bias_grad=bias_grad)
         return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]
     kernel = _kernel_for(platform, devices, attention, operands[:-3])
     backward = (
@@ -113,15 +116,18 @@ def _backward(
     )
 
     def run(*arrays: Array) -> list[Array]:
-        *inputs, mask = _split(attention, arrays[:-3])
-        return backward(attention, of_bias, mask, *inputs, *arrays[-3:])
+        return backward(attention, attention.inputs(arrays[:-3]), bias_grad, *arrays[-3:])
 
     kinds = [*_INPUTS[: len(operands) - 3], QUERY, ROWS, QUERY]
-    return _on(devices, run, operands, kinds, _INPUTS[: 3 + of_bias]) if kernel else run(*operands)
+    return (
+        kernels.partitioned(run, devices, operands, kinds, _INPUTS[: 3 + bias_grad])
+        if kernel
+        else run(*operands)
+    )
 
 
 def _largest_in_kernel(
-    attention: Attention, of_bias: bool, cotangent: Array, query: Array, key: Array, value: Array
+    attention: Attention, bias_grad: bool, cotangent: Array, query: Array, key: Array, value: Array
 ) -> Array:
     """A bound on the gradients and on the scores' cotangent, all of which a kernel rounds to fp16.
 
@@ -133,38 +139,27 @@ def _largest_in_kernel(
 
     unit = exponent_for(largest(cotangent))  # or the squares may leave the range of fp32
     lengths = length(times(cotangent, unit))
-    total = largest(magnitudes(lengths).sum(None if of_bias else (-3, -1)))
+    total = largest(magnitudes(lengths).sum(None if bias_grad else (-3, -1)))
     operand = abs(attention.scale) * jnp.maximum(largest(query), largest(key))
     return times(
         total * jnp.maximum(largest(length(value)) * jnp.maximum(operand, 1) / 2, 1), -unit
     )
 
 
-def _on(
-    devices: Devices,
-    run: Callable[..., list[Array]],
-    operands: Sequence[Array],
-    *kinds: Sequence[str],
-) -> list[Array]:
-    if devices.size == 1 or devices.mesh is None:
-        return run(*operands)
-    return kernels.over_the_mesh(run, operands, kinds, devices.mesh, devices.first_spec)
-
-
 def _result_of(attention: Attention, inputs: Sequence[Array], count: int) -> Callable[..., Array]:
     """As a function of the first `count` inputs."""
     rest = inputs[count:]
-    return lambda *varied: unfused.forward(attention, *_split(attention, (*varied, *rest)))[0]
+    return lambda *varied: unfused.forward(attention, attention.inputs((*varied, *rest)))[0]
 
 
-def _unfused_jvp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
-    count = 3 + of_bias
+def _unfused_jvp(*operands: Array, attention: Attention, bias_grad: bool) -> list[Array]:
+    count = 3 + bias_grad
     inputs, tangents = operands[: -count - 2], operands[-count:]
     return [jax.jvp(_result_of(attention, inputs, count), inputs[:count], tangents)[1]]
 
 
-def _unfused_vjp(*operands: Array, attention: Attention, of_bias: bool) -> list[Array]:
-    count, inputs = 3 + of_bias, operands[:-3]
+def _unfused_vjp(*operands: Array, attention: Attention, bias_grad: bool) -> list[Array]:
+    count, inputs = 3 + bias_grad, operands[:-3]
     return list(jax.vjp(_result_of(attention, inputs, count), *inputs[:count])[1](operands[-1]))
 
 
@@ -178,21 +173,15 @@ def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
     ]
 
 
-def _moving(primals: Sequence[Array], tangents: Sequence[Tangent]) -> list[int]:
-    present = (n for n, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    return [n for n in present if jax.typeof(primals[n]).to_tangent_aval().dtype != jax.float0]
-
-
 def _forward_jvp(
-    primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, saves: bool
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, attention: Attention, training: bool
 ) -> tuple[list[Array], list[Tangent]]:
-    result, logsumexp = attention_p.bind(*primals, attention=attention, saves=True)
-    of_bias = 3 in _moving(primals, tangents)
-    varied = map(ad.instantiate_zeros, tangents[: 3 + of_bias])
+    result, logsumexp = attention_p.bind(*primals, attention=attention, training=True)
+    bias_grad = 3 in define.nonzero(tangents)
+    varied = map(ad.instantiate_zeros, tangents[: 3 + bias_grad])
     operands = *primals, result, logsumexp, *varied
-    is_first = scaler.value is Scaler.NONE
-    attention = dataclasses.replace(attention, has_loss_scale=None if is_first else False)
-    (tangent,) = _jvp_p.bind(*operands, attention=attention, of_bias=of_bias)
+    attention = dataclasses.replace(attention, loss_scale=LossScale.for_tangent())
+    (tangent,) = _jvp_p.bind(*operands, attention=attention, bias_grad=bias_grad)
     # The other two primitives read the logsumexp only where nothing differentiates them.
     return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
 
@@ -200,7 +189,7 @@ def _forward_jvp(
 def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
-    moving = _moving(primals, tangents)
+    moving = list(define.nonzero(tangents))
     fn = of_chosen(functools.partial(form, **params), primals, moving)
     return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
 
@@ -217,13 +206,13 @@ def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array
 
 
 def _forward_transpose(
-    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, saves: bool
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, training: bool
 ) -> Gradients:
     """The values' gradient does not depend on the values, so the kernels give it at zero."""
     inputs = _with_zeros(operands, [_VALUE])
-    saved = attention_p.bind(*inputs, attention=attention, saves=True)
+    saved = attention_p.bind(*inputs, attention=attention, training=True)
     cotangent = ad.instantiate_zeros(cotangents[0])
-    gradients = _vjp_p.bind(*inputs, *saved, cotangent, attention=attention, of_bias=False)
+    gradients = _vjp_p.bind(*inputs, *saved, cotangent, attention=attention, bias_grad=False)
     return [gradients[n] if n == _VALUE else None for n in range(len(operands))]
 
 
@@ -240,16 +229,15 @@ def _transposed_in_values(
 
 
 def _jvp_transpose(
-    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, of_bias: bool
+    cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, bias_grad: bool
 ) -> Gradients:
-    fixed, tangents = operands[: -3 - of_bias], operands[-3 - of_bias :]
+    fixed, tangents = operands[: -3 - bias_grad], operands[-3 - bias_grad :]
     if any(map(ad.is_undefined_primal, fixed)):
-        form = functools.partial(_unfused_jvp, attention=attention, of_bias=of_bias)
+        form = functools.partial(_unfused_jvp, attention=attention, bias_grad=bias_grad)
         return _transposed_in_values(form, cotangents, operands, len(fixed) - 2)
     cotangent = ad.instantiate_zeros(cotangents[0])
-    has_loss_scale = attention.has_loss_scale is None and scaler.value is Scaler.LOSS
-    attention = dataclasses.replace(attention, has_loss_scale=has_loss_scale)
-    gradients = _vjp_p.bind(*fixed, cotangent, attention=attention, of_bias=of_bias)
+    attention = dataclasses.replace(attention, loss_scale=attention.loss_scale.for_cotangent())
+    gradients = _vjp_p.bind(*fixed, cotangent, attention=attention, bias_grad=bias_grad)
     wanted = zip(gradients, tangents, strict=True)
     return [*[None] * len(fixed), *(g if ad.is_undefined_primal(t) else None for g, t in wanted)]
 
@@ -267,13 +255,13 @@ def _batch(
 ) -> tuple[list[Array], list[int]]:
     """The mapped axis becomes the first of the batch."""
     # A trained bias needs a gradient for each example. The rest of a mask can be shared.
-    shared = range(3 + params.get("of_bias", 0), 3 + len(params["attention"].given))
+    shared = range(3 + params.get("bias_grad", 0), 3 + len(params["attention"].given))
     args = [
         x[None] if n in shared and dim is None else jax_internals.batched_in_front(axis, x, dim)
         for n, (x, dim) in enumerate(zip(args, dims, strict=True))
     ]
     mapped = functools.partial(primitive.bind, **params)
-    is_scaled = args[0].dtype is STORED_FLOAT16 and not params["attention"].has_loss_scale
+    is_scaled = args[0].dtype is STORED_FLOAT16 and not params["attention"].loss_scale
     if primitive is _vjp_p and is_scaled:
         results = scaling.in_each_lane(mapped, args, len(args) - 1, 0)
     else:
@@ -281,19 +269,19 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _of_tangents(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
-    return [aval.to_tangent_aval() for aval in avals]
+def _jvp_types(*avals: ShapedArray, **_: object) -> list[ShapedArray]:
+    return [_forward_types(*avals)[0].to_tangent_aval()]
 
 
-def _defined(name: str, abstract_eval: Callable[..., list[ShapedArray]]) -> Primitive:
-    primitive = define.with_several_results(name, abstract_eval)
-    define.batch_with(primitive, functools.partial(_batch, primitive))
-    return primitive
+def _vjp_types(*avals: ShapedArray, bias_grad: bool, **_: object) -> list[ShapedArray]:
+    return [aval.to_tangent_aval() for aval in avals[: 3 + bias_grad]]
 
 
-attention_p = _defined("attention", _forward_types)
-_jvp_p = _defined("attention_jvp", lambda *avals, **_: _of_tangents(_forward_types(*avals)[:1]))
-_vjp_p = _defined("attention_vjp", lambda *avals, of_bias, **_: _of_tangents(avals[: 3 + of_bias]))
+attention_p = define.declare("attention", _forward_types, multiple_results=True)
+_jvp_p = define.declare("attention_jvp", _jvp_types, multiple_results=True)
+_vjp_p = define.declare("attention_vjp", _vjp_types, multiple_results=True)
+for _each in (attention_p, _jvp_p, _vjp_p):
+    define.batch_with(_each, functools.partial(_batch, _each))
 for _platform in ("cuda", "tpu", None):
     jax_rules.lower_partitioned(attention_p, functools.partial(_forward, _platform), _platform)
     jax_rules.lower_partitioned(_vjp_p, functools.partial(_backward, _platform), _platform)

@@ -27,6 +27,7 @@ from mpjax._src.attention.masking import MASKED, Masking, Parts, losing, plan_ma
 from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand, Stage
 from mpjax._src.attention.operands import (
     Attention,
+    Inputs,
     KernelMask,
     Scores,
     Window,
@@ -42,7 +43,6 @@ from mpjax._src.ir.axes import Axis, Layout
 from mpjax._src.ir.constants import Constants
 from mpjax._src.ir.define import to
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.primitives import scale_p
 from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import FLOAT32, HALF
@@ -98,11 +98,7 @@ def _fuse(
         result, details[:] = _attend(attention, masks, layouts, given, equations.shape(out))
         return [to(result, equations.dtype(out))]
 
-    try:
-        traced = edit.trace(attend, avals, found.last)
-    except jax_internals.ShardingTypeError:
-        traced = None
-    if traced is None or traced.out_avals[0].str_short() != equations.aval(out).str_short():
+    if (traced := edit.trace(attend, avals, found.last, [out])) is None:
         raise Declined("its explicit shardings do not survive the kernel's layout")
     absorbs, ignores = _accounted(found, attention)
     new = edit.replace(
@@ -110,10 +106,7 @@ def _fuse(
     )
     new.add(*found.softmax.body)
     factors = (*attention.prescales, 1.0)[-len(halves) :]
-    inputs = [
-        new.copy(x if n == 1 else new.emit(scale_p, [x], new.like(x), factor=n), half)
-        for (x, *_), n in zip(halves, factors, strict=True)
-    ]
+    inputs = [new.copy(new.scale(x.atom, n), half) for x, n in zip(halves, factors, strict=True)]
     first = len(new.eqns)
     new.splice(traced, [*inputs, *(x.atom for x in others)], [out])
     for var in equations.producers(new.eqns[first:]):
@@ -125,20 +118,13 @@ def _accounted(found: Candidate, attention: MatchedAttention) -> tuple[list[Jaxp
     """The equations that the kernel stands for, and the values that it may do without."""
     masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
     operands = attention.query, attention.key, attention.value, *masks
-    eqns = [
-        found.scores,
-        *found.softmax.steps,
-        *(step.eqn for step in found.links),
-        *(found.division.of_total if found.division else ()),
-    ]
+    eqns = [found.scores, *found.softmax.steps, *(step.eqn for step in found.links)]
+    eqns += found.division.of_total if found.division else ()
     eqns += [eqn for operand in operands for eqn in operand.steps]
     fills = [stage.fill for stage in attention.stages if stage.fill is not None]
     inner = set(found.softmax.body)
-    return [eqn for eqn in eqns if eqn not in inner], [
-        *found.softmax.shifts,
-        *fills,
-        *(x.atom for x in masks),
-    ]
+    ignored = [*found.softmax.shifts, *fills, *(x.atom for x in masks)]
+    return [eqn for eqn in eqns if eqn not in inner], ignored
 
 
 def _shared(attention: MatchedAttention) -> list[Axis]:
@@ -159,9 +145,7 @@ def _layouts(attention: MatchedAttention, masks: Masking) -> _Layouts:
     is_batch = leads and (bool(group) or len(attention.query.layout) < 4)
     heads = () if is_batch else tuple(shared[-1:])
     batch = tuple((axis,) for axis in shared if axis not in heads)
-    keys, features, value_features = map(
-        tuple, (attention.keys, attention.features, attention.value_features)
-    )
+    keys, features, value_features = attention.keys, attention.features, attention.value_features
     return _Layouts(
         (*batch, tuple(queries), heads, group, features),
         (*batch, keys, heads, features),
@@ -188,10 +172,8 @@ def _attend(
         narrow = axes.narrowed(x, operand.layout, masks.varying[id(operand)])
         return axes.rearranged(*narrow, layouts.scores, repeat=False)
 
-    query, key, value = (
-        array(getattr(attention, name), getattr(layouts, name))
-        for name in ("query", "key", "value")
-    )
+    operands = attention.query, attention.key, attention.value
+    query, key, value = map(array, operands, layouts[:3])
     for operand, divides in masks.factors:
         factor = to(for_each_query(beside_scores(operand)), FLOAT32)
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
@@ -206,14 +188,14 @@ def _attend(
         query = _replaced(for_each_query(rows.replaced), 0, query)
     if rows.hidden is not None:
         key = _replaced(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
-    inputs = kernel, query, key, value, rows.mask
-    halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs[1:])
-    if reason := kernels.obstacle(device, kernel, *halves):
+    inputs = Inputs(query, key, value, rows.mask)
+    halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs)
+    if reason := kernels.obstacle(device, kernel, halves):
         raise Declined(reason)
-    result = fused_attention(*inputs)
+    result = fused_attention(kernel, *inputs)
     for is_empty, number in rows.overrides:
         result = _replaced(for_each_query(is_empty), number, result)
-    elsewhere = kernels.obstacles_elsewhere(kernel, *halves) if device.platform == "cpu" else {}
+    elsewhere = kernels.obstacles_elsewhere(kernel, halves) if device.platform == "cpu" else {}
     details = [_form(kernel, rows.mask), *(name for name, why in elsewhere.items() if not why)]
     return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
 
@@ -327,9 +309,11 @@ def _mask_from_stages(
             # That bias has a gradient in such a row too, so the kernel must run it, on all keys.
             mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
     if masking.window.is_limited:
-        strays = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
-        strays = strays if mask.lost is None else strays | mask.lost
-        mask = mask._replace(strays=strays if mask.empty is None else strays & ~mask.empty)
+        unwindowed = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
+        unwindowed = unwindowed if mask.lost is None else unwindowed | mask.lost
+        mask = mask._replace(
+            unwindowed=unwindowed if mask.empty is None else unwindowed & ~mask.empty
+        )
     overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
     if attention.where:
         overrides.append((~array(attention.where).any(-1, keepdims=True), 0))

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import Var
 
 from mpjax._src.attention import operands
-from mpjax._src.attention.operands import Attention, KernelMask, Window
+from mpjax._src.attention.operands import Attention, Inputs, KernelMask, Window
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir.define import to
@@ -22,9 +22,8 @@ from mpjax._src.util.dtypes import FLOAT32
 _LANES, _MOST_KEY_BLOCKS = 128, 8
 
 
-def obstacle(
-    device: Device, attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
-) -> str | None:
+def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
+    query, key, value, mask = inputs
     queries, keys = query.shape[-4], key.shape[-3]
     if queries % _LANES or keys % _LANES:
         return f"splash attention takes lengths that are multiples of 128, not {queries} and {keys}"
@@ -38,19 +37,13 @@ def obstacle(
 
 
 def forward(
-    attention: Attention,
-    saves: bool,
-    query: Array,
-    key: Array,
-    value: Array,
-    mask: KernelMask,
-    *,
-    interpret: bool = False,
+    attention: Attention, inputs: Inputs, training: bool, interpret: bool = False
 ) -> list[Array]:
+    query, key, value, mask = inputs
     run = functools.partial(_attend, attention, mask, query.shape, interpret)
     arrays = [_heads_first(x, query.ndim - 4) for x in (query, key, value)]
     rows = *query.shape[:-4], *query.shape[-3:-1], query.shape[-4]
-    if saves:
+    if training:
         result, pullback = jax.vjp(run, *arrays)
         (logsumexp,) = filter(_is_logsumexp, jax.tree.leaves(pullback))
     else:
@@ -59,14 +52,16 @@ def forward(
 
 
 def backward(
-    attention: Attention, of_bias: bool, mask: KernelMask, *arrays: Array, interpret: bool = False
+    attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array, interpret: bool = False
 ) -> list[Array]:
-    query, key, value, result, logsumexp, cotangent = arrays
+    (query, key, value, mask), (result, logsumexp, cotangent) = inputs, outputs
     run = functools.partial(_attend, attention, mask, query.shape, interpret)
-    *inputs, result, cotangent = (
+    *arrays, result, cotangent = (
         _heads_first(x, query.ndim - 4) for x in (query, key, value, result, cotangent)
     )
-    pairs = zip(_pullback(run, inputs, result, logsumexp)(cotangent), arrays, strict=False)
+    pairs = zip(
+        _pullback(run, arrays, result, logsumexp)(cotangent), (query, key, value), strict=True
+    )
     return [gradient.swapaxes(1, 2).reshape(x.shape) for gradient, x in pairs]
 
 

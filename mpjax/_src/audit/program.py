@@ -144,7 +144,7 @@ class Program:
             return []
 
         with self.context():
-            jax_internals.trace_on_types(measure, [var.aval for var in body.constvars], body)
+            jax_internals.trace_on_types(measure, [var.aval for var in body.constvars])
         return sum(sizes.values())
 
     def _results_on(self, consts: Sequence[jax.Array]) -> list[jax.Array]:

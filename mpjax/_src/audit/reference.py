@@ -196,7 +196,7 @@ def _widened(eqn: JaxprEqn) -> JaxprEqn:
         scalars = jax_internals.body_of(body.jaxpr)
         avals = [(equations.retyped(x, FLOAT32) if _is_half(x) else x).aval for x in scalars.invars]
         wide = jax_internals.trace_on_types(
-            lambda *args: Float32().evaluate(body.jaxpr, args, Scope()), avals, scalars
+            lambda *args: Float32().evaluate(body.jaxpr, args, Scope()), avals
         )
         return jax_internals.with_body(body.jaxpr, jax_internals.body_of(wide))
 

@@ -255,12 +255,12 @@ def out_of_reach(graph: Graph, eqn: JaxprEqn) -> Site | None:
     if not calls.is_closed(eqn) or not eqn.outvars:
         return None
     region, reason = graph.region(eqn), f"it is inside {kinds.name_of(eqn)}"
-    if found := list(calls.matmuls_out_of_reach(eqn, graph.original)):
+    if found := list(calls.matmuls_out_of_reach(eqn)):
         dtype = max((_widest_operand(each) for each, _ in found), key=lambda dtype: dtype.itemsize)
         flops = sum(dots.flops(matmul) * runs for matmul, runs in found)
         site = Site(region, locate(eqn, region), dtype, reason, None, flops)
         return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
-    if calls.reason_out_of_reach(eqn, graph.original):
+    if calls.reason_out_of_reach(eqn):
         return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED, None)
     return None
 

@@ -24,25 +24,27 @@ def version() -> int:
     return 0 if cuda_versions is None else cuda_versions.cudnn_get_version()
 
 
-def forward(options: Options, saves: bool, *inputs: Array | None) -> list[Array]:
-    """The result, and if it `saves` the logsumexp, as (examples, heads, queries).
+def forward(options: Options, training: bool, *inputs: Array | None) -> list[Array]:
+    """The result, and if it `training` the logsumexp, as (examples, heads, queries).
 
     The inputs are a query, key and value, as (examples, length, heads, features); a bias, as
     (examples or 1, heads or 1, queries, keys); and the counts of queries and keys, as
     (examples, 2). The last two may be `None`.
     """
     operands, params = _call(options, False, *inputs)
-    return fused._dot_product_attention_fwd_p_wrapper.bind(*operands, **params, is_training=saves)
+    return fused._dot_product_attention_fwd_p_wrapper.bind(
+        *operands, **params, is_training=training
+    )
 
 
-def backward(options: Options, of_bias: bool, *arrays: Array | None) -> list[Array]:
+def backward(options: Options, bias_grad: bool, *arrays: Array | None) -> list[Array]:
     """From the inputs, the logsumexp, the result and its cotangent, to the inputs' gradients."""
-    operands, params = _call(options, of_bias, *arrays[:5])
+    operands, params = _call(options, bias_grad, *arrays[:5])
     return fused._dot_product_attention_bwd_p_wrapper.bind(*operands, *arrays[5:], **params)
 
 
 def _call(
-    options: Options, of_bias: bool, *inputs: Array | None
+    options: Options, bias_grad: bool, *inputs: Array | None
 ) -> tuple[list[Array | None], dict[str, object]]:
     query, key, value, bias, lengths = inputs
     unused = jnp.zeros(0, jnp.result_type(query))
@@ -51,7 +53,7 @@ def _call(
         "scale": options.scale,
         "seed": 0,
         "dropout_rate": 0.0,
-        "variadic_args": (bias is not None, of_bias),
+        "variadic_args": (bias is not None, bias_grad),
         "mask_type": fused.MaskType.CAUSAL if options.is_causal else kind,
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": options.window,

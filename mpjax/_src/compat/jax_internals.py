@@ -74,13 +74,17 @@ def evaluate(jaxpr: AnyJaxpr, *args: object, consts: Sequence[object] | None = N
     return jax.core.eval_jaxpr(body_of(jaxpr), consts, *args)
 
 
-def trace_on_types(
-    fn: Callable[..., Sequence[object]], avals: Sequence[AbstractValue], like: Jaxpr
-) -> ClosedJaxpr:
-    """The jaxpr, with its constants, of a function of flat arguments. `like` lends its name."""
-    wrapped = linear_util.wrap_init(fn, debug_info=like.debug_info.with_unknown_names())
+def trace_on_types(fn: Callable[..., Any], avals: Sequence[AbstractValue]) -> ClosedJaxpr:
+    """The jaxpr, with its constants, of a function of flat arguments that have any types."""
+    wrapped = linear_util.wrap_init(fn, debug_info=core.DebugInfo("mpjax", "mpjax", None, None))
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return ClosedJaxpr(jaxpr, consts)
+
+
+def trace_like(eqn: JaxprEqn, fn: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
+    """As `trace_on_types`, with the mesh and the `shard_map` axes of an equation."""
+    with as_when_traced(eqn):
+        return trace_on_types(fn, avals)
 
 
 @contextlib.contextmanager
@@ -250,13 +254,6 @@ def has_transpose(eqn: JaxprEqn) -> bool:
 def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
     is_same = jax.typeof(value).sharding.spec == aval.sharding.spec
     return value if is_same else jax.sharding.reshard(value, aval.sharding)
-
-
-def with_mapped_axis(axis: AxisData, aval: ShapedArray, place: int, like: jax.Array) -> Any:
-    """A type that has no mesh yet takes that of `like`, which is mapped already."""
-    if aval.sharding.mesh.empty:
-        aval = aval.update(sharding=jax.typeof(like).sharding.update(spec=aval.sharding.spec))
-    return core.unmapped_aval(axis.size, place, aval, axis.explicit_mesh_axis)
 
 
 def typed_as(value: jax.Array, aval: ShapedArray) -> jax.Array:

@@ -7,7 +7,7 @@ tangents of the forward pass that has just run, which show all that the backward
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -19,7 +19,6 @@ from jax.interpreters import ad, batching
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp16.scaling import Scaler, exponent_for, largest, magnitudes, scaler, times
-from mpjax._src.fused_loss import chunks
 from mpjax._src.ir import calls, equations, linearity
 from mpjax._src.ir.define import define
 from mpjax._src.ir.primitives import computed_as, with_tangent_p
@@ -45,11 +44,11 @@ _SCALAR_RESULT = "the call takes its loss itself", "put the policy on the model 
 
 def may_scale_loss(*, even_without_float16: bool = False) -> bool:
     """Call it at the end of a function that is being differentiated in reverse mode."""
-    eqns = list(_at_any_depth(jax_internals.tangent_equations()))
+    eqns = list(calls.at_any_depth(jax_internals.tangent_equations()))
     with scaler(Scaler.LOSS):
         rules = {x: linearity.backward_rule(x) for x in eqns if x.primitive.name == "custom_lin"}
     bodies = (jax_internals.body_of(x) for x in rules.values() if not isinstance(x, str))
-    steps = [*eqns, *_at_any_depth(eqn for body in bodies for eqn in body.eqns)]
+    steps = [*eqns, *calls.at_any_depth(eqn for body in bodies for eqn in body.eqns)]
     # Without a scale the model's own fp16 values would underflow, so kernels are then trusted.
     has_own = any(map(_has_own_float16, steps))
     if not (has_own or even_without_float16 or any(map(_holds_float16, steps))):
@@ -149,9 +148,8 @@ def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
     """The variables from which an fp16 value is computed, and those that are fp16."""
     found: set[Var] = set()
     for eqn in reversed(eqns):
-        reaches = not found.isdisjoint(eqn.outvars) or any(
-            map(_holds_float16, _at_any_depth([eqn]))
-        )
+        is_read, steps = not found.isdisjoint(eqn.outvars), calls.at_any_depth([eqn])
+        reaches = is_read or any(map(_holds_float16, steps))
         if reaches and eqn.primitive.name != "stop_gradient":
             found.update(equations.variables(eqn.invars))
     return found
@@ -165,13 +163,6 @@ def _has_own_float16(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name == "call_exported":
         return re.search(r"[<x]f16>", eqn.params["exported"].mlir_module()) is not None
     return any(getattr(var.aval, "dtype", None) == FLOAT16 for var in eqn.outvars)
-
-
-def _at_any_depth(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    for eqn in eqns:
-        yield eqn
-        is_chunked = eqn.primitive is chunks.in_chunks_p
-        yield from _at_any_depth(chunks.equations_of(eqn) if is_chunked else calls.held_by(eqn))
 
 
 _UNSCALED = (

@@ -43,6 +43,29 @@ class Scaler(enum.Enum):
 
 scaler = TraceContext(Scaler.NONE)
 
+
+class LossScale(enum.Enum):
+    """Whether a loss scale has made the operand of a derivative fit fp16. Only `APPLIED` is true.
+
+    A loss scale says nothing of the size of any derivative but the first of that loss.
+    """
+
+    ABSENT = enum.auto()
+    POSSIBLE = enum.auto()  # for a tangent: it depends on who transposes it
+    APPLIED = enum.auto()
+
+    def __bool__(self) -> bool:
+        return self is LossScale.APPLIED
+
+    @classmethod
+    def for_tangent(cls) -> "LossScale":
+        return cls.POSSIBLE if scaler.value is Scaler.NONE else cls.ABSENT
+
+    def for_cotangent(self) -> "LossScale":
+        is_applied = self is LossScale.POSSIBLE and scaler.value is Scaler.LOSS
+        return LossScale.APPLIED if is_applied else LossScale.ABSENT
+
+
 _LARGEST_EXPONENT = 15  # fp16 ends just below 2**16
 
 

@@ -12,10 +12,9 @@ A tensor is quantised once, for all the layers that read it.
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
@@ -69,7 +68,7 @@ def _weight_operand(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
         return None if lhs.is_activation == rhs.is_activation else int(lhs.is_activation)
     # The first layer of a function, whose parameters are not marked.
     (_, summed), _ = dots.dot_dimensions(eqn)
-    ranks = [len(equations.shape(operand)) for operand in eqn.invars[:2]]
+    ranks = [equations.rank(operand) for operand in eqn.invars[:2]]
     if ranks.count(2) == 1 and len(summed) == 1 and 1 in ranks:
         return ranks.index(2)
     return 1 if 0 in summed else None
@@ -147,14 +146,11 @@ def run(graph: Graph, edit: Editor) -> None:
         matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
-        of_product = functools.partial(_exponent_of_product, matmul, equations.aval(out))
-        traced = edit.trace(of_product, [x.aval for x in exponents], eqn)
-        new.emit(
-            rescale_p, [result, *new.splice(traced, exponents)], out, dtype=equations.dtype(out)
-        )
+        (exponent,) = new.call(functools.partial(_exponents, matmul, out.aval), exponents)
+        new.emit(rescale_p, [result, exponent], out, dtype=equations.dtype(out))
 
 
-def _exponent_of_product(matmul: Matmul, product: ShapedArray, *exponents: Array) -> list[Array]:
+def _exponents(matmul: Matmul, product: Any, *exponents: Array) -> list[Array]:
     return [exponent_of_product(matmul, product, *exponents)]
 
 
@@ -167,7 +163,7 @@ def _quantized(
         # It is read twice, for its scale and its values, so XLA may store it in between.
         half = new.copy(operand, BFLOAT16)
         operand = new.emit(lax.reduce_precision_p, [half], new.like(half), **pinning(BFLOAT16))
-    return new.splice(edit.trace(lambda x: quantizer(x), [operand.aval], new.original), [operand])
+    return new.call(lambda x: quantizer(x), [operand])
 
 
 _warned_devices: set[devices.Device] = set()

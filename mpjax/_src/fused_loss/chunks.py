@@ -8,22 +8,23 @@ The loop is made when the program is lowered, since only then are its devices kn
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, unmapped_aval
 from jax.interpreters import ad, xla
 
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.compat.jax_rules import Devices
-from mpjax._src.ir import define
-from mpjax._src.ir.define import Dims, Linear, Tangent, to
+from mpjax._src.ir import calls, define
+from mpjax._src.ir.define import Dims, Tangent, to
 from mpjax._src.util.devices import is_model_axis
 from mpjax._src.util.dtypes import DType, is_inexact
+from mpjax._src.util.trees import of_chosen
 
 # With fewer rows, a weight's gradient takes longer to read and write than to compute.
 _MOST_ROWS, _LEAST_CHUNKS, _ALIGNMENT = 2048, 4, 128
@@ -41,7 +42,7 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TokenFunction:
-    fn: Callable[..., Sequence[Array]]  # on any number of tokens, with types that have no shardings
+    fn: Callable[..., list[Array]]  # on any number of tokens, with types that have no shardings
     operands: Sequence[ChunkOperand]
     results: Sequence[Result]
     copies: int = 1  # that `vmap` has made of each token
@@ -54,14 +55,19 @@ def run(work: TokenFunction, *operands: Array) -> list[Array]:
     return in_chunks_p.bind(*jax_internals.varying_alike(*operands), work=work)
 
 
-def equations_of(eqn: JaxprEqn) -> list[JaxprEqn]:
+def _equations(eqn: JaxprEqn) -> list[JaxprEqn]:
     """Those of the work of an `in_chunks`, on all its tokens at once."""
     types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)  # type: ignore[attr-defined]
     with jax_rules.without_shardings():
         return jax.make_jaxpr(eqn.params["work"].fn)(*types).eqns
 
 
+def _token_count(operands: Sequence[ChunkOperand], arrays: Sequence[Array]) -> int:
+    return next(len(x) for each, x in zip(operands, arrays, strict=True) if each.by_token)
+
+
 def _rows(tokens: int, copies: int) -> int:
+    """How many tokens go into one chunk."""
     rows = math.ceil(tokens / max(_LEAST_CHUNKS, math.ceil(tokens * copies / _MOST_ROWS)))
     return rows if rows < _ALIGNMENT else math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
 
@@ -75,7 +81,7 @@ def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
     lead = (groups,) if groups > 1 else ()
     fn, axis = jax.vmap(work.fn) if lead else work.fn, len(lead)
     pairs = list(zip(work.operands, arrays, strict=True))
-    count = next(len(x) for operand, x in pairs if operand.by_token) // groups
+    count = _token_count(work.operands, arrays) // groups
 
     def grouped(operand: ChunkOperand, x: Array) -> Array:
         x = to(x, operand.half or x.dtype)
@@ -111,13 +117,12 @@ def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
 
 
 def _lowered(devices: Devices, *operands: Array, work: TokenFunction) -> list[Array]:
-    count = next(len(x) for x, each in zip(operands, work.operands, strict=True) if each.by_token)
     shards = devices.size
     if (mesh := devices.mesh) is not None and shards > 1:
         explicit = jax.tree.leaves(tuple(devices.first_spec)[:1])
         automatic = (axis for axis in mesh.auto_axes if not is_model_axis(axis))
         shards = math.prod(mesh.shape[axis] for axis in (*explicit, *automatic))
-    return _loop(work, math.gcd(shards, count), *operands)
+    return _loop(work, math.gcd(shards, _token_count(work.operands, operands)), *operands)
 
 
 def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
@@ -127,16 +132,9 @@ def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
         return _loop(work, 1, *map(jnp.asarray, operands))
 
 
-def _linearized(
-    work: TokenFunction, moving: Sequence[int], arrays: Sequence[Array]
-) -> tuple[list[Array], Callable[..., list[Array]]]:
+def _linearized(work: TokenFunction, moving: Sequence[int], arrays: Sequence[Array]) -> Any:
     """Unlike `jax.jvp`, this takes a `custom_vjp`, for as long as it is only transposed."""
-
-    def of_moving(*values: Array) -> list[Array]:
-        given = dict(zip(moving, values, strict=True))
-        return list(work.fn(*(given.get(n, x) for n, x in enumerate(arrays))))
-
-    return jax.linearize(of_moving, *(arrays[n] for n in moving))
+    return jax.linearize(of_chosen(work.fn, arrays, moving), *(arrays[n] for n in moving))
 
 
 def result_tangents(
@@ -157,91 +155,77 @@ def result_tangents(
     return [by_place.get(n, ad.Zero(x.type.to_tangent_aval())) for n, x in enumerate(work.results)]
 
 
-def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Tangent], *, work: TokenFunction
-) -> tuple[list[Array], list[Tangent]]:
-    moving = {
-        n: tangent
-        for n, tangent in enumerate(tangents)
-        if not isinstance(tangent, ad.Zero) and is_inexact(jax.typeof(primals[n]))
-    }
-    places = list(moving)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Tangent], *, work: TokenFunction) -> Any:
+    moving = list(given := define.nonzero(tangents))
 
     def primal(*arrays: Array) -> list[Array]:
         """As in JAX, a function with a custom rule gives way to that rule's own results."""
-        return _linearized(work, places, arrays)[0]
+        return _linearized(work, moving, arrays)[0]
 
     results = run(dataclasses.replace(work, fn=primal), *primals)
-    return results, result_tangents(work, primals, moving)
+    return results, result_tangents(work, primals, given)
 
 
-def _transpose(
-    cotangents: Sequence[Tangent], *args: Linear, work: TokenFunction
-) -> list[Array | None]:
-    given = {n: x for n, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
-    known = {n: x for n, x in enumerate(args) if not isinstance(x, ad.UndefinedPrimal)}
-    linear = {n: x.aval for n, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal)}
-    if not given:
+def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -> list[Any]:
+    if not (given := define.nonzero(cotangents)):
         return [None] * len(args)
-    operands = [work.operands[n] for n in known] + [
-        ChunkOperand(work.results[n].by_token) for n in given
-    ]
-    places, read = [*linear, *known], list(given)
+    linear = {n: x.aval for n, x in enumerate(args) if ad.is_undefined_primal(x)}
+    known, read = [n for n in range(len(args)) if n not in linear], list(given)
+    operands = [work.operands[n] for n in known]
+    operands += [ChunkOperand(work.results[n].by_token) for n in read]
 
-    def transposed(*arrays: Array) -> Sequence[Array]:
-        rows = next(len(x) for x, each in zip(arrays, operands, strict=True) if each.by_token)
+    def transposed(*arrays: Array) -> list[Array]:
+        rows = _token_count(operands, arrays)
 
-        def of_linear(*values: Array) -> list[Array]:
-            placed = dict(zip(places, [*values, *arrays], strict=False))
-            results = work.fn(*(placed[n] for n in range(len(places))))
+        def forward(*values: Array) -> list[Array]:
+            placed = dict(zip([*linear, *known], [*values, *arrays], strict=False))
+            results = work.fn(*(placed[n] for n in range(len(placed))))
             return [results[n] for n in read]
 
-        types = (
-            jax.ShapeDtypeStruct(
-                (rows, *x.shape[1:]) if work.operands[n].by_token else x.shape, x.dtype
-            )
-            for n, x in linear.items()
-        )
-        return jax.linear_transpose(of_linear, *types)(list(arrays[-len(read) :]))
+        def chunk_type(n: int) -> jax.ShapeDtypeStruct:
+            shape = (rows, *linear[n].shape[1:]) if work.operands[n].by_token else linear[n].shape
+            return jax.ShapeDtypeStruct(shape, linear[n].dtype)
 
-    results = [
-        Result(work.operands[n].by_token, x.update(weak_type=False)) for n, x in linear.items()
-    ]
-    found = run(
-        TokenFunction(transposed, operands, results, work.copies), *known.values(), *given.values()
-    )
+        pullback = jax.linear_transpose(forward, *map(chunk_type, linear))
+        return list(pullback(list(arrays[-len(read) :])))
+
+    results = [Result(work.operands[n].by_token, linear[n].update(weak_type=False)) for n in linear]
+    inputs = *(args[n] for n in known), *given.values()
+    found = run(TokenFunction(transposed, operands, results, work.copies), *inputs)
     gradients = dict(zip(linear, found, strict=True))
     return [gradients.get(n) for n in range(len(args))]
 
 
-def _batch(
-    axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction
-) -> tuple[list[Array], list[int]]:
+def _batch(axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction) -> Any:
     """The mapped axis comes after the tokens."""
-    ins = [None if n is None else int(x.by_token) for x, n in zip(work.operands, dims, strict=True)]
-    args = [
-        x if n is None else jnp.moveaxis(x, n, m or 0)
-        for x, n, m in zip(args, dims, ins, strict=True)
-    ]
-    outs = [int(result.by_token) for result in work.results]
-    like = next(x for x, n in zip(args, dims, strict=True) if n is not None)
-    results = [
-        result._replace(type=jax_internals.with_mapped_axis(axis, result.type, n, like))
-        for result, n in zip(work.results, outs, strict=True)
-    ]
+    ins: list[Any] = [int(each.by_token) for each in work.operands]
+    outs, args = [int(each.by_token) for each in work.results], list(args)
+    for n, dim in enumerate(dims):
+        if dim is None:
+            ins[n] = None
+        else:
+            args[n] = jnp.moveaxis(args[n], dim, ins[n])
+    like = jax.typeof(next(x for x, n in zip(args, dims, strict=True) if n is not None))
 
-    def mapped(*arrays: Array) -> list[Array]:
-        return jax.vmap(lambda *each: list(work.fn(*each)), tuple(ins), outs)(*arrays)
+    def mapped(result: Result, place: int) -> Result:
+        aval: Any = result.type
+        if aval.sharding.mesh.empty:
+            aval = aval.update(sharding=like.sharding.update(spec=aval.sharding.spec))
+        aval = unmapped_aval(axis.size, place, aval, axis.explicit_mesh_axis)
+        return Result(result.by_token, aval)
 
+    fn, results = jax.vmap(work.fn, tuple(ins), outs), list(map(mapped, work.results, outs))
     copies = work.copies * (axis.size if isinstance(axis.size, int) else 1)
-    return run(TokenFunction(mapped, work.operands, results, copies), *args), outs
+    return run(TokenFunction(fn, work.operands, results, copies), *args), outs
 
 
 def _types(*operands: ShapedArray, work: TokenFunction) -> list[ShapedArray]:
     return [x.type.update(manual_axis_type=operands[0].manual_axis_type) for x in work.results]
 
 
-in_chunks_p = define.with_several_results("in_chunks", _types, _eagerly)
+in_chunks_p = define.declare("in_chunks", _types, multiple_results=True)
+in_chunks_p.def_impl(_eagerly)
+calls.HIDDEN_EQUATIONS[in_chunks_p] = _equations
 define.batch_with(in_chunks_p, _batch)
 jax_rules.lower_partitioned(in_chunks_p, _lowered, None)
 ad.primitive_jvps[in_chunks_p] = _jvp

@@ -12,39 +12,31 @@ followed as its function is, and the two make a new function with a rule, for on
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
-from mpjax._src.fused_loss.tokens import (
-    Parallel,
-    Slice,
-    Tokens,
-    on_one_token,
-    parallel_axes,
-    widened,
-)
+from mpjax._src.fused_loss.tokens import Slice, Tokens, on_one_token, parallel_axes, widened
 from mpjax._src.ir import calls, equations, kinds, linearity, normal_form
 from mpjax._src.ir.constants import Constants
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import HALF
 from mpjax._src.util.trees import of_chosen
+
+Function: TypeAlias = Callable[..., list[Array]]
 
 _MOST_STEPS_BACK = 32
 
 
-class Unfollowed(Exception):
-    """Its text says why an equation cannot run on one token at a time."""
-
-
-def mixing(eqn: JaxprEqn) -> Unfollowed:
-    return Unfollowed(f"{kinds.name_of(eqn)} mixes its tokens before the vocabulary is summed away")
+def mixing(eqn: JaxprEqn) -> Declined:
+    return Declined(f"{kinds.name_of(eqn)} mixes its tokens before the vocabulary is summed away")
 
 
 class Slot:
@@ -55,7 +47,7 @@ class Slot:
 
 
 class TokenStep(NamedTuple):
-    fn: Callable[..., Sequence[Array]]
+    fn: Function
     operands: Sequence[Slot]
     results: Sequence[Slot]
 
@@ -68,59 +60,52 @@ class Followed(NamedTuple):
 class Follower:
     """Subclasses say what becomes of the arrays that no equation here can make."""
 
-    def __init__(self, known: Constants) -> None:
-        self.known, self.steps = known, list[TokenStep]()
-        self.followed: dict[Var, Followed] = {}
+    def __init__(self, graph: Graph, body: Sequence[JaxprEqn], derivatives: int) -> None:
+        self.graph, self.known = graph, Constants(graph, body)
+        self.derivatives = derivatives  # how many more orders of custom rules to trace
+        self.steps: list[TokenStep] = []
+        self.followed: dict[Atom, Followed] = {}
+        self.shared: dict[Var, Slot] = {}  # the inputs that are the same for all tokens
         self.nonlinear_rules: list[JaxprEqn] = []  # whose gradients a factor does not just scale
         self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
 
     def input(self, var: Var, tokens: Tokens) -> Slot:
-        raise NotImplementedError
+        """The function's input for an array that no equation here can make for each token."""
+        if tokens.present or var not in self.shared:
+            raise Declined("a function with a custom rule treats its tokens unlike each other")
+        return self.shared[var]
 
     def is_input(self, var: Var, tokens: Tokens) -> bool:
-        """Whether to take it as it is, though its equation could be run for each token."""
-        raise NotImplementedError
+        """Whether to take an array as an input, though it could be computed for each token."""
+        return False
 
-    def is_kept(self, tokens: Tokens) -> Slot:
-        """Whether a token is among these."""
-        raise NotImplementedError
-
-    def call(self, eqn: JaxprEqn) -> None:
-        """As `follow`, for an equation with a jaxpr."""
-        raise NotImplementedError
-
-    def step(
-        self, fn: Callable[..., Sequence[Array]], operands: Sequence[Slot], *like: Atom
-    ) -> list[Slot]:
-        self.steps.append(
-            TokenStep(fn, operands, results := [Slot(equations.is_inexact(x)) for x in like])
-        )
+    def step(self, fn: Function, operands: Sequence[Slot], *like: Atom) -> list[Slot]:
+        """Appends a step to the function. `like` are the values that its results stand for."""
+        results = [Slot(equations.is_inexact(x)) for x in like]
+        self.steps.append(TokenStep(fn, operands, results))
         return results
 
     def follow(self, eqn: JaxprEqn) -> None:
-        """For one that reads a followed value. It raises `Unfollowed`, or follows its results."""
+        """Adds an equation that reads a followed value to the function, or raises `Declined`."""
         if kinds.is_a(eqn, Kind.CALL):
-            return self.call(eqn)
+            self.followed.update(zip(eqn.outvars, _follow_call(self, eqn), strict=True))
+            return
         side, first = next(x for x in enumerate(eqn.invars) if self.is_followed(x[1]))
-        given = self.followed[first].tokens  # type: ignore[index]
-        tokens = self._of_result(eqn, side, given)
-        operands = [given] if len(eqn.invars) == 1 else self._of_operands(eqn, tokens)
+        given = self.followed[first].tokens
+        tokens = self._result_tokens(eqn, side, given)
+        operands = [given] if len(eqn.invars) == 1 else self._operand_tokens(eqn, tokens)
         slots = self._run(eqn, tokens, operands, _MOST_STEPS_BACK)
-        if tokens.drops_some and eqn.primitive.name == "slice":
+        if eqn.primitive.name == "slice":
             slots = [self.guarded(slots[0], eqn.outvars[0], tokens)]
-        self.followed |= {
-            x: Followed(slot, tokens) for x, slot in zip(eqn.outvars, slots, strict=True)
-        }
-        return None
+        for var, slot in zip(eqn.outvars, slots, strict=True):
+            self.followed[var] = Followed(slot, tokens)
 
     def is_followed(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and atom in self.followed
 
     def guarded(self, slot: Slot, like: Atom, tokens: Tokens) -> Slot:
-        """A token that a slice has dropped is computed all the same, and must give no NaN back."""
-        if not (tokens.drops_some and slot.has_derivative):
-            return slot
-        return self.step(_if_kept, [self.is_kept(tokens), slot], like)[0]
+        """Stops the gradient of tokens that a slice drops. Inside a call, the caller has."""
+        return slot
 
     def slot(
         self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MOST_STEPS_BACK
@@ -128,7 +113,7 @@ class Follower:
         """For an operand that is to have these tokens."""
         if isinstance(atom, Literal):
             if tokens.present:
-                raise Unfollowed("a constant inside a jitted function differs between its tokens")
+                raise Declined("a constant inside a jitted function differs between its tokens")
             dtype = widened(equations.dtype(atom))
             return self.step(lambda: [jnp.asarray(atom.val).astype(dtype)], [], atom)[0]
         if atom in self.followed:
@@ -136,9 +121,8 @@ class Follower:
                 raise mixing(reader)
             return self.followed[atom].slot
         if (atom, tokens) not in self._traced_back:
-            slot = self._made(atom, tokens, depth) or self.guarded(
-                self.input(atom, tokens), atom, tokens
-            )
+            slot = self._made(atom, tokens, depth)
+            slot = slot or self.guarded(self.input(atom, tokens), atom, tokens)
             self._traced_back[atom, tokens] = slot
         return self._traced_back[atom, tokens]
 
@@ -148,15 +132,15 @@ class Follower:
         if eqn is None or not (is_plain and depth) or self.is_input(var, tokens):
             return None
         try:
-            slots = self._run(eqn, tokens, self._of_operands(eqn, tokens), depth - 1)
-        except Unfollowed:
+            slots = self._run(eqn, tokens, self._operand_tokens(eqn, tokens), depth - 1)
+        except Declined:
             return None
         return slots[eqn.outvars.index(var)]
 
     def _run(self, eqn: JaxprEqn, tokens: Tokens, operands: list[Tokens], depth: int) -> list[Slot]:
         shape = tokens.of_one(equations.shape(eqn.outvars[0]))
         if kinds.is_a(eqn, Kind.MATMUL) and set(shape) - {1}:
-            raise Unfollowed("another layer reads its logits")
+            raise Declined("another layer reads its logits")
         slots = [self.slot(*each, eqn, depth) for each in zip(eqn.invars, operands, strict=True)]
         fn = functools.partial(on_one_token, eqn, operands[0].present if operands else (), shape)
         results = self.step(fn, slots, *eqn.outvars)
@@ -164,31 +148,22 @@ class Follower:
             result.has_derivative &= eqn.primitive.name != "stop_gradient"
         return results
 
-    def _parallel(self, eqn: JaxprEqn) -> Parallel:
-        if (found := parallel_axes(eqn, self.known)) is None:
-            raise Unfollowed(f"{kinds.name_of(eqn)} needs its logits whole")
-        return found
-
-    def _of_result(self, eqn: JaxprEqn, side: int, tokens: Tokens) -> Tokens:
-        old, new = (
-            equations.shape(eqn.invars[side]),
-            equations.shape((*eqn.outvars, eqn.invars[0])[0]),
-        )
+    def _result_tokens(self, eqn: JaxprEqn, side: int, tokens: Tokens) -> Tokens:
         if eqn.primitive.name == "reshape":
-            return _reshaped(eqn, tokens, old, new)
-        places = self._parallel(eqn).operands[side]
+            return _reshaped(eqn, tokens, eqn.invars[0], eqn.outvars[0])
+        places = parallel_axes(eqn, self.known).operands[side]
         if not places.keys() >= set(tokens.present):
             raise mixing(eqn)
         if move := _slice(eqn, tokens):
-            tokens = tokens.before(move.undone(), [*map(len, move.ranges)], tokens.present)
+            tokens = tokens.before(move.inverse(), [*map(len, move.ranges)], tokens.present)
             if not tokens.present or 0 in tokens.shape:
-                raise Unfollowed("it uses the logits of one token at most")
+                raise Declined("it uses the logits of one token at most")
         return tokens._replace(dimensions=tuple(places[n] for n in tokens.present))
 
-    def _of_operands(self, eqn: JaxprEqn, tokens: Tokens) -> list[Tokens]:
+    def _operand_tokens(self, eqn: JaxprEqn, tokens: Tokens) -> list[Tokens]:
         if eqn.primitive.name == "reshape":
-            return [_reshaped(eqn, tokens, *map(equations.shape, (*eqn.outvars, eqn.invars[0])))]
-        found = self._parallel(eqn)
+            return [_reshaped(eqn, tokens, eqn.outvars[0], eqn.invars[0])]
+        found = parallel_axes(eqn, self.known)
         if not found.results >= set(tokens.present):
             raise mixing(eqn)
         if move := _slice(eqn, tokens):
@@ -197,7 +172,9 @@ class Follower:
         return [tokens._replace(dimensions=tuple(map(x.get, tokens.dimensions))) for x in inverses]  # type: ignore[arg-type]
 
 
-def _reshaped(eqn: JaxprEqn, tokens: Tokens, old: Sequence[int], new: Sequence[int]) -> Tokens:
+def _reshaped(eqn: JaxprEqn, tokens: Tokens, source: Atom, target: Atom) -> Tokens:
+    """Where `target` has the tokens that `source` has, on either side of a reshape."""
+    old, new = equations.shape(source), equations.shape(target)
     if not tokens.present:
         return tokens
     is_plain = eqn.params["dimensions"] is None and None not in tokens.dimensions and 0 not in old
@@ -221,10 +198,6 @@ def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
     return Slice(old, ranges)
 
 
-def _if_kept(is_kept: Array, x: Array) -> list[Array]:
-    return [jnp.where(is_kept, x, lax.stop_gradient(x))]
-
-
 def needed_for(
     steps: Sequence[TokenStep], results: Sequence[Slot], *, for_derivatives: bool = False
 ) -> set[Slot]:
@@ -237,7 +210,7 @@ def needed_for(
 
 def as_function(
     steps: Sequence[TokenStep], inputs: Sequence[Slot], results: Sequence[Slot]
-) -> Callable[..., list[Array]]:
+) -> Function:
     needed = needed_for(steps, results)
     kept = [step for step in steps if not needed.isdisjoint(step.results)]
 
@@ -251,8 +224,6 @@ def as_function(
     return for_a_token
 
 
-Function = Callable[..., list[Array]]
-
 MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
 _IN_CHECKPOINT = (
     "a checkpoint reads its logits and does not give a result for each token (remove it, since "
@@ -260,57 +231,24 @@ _IN_CHECKPOINT = (
 )
 
 
-class _Inside(Follower):
-    """For a jaxpr whose inputs are all given."""
-
-    def __init__(self, graph: Graph, eqns: Sequence[JaxprEqn], derivatives: int) -> None:
-        super().__init__(Constants(graph, eqns))
-        self._graph, self._derivatives = graph, derivatives
-        self.shared: dict[Var, Slot] = {}
-
-    def input(self, var: Var, tokens: Tokens) -> Slot:
-        if tokens.present or var not in self.shared:
-            raise Unfollowed("a function with a custom rule treats its tokens unlike each other")
-        return self.shared[var]
-
-    def is_input(self, var: Var, tokens: Tokens) -> bool:
-        return False
-
-    def guarded(self, slot: Slot, like: object, tokens: Tokens) -> Slot:
-        return slot  # the caller has guarded the inputs
-
-    def follow(self, eqn: JaxprEqn) -> None:
-        super().follow(eqn)
-        before = [
-            self.followed[x].tokens for x in equations.variables(eqn.invars) if x in self.followed
-        ]
-        if eqn.primitive.name == "slice" and self.followed[eqn.outvars[0]].tokens != before[0]:
-            raise Unfollowed("a function with a custom rule drops some of its tokens")
-
-    def call(self, eqn: JaxprEqn) -> None:
-        follow_call(self, self._graph, eqn, self._derivatives)
-
-
 def _is_transparent(eqn: JaxprEqn) -> bool:
     return normal_form.is_plain(eqn) or (kinds.is_a(eqn, Kind.REMAT) and not eqn.effects)
 
 
-def _for_a_token(
-    caller: Follower,
-    graph: Graph,
-    call: JaxprEqn,
-    jaxpr: AnyJaxpr,
-    inputs: Sequence[Tokens],
-    wanted: Sequence[Tokens] | None,
-    derivatives: int,
-) -> tuple[Function, Sequence[Tokens]]:
-    """The function, and the tokens of its results."""
+def _per_token(
+    caller: Follower, call: JaxprEqn, jaxpr: AnyJaxpr, inputs: list[Tokens], *wanted: Tokens
+) -> tuple[Function, list[Tokens]]:
+    """A call's jaxpr as a function of one token, and where its results have the tokens.
+
+    For the jaxpr of a derivative rule, the results must have them as `wanted`.
+    """
     if jaxpr.effects or any(isinstance(x, jax.core.Tracer) for x in jax_internals.consts_of(jaxpr)):
-        raise Unfollowed("a custom rule has an effect, or closes over a traced value")
+        raise Declined("a custom rule has an effect, or closes over a traced value")
     binders = [Var(var.aval) for var in jax_internals.body_of(jaxpr).invars]
     expanded = normal_form.expand(call.replace(invars=list(binders)), jaxpr)
     eqns, results = normal_form.inline(*expanded, _is_transparent)
-    inside = _Inside(graph, eqns := equations.live(eqns, results), derivatives)
+    eqns = equations.live(eqns, results)
+    inside = Follower(caller.graph, eqns, caller.derivatives - bool(wanted))
     slots = [Slot(equations.is_inexact(var)) for var in binders]
     for var, slot, tokens in zip(binders, slots, inputs, strict=True):
         if None not in tokens.dimensions:
@@ -320,73 +258,67 @@ def _for_a_token(
     for eqn in eqns:
         if any(map(inside.is_followed, eqn.invars)):
             inside.follow(eqn)
-    if wanted is None:
+            ends = (inside.followed[x].tokens for x in (*eqn.invars, *eqn.outvars))
+            if eqn.primitive.name == "slice" and len(set(ends)) > 1:
+                raise Declined("a function with a custom rule drops some of its tokens")
+    if not wanted:
         if not all(map(inside.is_followed, results)):
             raise mixing(call)
-        wanted = [inside.followed[var].tokens for var in equations.variables(results)]
+        wanted = tuple(inside.followed[var].tokens for var in results)
     outputs = [inside.slot(*each, call) for each in zip(results, wanted, strict=True)]
     caller.nonlinear_rules += inside.nonlinear_rules
-    return as_function(inside.steps, slots, outputs), wanted
+    return as_function(inside.steps, slots, outputs), list(wanted)
 
 
-def follow_call(follower: Follower, graph: Graph, eqn: JaxprEqn, derivatives: int) -> None:
+def _follow_call(follower: Follower, eqn: JaxprEqn) -> list[Followed]:
+    """Adds a call to the function, with its custom derivative rule if it has one."""
     name = eqn.primitive.name
     if name not in ("custom_jvp_call", "custom_vjp_call") and not _is_transparent(eqn):
-        raise Unfollowed(f"{kinds.name_of(eqn)} needs its logits whole")
-    tokens = _operand_tokens(follower, eqn)
+        raise Declined(f"{kinds.name_of(eqn)} needs its logits whole")
+    tokens = _guess_operand_tokens(follower, eqn)
     slots = [follower.slot(*each, eqn) for each in zip(eqn.invars, tokens, strict=True)]
-    body = next(calls.bodies(eqn)).jaxpr
     try:
-        fn, outs = _for_a_token(follower, graph, eqn, body, tokens, None, derivatives)
-    except Unfollowed as why:
+        fn, outs = _per_token(follower, eqn, next(calls.bodies(eqn)).jaxpr, tokens)
+    except Declined as why:
         if not kinds.is_a(eqn, Kind.REMAT):
             raise
-        raise Unfollowed(_IN_CHECKPOINT) from why
+        raise Declined(_IN_CHECKPOINT) from why
     if not _is_transparent(eqn):
-        fn = _with_rule(follower, graph, eqn, fn, tokens, outs, derivatives)
-    results = zip(eqn.outvars, follower.step(fn, slots, *eqn.outvars), outs, strict=True)
-    follower.followed |= {var: Followed(slot, each) for var, slot, each in results}
+        fn = _with_rule(follower, eqn, fn, tokens, outs)
+    return list(map(Followed, follower.step(fn, slots, *eqn.outvars), outs))
 
 
-def _operand_tokens(follower: Follower, eqn: JaxprEqn) -> list[Tokens]:
-    """An operand that is not followed is taken to have the tokens if its shape has them.
+def _guess_operand_tokens(follower: Follower, call: JaxprEqn) -> list[Tokens]:
+    """An operand of a call that is not followed is taken to have the tokens if its shape has them.
 
     That is only a guess. If it is wrong, following the call's jaxpr fails.
     """
-    own = {
-        x: follower.followed[x].tokens
-        for x in equations.variables(eqn.invars)
-        if x in follower.followed
-    }
-    first = next(iter(own.values()))
-    if any((first.drops_some or each.drops_some) and each != first for each in own.values()):
-        raise Unfollowed(f"{kinds.name_of(eqn)} reads two parts of its tokens")
-    shared = first._replace(dimensions=(None,) * len(first.shape))
+    own = [follower.followed[x].tokens for x in call.invars if follower.is_followed(x)]
+    if any(each.drops_some for each in own) and len(set(own)) > 1:
+        raise Declined(f"{kinds.name_of(call)} reads two parts of its tokens")
+    first = own[0]
 
-    def guess(shape: tuple[int, ...]) -> Tokens:
-        sizes = tuple(shape[n] for n in first.present if n < len(shape))
-        return first if sizes == first.shape else shared
+    def guess(atom: Atom) -> Tokens:
+        if follower.is_followed(atom):
+            return follower.followed[atom].tokens
+        shape = equations.shape(atom)
+        has_them = tuple(shape[n] for n in first.present if n < len(shape)) == first.shape
+        return first if has_them else first._replace(dimensions=(None,) * len(first.shape))
 
-    return [own[x] if follower.is_followed(x) else guess(equations.shape(x)) for x in eqn.invars]  # type: ignore[index]
+    return list(map(guess, call.invars))
 
 
 def _with_rule(
-    caller: Follower,
-    graph: Graph,
-    eqn: JaxprEqn,
-    fn: Function,
-    inputs: Sequence[Tokens],
-    outputs: Sequence[Tokens],
-    derivatives: int,
+    caller: Follower, eqn: JaxprEqn, fn: Function, inputs: list[Tokens], outputs: list[Tokens]
 ) -> Function:
+    """Gives the per-token function of a call the per-token form of that call's derivative rule."""
     moving = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
     is_forward = eqn.primitive.name == "custom_jvp_call"
-    if not all(map(equations.is_inexact, eqn.outvars)) or any(
-        n < eqn.params["num_consts"] for n in moving
-    ):
-        raise Unfollowed("a function with a custom rule gives integers, or closes over an array")
+    has_closure = any(n < eqn.params["num_consts"] for n in moving)
+    if has_closure or not all(map(equations.is_inexact, eqn.outvars)):
+        raise Declined("a function with a custom rule gives integers, or closes over an array")
     if not is_forward and not all(inputs[n].present for n in moving):
-        raise Unfollowed("a custom_vjp gives one gradient for all of its tokens")
+        raise Declined("a custom_vjp gives one gradient for all of its tokens")
 
     def derivative(*arrays: Array) -> list[Array]:
         primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
@@ -398,19 +330,18 @@ def _with_rule(
         return [*results, *pullback(linear)]
 
     rule: Function = _too_many_derivatives
-    if derivatives:
+    if caller.derivatives:
         linear = [eqn.invars[n] for n in moving] if is_forward else eqn.outvars
         sides = [[inputs[n] for n in moving], list(outputs)][:: 1 if is_forward else -1]
         try:
-            with jax_internals.as_when_traced(eqn):
-                types = [x.aval for x in (*eqn.invars, *linear)]
-                traced = jax_internals.trace_on_types(derivative, types, graph.original)
+            types = [x.aval for x in (*eqn.invars, *linear)]
+            traced = jax_internals.trace_like(eqn, derivative, types)
         except Exception as error:  # the rule is the model's own code, and may not be meant to run
-            raise Unfollowed(f"a custom rule raises {type(error).__name__}") from error
+            raise Declined(f"a custom rule raises {type(error).__name__}") from error
         given, wanted = [*inputs, *sides[0]], [*outputs, *sides[1]]
         if not is_forward and not _is_linear(eqn, traced):
             caller.nonlinear_rules.append(eqn)
-        rule, _ = _for_a_token(caller, graph, eqn, traced, given, wanted, derivatives - 1)
+        rule, _ = _per_token(caller, eqn, traced, given, *wanted)
     return (_with_jvp if is_forward else _with_vjp)(fn, rule, moving, eqn.outvars)
 
 

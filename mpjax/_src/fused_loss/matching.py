@@ -7,21 +7,22 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fused_loss import following
-from mpjax._src.fused_loss.following import Followed, Follower, Slot, Unfollowed
+from mpjax._src.fused_loss.following import Followed, Follower, Slot
 from mpjax._src.fused_loss.tokens import REDUCTIONS, Tokens, all_tokens
 from mpjax._src.ir import calls, dots, equations, kinds
-from mpjax._src.ir.constants import Constants
 from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import HALF
 
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
+_NESTED = "its logits leave a loop, branch or checkpoint"
 _NARROW = 8  # an array with at most this part of the logits' elements is small
 _MOST_STEPS = 256  # so that no search goes through the whole program
 
@@ -31,22 +32,21 @@ class Head(NamedTuple):
     side: int  # the operand that has the tokens
 
     @property
-    def of_logits(self) -> Tokens:
-        shape = equations.shape(self.eqn.outvars[0])
-        summed = self.eqn.params["dimension_numbers"][0][self.side]
-        count = len(equations.shape(self.eqn.invars[self.side])) - len(summed)
-        return all_tokens(
-            shape, range(len(shape) - count, len(shape)) if self.side else range(count)
+    def tokens(self) -> Tokens:
+        """Where its logits have the tokens."""
+        places = dots.result_axes(
+            self.eqn.params["dimension_numbers"], *map(equations.rank, self.eqn.invars)
         )
+        return all_tokens(equations.shape(self.eqn.outvars[0]), list(places[self.side].values()))
 
     @property
-    def width(self) -> int:
-        return self.of_logits.width(equations.shape(self.eqn.outvars[0]))
+    def vocab_size(self) -> int:
+        return self.tokens.width(equations.shape(self.eqn.outvars[0]))
 
     @property
-    def length(self) -> int:
+    def token_count(self) -> int:
         """How many tokens it has."""
-        return equations.size(self.eqn.outvars[0]) // self.width
+        return equations.size(self.eqn.outvars[0]) // self.vocab_size
 
 
 class Input(NamedTuple):
@@ -56,24 +56,21 @@ class Input(NamedTuple):
 
 
 class ChunkedPart(Follower):
-    """Making one raises `Unfollowed` if anything as large as the logits would be left."""
+    """Making one raises `Declined` if anything as large as the logits would be left."""
 
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
-        super().__init__(Constants(graph))
-        self.heads, self._graph = heads, graph
+        super().__init__(graph, (), following.MOST_DERIVATIVES)
+        self.heads = heads
         self.absorbed: list[JaxprEqn] = []
         self.left: list[JaxprEqn] = []  # all other equations, in order
         self.results: dict[Var, Followed] = {}
         self.later: set[Var] = set()  # what is computed from the results
         self._inputs: list[Input] = []
-        self._widest = max(1, min(head.width for head in heads) // _NARROW)
+        self._widest = max(1, min(head.vocab_size for head in heads) // _NARROW)
         self.logits = [Slot(has_derivative=True) for _ in heads]
         for eqn in equations.live(graph.eqns, graph.outvars):
             self._visit(eqn)
-        is_nested = graph.place.roles is not None
-        self._give(
-            graph.outvars, "its logits leave a loop, branch or checkpoint" if is_nested else OUTSIDE
-        )
+        self._give(graph.outvars, OUTSIDE if graph.place.roles is None else _NESTED)
         slots = [each.slot for each in self.results.values()]
         needed = following.needed_for(self.steps, slots)
         self.inputs = [each for each in self._inputs if each.slot in needed]
@@ -84,17 +81,17 @@ class ChunkedPart(Follower):
         for head, slot in zip(self.heads, self.logits, strict=True):
             if head.eqn is eqn:
                 if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
-                    raise Unfollowed("it reads what another output layer gives")
-                self.followed[eqn.outvars[0]] = Followed(slot, head.of_logits)
+                    raise Declined("it reads what another output layer gives")
+                self.followed[eqn.outvars[0]] = Followed(slot, head.tokens)
                 self.absorbed.append(eqn)
                 return
         if not read.isdisjoint(self.followed):
             try:
                 # Audit traces the code around a policy too, which a real call does not see.
-                if self._graph.region(eqn).origin is None:
-                    raise Unfollowed(OUTSIDE)
+                if self.graph.region(eqn).origin is None:
+                    raise Declined(OUTSIDE)
                 if not self.later.isdisjoint(read):
-                    raise Unfollowed("a figure of several tokens changes its logits")
+                    raise Declined("a figure of several tokens changes its logits")
                 if parts := self._split(eqn):
                     self.absorbed.append(eqn)
                     for part in parts:
@@ -103,7 +100,7 @@ class ChunkedPart(Follower):
                 self.follow(eqn)
                 self.absorbed.append(eqn)
                 return
-            except Unfollowed as reason:
+            except Declined as reason:
                 self._give(eqn.invars, str(reason))
         if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
             self.later.update(eqn.outvars)
@@ -112,13 +109,13 @@ class ChunkedPart(Follower):
     def _give(self, atoms: Sequence[jax_internals.Atom], reason: str) -> None:
         for var in (x for x in equations.variables(atoms) if x in self.followed):
             if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
-                raise Unfollowed(reason)
+                raise Declined(reason)
             self.results[var] = self.followed[var]
 
     def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
         """As equations that can be followed, if it is not one itself."""
         if eqn.primitive.name == "split":
-            is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present  # type: ignore[index]
+            is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present
             return list(_as_slices(eqn)) if is_of_tokens else []
         # A reduction over the vocabulary and the tokens at once is one over each.
         if eqn.primitive.name not in REDUCTIONS:
@@ -127,7 +124,7 @@ class ChunkedPart(Follower):
         own = axes - set(self.followed[operand].tokens.present)
         if not own or own == axes:
             return []
-        kept = [n for n in range(len(equations.shape(operand))) if n not in own]
+        kept = [n for n in range(equations.rank(operand)) if n not in own]
         params = {**eqn.params, "axes": tuple(sorted(own))}
         params |= dict.fromkeys({"out_sharding"}.intersection(params))
         with jax_internals.as_when_traced(eqn):
@@ -143,21 +140,25 @@ class ChunkedPart(Follower):
 
     def input(self, var: Var, tokens: Tokens) -> Slot:
         if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
-            raise Unfollowed("its loss reads a reference, or an unreduced value")
+            raise Declined("its loss reads a reference, or an unreduced value")
         if None in tokens.dimensions and not self.is_input(var, tokens):
-            raise Unfollowed("an array over its vocabulary would be repeated for each token")
+            raise Declined("an array over its vocabulary would be repeated for each token")
         self._inputs.append(Input(var, tokens, slot := Slot(equations.is_inexact(var))))
         return slot
 
-    def is_kept(self, tokens: Tokens) -> Slot:
+    def guarded(self, slot: Slot, like: Atom, tokens: Tokens) -> Slot:
+        """A token that a slice has dropped is computed all the same, and must give no NaN back."""
+        if not (tokens.drops_some and slot.has_derivative):
+            return slot
         tokens = tokens._replace(dimensions=(None,) * len(tokens.shape))
         known = (x.slot for x in self._inputs if x.var is None and x.tokens == tokens)
-        if (slot := next(known, None)) is None:
-            self._inputs.append(Input(None, tokens, slot := Slot(has_derivative=False)))
-        return slot
+        if (is_kept := next(known, None)) is None:
+            self._inputs.append(Input(None, tokens, is_kept := Slot(has_derivative=False)))
+        return self.step(_stopped_unless, [is_kept, slot], like)[0]
 
-    def call(self, eqn: JaxprEqn) -> None:
-        following.follow_call(self, self._graph, eqn, following.MOST_DERIVATIVES)
+
+def _stopped_unless(is_kept: Array, x: Array) -> list[Array]:
+    return [jnp.where(is_kept, x, lax.stop_gradient(x))]
 
 
 def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -182,24 +183,18 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
     seen, least = {eqn}, equations.size(out) // _NARROW
     for each in todo:
         large = (var for var in each.outvars if equations.size(var) >= least)
-        for reader in (
-            reader for var in large for reader in graph.readers(var) if reader not in seen
-        ):
+        for reader in (r for var in large for r in graph.readers(var) if r not in seen):
             if reader is None or len(seen) > _MOST_STEPS:
                 return False
             if kinds.is_a(reader, Kind.MATMUL):
                 # A product with the labels has a batch, and another layer has none.
-                if not dots.is_batched(reader) and min(map(_rank, reader.invars[:2])) > 1:
+                if not dots.is_batched(reader) and min(map(equations.rank, reader.invars[:2])) > 1:
                     return Use.LOGITS in graph.use(out)
             elif calls.holds_a_matmul(reader):
                 return False
             seen.add(reader)
             todo.append(reader)
     return True
-
-
-def _rank(atom: jax_internals.Atom) -> int:
-    return len(equations.shape(atom))
 
 
 class Total(NamedTuple):

@@ -15,9 +15,9 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.fused_loss import chunks
 from mpjax._src.fused_loss.chunks import ChunkOperand, Result, TokenFunction
-from mpjax._src.passes import matmuls
-from mpjax._src.passes.matmuls import Matmul
-from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType, is_inexact
+from mpjax._src.ir.define import nonzero
+from mpjax._src.passes.matmuls import half_dot
+from mpjax._src.util.dtypes import FLOAT16, DType
 
 
 class Layer(NamedTuple):
@@ -29,13 +29,9 @@ class Layer(NamedTuple):
 
     def __call__(self, features: Array, weights: Array) -> Array:
         numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
-        dot = functools.partial(lax.dot_general, dimension_numbers=numbers)
         if self.half is None:
-            return dot(features, weights, precision=self.precision)
-        eqn = jax.make_jaxpr(dot)(features, weights).eqns[-1]
-        return matmuls.half_matmul(
-            Matmul.from_eqn(eqn, FLOAT32, (True, True)), self.half, features, weights
-        )
+            return lax.dot_general(features, weights, numbers, self.precision)
+        return half_dot(numbers, (True, True), self.half, features, weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +40,7 @@ class OutputLayers:
 
     layers: Sequence[Layer]
     others: Sequence[ChunkOperand]
-    for_a_token: Callable[..., list[Array]]  # of each layer's logits, and the others
+    per_token: Callable[..., list[Array]]  # of each layer's logits, and the others
     results: Sequence[Result]
 
     @functools.cached_property
@@ -52,11 +48,8 @@ class OutputLayers:
         def after_logits(*operands: Array) -> list[Array]:
             return self._after(self._logits(operands), operands)
 
-        own = [
-            ChunkOperand(by_token, format_of(each.half))
-            for each in self.layers
-            for by_token in (True, False)
-        ]
+        halves = [format_of(layer.half) for layer in self.layers]
+        own = [ChunkOperand(by_token, half) for half in halves for by_token in (True, False)]
         return TokenFunction(after_logits, [*own, *self.others], self.results)
 
     def _logits(self, operands: Sequence[Array]) -> list[Array]:
@@ -64,7 +57,7 @@ class OutputLayers:
 
     def _after(self, logits: list[Array], operands: Sequence[Array]) -> list[Array]:
         axes = *[0] * len(logits), *(0 if each.by_token else None for each in self.others)
-        return jax.vmap(self.for_a_token, axes)(*logits, *operands[2 * len(logits) :])
+        return jax.vmap(self.per_token, axes)(*logits, *operands[2 * len(logits) :])
 
     def with_total(
         self,
@@ -84,10 +77,8 @@ class OutputLayers:
             results = chunks.run(self.work, *operands)
             return total({n: results[n] for n in read}, others), results
 
-        def rule(
-            primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
-        ) -> tuple[tuple[Array, list[Array]], tuple[Array, list[Any]]]:
-            (operands, others), (moving, changes) = primals, map(_present, tangents)
+        def rule(primals: Sequence[list[Array]], tangents: Sequence[list[Array]]) -> Any:
+            (operands, others), (moving, changes) = primals, map(nonzero, tangents)
             varying = jax.typeof(operands[0]).manual_axis_type
             types = {n: self.results[n].type.update(manual_axis_type=varying) for n in read}
             zeros = {n: ad.instantiate_zeros(ad.Zero(aval)) for n, aval in types.items()}
@@ -104,16 +95,13 @@ class OutputLayers:
             terms = [(x * dx).sum() for x, dx in zip(gradients, moving.values(), strict=True)]
             terms = [term.astype(value.dtype) for term in terms] + ([tangent] if changes else [])
             # Unless something else differentiates the results, this is never run.
-            of_results = [
+            later = chunks.result_tangents(self.work, operands, moving)
+            result_tangents = [
                 SymbolicZero(jax.typeof(x).to_tangent_aval()) if isinstance(dx, ad.Zero) else dx
-                for x, dx in zip(
-                    results, chunks.result_tangents(self.work, operands, moving), strict=True
-                )
+                for x, dx in zip(results, later, strict=True)
             ]
-            return (value, results), (
-                functools.reduce(operator.add, terms or [tangent]),
-                of_results,
-            )
+            total_tangent = functools.reduce(operator.add, terms or [tangent])
+            return (value, results), (total_tangent, result_tangents)
 
         both.defjvp(rule, symbolic_zeros=True)
         return both(list(jax_internals.varying_alike(*operands)), others)
@@ -123,13 +111,9 @@ class OutputLayers:
         work, count, places = self.work, len(self.work.operands), list(moving)
 
         def with_gradients(*arrays: Array) -> list[Array]:
-            def placed(values: dict[int, Array]) -> list[Array]:
-                return [values.get(n, x) for n, x in enumerate(arrays[:count])]
-
-            def after(
-                logits: list[Array], values: dict[int, Array]
-            ) -> tuple[list[Array], list[Array]]:
-                results = self._after(logits, placed(values))
+            def after(logits: list[Array], values: dict[int, Array]) -> tuple[Any, list[Array]]:
+                operands = [values.get(n, x) for n, x in enumerate(arrays[:count])]
+                results = self._after(logits, operands)
                 return [results[n] for n in read], results
 
             own = [n for n in places if n < 2 * len(self.layers)]
@@ -147,12 +131,6 @@ class OutputLayers:
         gradients = [Result(work.operands[n].by_token, aval) for n, aval in types.items()]
         operands = *work.operands, *[ChunkOperand(by_token=True)] * len(read)
         return TokenFunction(with_gradients, operands, [*self.results, *gradients])
-
-
-def _present(tangents: Sequence[Array]) -> dict[int, Array]:
-    return {
-        n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero) and is_inexact(x)
-    }
 
 
 def _gradient(layer: Layer, side: int, cotangent: Array, *operands: Array) -> Array:

@@ -21,7 +21,6 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._src.compat import jax_internals
 from mpjax._src.fused_loss import chunks, following, matching
 from mpjax._src.fused_loss.chunks import ChunkOperand, Result
-from mpjax._src.fused_loss.following import Unfollowed
 from mpjax._src.fused_loss.matching import ChunkedPart, Head, Input, Total
 from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
 from mpjax._src.fused_loss.tokens import widened
@@ -29,7 +28,7 @@ from mpjax._src.ir import calls, equations, treatments
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
-from mpjax._src.rewrite.editor import Editor, Note
+from mpjax._src.rewrite.editor import Declined, Editor, Note
 from mpjax._src.rewrite.replacement import Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -45,11 +44,12 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in eqns:
         if reason := _obstacle(graph, eqn):
             edit.note(eqn, reason)
-        elif heads := [head for head in _heads(graph, eqn) if head.length > 1]:
+        elif heads := [head for head in _heads(graph, eqn) if head.token_count > 1]:
             choices.append(heads)
     # Layers on the same tokens may meet, as a teacher's and a student's do.
-    groups = itertools.groupby(sorted((x[0] for x in choices), key=_length), _length)
-    together = [group for _, each in groups if len(group := list(each)) > 1]
+    firsts = sorted((heads[0] for heads in choices), key=lambda head: head.token_count)
+    groups = (list(each) for _, each in itertools.groupby(firsts, lambda head: head.token_count))
+    together = [group for group in groups if len(group) > 1]
     rebuilt: list[JaxprEqn] = []
     fused: set[JaxprEqn] = set()
     reasons: dict[JaxprEqn, str] = {}
@@ -60,7 +60,7 @@ def run(graph: Graph, edit: Editor) -> None:
             with edit.rewriter.resume():
                 plan = ChunkedPart(graph, heads)
             graph = graph.with_eqns(_rewritten(graph, edit, plan))
-        except Unfollowed as why:
+        except Declined as why:
             for head in heads:
                 reasons.setdefault(head.eqn, str(why))
         else:
@@ -69,10 +69,6 @@ def run(graph: Graph, edit: Editor) -> None:
     for head, *_ in choices:
         edit.note(head.eqn, None if head.eqn in fused else reasons[head.eqn])
     edit.replace_all(graph.eqns, rebuilt=rebuilt)
-
-
-def _length(head: Head) -> int:
-    return head.length
 
 
 def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
@@ -103,30 +99,24 @@ def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
 def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
     site, results = plan.heads[0].eqn, list(plan.results)
     if not results:
-        raise Unfollowed("nothing reads its logits")
+        raise Declined("nothing reads its logits")
     total = None
     if not (graph.place.is_eager or plan.nonlinear_rules):
         moving = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = matching.find_total(plan.left, graph.outvars, moving, plan.later | set(results))
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
-    inputs = list(
-        dict.fromkeys([*equations.variables(filter(None, read)), *(total.others if total else ())])
-    )
+    read += total.others if total else []
+    inputs = list(dict.fromkeys(equations.variables(filter(None, read))))
     outs = [*results, *([total.var] if total else [])]
     fn = calls.with_our_rule(functools.partial(_in_chunks, graph, plan, total, inputs))
-    try:
-        traced = edit.trace(fn, [var.aval for var in inputs], site)
-    except jax_internals.ShardingTypeError:
-        traced = None
-    if traced is None or [*map(_type, traced.out_avals)] != [_type(var.aval) for var in outs]:
-        raise Unfollowed("its shardings do not survive a split into chunks")
+    if (traced := edit.trace(fn, [var.aval for var in inputs], site, outs)) is None:
+        raise Declined("its shardings do not survive a split into chunks")
     new = Replacement(graph, site, (), ())
     new.splice(traced, inputs, outs)
     left = [eqn for eqn in plan.left if not (total and total.var in eqn.outvars)]
     # Only what must wait for the results is moved.
-    place = max(
-        (n + 1 for n, eqn in enumerate(left) if not set(inputs).isdisjoint(eqn.outvars)), default=0
-    )
+    ends = (n + 1 for n, eqn in enumerate(left) if not set(inputs).isdisjoint(eqn.outvars))
+    place = max(ends, default=0)
     waiting, before, after, is_effect_waiting = set(outs), [], [], False
     for n, eqn in enumerate(left):
         reads = not waiting.isdisjoint(equations.variables(eqn.invars))
@@ -139,23 +129,16 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
     return equations.live([*before, *new.eqns, *after], graph.outvars)
 
 
-def _type(aval: jax.core.AbstractValue) -> str:
-    return aval.update_weak_type(False).str_short()
-
-
 def _in_chunks(
     graph: Graph, plan: ChunkedPart, total: Total | None, inputs: list[Var], *arrays: Array
 ) -> list[Array]:
     values = Environment(inputs, arrays)
     operands = []
     for head, slot in zip(plan.heads, plan.logits, strict=True):
-        features, weights = (
-            to(jnp.asarray(x), FLOAT32) for x in values.read(head.eqn.invars)[:: 1 - 2 * head.side]
-        )
-        features = _features_in_rows(head, features)
-        operands += [
-            x if slot in plan.differentiated else lax.stop_gradient(x) for x in (features, weights)
-        ]
+        lhs, rhs = (to(jnp.asarray(x), FLOAT32) for x in values.read(head.eqn.invars))
+        features, weights = (rhs, lhs) if head.side else (lhs, rhs)
+        pair = [_features_in_rows(head, features), weights]
+        operands += pair if slot in plan.differentiated else lax.stop_gradient(pair)
     operands += [_operand(plan, each, values) for each in plan.inputs]
     layers = _output_layers(graph, plan, jax.typeof(operands[0]))
 
@@ -180,12 +163,10 @@ def _in_chunks(
 
 
 def _features_in_rows(head: Head, features: Array) -> Array:
-    """As (tokens, *summed)."""
+    """The input of an output layer, laid out as (tokens, *contracted dimensions)."""
     summed = head.eqn.params["dimension_numbers"][0][head.side]
-    free = [n for n in range(features.ndim) if n not in summed]
-    return features.transpose(*free, *summed).reshape(
-        head.length, *(features.shape[n] for n in summed)
-    )
+    last = jnp.moveaxis(features, summed, range(-len(summed), 0))
+    return last.reshape(head.token_count, *(features.shape[n] for n in summed))
 
 
 def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
@@ -198,36 +179,31 @@ def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
 
 
 def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> OutputLayers:
-    slots = [*plan.logits, *(each.slot for each in plan.inputs)]
-    fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])
-    shapes = [head.of_logits.of_one(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
-    shapes += [
-        () if x.var is None else x.tokens.of_one(equations.shape(x.var)) for x in plan.inputs
-    ]
+    """Packages a plan's layers and its function of one token, to be run in chunks."""
+    shapes = [head.tokens.of_one(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
+    others = []
+    for var, tokens, _ in plan.inputs:
+        shapes.append(tokens.of_one(equations.shape(var)) if var else ())
+        half = equations.dtype(var) if var and equations.dtype(var) in HALF else None
+        others.append(ChunkOperand(var is None or bool(tokens.present), half))
     results = []
     for var, (_, tokens) in plan.results.items():
         own = [size for n, size in enumerate(equations.shape(var)) if n not in tokens.dimensions]
-        sharding = features.sharding.update(
-            spec=jax.P(features.sharding.spec[0], *[None] * len(own))
-        )
-        dtype = widened(equations.dtype(var))
+        spec = jax.P(features.sharding.spec[0], *[None] * len(own))
         aval = features.update(
-            shape=(features.shape[0], *own), dtype=dtype, sharding=sharding, weak_type=False
+            shape=(features.shape[0], *own), sharding=features.sharding.update(spec=spec)
         )
-        results.append(Result(by_token=True, type=aval))
+        results.append(
+            Result(True, aval.update(dtype=widened(equations.dtype(var)), weak_type=False))
+        )
+    slots = [*plan.logits, *(each.slot for each in plan.inputs)]
+    fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])
 
-    def for_a_token(*arrays: Array) -> list[Array]:
+    def per_token(*arrays: Array) -> list[Array]:
         found = fn(*(x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)))
         return [x.reshape(each.type.shape[1:]) for x, each in zip(found, results, strict=True)]
 
-    def operand(each: Input) -> ChunkOperand:
-        dtype = equations.dtype(each.var) if each.var else FLOAT32
-        return ChunkOperand(
-            each.var is None or bool(each.tokens.present), dtype if dtype in HALF else None
-        )
-
-    layers = [_layer(graph, head) for head in plan.heads]
-    return OutputLayers(layers, list(map(operand, plan.inputs)), for_a_token, results)
+    return OutputLayers([_layer(graph, head) for head in plan.heads], others, per_token, results)
 
 
 def _layer(graph: Graph, head: Head) -> Layer:

@@ -16,6 +16,7 @@ from mpjax._src.ir import equations, kinds
 from mpjax._src.ir.constants import Constants, Ramp
 from mpjax._src.ir.dots import result_axes
 from mpjax._src.ir.kinds import Kind
+from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
 
@@ -23,20 +24,20 @@ class Reshape(NamedTuple):
     old: tuple[int, ...]
     new: tuple[int, ...]
 
-    def of(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         return x.reshape(*self.new, *x.shape[len(self.old) :])
 
-    def undone(self) -> "Reshape":
+    def inverse(self) -> "Reshape":
         return Reshape(self.new, self.old)
 
 
 class Transpose(NamedTuple):
     order: tuple[int, ...]
 
-    def of(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         return x.transpose(*self.order, *range(len(self.order), x.ndim))
 
-    def undone(self) -> "Transpose":
+    def inverse(self) -> "Transpose":
         return Transpose(tuple(np.argsort(self.order).tolist()))
 
 
@@ -44,21 +45,21 @@ class Slice(NamedTuple):
     old: tuple[int, ...]
     ranges: tuple[range, ...]
 
-    def of(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         return x[tuple(slice(each.start, each.stop, each.step) for each in self.ranges)]
 
-    def undone(self) -> "Pad":
+    def inverse(self) -> "Pad":
         return Pad(self)
 
 
 class Pad(NamedTuple):
     sliced: Slice
 
-    def of(self, x: Array) -> Array:
+    def apply(self, x: Array) -> Array:
         widths = [(r.start, n - 1 - r[-1], r.step - 1) for n, r in zip(*self.sliced, strict=True)]
         return lax.pad(x, jnp.zeros((), x.dtype), widths + [(0, 0, 0)] * (x.ndim - len(widths)))
 
-    def undone(self) -> Slice:
+    def inverse(self) -> Slice:
         return self.sliced
 
 
@@ -95,12 +96,12 @@ class Tokens(NamedTuple):
         x = lax.expand_dims(x, [n for n, each in enumerate(self.dimensions) if each is None])
         x = jnp.broadcast_to(x, (*self.shape, *x.shape[len(self.shape) :]))
         for move in self.moves:
-            x = move.of(x)
+            x = move.apply(x)
         return x
 
     def from_rows(self, x: Array) -> Array:
         for move in reversed(self.moves):
-            x = move.undone().of(x)
+            x = move.inverse().apply(x)
         return jnp.moveaxis(x, range(len(self.present)), self.present)
 
     def is_like(self, other: "Tokens") -> bool:
@@ -121,7 +122,7 @@ class Tokens(NamedTuple):
                 padded[np.ix_(*move.sliced.ranges)] = places
                 places = padded
             else:
-                places = move.of(places)
+                places = move.apply(places)
         return places
 
     def before(self, move: Move, shape: Sequence[int], dimensions: Sequence[int]) -> "Tokens":
@@ -146,13 +147,10 @@ class Tokens(NamedTuple):
             dimensions += [n] if is_token else []
             runs[:0] = [(is_token, left // size)] if left != size else []
         order = Transpose(tuple(np.argsort(self.present).tolist()))
-        ordered, shape = (
-            tuple(self.shape[n] for n in order.order),
-            tuple(new[n] for n in dimensions),
-        )
-        return Tokens(
-            tuple(dimensions), shape, (Reshape(shape, ordered), order.undone(), *self.moves)
-        )
+        ordered = tuple(self.shape[n] for n in order.order)
+        shape = tuple(new[n] for n in dimensions)
+        moves = Reshape(shape, ordered), order.inverse(), *self.moves
+        return Tokens(tuple(dimensions), shape, moves)
 
 
 def all_tokens(shape: Sequence[int], dimensions: Sequence[int]) -> Tokens:
@@ -172,6 +170,7 @@ _ALONG = {
 }
 _DROPPING = {**dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), "axes"), "squeeze": "dimensions"}
 _SCATTERS: dict[str, Any] = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}
+_FOR_ONE_TOKEN = {"slice_sizes": 1, "start_indices": 0, "limit_indices": 1, "strides": 1}
 _MOST_PICKED = 4
 
 
@@ -180,11 +179,12 @@ class Parallel(NamedTuple):
     operands: list[dict[int, int]]  # for each, from its dimensions to those
 
 
-def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel | None:
+def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
     """`None` for a primitive that is not known. A reshape and a slice may move tokens as well."""
     name, params = eqn.primitive.name, eqn.params
+    unknown = Declined(f"{kinds.name_of(eqn)} needs its logits whole")
     if not eqn.outvars or eqn.effects or not all(map(equations.is_array, eqn.invars)):
-        return None
+        raise unknown
     shapes, out = list(map(equations.shape, eqn.invars)), equations.shape(eqn.outvars[0])
     every = set(range(len(out)))
 
@@ -221,12 +221,14 @@ def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel | None:
         return placed(*result_axes(params["dimension_numbers"], *map(len, shapes)))
     if name == "gather":
         return _gather_axes(eqn, known)
-    return _scatter_axes(eqn) if name in _SCATTERS else None
+    if name == "scatter-add" or (name == "scatter" and params["update_jaxpr"] is None):
+        return _scatter_axes(eqn)
+    raise unknown
 
 
 def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
     numbers, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[0])
-    batch = [n for n in range(len(equations.shape(eqn.outvars[0]))) if n not in numbers.offset_dims]
+    batch = [n for n in range(equations.rank(eqn.outvars[0])) if n not in numbers.offset_dims]
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     offsets = zip((n for n in range(len(shape)) if n not in gone), numbers.offset_dims, strict=True)
     is_whole = [a == b for a, b in zip(shape, eqn.params["slice_sizes"], strict=True)]
@@ -238,10 +240,8 @@ def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
 
 def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
     """As in `logits[arange(n), labels]`: a dimension, and that of the indices which counts it."""
-    numbers, (shape, indices) = (
-        gather.params["dimension_numbers"],
-        map(equations.shape, gather.invars),
-    )
+    numbers = gather.params["dimension_numbers"]
+    shape, indices = map(equations.shape, gather.invars)
     joined, parts = known.producer(gather.invars[1]), [gather.invars[1]]
     if joined and joined.primitive.name == "concatenate":
         parts = joined.invars if joined.params["dimension"] == len(indices) - 1 else []
@@ -256,10 +256,8 @@ def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
     ]
 
 
-def _scatter_axes(eqn: JaxprEqn) -> Parallel | None:
+def _scatter_axes(eqn: JaxprEqn) -> Parallel:
     numbers, (shape, _, updates) = eqn.params["dimension_numbers"], map(equations.shape, eqn.invars)
-    if eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None:
-        return None
     batch = [n for n in range(len(updates)) if n not in numbers.update_window_dims]
     gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
     windows = zip(
@@ -290,12 +288,7 @@ def on_one_token(
     for key in {"dtype", "new_dtype", "out_dtype", "preferred_element_type"}.intersection(params):
         params[key] = params[key] and widened(params[key])
     params |= dict.fromkeys({"shape", "new_sizes"}.intersection(params), shape)
-    for key, one in {
-        "slice_sizes": 1,
-        "start_indices": 0,
-        "limit_indices": 1,
-        "strides": 1,
-    }.items():
+    for key, one in _FOR_ONE_TOKEN.items():
         if params.get(key) is not None:
             params[key] = tuple(one if n in tokens else x for n, x in enumerate(params[key]))
     if name == "gather":
@@ -318,9 +311,8 @@ def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Ar
     picked = lax.gather_p.bind(positions, indices, **params | {"fill_value": -1})
     if picked.size > _MOST_PICKED or not jnp.issubdtype(x.dtype, jnp.floating):
         return lax.gather_p.bind(x, indices, **params)
-    matches = lax.expand_dims(picked, range(-x.ndim, 0)) == lax.expand_dims(
-        positions, range(picked.ndim)
-    )
-    found = jnp.where(matches, lax.expand_dims(x, range(picked.ndim)), 0).sum(range(-x.ndim, 0))
+    trailing = range(-x.ndim, 0)
+    matches = lax.expand_dims(picked, trailing) == lax.broadcast(positions, (1,) * picked.ndim)
+    found = jnp.where(matches, lax.broadcast(x, (1,) * picked.ndim), 0).sum(trailing)
     fill = params["fill_value"]
     return found if fill is None else jnp.where(picked < 0, jnp.asarray(fill, x.dtype), found)

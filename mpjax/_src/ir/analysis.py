@@ -10,29 +10,25 @@ Where each value comes from: a walk from the inputs forwards, through calls and 
 Only what the program computes counts, and never where it was written.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import heapq
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, dots, equations, kinds, regions, treatments
 from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import (
-    FROM_STATE,
     HELD_IN,
-    INPUT,
-    OUTPUT,
-    READINGS,
+    READ_AS,
     STORED_IN,
-    STORES,
     Flags,
     Graph,
     Place,
@@ -45,44 +41,84 @@ from mpjax._src.ir.graph import (
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.normal_form import NormalForm
 from mpjax._src.ir.regions import Origin
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, DType
 
 # A jaxpr that is called twice has the same variables in two graphs.
-Node: TypeAlias = "tuple[Graph, Atom]"
+Node: TypeAlias = tuple[Graph, Atom]
 
 
-class Flow(Generic[Flags]):
-    """Add steps in the order in which facts spread, and then call `solve`.
+def analyze(form: NormalForm, place: Place) -> Graph:
+    """Builds the graph of a jaxpr, with the role and the use of every value."""
+    graph = Graph(form, place)
+    for n, atom in enumerate(graph.outvars):
+        if isinstance(atom, Var):
+            use = place.uses if isinstance(place.uses, Use) else place.uses[n]
+            graph.uses[atom] = graph.use(atom) | use
+    graph.roles.update(zip(graph.invars, place.roles or (), strict=False))
+    _infer(graph, graph.eqns)
+    return graph
 
-    Args:
-      table: where a graph keeps its facts.
-      read: the fact of a value so far.
-      settled: a graph whose facts are only read.
+
+def ports(graph: Graph, call: JaxprEqn) -> tuple[list[Port], list[Port]]:
+    """The operands and the results of a call, with their roles and uses in all iterations."""
+    if call not in graph.subgraphs:  # a pass has changed it
+        _infer(graph, [call], settled=graph)
+    operands = [Port(atom, graph.role(atom), Use.NONE) for atom in call.invars]
+    results = [Port(var, graph.role(var), graph.use(var)) for var in call.outvars]
+    for body, inner in graph.nested(call):
+        for n, var in zip(body.operands or (), inner.invars, strict=False):
+            operands[n] = operands[n]._replace(use=operands[n].use | inner.use(var))
+    for n, result in calls.carries(call):
+        role, use = results[result].role, operands[n].use | results[result].use
+        operands[n] = Port(call.invars[n], role, use, is_carried=True)
+        results[result] = Port(call.outvars[result], role, use, is_carried=True)
+    return operands, results
+
+
+def place_inside(graph: Graph, call: JaxprEqn, body: Body) -> Place:
+    """The context in which one of a call's jaxprs is to be rewritten."""
+    operands, results = ports(graph, call)
+    given = _roles_in_body(call, [port.role for port in operands])
+    wanted = tuple(port.use for port in results)
+    return graph.nested_place(call)._replace(
+        roles=tuple(given[n] for n in body.operands or ()) or None,
+        uses=wanted if body.gives_results else union(wanted, Use.OUTPUT),
+    )
+
+
+def _infer(graph: Graph, eqns: Sequence[JaxprEqn], settled: Graph | None = None) -> None:
+    """Uses come first, because a matmul's dtype, and so its result's role, depends on them."""
+    for flow in (_UseFlow(settled), _RoleFlow(settled)):
+        flow.add(graph, eqns)
+        flow.solve()
+
+
+class _Flow(Generic[Flags]):
+    """A worklist solver. Add steps in the order in which flags spread, and then call `solve`.
+
+    Flags only grow, and a step runs again only when a flag that it reads has grown. So it runs a
+    bounded number of times, however the loops around it nest or shift their carries.
     """
 
-    def __init__(
-        self,
-        table: Callable[[Graph], dict[Atom, Flags]],
-        read: Callable[[Graph, Atom], Flags],
-        settled: Graph | None = None,
-    ) -> None:
-        self._table: Callable[[Graph], dict[Atom, Flags]] = table
-        self._read: Callable[[Graph, Atom], Flags] = read
-        self._settled = settled
+    read: Callable[[Graph, Atom], Flags]  # the flags of a value so far
+    table: Callable[[Graph], dict[Atom, Flags]]  # where a graph keeps them
+
+    def __init__(self, settled: Graph | None) -> None:
+        self._settled = settled  # a graph whose flags are only read
         self._steps: list[Callable[[], Iterable[tuple[Node, Flags]]]] = []
         self._watchers: dict[Node, list[int]] = collections.defaultdict(list)
 
-    def step(self, reads: Iterable[Node], run: Callable[[], Iterable[tuple[Node, Flags]]]) -> None:
+    def step(self, reads: Iterable[Node], run: Callable[..., Any], *args: object) -> None:
+        """`run(*args)` gives pairs of a value and the flags that it gains."""
         for node in reads:
             if not isinstance(node[1], Literal):
                 self._watchers[node].append(len(self._steps))
-        self._steps.append(run)
+        self._steps.append(functools.partial(run, *args))
 
     def link(self, source: Node, target: Node) -> None:
-        self.step([source], lambda: [(target, self._read(*source))])
+        self.step([source], lambda: [(target, self.read(*source))])
 
-    def seed(self, target: Node, fact: Flags) -> None:
-        self.step([], lambda: [(target, fact)])
+    def seed(self, target: Node, flags: Flags) -> None:
+        self.step([], lambda: [(target, flags)])
 
     def solve(self) -> None:
         # The earliest step goes first, so a loop settles before anything after it runs.
@@ -90,50 +126,66 @@ class Flow(Generic[Flags]):
         waiting = set(todo)
         while todo:
             waiting.remove(index := heapq.heappop(todo))
-            for node, fact in self._steps[index]():
-                for watcher in self._watchers.get(node, ()) if self._grow(*node, fact) else ():
+            for node, flags in self._steps[index]():
+                for watcher in self._watchers.get(node, ()) if self._grow(*node, flags) else ():
                     if watcher not in waiting:
                         waiting.add(watcher)
                         heapq.heappush(todo, watcher)
 
-    def _grow(self, graph: Graph, atom: Atom, fact: Flags) -> bool:
+    def _grow(self, graph: Graph, atom: Atom, flags: Flags) -> bool:
         if graph is self._settled or isinstance(atom, Literal):
             return False
-        table = self._table(graph)
+        table = self.table(graph)
         old = table.get(atom)
-        table[atom] = new = fact if old is None else old | fact
+        table[atom] = new = flags if old is None else old | flags
         return new is not old
 
 
-READ_AS = {BFLOAT16: Use.AS_BFLOAT16, FLOAT16: Use.AS_FLOAT16}
 # A carry's cotangent may gain a term in every turn, and a bf16 sum of like terms stops at 256.
 _LONG_LOOP = 128
 _THROUGH_SUMS = Use.MATMUL | Use.DECISION | Use.PHASE | Use.INDEX
 
 
-def half_that_all_read(use: Use) -> DType | None:
-    """The dtype to which every reader rounds a value, if there is one."""
-    return next((half for half, way in READ_AS.items() if use & READINGS == way), None)
+class _UseFlow(_Flow[Use]):
+    """Spreads uses from the outputs backwards."""
 
+    read, table = staticmethod(Graph.use), operator.attrgetter("uses")
 
-def infer_uses(graph: Graph, changed: JaxprEqn | None = None) -> None:
-    """For the whole graph, or only inside a call that a pass has changed."""
-    flow = Flow(lambda graph: graph.uses, Graph.use, settled=graph if changed else None)
-    given = graph.place.uses
-    for n, atom in enumerate(graph.outvars):
-        flow.seed((graph, atom), given if isinstance(given, Use) else given[n])
-    _add_use_steps(flow, graph, [changed] if changed else graph.eqns)
-    flow.solve()
+    def add(self, graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
+        for eqn in reversed(eqns):
+            if kinds.is_a(eqn, Kind.CALL):
+                self._add_call(graph, eqn)
+            else:
+                self.step([(graph, var) for var in eqn.outvars], _use_step, graph, eqn)
 
-
-def _add_use_steps(flow: Flow[Use], graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
-    for eqn in reversed(eqns):
-        if kinds.is_a(eqn, Kind.CALL):
-            _add_use_call(flow, graph, eqn)
-        else:
-            flow.step(
-                [(graph, var) for var in eqn.outvars], functools.partial(_use_step, graph, eqn)
-            )
+    def _add_call(self, graph: Graph, eqn: JaxprEqn) -> None:
+        nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
+        giving = [inner for body, inner in nested if body.gives_results]
+        for body, inner in nested:
+            for n, atom in enumerate(inner.outvars):
+                for var in [eqn.outvars[n]] if body.gives_results else eqn.outvars:
+                    self.link((graph, var), (inner, atom))
+                if not body.gives_results:
+                    self.seed((inner, atom), Use.OUTPUT)
+            self.add(inner, inner.eqns)
+        for body, inner in nested:
+            for n, var in zip(body.operands or (), inner.invars, strict=False):
+                if n in carries:  # the next turn reads what this one gives
+                    output = giving[0], giving[0].outvars[carries[n]]
+                    self.step([(inner, var)], _carried, eqn, inner, var, output)
+        for body, inner in nested:
+            for place, var in enumerate(inner.invars):
+                for atom in (
+                    eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]
+                ):
+                    self.link((inner, var), (graph, atom))
+        for n, result in carries.items():
+            self.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
+        # A rule may read any operand, and is traced only later. A branch reads its index itself.
+        passed = {n for body, _ in nested for n in body.operands or ()}
+        for n, atom in enumerate(eqn.invars):
+            if n not in passed or calls.has_own_rule(eqn):
+                self.seed((graph, atom), Use.AS_FLOAT32)
 
 
 def _use_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
@@ -155,43 +207,15 @@ def _later_use(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
     return result & (Use.LAYER | Use.SOFTMAX) | (Use.SOFTMAX if begins else Use.NONE)
 
 
-def _add_use_call(flow: Flow[Use], graph: Graph, eqn: JaxprEqn) -> None:
-    nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
-    giving = [inner for body, inner in nested if body.gives_results]
-    for body, inner in nested:
-        for n, atom in enumerate(inner.outvars):
-            for var in [eqn.outvars[n]] if body.gives_results else eqn.outvars:
-                flow.link((graph, var), (inner, atom))
-            if not body.gives_results:
-                flow.seed((inner, atom), OUTPUT)
-        _add_use_steps(flow, inner, inner.eqns)
-    for body, inner in nested:
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            if n in carries:  # the next turn reads what this one gives
-                output = giving[0], giving[0].outvars[carries[n]]
-                flow.step([(inner, var)], functools.partial(_carried, eqn, inner, var, output))
-    for body, inner in nested:
-        for place, var in enumerate(inner.invars):
-            for atom in eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]:
-                flow.link((inner, var), (graph, atom))
-    for n, result in carries.items():
-        flow.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
-    # A rule may read any operand, and is traced only later. A branch reads its index itself.
-    passed = {n for body, _ in nested for n in body.operands or ()}
-    for n, atom in enumerate(eqn.invars):
-        if n not in passed or calls.has_own_rule(eqn):
-            flow.seed((graph, atom), Use.AS_FLOAT32)
-
-
 def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
-    if not (use := body.use(var)) & STORES:  # half state is the model's own
+    if not (use := body.use(var)) & Use.STORED:  # half state is the model's own
         is_long = equations.count([loop.params.get("length", 1)]) >= _LONG_LOOP
         use |= Use.RUNNING_SUM | Use.AS_FLOAT32 if Use.CARRY in use else Use.NONE
         use |= Use.RUNNING_SUM if is_long else Use.NONE
     return [(output, use | Use.CARRY)]
 
 
-def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
+def _is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
     """Also the cast after `half.at[i].set(wide)`, for which JAX widens the whole array."""
     made = graph.producer(eqn.invars[0]) if equations.is_conversion(eqn) else None
     is_scatter = made is not None and made.primitive.name == "scatter"
@@ -199,12 +223,12 @@ def is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
-    is_cast, unread = equations.is_conversion(eqn), use & ~READINGS
+    is_cast, unread = equations.is_conversion(eqn), use & ~Use.AS_ANY
     if is_cast and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
-        stores = STORED_IN[half] if is_a_store(graph, eqn) else result & STORES
+        stores = STORED_IN[half] if _is_a_store(graph, eqn) else result & Use.STORED
         return unread | READ_AS[half] | stores
-    if result & STORES and (is_cast or kinds.moves(eqn)):  # with which rounding commutes
-        return unread | result & (READINGS | STORES)
+    if result & Use.STORED and (is_cast or kinds.moves(eqn)):  # with which rounding commutes
+        return unread | result & (Use.AS_ANY | Use.STORED)
     return use
 
 
@@ -220,9 +244,9 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
             is_exact = is_short or region.scales_operands
             reading = Use.AS_FLOAT32 if is_exact else READ_AS[region.compute]
             return Use.MATMUL | Use.UNSCALED | reading
-        return Use.MATMUL | result & Use.PHASE | OUTPUT | own
+        return Use.MATMUL | result & Use.PHASE | Use.OUTPUT | own
     if not kind or kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE):
-        return result & _THROUGH_SUMS | OUTPUT | own
+        return result & _THROUGH_SUMS | Use.OUTPUT | own
     if Kind.DECISION in kind:
         return result & Use.MATMUL | Use.DECISION | Use.AS_FLOAT32 | Use.UNSCALED | own
     if Kind.REDUCTION in kind:
@@ -286,40 +310,41 @@ def _is_fixed(graph: Graph, atom: Atom) -> bool:
 
 
 _ACTIVE = Role.ROUNDED | Role.EMBEDDED
-_CONTENTS = ~(FROM_STATE | Role.COMBINED)
-_INHERITED = Role.PARAMETERS | Role.LAYERS | INPUT
+_CONTENTS = ~(Role.FROM_STATE | Role.COMBINED)
+_INHERITED = Role.PARAMETERS | Role.LAYERS | Role.INPUT
 _NORMALISED_AWAY = Role.UNFIT | Role.WIDE
 
 
-def roles_in_body(call: JaxprEqn, roles: list[Role]) -> list[Role]:
-    """From the roles of a call's operands, those that they have in its body."""
-    # JAX hoists a whole scan that reads only constants of an outer one.
-    if call.primitive.name != "scan" or not any(Role.PER_ITERATION in role for role in roles):
-        return roles
-    consts, carried = jax_internals.scan_operand_counts(call)
-    # The slices of a stack are constants of an outer scan if the stack is.
-    return [role & ~Role.PER_ITERATION for role in roles[:consts]] + [
-        role if n >= carried and role.ancestry else role | Role.PER_ITERATION
-        for n, role in enumerate(roles[consts:])
-    ]
+class _RoleFlow(_Flow[Role]):
+    """Spreads roles from the inputs forwards, and decides each matmul's treatment on the way."""
 
+    read, table = staticmethod(Graph.role), operator.attrgetter("roles")
 
-def infer_roles(graph: Graph, changed: JaxprEqn | None = None) -> None:
-    """For the whole graph, or only inside a call that a pass has changed."""
-    flow = Flow(lambda graph: graph.roles, Graph.role, settled=graph if changed else None)
-    graph.roles.update(zip(graph.invars, graph.place.roles or (), strict=False))
-    _add_role_steps(flow, graph, [changed] if changed else graph.eqns)
-    flow.solve()
+    def add(self, graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
+        for eqn in eqns:
+            if kinds.is_a(eqn, Kind.CALL):
+                self._add_call(graph, eqn)
+            else:
+                self.step([(graph, atom) for atom in eqn.invars], _role_step, graph, eqn)
 
-
-def _add_role_steps(flow: Flow[Role], graph: Graph, eqns: Sequence[JaxprEqn]) -> None:
-    for eqn in eqns:
-        if kinds.is_a(eqn, Kind.CALL):
-            _add_role_call(flow, graph, eqn)
-        else:
-            flow.step(
-                [(graph, atom) for atom in eqn.invars], functools.partial(_role_step, graph, eqn)
-            )
+    def _add_call(self, graph: Graph, eqn: JaxprEqn) -> None:
+        nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
+        giving = [inner for body, inner in nested if body.gives_results]
+        operands = [(graph, atom) for atom in eqn.invars]
+        for body, inner in nested:
+            self.step(operands, _entering, graph, eqn, body, inner)
+            self.add(inner, inner.eqns)
+        for body, inner in nested:
+            for n, var in zip(body.operands or (), inner.invars, strict=False):
+                if n in carries:  # the next turn reads what this one gives
+                    self.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
+        for inner in giving:
+            for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
+                self.link((inner, atom), (graph, var))
+        for n, result in carries.items():
+            self.link((graph, eqn.invars[n]), (graph, eqn.outvars[result]))
+        if not giving:
+            self.step(operands, _unknown, graph, eqn)
 
 
 def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
@@ -335,33 +360,26 @@ def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     return [((graph, var), role) for var in eqn.outvars]
 
 
-def _add_role_call(flow: Flow[Role], graph: Graph, eqn: JaxprEqn) -> None:
-    nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
-    giving = [inner for body, inner in nested if body.gives_results]
-    operands = [(graph, atom) for atom in eqn.invars]
-    for body, inner in nested:
-        flow.step(operands, functools.partial(_entering, graph, eqn, body, inner))
-        _add_role_steps(flow, inner, inner.eqns)
-    for body, inner in nested:
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            if n in carries:  # the next turn reads what this one gives
-                flow.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
-    for inner in giving:
-        for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
-            flow.link((inner, atom), (graph, var))
-    for n, result in carries.items():
-        flow.link((graph, eqn.invars[n]), (graph, eqn.outvars[result]))
-    if not giving:
-        flow.step(operands, functools.partial(_unknown, graph, eqn))
+def _roles_in_body(call: JaxprEqn, roles: list[Role]) -> list[Role]:
+    """From the roles of a call's operands, those that they have in its body."""
+    # JAX hoists a whole scan that reads only constants of an outer one.
+    if call.primitive.name != "scan" or not any(Role.PER_ITERATION in role for role in roles):
+        return roles
+    consts, carried = jax_internals.scan_operand_counts(call)
+    # The slices of a stack are constants of an outer scan if the stack is.
+    return [role & ~Role.PER_ITERATION for role in roles[:consts]] + [
+        role if n >= carried and role.ancestry else role | Role.PER_ITERATION
+        for n, role in enumerate(roles[consts:])
+    ]
 
 
 def _entering(graph: Graph, eqn: JaxprEqn, body: Body, inner: Graph) -> list[tuple[Node, Role]]:
-    roles = roles_in_body(eqn, list(map(graph.role, eqn.invars)))
+    roles = _roles_in_body(eqn, list(map(graph.role, eqn.invars)))
     return [((inner, x), roles[n]) for n, x in zip(body.operands or (), inner.invars, strict=False)]
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
-    role = union(map(graph.role, eqn.invars), INPUT) & _INHERITED
+    role = union(map(graph.role, eqn.invars), Role.INPUT) & _INHERITED
     return [((graph, var), role) for var in eqn.outvars]
 
 
@@ -389,15 +407,13 @@ def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     is_moved = kinds.moves(eqn) or equations.is_conversion(eqn)
     if not (is_moved and any(map(equations.is_float32, eqn.outvars))):
         return Role.CONSTANT
-    return union(roles, Role.CONSTANT) & FROM_STATE
+    return union(roles, Role.CONSTANT) & Role.FROM_STATE
 
 
 def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     kind, region = kinds.kind_of(eqn), graph.region(eqn)
     # Indices and predicates choose among values, and put nothing of their own into them.
-    floats = [
-        role for atom, role in zip(eqn.invars, roles, strict=True) if equations.is_inexact(atom)
-    ]
+    floats = list(itertools.compress(roles, map(equations.is_inexact, eqn.invars)))
     held = union(floats, Role.CONSTANT)
     if eqn.primitive.name == "gather" and not held & _ACTIVE:
         # Any other array may hold data, such as angles or coordinates.
@@ -416,39 +432,3 @@ def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     if is_norm or region.origin is Origin.BATCHNORM:
         held &= ~_NORMALISED_AWAY
     return held & ~Role.STATISTIC
-
-
-def analyze(form: NormalForm, place: Place) -> Graph:
-    """Builds the graph of a jaxpr, with the role and the use of every value."""
-    graph = Graph(form, place)
-    infer_uses(graph)
-    infer_roles(graph)
-    return graph
-
-
-def ports(graph: Graph, call: JaxprEqn) -> tuple[list[Port], list[Port]]:
-    """The operands and the results of a call, with their roles and uses in all iterations."""
-    if call not in graph.subgraphs:  # a pass has changed it
-        infer_uses(graph, call)
-        infer_roles(graph, call)
-    operands = [Port(atom, graph.role(atom), Use.NONE) for atom in call.invars]
-    results = [Port(var, graph.role(var), graph.use(var)) for var in call.outvars]
-    for body, inner in graph.nested(call):
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            operands[n] = operands[n]._replace(use=operands[n].use | inner.use(var))
-    for n, result in calls.carries(call):
-        role, use = results[result].role, operands[n].use | results[result].use
-        operands[n] = Port(call.invars[n], role, use, is_carried=True)
-        results[result] = Port(call.outvars[result], role, use, is_carried=True)
-    return operands, results
-
-
-def place_inside(graph: Graph, call: JaxprEqn, body: Body) -> Place:
-    """The context in which one of a call's jaxprs is to be rewritten."""
-    operands, results = ports(graph, call)
-    given = roles_in_body(call, [port.role for port in operands])
-    wanted = tuple(port.use for port in results)
-    return graph.nested_place(call)._replace(
-        roles=tuple(given[n] for n in body.operands or ()) or None,
-        uses=wanted if body.gives_results else union(wanted, OUTPUT),
-    )

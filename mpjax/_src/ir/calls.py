@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Primitive
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
@@ -25,6 +25,10 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
 
 Fact = TypeVar("Fact", bound=enum.Flag)
+
+
+# For a primitive of ours that holds a Python function: the equations that it would trace to.
+HIDDEN_EQUATIONS: dict[Primitive, Callable[[JaxprEqn], Iterable[JaxprEqn]]] = {}
 
 
 class Body(NamedTuple):
@@ -43,6 +47,13 @@ def bodies(eqn: JaxprEqn) -> Iterator[Body]:
 def held_by(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """The equations of its own jaxprs."""
     return (inner for body in bodies(eqn) for inner in jax_internals.body_of(body.jaxpr).eqns)
+
+
+def at_any_depth(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These equations, each followed by all those that are nested in it."""
+    for eqn in eqns:
+        yield eqn
+        yield from at_any_depth(HIDDEN_EQUATIONS.get(eqn.primitive, held_by)(eqn))
 
 
 def _body(eqn: JaxprEqn, name: str, jaxpr: AnyJaxpr) -> Body:
@@ -177,35 +188,35 @@ def is_closed(eqn: JaxprEqn) -> bool:
     return kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or not kinds.kind_of(eqn)
 
 
-def reason_out_of_reach(eqn: JaxprEqn, parent: Jaxpr) -> str | None:
+def reason_out_of_reach(eqn: JaxprEqn) -> str | None:
     """For a closed equation: why its fp32 matmuls stay so, or `None` if it has none."""
     if eqn.primitive.name == "call_exported":
         text = eqn.params["exported"].mlir_module()
         has_matmuls = re.search(r"stablehlo\.(dot_general|convolution).*xf32>, ", text) is not None
     else:
-        found = (matmul for matmul, _ in matmuls_out_of_reach(eqn, parent))
+        found = (matmul for matmul, _ in matmuls_out_of_reach(eqn))
         has_matmuls = any(any(map(equations.is_float32, each.invars[:2])) for each in found)
     return f"it is inside {kinds.name_of(eqn)}" if has_matmuls else None
 
 
-def matmuls_out_of_reach(eqn: JaxprEqn, parent: Jaxpr) -> Iterator[tuple[JaxprEqn, int]]:
+def matmuls_out_of_reach(eqn: JaxprEqn) -> Iterator[tuple[JaxprEqn, int]]:
     """The matmuls inside an equation, at any depth, each with how often it runs, if known."""
     grid = getattr(eqn.params.get("grid_mapping"), "grid", ())
     runs = eqn.params.get("length", 1) if eqn.primitive.name == "scan" else equations.count(grid)
-    for inner in _contents(eqn, parent):
+    for inner in _contents(eqn):
         if kinds.is_a(inner, Kind.MATMUL):
             yield inner, runs
         else:
-            yield from ((found, runs * n) for found, n in matmuls_out_of_reach(inner, parent))
+            yield from ((found, runs * n) for found, n in matmuls_out_of_reach(inner))
 
 
-def _contents(eqn: JaxprEqn, parent: Jaxpr) -> Iterable[JaxprEqn]:
+def _contents(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
     if any(bodies(eqn)) or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
         return held_by(eqn)
     expand = functools.partial(jax_internals.expand_hijax, eqn)
     try:
         with eqn.ctx.manager:
-            return jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars], parent).eqns
+            return jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars]).eqns
     except (NameError, NotImplementedError):  # it needs a mapped axis, or cannot be run at all
         return []
 

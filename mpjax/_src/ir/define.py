@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
-from mpjax._src.compat import jax_internals
+from mpjax._src.compat import jax_dtypes, jax_internals
 from mpjax._src.compat.jax_dtypes import (
     STORED_FLOAT16,
     format_of,
-    from_float16,
-    plain,
     tangent_dtype,
 )
 from mpjax._src.compat.jax_internals import AxisData
@@ -28,45 +27,42 @@ Linear: TypeAlias = Array | ad.UndefinedPrimal  # an operand, as a transpose rul
 Dims: TypeAlias = Sequence[int | None]  # the mapped axis of each operand
 
 
-def define(
-    name: str, run: Callable[..., Array], abstract_eval: Callable[..., ShapedArray]
-) -> Primitive:
-    """`run(platform, *operands, **params)` is told its back end: "cpu", "tpu" or "gpu".
+def declare(name: str, abstract_eval: Callable[..., Any], *, multiple_results: bool) -> Primitive:
+    """A new primitive that still needs its lowering. An eager call of it is compiled.
 
-    It gets `STORED_FLOAT16` operands as plain fp16. The primitive refuses each transformation
-    until it is given a rule, and needs a conformance case.
+    It refuses each transformation until it is given a rule, and needs a conformance case.
     """
-
-    def run_on(platform: str, *args: Array, **params: object) -> Array:
-        result = run(platform, *map(plain, args), **params)
-        is_stored = abstract_eval(*map(jax.typeof, args), **params).dtype is STORED_FLOAT16
-        return from_float16(result) if is_stored else result
-
     primitive = Primitive(name)
-    primitive.def_impl(lambda *args, **params: run_on(jax.default_backend(), *args, **params))
+    primitive.multiple_results = multiple_results
     primitive.def_abstract_eval(abstract_eval)
-    for platform in ("cpu", "tpu", None):
-        rule = mlir.lower_fun(functools.partial(run_on, platform or "gpu"), multiple_results=False)
-        mlir.register_lowering(primitive, rule, platform=platform)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     cannot = f"mpjax's primitive '{name}' cannot be {{}}. Use the policy 'float32' for this call."
     ad.primitive_jvps[primitive] = refusal(cannot.format("differentiated"))
     ad.primitive_transposes[primitive] = refusal(cannot.format("transposed, as it is not linear"))
     batching.primitive_batchers[primitive] = refusal(cannot.format("mapped by vmap"))
-    refuse_jet(primitive)
+    jet.jet_rules[primitive] = refusal(
+        "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
+        "the inner jax.jit, or use the policy 'float32'."
+    )
     return primitive
 
 
-def with_several_results(
-    name: str,
-    abstract_eval: Callable[..., Sequence[ShapedArray]],
-    impl: Callable[..., Sequence[Array]] | None = None,
-) -> Primitive:
-    """It still needs a lowering and its rules. Without `impl`, an eager call is compiled."""
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(abstract_eval)
-    primitive.def_impl(impl or functools.partial(xla.apply_primitive, primitive))
-    refuse_jet(primitive)
+def define(name: str, run: Callable[..., Array], abstract_eval: Callable[..., Any]) -> Primitive:
+    """Declares a primitive with one result, which `run(platform, *operands, **params)` computes.
+
+    The platform is "cpu", "tpu" or "gpu". `run` gets `STORED_FLOAT16` operands as plain fp16.
+    """
+
+    def run_on(platform: str, *args: Array, **params: object) -> Array:
+        result = run(platform, *map(jax_dtypes.plain, args), **params)
+        is_stored = abstract_eval(*map(jax.typeof, args), **params).dtype is STORED_FLOAT16
+        return jax_dtypes.from_float16(result) if is_stored else result
+
+    primitive = declare(name, abstract_eval, multiple_results=False)
+    primitive.def_impl(lambda *args, **params: run_on(jax.default_backend(), *args, **params))
+    for platform in ("cpu", "tpu", None):
+        rule = mlir.lower_fun(functools.partial(run_on, platform or "gpu"), multiple_results=False)
+        mlir.register_lowering(primitive, rule, platform=platform)
     return primitive
 
 
@@ -107,11 +103,10 @@ def no_tangent(value: Array) -> ad.Zero:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def refuse_jet(primitive: Primitive) -> None:
-    jet.jet_rules[primitive] = refusal(
-        "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
-        "the inner jax.jit, or use the policy 'float32'."
-    )
+def nonzero(tangents: Sequence[Any]) -> dict[int, Array]:
+    """The tangents or cotangents that are not known to be zero, by their positions."""
+    given = {n: x for n, x in enumerate(tangents) if not isinstance(x, ad.Zero | SymbolicZero)}
+    return {n: x for n, x in given.items() if jax.typeof(x).dtype != jax.float0}
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:

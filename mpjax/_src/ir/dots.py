@@ -36,7 +36,7 @@ def only_sums(eqn: JaxprEqn, side: int) -> bool:
     if eqn.primitive.name != "dot_general":
         return False
     summed, batch = dot_dimensions(eqn)
-    return len(equations.shape(eqn.invars[1 - side])) == len(summed[0]) + len(batch[0])
+    return equations.rank(eqn.invars[1 - side]) == len(summed[0]) + len(batch[0])
 
 
 def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list[int]:

@@ -31,6 +31,10 @@ def shape(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
+def rank(atom: Atom) -> int:
+    return len(shape(atom))
+
+
 def count(dimensions: Iterable[object]) -> int:
     return math.prod(
         int(n) if isinstance(n, int | np.integer) else _SYMBOLIC_SIZE for n in dimensions
@@ -84,6 +88,12 @@ def beside(
         params=params,
         effects=frozenset(),
     )
+
+
+def without_scopes(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation with no named scopes, for a jaxpr whose caller or contents have them."""
+    names = source_info_util.new_name_stack()
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
 
 def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
@@ -172,10 +182,9 @@ def checkpoint(
     inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
     outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
     jaxpr = jaxpr_of(inputs, outputs, eqns, like)
-    return last.replace(
+    return without_scopes(last).replace(
         primitive=primitives.remat_p,
         invars=list[Atom](inputs),
         outvars=outputs,
         params={"jaxpr": jaxpr, "prevent_cse": False, "differentiated": False, "policy": policy},
-        source_info=last.source_info.replace(name_stack=source_info_util.new_name_stack()),
     )

@@ -67,7 +67,7 @@ def scan(eqn: JaxprEqn, body: Callable[..., Sequence[Any]], operands: Sequence[A
         return outputs[:carried], outputs[carried:]
 
     start, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
-    length = None if xs else eqn.params["length"]  # which must not be symbolic
+    length = None if jax.tree.leaves(xs) else eqn.params["length"]  # which must not be symbolic
     carry, ys = lax.scan(turn, start, xs, length, eqn.params["reverse"], eqn.params["unroll"])
     return [*carry, *ys]
 

@@ -61,6 +61,9 @@ class Role(enum.Flag):
     # and a second derivative then sums its cotangent over the turns. So that must be fp32.
     PER_ITERATION = enum.auto()
 
+    INPUT = DATA | PER_ITERATION
+    FROM_STATE = HELD_IN_BFLOAT16 | HELD_IN_FLOAT16
+
     @property
     def ancestry(self) -> "Role":
         return self & (Role.PARAMETERS | Role.DATA | Role.LAYERS)
@@ -80,9 +83,7 @@ class Role(enum.Flag):
         return self.is_parameter or (Role.DATA in self and Role.PER_ITERATION not in self)
 
 
-INPUT = Role.DATA | Role.PER_ITERATION
 HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}
-FROM_STATE = Role.HELD_IN_BFLOAT16 | Role.HELD_IN_FLOAT16
 
 
 class Use(enum.Flag):
@@ -112,11 +113,18 @@ class Use(enum.Flag):
     MATMUL = enum.auto()
     LAYER = enum.auto()  # a matmul that does more than sum it with some weights
 
+    AS_ANY = AS_BFLOAT16 | AS_FLOAT16 | AS_FLOAT32
+    STORED = STORED_IN_BFLOAT16 | STORED_IN_FLOAT16
+    OUTPUT = AS_FLOAT32 | UNSCALED
 
-READINGS = Use.AS_BFLOAT16 | Use.AS_FLOAT16 | Use.AS_FLOAT32
+    @property
+    def shared_half(self) -> DType | None:
+        """The half dtype to which every reader rounds the value, if there is one."""
+        return next((half for half, way in READ_AS.items() if self & Use.AS_ANY == way), None)
+
+
+READ_AS = {BFLOAT16: Use.AS_BFLOAT16, FLOAT16: Use.AS_FLOAT16}
 STORED_IN = {BFLOAT16: Use.STORED_IN_BFLOAT16, FLOAT16: Use.STORED_IN_FLOAT16}
-STORES = Use.STORED_IN_BFLOAT16 | Use.STORED_IN_FLOAT16
-OUTPUT = Use.AS_FLOAT32 | Use.UNSCALED
 
 
 Flags = TypeVar("Flags", Role, Use)
@@ -131,8 +139,8 @@ class Place(NamedTuple):
 
     region: Region = Region()
     roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
-    uses: tuple[Use, ...] | Use = OUTPUT  # of its outputs
-    input_role: Role = INPUT  # of an input that is not known
+    uses: tuple[Use, ...] | Use = Use.OUTPUT  # of its outputs
+    input_role: Role = Role.INPUT  # of an input that is not known
     turns: int = 1  # of all the scans around it
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it

@@ -105,7 +105,7 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Te
     if _Terms.OTHER in operands or (any(moves) and not all(map(_has_range, eqn.outvars))):
         return _Terms.OTHER
     product = eqn.params.get("matmul") or eqn.params.get("attention")
-    if getattr(product, "has_loss_scale", False) and not any(moves):
+    if getattr(product, "loss_scale", False) and not any(moves):
         return _Terms.OTHER  # the rule gives a pullback a seed of its own, which has no scale
     if any(moves) and abs(eqn.params.get("fill_value") or 0) > 0:
         return _Terms.OTHER

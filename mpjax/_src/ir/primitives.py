@@ -19,7 +19,14 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AxisData, batched_in_front
-from mpjax._src.ir.define import Dims, batch_in_front, batch_with, define, to, with_several_results
+from mpjax._src.ir.define import (
+    Dims,
+    batch_in_front,
+    batch_with,
+    declare,
+    define,
+    to,
+)
 
 
 def _with_tangent_batch(
@@ -74,9 +81,8 @@ def _computed_as_batch(
     return computed_as(mapped, list(values), *operands[count:]), [0] * count
 
 
-computed_as_p = with_several_results(
-    "computed_as", lambda *x, fn, count: x[:count], _computed_as_impl
-)
+computed_as_p = declare("computed_as", lambda *x, fn, count: x[:count], multiple_results=True)
+computed_as_p.def_impl(_computed_as_impl)
 mlir.register_lowering(computed_as_p, mlir.lower_fun(_computed_as_impl))
 ad.primitive_jvps[computed_as_p] = lambda xs, dxs, fn, count: (xs[:count], dxs[:count])
 ad.primitive_transposes[computed_as_p] = _computed_as_transpose

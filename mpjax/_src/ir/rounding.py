@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat.jax_dtypes import format_of
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import analysis, equations, kinds
-from mpjax._src.ir.graph import INPUT, Graph, Port, Role, Use
+from mpjax._src.ir import equations, kinds
+from mpjax._src.ir.graph import Graph, Port, Role, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import MINIMAL, Origin, Region
 from mpjax._src.ir.treatments import ALREADY_HALF
@@ -26,7 +26,7 @@ def is_activation(atom: Atom, role: Role) -> bool:
         isinstance(atom, Var)
         and equations.is_float32(atom)
         and not equations.is_vector(atom)
-        and INPUT in role
+        and Role.INPUT in role
         and bool(role & (Role.ROUNDED | Role.EMBEDDED))
     )
 
@@ -74,7 +74,7 @@ def may_cross_in(graph: Graph, call: JaxprEqn, port: Port, half: DType) -> bool:
     )
     if was_half and format_of(was_half) == half and not port.is_carried:
         return True
-    if analysis.half_that_all_read(port.use) == half:
+    if port.use.shared_half == half:
         return True
     is_stored = why_not_half(port.role, port.use, region) is None and region.compute == half
     return is_stored and is_activation(port.atom, port.role)
@@ -115,7 +115,7 @@ def half_of_all_readers(graph: Graph, value: Atom) -> DType | None:
         for var in (var for eqn in reversed(graph.eqns) for var in eqn.outvars):
             halves = {_half_of_reader(graph, reader, found) for reader in graph.readers(var)}
             half = halves.pop() if len(halves) == 1 else None
-            found[var] = half or analysis.half_that_all_read(graph.use(var))
+            found[var] = half or graph.use(var).shared_half
     return _cache[graph].get(value)
 
 

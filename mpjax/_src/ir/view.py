@@ -36,14 +36,17 @@ _SCALAR_ARITHMETIC: dict[str, Callable[..., float]] = {
 class View:
     """Equations in order, and who makes and reads each variable."""
 
-    def __init__(self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom]) -> None:
-        self.eqns, self.outvars = eqns, outvars
+    def __init__(
+        self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], outer: "View | None" = None
+    ) -> None:
+        self.eqns, self.outvars, self._outer = eqns, outvars, outer
         self._producers = equations.producers(eqns)
         self._readers = equations.readers(eqns, outvars)
         self._sources: dict[Atom, Atom] = {}
 
     def producer(self, atom: Atom) -> JaxprEqn | None:
-        return None if isinstance(atom, Literal) else self._producers.get(atom)
+        found = None if isinstance(atom, Literal) else self._producers.get(atom)
+        return self._outer.producer(atom) if self._outer and not found else found
 
     def readers(self, atom: Atom) -> list[JaxprEqn | None]:
         """`None` stands for the caller of the jaxpr."""

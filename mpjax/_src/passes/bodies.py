@@ -17,7 +17,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.ir import analysis, calls, evaluation, kinds, regions
 from mpjax._src.ir.calls import Body
-from mpjax._src.ir.graph import INPUT, OUTPUT, Graph, Place, Role, union
+from mpjax._src.ir.graph import Graph, Place, Role, Use, union
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Rewriter
 from mpjax._src.util.trees import map_leaves
@@ -29,7 +29,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     is_closed = calls.is_closed(eqn) and graph.region(eqn).is_half
-    if is_closed and (reason := calls.reason_out_of_reach(eqn, graph.original)):
+    if is_closed and (reason := calls.reason_out_of_reach(eqn)):
         edit.note(eqn, reason)
     is_softmax = jax_internals.is_jax_function(eqn, "_softmax")
     if is_softmax or not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
@@ -50,14 +50,14 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _around(graph: Graph, walk: Rewriter, eqn: JaxprEqn, name: str) -> Callable[..., object]:
-    region, result_uses = graph.region(eqn), union(map(graph.use, eqn.outvars), OUTPUT)
+    region, result_uses = graph.region(eqn), union(map(graph.use, eqn.outvars), Use.OUTPUT)
     if name in jax_internals.BACKWARD_RULES:
-        region, result_uses = region._replace(backward=True), OUTPUT
+        region, result_uses = region._replace(backward=True), Use.OUTPUT
     if name in jax_internals.LINEAR_RULES:
         region = region._replace(holds_derivatives=True)
     # A rule's operands may be tangents, in which a matmul must stay linear.
     region = region._replace(why_not_quantized=regions.OWN_RULE)
-    role = union(map(graph.role, eqn.invars), Role.DATA) & INPUT
+    role = union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
     place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
     return functools.partial(rewrite, walk, place)

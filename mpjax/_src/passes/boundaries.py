@@ -10,7 +10,6 @@ values that every reader rounds anyway, and under `activations=half` for streams
 
 from collections.abc import Callable
 
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
@@ -46,7 +45,7 @@ def choose(
         atom, role, use, _ = port
         if not rounding.is_activation(atom, role):
             return None
-        if half := analysis.half_that_all_read(use):
+        if half := use.shared_half:
             return graph.storage(eqn, half)
         if reason := rounding.why_not_half(role, use, region):
             decline(eqn, reason)
@@ -86,9 +85,7 @@ def narrow(
 
 def _with_casts(call: JaxprEqn, body: Body, operands: Halves, results: Halves) -> AnyJaxpr:
     jaxpr = jax_internals.body_of(body.jaxpr)
-    site = call.replace(
-        source_info=call.source_info.replace(name_stack=source_info_util.new_name_stack())
-    )
+    site = equations.without_scopes(call)
     invars, outvars = list(jaxpr.invars), list(jaxpr.outvars)
     first, last = [], []
     for position, index in enumerate(body.operands or ()):

@@ -92,6 +92,6 @@ def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
 
 def _only_stored_in(port: Port) -> DType | None:
     """The dtype of the state that it goes to, if its other readers round it to that too."""
-    half = analysis.half_that_all_read(port.use)
+    half = port.use.shared_half
     is_stored = half and STORED_IN[half] in port.use and equations.is_float32(port.atom)
     return half if is_stored else None

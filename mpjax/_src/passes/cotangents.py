@@ -21,7 +21,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp16.scaling import Scaler, scaler
-from mpjax._src.ir import analysis, equations, kinds, rounding
+from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.define import (
     Linear,
     Tangent,
@@ -119,7 +119,7 @@ def _feeds_only_matmuls(graph: Graph, value: Atom, steps: list[JaxprEqn]) -> boo
 
 def _rounds(graph: Graph, reader: JaxprEqn, value: Atom) -> bool:
     treatment = graph.treatment(reader)
-    return bool(treatment.half if treatment else analysis.half_that_all_read(graph.use(value)))
+    return bool(treatment.half if treatment else graph.use(value).shared_half)
 
 
 def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
@@ -130,7 +130,7 @@ def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
         for reader in filter(None, graph.readers(todo.pop())):
             if reader not in steps and kinds.is_a(reader, Kind.ELEMENTWISE | Kind.LAYOUT):
                 steps.append(reader)
-                todo += (x for x in reader.outvars if not analysis.half_that_all_read(graph.use(x)))
+                todo += (x for x in reader.outvars if not graph.use(x).shared_half)
     return steps
 
 

@@ -25,15 +25,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jax.interpreters import ad, batching
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, tangent_dtype
 from mpjax._src.fp16.scaling import Scaler, scaler
-from mpjax._src.ir import calls, equations, kinds
-from mpjax._src.ir.define import define, to
+from mpjax._src.ir import calls, equations, evaluation, kinds
+from mpjax._src.ir.define import define, nonzero, to
 from mpjax._src.ir.evaluation import Environment, evaluate
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
@@ -47,7 +46,6 @@ from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
 
 Numbered: TypeAlias = dict[int, Any]  # by the index of a product or an operand
-Turn: TypeAlias = tuple[list[Array], tuple[list[Array], Numbered]]
 
 
 class Product(NamedTuple):
@@ -111,16 +109,15 @@ class Recurrence:
         offsets: Numbered,
     ) -> tuple[list[Array], Numbered]:
         """The scan's results, and each turn's other operand of the products with an offset."""
-        consts, carried = jax_internals.scan_operand_counts(self.scan)
-        first_scanned, count = consts + carried, len(self._body.invars)
+        count = len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
         copies = [to(w, each.half) for w, each in zip(weights, self.products, strict=True)]
         recurrent = [each for each in self.products if each.scanned is None]
         recomputes = bool(offsets) and self.recomputes
 
-        def turn(carry: list[Array], sliced: tuple[list[Array], Numbered, Numbered]) -> Turn:
-            (xs, given, offset), others = sliced, {}
+        def cell(*args: Any) -> list[Any]:
+            (*sliced, given, offset), others = args, {}
 
             def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
                 if (n := numbers.get(eqn)) is None:
@@ -138,29 +135,20 @@ class Recurrence:
                 results = jax_internals.apply_equation(eqn, operands)
                 return [_plus_zeros(results[0], offset[n])] if n in offset else results
 
-            values = Environment(self._inputs, (*inputs[:consts], *carry, *xs, *inputs[count:]))
+            values = Environment(self._inputs, (*sliced, *inputs[count:]))
             values.run((eqn for eqn in self._body.eqns if eqn not in hoisted), apply)
-            outputs = values.read(self._body.outvars)
-            return outputs[:carried], (outputs[carried:], others)
+            return [*values.read(self._body.outvars), others]
 
         given = {p.scanned: unperturbed[p.scanned] for p in self.products if p.scanned is not None}
-        scanned: Turn = lax.scan(
-            jax.checkpoint(turn, prevent_cse=False) if recomputes else turn,
-            list(inputs[consts:first_scanned]),
-            (list(inputs[first_scanned:count]), given, offsets),
-            **{name: self.scan.params[name] for name in ("length", "reverse", "unroll")},
-        )
-        carry, (ys, others) = scanned
-        return [*carry, *ys], others
+        body = jax.checkpoint(cell, prevent_cse=False) if recomputes else cell
+        *results, others = evaluation.scan(self.scan, body, [*inputs[:count], given, offsets])
+        return results, others
 
     def _jvp(
         self, primals: Sequence[list[Array]], tangents: Sequence[list[Array]]
     ) -> tuple[list[Array], list[Array]]:
         weights, inputs = primals
-        weight_changes, changes = (
-            {n: tangent for n, tangent in enumerate(group) if not isinstance(tangent, SymbolicZero)}
-            for group in tangents
-        )
+        weight_changes, changes = map(nonzero, tangents)
         zeros = {
             n: [jnp.zeros((self.scan.params["length"], *out.shape), x) for x in _stacked(out.dtype)]
             for n, each in enumerate(self.products)
@@ -186,10 +174,8 @@ class Recurrence:
                 change = widened(product.scanned)
                 terms.append(product.in_every_turn(1 - product.side, weights[n], change))
             offset = functools.reduce(operator.add, terms)
-            offsets[n] = [
-                to(x, z.dtype)
-                for x, z in zip(_gated([offset] * len(zeros[n])), zeros[n], strict=True)
-            ]
+            gated = _gated([offset] * len(zeros[n]))
+            offsets[n] = [to(x, z.dtype) for x, z in zip(gated, zeros[n], strict=True)]
         given, tree = jax.tree.flatten((weights, inputs, weight_changes, changes))
         forward_mode = functools.partial(self._forward_mode, tree)
         return results, computed_as(forward_mode, linear(changes, offsets), *given)
@@ -340,5 +326,4 @@ def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     steps = (step for each in cell for step in calls.steps(each))
     count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
     call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
-    traced = edit.trace(calls.with_our_rule(call), [x.aval for x in eqn.invars], eqn)
-    edit.replace(eqn).splice(traced, eqn.invars, eqn.outvars)
+    edit.replace(eqn).call(calls.with_our_rule(call), eqn.invars, eqn.outvars)

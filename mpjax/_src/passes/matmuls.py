@@ -43,7 +43,7 @@ from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp16 import scaling
-from mpjax._src.fp16.scaling import Bounds, Scaler, exponent_for, largest, scaler, times
+from mpjax._src.fp16.scaling import Bounds, LossScale, exponent_for, largest, times
 from mpjax._src.ir import equations, evaluation, kinds, treatments
 from mpjax._src.ir.define import Dims, as_stored, batch_with, define, no_tangent, to
 from mpjax._src.ir.dots import free_axes
@@ -72,8 +72,7 @@ class Matmul:
     fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1
     is_gradient: bool = False
     is_derivative: bool = False  # a gradient or a tangent
-    # Whether a loss scale has made its fp32 operand fit fp16. `None` if one may yet do so.
-    has_loss_scale: bool | None = False
+    loss_scale: LossScale = LossScale.ABSENT  # on its fp32 operand
     bounds: Bounds = Bounds()  # noqa: RUF009
 
     @classmethod
@@ -107,15 +106,20 @@ def half_matmul(
     return half_matmul_p.bind(lhs, rhs, *copies, *others, matmul=matmul)
 
 
+def half_dot(numbers: Any, weights: tuple[bool, bool], half: DType, *operands: Array) -> Array:
+    """`lax.dot_general` with these dimension numbers, on half copies and with an fp32 result."""
+    eqn = jax.make_jaxpr(lambda x, y: lax.dot_general(x, y, numbers))(*operands).eqns[-1]
+    return half_matmul(Matmul.from_eqn(eqn, FLOAT32, weights), half, *operands)
+
+
 def tangent_of(
     matmul: Matmul, side: int, tangent: Array, other: Array, copy: Array, *others: Array
 ) -> Array:
     """That of the result, from that of one operand, and from the other and its copy."""
     if (half := copy.dtype) not in HALF:
-        # A loss scale says nothing of the size of any derivative but the first of that loss.
-        is_first = not matmul.is_derivative and scaler.value is Scaler.NONE
-        has_loss_scale = None if is_first and half is STORED_FLOAT16 else False
-        matmul = dataclasses.replace(matmul, is_derivative=True, has_loss_scale=has_loss_scale)
+        is_first = half is STORED_FLOAT16 and not matmul.is_derivative
+        loss_scale = LossScale.for_tangent() if is_first else LossScale.ABSENT
+        matmul = dataclasses.replace(matmul, is_derivative=True, loss_scale=loss_scale)
     own = to(tangent, tangent_dtype(half))
     operands = (other, tangent, copy, own) if side else (tangent, other, own, copy)
     return half_matmul_p.bind(*operands, *others, matmul=matmul)
@@ -167,10 +171,10 @@ def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Arr
     others, factors = matmul.split(rest)
     is_cudnn = platform == "gpu" and matmul.op is lax.conv_general_dilated_p
     is_bounded = matmul.is_gradient and matmul.bounds.axes is not None
-    is_narrow = is_cudnn or (matmul.result != FLOAT32 and (is_bounded or matmul.has_loss_scale))
+    is_narrow = is_cudnn or (matmul.result != FLOAT32 and (is_bounded or matmul.loss_scale))
     numbers: Any = dict(matmul.params).get("dimension_numbers")
     inverses = []
-    for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.has_loss_scale):
+    for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.loss_scale):
         value, other = pair[side], pair[1 - side]
         size = matmul.bounds.largest(value, factors) if is_bounded else largest(value)
         if is_cudnn and not is_bounded:  # of two fp32 operands, the first is brought below 1
@@ -278,10 +282,10 @@ def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[A
         known = with_tangent_p.bind(known, args[1 - side])
     operands = [to(cotangent, tangent_dtype(half := known.dtype)), known, *others]
     jaxpr = jax_transpose.trace(matmul, side, _as_half(aval, half), *_types(operands, half)).jaxpr
-    has_loss_scale = matmul.has_loss_scale is None and scaler.value is Scaler.LOSS
+    loss_scale = matmul.loss_scale.for_cotangent()
     # The bounds are for the transpose of a tangent, whose factors are known.
     is_of_tangent = not (matmul.is_gradient or any(map(ad.is_undefined_primal, factors)))
-    bounds = matmul.bounds if is_of_tangent and not has_loss_scale else Bounds()
+    bounds = matmul.bounds if is_of_tangent and not loss_scale else Bounds()
     is_unbounded = bounds.axes is not None and side not in dict(bounds.terms)
     like = dataclasses.replace(
         matmul,
@@ -292,7 +296,7 @@ def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[A
         fractions=(False, False),
         is_gradient=True,
         is_derivative=True,
-        has_loss_scale=has_loss_scale,
+        loss_scale=loss_scale,
     )
     gradient = _replay(jaxpr, operands, like, None, *factors[: len(bounds.terms)])
     gradients[side] = to(gradient, tangent_dtype(aval.dtype))
@@ -326,7 +330,7 @@ def _batch(
         return [_replay(jaxpr, operands, matmul, half)]
 
     side = int(half[0] != FLOAT32)
-    is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.has_loss_scale
+    is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.loss_scale
     if is_scaled and (dim := dims[side]) is not None:
         return scaling.in_each_lane(mapped, operands, side, dim)[0], 0
     return mapped(*operands)[0], 0
@@ -358,10 +362,7 @@ def _convert(
     graph: Graph, new: Replacement, eqn: JaxprEqn, treatment: Treatment, half: DType
 ) -> None:
     (out,) = eqn.outvars
-    operands = [
-        x if factor == 1 else new.emit(scale_p, [x], new.like(x), factor=factor)
-        for x, factor in zip(eqn.invars[:2], treatment.prescales, strict=True)
-    ]
+    operands = list(map(new.scale, eqn.invars[:2], treatment.prescales))
     copies = [new.copy(atom, half) for atom in operands]
     # Integer weights have no derivative.
     operands = [a if equations.is_inexact(a) else b for a, b in zip(operands, copies, strict=True)]

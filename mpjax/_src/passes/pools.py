@@ -41,7 +41,7 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.note(eqn, "a TPU has its own operations for pools")
         else:
             pool = functools.partial(_pool, equations.shape(out), **params)
-            edit.replace(eqn).splice(edit.trace(pool, [x.aval], eqn), [x], [out])
+            edit.replace(eqn).call(pool, [x], [out])
 
 
 def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> list[Array]:

@@ -23,7 +23,6 @@ from jax.interpreters import ad, batching, partial_eval
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.fp8.primitives import quantized_matmul_p, rescale_p
 from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.define import define
 from mpjax._src.ir.equations import Readers
@@ -31,7 +30,6 @@ from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.primitives import with_tangent_p
 from mpjax._src.ir.view import View
-from mpjax._src.passes.matmuls import half_matmul_p
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -99,7 +97,7 @@ def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _is_matmul(eqn: JaxprEqn | None) -> bool:
-    return eqn is not None and eqn.primitive in (half_matmul_p, quantized_matmul_p)
+    return eqn is not None and eqn.primitive.name in ("half_matmul", "quantized_matmul")
 
 
 def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> list[Stretch]:
@@ -140,7 +138,7 @@ def _with_own_casts(
     casts = []
     for var in equations.inputs_of(stretch) if found else ():
         cast = graph.producer(var)
-        widens = cast and (equations.is_widening(cast) or cast.primitive is rescale_p)
+        widens = cast and (equations.is_widening(cast) or cast.primitive.name == "rescale")
         if not (cast and widens and rounding.is_activation(var, graph.role(var))):
             continue
         half, *others = cast.invars

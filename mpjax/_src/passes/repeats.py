@@ -24,8 +24,8 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if eqn.primitive.name == "gather" and (found := _axis_and_count(graph, eqn)):
             x, indices = eqn.invars
-            traced = edit.trace(functools.partial(_repeated, *found), [x.aval], eqn)
-            edit.replace(eqn, ignores=[indices]).splice(traced, [x], eqn.outvars)
+            new = edit.replace(eqn, ignores=[indices])
+            new.call(functools.partial(_repeated, *found), [x], eqn.outvars)
 
 
 def _repeated(axis: int, count: int, x: jax.Array) -> list[jax.Array]:

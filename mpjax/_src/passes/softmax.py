@@ -23,7 +23,7 @@ from jax.interpreters import ad
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import analysis, equations, normal_form
+from mpjax._src.ir import equations, normal_form
 from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, to
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.ir.view import Either, Op, Pattern, View, match
@@ -133,7 +133,7 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.note(eqn, "an fp32 rule or island makes it")
         elif graph.role(out).is_shared:
             edit.note(eqn, "its cotangent is wanted in fp32")
-        elif (half := analysis.half_that_all_read(graph.use(out))) is None:
+        elif (half := graph.use(out).shared_half) is None:
             edit.note(eqn, "its result is read in fp32")
         else:
             new = edit.replace(eqn, absorbs=found.steps, ignores=found.shifts)

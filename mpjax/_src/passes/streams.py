@@ -23,7 +23,7 @@ from jax.interpreters import ad
 
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import analysis, calls, equations, kinds, rounding
+from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.define import Linear, batch_in_front, define, pinned, to, unbroadcast
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
@@ -52,11 +52,7 @@ def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
             continue
         (out,) = eqn.outvars
         role, use, readers = graph.role(out), graph.use(out), graph.readers(out)
-        if (
-            len(readers) < 2
-            or not rounding.is_activation(out, role)
-            or analysis.half_that_all_read(use)
-        ):
+        if len(readers) < 2 or not rounding.is_activation(out, role) or use.shared_half:
             continue
         waits = any(r and not graph.treatment(r) and depths[r] > depths[eqn] for r in readers)
         scaled = _scaled_sum(graph, eqn)
@@ -143,7 +139,7 @@ def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
     (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
     terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
     treatment = graph.treatment(graph.producer(terms[0]))
-    has_one_rank = all(len(equations.shape(term)) == len(equations.shape(out)) for term in terms)
+    has_one_rank = all(equations.rank(term) == equations.rank(out) for term in terms)
     fits = treatment and treatment.half is not None and terms[0].aval == out.aval and has_one_rank
     return terms if fits else []
 

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, evaluation, kinds
-from mpjax._src.ir.graph import STORES, Graph
+from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.primitives import with_tangent_p
 from mpjax._src.rewrite.editor import Editor
@@ -38,11 +38,9 @@ def run(graph: Graph, edit: Editor) -> None:
             _beside_a_wide_twin(graph, edit.replace(eqn), eqn)
         elif places := _half_constants(graph, eqn):
             new = edit.replace(eqn)
-            inputs = _own_views(new, eqn, shared) + [
-                new.copy(eqn.invars[n], FLOAT32) for n in places
-            ]
-            scan = functools.partial(_scan, eqn, places)
-            new.splice(edit.trace(scan, [x.aval for x in inputs], eqn), inputs, eqn.outvars)
+            inputs = _own_views(new, eqn, shared)
+            inputs += [new.copy(eqn.invars[n], FLOAT32) for n in places]
+            new.call(functools.partial(_scan, eqn, places), inputs, eqn.outvars)
         elif shared:
             new = edit.replace(eqn)
             new.add(eqn.replace(invars=_own_views(new, eqn, shared)))
@@ -62,7 +60,7 @@ def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
         return equations.size(out) > equations.size(eqn.invars[0])
     has_several = len(set(equations.variables(eqn.invars))) > 1
     if name in ("concatenate", "select_n"):  # which may be the update of a cache
-        return has_several and not graph.use(out) & STORES
+        return has_several and not graph.use(out) & Use.STORED
     is_arithmetic = kinds.is_a(eqn, Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
     return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
 

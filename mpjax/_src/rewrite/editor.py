@@ -8,10 +8,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from jax import Array
-from jax.core import AbstractValue
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
@@ -22,6 +20,10 @@ from mpjax._src.ir.regions import Region
 from mpjax._src.rewrite import replacement
 from mpjax._src.rewrite.replacement import Replacement
 from mpjax._src.util.dtypes import DType
+
+
+class Declined(Exception):
+    """Raised by a matcher whose rewrite does not apply. Its text is the reason, for the user."""
 
 
 class Note(NamedTuple):
@@ -92,11 +94,18 @@ class Editor:
             self._eqns = eqns
 
     def trace(
-        self, fn: Callable[..., Sequence[Array]], avals: Sequence[AbstractValue], site: JaxprEqn
-    ) -> AnyJaxpr:
-        """A jaxpr to splice in at `site`, traced as that was."""
-        with jax_internals.as_when_traced(site):
-            return jax_internals.trace_on_types(fn, avals, self.graph.original)
+        self, fn: Callable[..., Any], avals: Sequence[Any], site: JaxprEqn, outs: Sequence[Var]
+    ) -> AnyJaxpr | None:
+        """Traces `fn` for splicing in at `site`. `None` if its results lack the types of `outs`."""
+        try:
+            traced = jax_internals.trace_like(site, fn, avals)
+        except jax_internals.ShardingTypeError:
+            return None
+        found, wanted = (
+            [aval.update_weak_type(False).str_short() for aval in types]
+            for types in (traced.out_avals, [var.aval for var in outs])
+        )
+        return traced if found == wanted else None
 
     def finish(self) -> Graph:
         accepted = self._accepted()

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
+from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import analysis, calls, equations, kinds, normal_form, rounding
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import with_tangent_p
+from mpjax._src.ir.primitives import scale_p, with_tangent_p
 from mpjax._src.ir.regions import MINIMAL
 from mpjax._src.util.dtypes import HALF, DType
 
@@ -71,6 +73,16 @@ class Replacement:
 
     def convert(self, source: Atom, out: Var) -> None:
         self.add(equations.conversion(self.original, source, out))
+
+    def call(
+        self, fn: Callable[..., Any], inputs: Sequence[Atom], outs: Sequence[Var] = ()
+    ) -> list[Atom]:
+        """Traces `fn` on the types of the inputs, and splices its equations in."""
+        traced = jax_internals.trace_like(self.original, fn, [x.aval for x in inputs])
+        return self.splice(traced, inputs, outs)
+
+    def scale(self, atom: Atom, factor: float) -> Atom:
+        return atom if factor == 1 else self.emit(scale_p, [atom], self.like(atom), factor=factor)
 
     def splice(
         self, traced: AnyJaxpr, inputs: Sequence[Atom], outs: Sequence[Var] = ()

@@ -163,7 +163,7 @@ def _added(q, k, v, kept, bias=None, *, window=_UNLIMITED):
         offsets = bias + jnp.where(kept, 0, _FILL)
         offsets -= lax.stop_gradient(offsets.max(-1, keepdims=True))
         dense = jnp.maximum(offsets, lowest_bias(FLOAT16)).astype(FLOAT16)
-    mask = KernelMask(dense, lost=lost, strays=lost if window.is_limited else None)
+    mask = KernelMask(dense, lost=lost, unwindowed=lost if window.is_limited else None)
     return attention_primitives.fused_attention(Attention(_SCALE, window), q, k, v, mask)
 
 
