@@ -1,11 +1,8 @@
-"""The passes, in order. Each sees a jaxpr with its calls inlined and its spellings normal.
-
-Running a call with its matmuls in half precision.
-"""
+"""Converting one call: trace it, run the passes, warn of fallbacks, and evaluate the result."""
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -13,10 +10,8 @@ import jax
 
 from mpjax._src.attention import masks_in_calls
 from mpjax._src.attention import rewrite as attention_rewrite
-from mpjax._src.attention.rewrite import attention_warnings
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp8.rewrite import fp8_warnings
 from mpjax._src.fp16 import loss_scale
 from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.ir import evaluation, regions
@@ -38,9 +33,8 @@ from mpjax._src.passes import (
     streams,
     sums,
 )
-from mpjax._src.passes.matmuls import matmul_warnings
 from mpjax._src.rewrite import eager, editor
-from mpjax._src.rewrite.editor import Note, Pass
+from mpjax._src.rewrite.editor import Pass
 from mpjax._src.util.dtypes import is_float
 
 # In order. The docstring of each module shows its rewrite on a small jaxpr.
@@ -69,11 +63,6 @@ PASSES = (
 T = TypeVar("T")
 
 _cache: editor.Cache = weakref.WeakKeyDictionary()
-_ROUNDED_TWICE = (
-    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
-    "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
-    "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
-)
 
 
 def run(
@@ -109,19 +98,16 @@ def run(
     widened = frozenset(var for var, value in consts if id(value) in widened_by_grad)
     place = Place(region, is_eager=is_eager, widened_by_grad=widened)
     jaxpr, notes = editor.Rewriter(PASSES, resume, _cache)(traced.jaxpr, place)
-    messages = list(_fallback_warnings(notes, is_part=is_part))
-    taken = (int(key) for n in notes if n.name == "stacks" and not n.reason for key in n.details)
-    for others in (widened_by_grad[key] for key in taken):
-        others.add(call)
-        messages += [_ROUNDED_TWICE] if len(others) == 2 and _ROUNDED_TWICE not in messages else []
-    origins = (region.at(eqn).origin for eqn in model.eqns)
-    if (
-        of_loss := list(fused_loss_rewrite.loss_warnings(notes))
-    ) and regions.Origin.INITIALIZER not in origins:
-        messages += of_loss  # a model that is being initialised has no loss yet
+    messages = [
+        *attention_rewrite.attention_warnings(notes, is_part),
+        *matmuls.matmul_warnings(notes),
+        *fp8_rewrite.fp8_warnings(notes, is_part),
+        *stacks.warnings_for(notes, widened_by_grad, call),
+    ]
+    if all(region.at(eqn).origin is not regions.Origin.INITIALIZER for eqn in model.eqns):
+        messages += fused_loss_rewrite.loss_warnings(notes)  # `init` has no loss yet
     if jax_internals.is_under_jet() and any(n.name in matmuls.CONVERTING for n in notes):
-        jaxpr = traced.jaxpr
-        messages = [matmuls.JET]
+        jaxpr, messages = traced.jaxpr, [matmuls.JET]
     for message in messages:
         jax_internals.warn(message)
     if place.is_eager or eager.checks_values():
@@ -141,7 +127,10 @@ def run(
 
 @jax.custom_jvp
 def _with_varying_tangent(value: jax.Array) -> jax.Array:
-    """Under `shard_map`, a `jit` takes a tangent that does not vary. Once inlined, it would not."""
+    """An identity whose tangent varies over the same `shard_map` axes as its value.
+
+    A `jit` accepts a tangent that does not vary. Its equations, once inlined, would not.
+    """
     return value
 
 
@@ -151,10 +140,3 @@ _with_varying_tangent.defjvp(
         jax_internals.varying_alike(*primals, *tangents)[1],
     )
 )
-
-
-def _fallback_warnings(notes: Sequence[Note], *, is_part: bool) -> Iterator[str]:
-    """A part of a model, such as its head, need hold nothing that an option applies to."""
-    yield from attention_warnings(notes, is_part)
-    yield from matmul_warnings(notes)
-    yield from fp8_warnings(notes, is_part)

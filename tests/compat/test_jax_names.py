@@ -193,7 +193,7 @@ def test_the_grid_of_a_kernel():
 
     jaxpr = jax.make_jaxpr(pallas.pallas_call(kernel, jax.typeof(X), grid=(3,), interpret=True))(X)
     (eqn,) = (eqn for eqn in equations_in(jaxpr) if eqn.primitive.name == "pallas_call")
-    assert [runs for _, runs in calls.matmuls_out_of_reach(eqn, jaxpr)] == [3]
+    assert [runs for _, runs in calls.matmuls_out_of_reach(eqn)] == [3]
 
 
 @pytest.mark.parametrize(

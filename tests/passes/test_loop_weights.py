@@ -118,7 +118,7 @@ def changing(w, xs):
 @pytest.mark.parametrize(
     ("fn", "xs", "expected"),
     [
-        (recurrent, normal(0, 3, 64, 16), ["each turn's cotangent is larger than the weight"]),
+        (recurrent, normal(0, 3, 64, 16), ["each iteration's cotangent is larger than the weight"]),
         (printing, SEQUENCE, ["the loop has effects, or holds hijax values"]),
         (changing, SEQUENCE, []),
     ],

@@ -27,14 +27,14 @@ def printed(x):
     return x
 
 
-ANCHORED = {
+IMMOVABLE = {
     "custom_vjp": clipped,
     "effect-in-a-rule": logged,
     "effect": jax.jit(printed),
     "rule-in-a-loop": lambda x: lax.map(clipped, x),
     "rule-around-jaxs-own": jax.custom_jvp(jax.nn.softplus),
 }
-ANCHORED["rule-around-jaxs-own"].defjvps(lambda tangent, *_: tangent)
+IMMOVABLE["rule-around-jaxs-own"].defjvps(lambda tangent, *_: tangent)
 
 
 @pytest.fixture
@@ -97,8 +97,8 @@ def recomputes(graph, edit):
 @pytest.mark.parametrize("careless", [repeats, skips, absorbs, ignores, recomputes])
 def test_rules_and_effects_stay_where_they_are(reasons, careless):
     assert reasons(careless, lambda _, x: jnp.tanh(x)) == [None]
-    for name, step in ANCHORED.items():
-        assert reasons(careless, lambda _, x, step=step: step(x)) == [replacement.ANCHORED], name
+    for name, step in IMMOVABLE.items():
+        assert reasons(careless, lambda _, x, step=step: step(x)) == [replacement.IMMOVABLE], name
 
 
 def rounds(graph, edit):

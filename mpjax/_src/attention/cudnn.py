@@ -1,4 +1,4 @@
-"""cuDNN's kernel, and the shapes that it is safe to send."""
+"""cuDNN's attention kernel, for NVIDIA GPUs, and the shapes that it is safe to send."""
 
 import functools
 import math
@@ -29,6 +29,7 @@ _WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000  # the first versions that h
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
+    """Why cuDNN cannot take this attention on this GPU, or `None` if it can."""
     query, key, value, _ = inputs
     sizes, generation = (query.shape[-1], value.shape[-1]), int(device.compute_capability)
     if generation < 8:
@@ -47,6 +48,7 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
 
 
 def forward(attention: Attention, inputs: Inputs, training: bool) -> list[Array]:
+    """The result, and each row's logsumexp. That is zero unless `training`."""
     query, key, value, mask = inputs
     call = _CudnnCall(attention, query, key, mask, bias_grad=False)
     run = functools.partial(jax_cudnn.forward, call.options, training)
@@ -58,6 +60,7 @@ def forward(attention: Attention, inputs: Inputs, training: bool) -> list[Array]
 
 
 def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array) -> list[Array]:
+    """The gradients of the query, key and value, and with `bias_grad` of the bias."""
     (query, key, value, mask), (result, logsumexp, cotangent) = inputs, outputs
     call = _CudnnCall(attention, query, key, mask, bias_grad=bias_grad)
     result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
@@ -79,14 +82,14 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
 
 
 class _CudnnCall:
-    """What both passes send beside the query, key and value, and how those are padded."""
+    """What the kernels get beside the query, key and value, and the padding."""
 
     def __init__(
         self, attention: Attention, query: Array, key: Array, mask: KernelMask, *, bias_grad: bool
     ) -> None:
         self._rank, queries, keys = query.ndim - 4, query.shape[-4], key.shape[-3]
         kept, window = mask.kept(), attention.window
-        own = _own_part(window, has_bias=bool(kept))
+        own = _native_window(window, has_bias=bool(kept))
         near = [window.kept(query.ndim, keys)] if window.is_limited else []
         # A trained bias stays as it is. What else the kernel's modes do not cover is added to it.
         added = [*kept[: len(kept) - mask.has_bias], *(near if own != window else [])]
@@ -127,16 +130,19 @@ class _CudnnCall:
         return x[:, : shape[self._rank]].reshape(shape)
 
 
-def _own_part(window: Window, *, has_bias: bool) -> Window:
-    """It has a causal mode, and within that a limit on how far a query looks back."""
+def _native_window(window: Window, *, has_bias: bool) -> Window:
+    """The part of a window that cuDNN has a mode for: causal, with a limit on looking back."""
     if not window.is_causal:
         return Window()
     return Window(ahead=0) if has_bias and 0 < jax_cudnn.version() < _WINDOW_BESIDE_BIAS else window
 
 
 def _safe_length(keys: int, *, is_masked: bool) -> int:
-    """JAX trains the kernel only on even lengths. On Hopper, a mask over 64 keys beyond a multiple
-    of 128 gives NaN gradients to a row whose scores are all very low (PyTorch's issue 196678)."""
+    """The number of keys to pad to.
+
+    JAX trains the kernel only on even lengths. On Hopper, a mask over 64 keys beyond a multiple of
+    128 gives NaN gradients to a row whose scores are all very low (PyTorch's issue 196678).
+    """
     even = keys + keys % 2
     return even + 8 if even % 128 == 64 and (is_masked or even != keys) else even
 
@@ -147,7 +153,7 @@ def _padded(x: Array, axis: int, length: int, fill: float = 0) -> Array:
 
 
 def _in_parts(run: Callable[..., Sequence[Array]], *arrays: Array | None) -> list[list[Array]]:
-    """For each result, its parts: one for as many examples as the kernel can take."""
+    """Calls `run` on as many examples at a time as cuDNN takes. Lists the parts of each result."""
     examples = len(jax.tree.leaves(arrays)[0])
 
     def part(start: int) -> Sequence[Array]:

@@ -1,15 +1,9 @@
-"""Which kernel a device has, and whether that can take an attention.
+"""Choosing the attention kernel of a device, and running it there.
 
-The runs of a kernel that one attention takes: one, unless a mask covers some rows whole.
-
-Such a row attends to keys that the kernel would skip. Mostly it gives the mean of the values. The
-others take another run without the window, but only in a step that has them, and in the backward
-pass only if the loss reads them.
-
-Running a kernel on each device's own examples and heads. XLA would gather its operands.
-
-It is a `shard_map`. With `custom_partitioning` XLA would say how the query is sharded, but a TPU's
-compiler does not take it, and a GPU's fails where one mesh axis covers both heads and groups.
+One call of a kernel is enough, unless a mask covers some rows whole. Such a row attends to keys
+that the kernel would skip. Mostly it gives the mean of the values. The others take another call
+without the window, but only in a step that has them, and in the backward pass only if the loss
+reads them.
 """
 
 import dataclasses
@@ -40,9 +34,20 @@ from mpjax._src.util import devices
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
+# A CPU stands in for whichever of these would fuse.
+_EMULATED = {
+    "Ampere GPUs": Device("cuda", "A100"),
+    "Hopper GPUs": Device("cuda", "H100"),
+    "Blackwell GPUs": Device("cuda", "B200"),
+    "TPUs": Device("tpu"),
+}
+# The last dimensions of each kind of array, after those of the batch.
+QUERY, KEY = "queries heads group size", "keys heads size"
+ROWS, MASK = "heads group queries", "heads group queries keys"
+
 
 class Kernel(NamedTuple):
-    """One run, in which the three special kinds of rows give anything. `runs` sees to those."""
+    """One call of a device's kernel. It leaves the special rows of a `KernelMask` undefined."""
 
     obstacle: Callable[..., str | None]
     forward: Callable[..., list[Array]]
@@ -53,17 +58,10 @@ KERNELS = {
     "cuda": Kernel(cudnn.obstacle, cudnn.forward, cudnn.backward),
     "tpu": Kernel(splash.obstacle, splash.forward, splash.backward),
 }
-# A CPU stands in for whichever of these would fuse.
-_STOOD_FOR = {
-    "Ampere GPUs": Device("cuda", "A100"),
-    "Hopper GPUs": Device("cuda", "H100"),
-    "Blackwell GPUs": Device("cuda", "B200"),
-    "TPUs": Device("tpu"),
-}
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
-    """Why the device's kernel cannot take a query, key, value and mask of these types."""
+    """Why the device's kernel cannot take inputs of these types, or `None` if it can."""
     if device.platform == "cpu":
         reasons = obstacles_elsewhere(attention, inputs)
         gpus, tpus = reasons["Hopper GPUs"], reasons["TPUs"]
@@ -76,10 +74,10 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
 
 
 def obstacles_elsewhere(attention: Attention, inputs: Inputs) -> dict[str, str | None]:
-    """For each kind of device that has a kernel."""
+    """The `obstacle` on each kind of device that has a kernel."""
     return {
         name: KERNELS[device.platform].obstacle(device, attention, inputs)
-        for name, device in _STOOD_FOR.items()
+        for name, device in _EMULATED.items()
     }
 
 
@@ -92,6 +90,7 @@ class _Rerun(NamedTuple):
 
 
 def _reruns(attention: Attention, inputs: Inputs, empty: Array | None) -> Iterator[_Rerun]:
+    """The further calls that some rows need. `empty` are the rows that keep no key."""
     unlimited, mask = dataclasses.replace(attention, window=Window()), inputs.mask
     if (rows := mask.unwindowed) is not None:
         yield _Rerun(rows, unlimited, inputs._replace(mask=mask._replace(unwindowed=None)))
@@ -167,11 +166,6 @@ def run_backward(
         share = total[..., None, :, :] / value.shape[-3]
         gradients[2] = to(to(gradients[2], FLOAT32) + share, value.dtype)
     return gradients
-
-
-# The last dimensions of each kind of array, after those of the batch.
-QUERY, KEY = "queries heads group size", "keys heads size"
-ROWS, MASK = "heads group queries", "heads group queries keys"
 
 
 def partitioned(

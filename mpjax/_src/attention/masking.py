@@ -1,10 +1,12 @@
-"""Splitting a mask into the conditions under which it keeps a score, however they were combined.
+"""Planning how a model's masks and biases reach a kernel.
 
-No spelling is known here. Each step of the mask is run on the few values that its operands can
-have. If the results to keep are just those in which each operand has certain values, the condition
-falls into one for each operand.
+A kernel is fastest with its own modes: a causal or sliding window, key padding and segment ids. So
+`split_mask` takes a mask apart into conditions that must all hold, and `plan_masking` sorts those
+into the modes and a rest.
 
-Planning how all that a model does to its attention scores reaches a kernel.
+No spelling is known here. Each step of a mask is run on the few values that its operands can have.
+If the results to keep are just those in which each operand has certain values, the condition falls
+into one for each operand.
 """
 
 import functools
@@ -20,26 +22,37 @@ from mpjax._src.attention import matching
 from mpjax._src.attention.matching import Declined, MatchedAttention, Operand, Stage
 from mpjax._src.attention.operands import Scores, Window
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import axes, constants, equations, kinds
+from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.axes import Axis
-from mpjax._src.ir.constants import MOST_STEPS, Constants, Diagonals
+from mpjax._src.ir.constants import (
+    MOST_STEPS,
+    VALUE_PRESERVING,
+    Constants,
+    Diagonals,
+    combinations,
+    computed,
+    is_arithmetic,
+)
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32
 
 Keeps: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-_GUESSED_LEVELS, _MOST_GUESSES = np.array([0.0, 1.0]), 8
+_GUESSED_VALUES, _MOST_GUESSES = np.array([0.0, 1.0]), 8
+
+# A logit this far below the others has no weight. BERT's own masks go no lower.
+MASKED = -9000.0
 
 
 class Test(NamedTuple):
-    """The operand has one of these values. There are none if its levels are not known."""
+    """The condition that an operand has one of these values. It has none if they are unknown."""
 
     operand: Operand
     values: tuple[float, ...]
 
 
 class Band(NamedTuple):
-    """The index along `rows` less that along `columns` lies within these limits."""
+    """The condition that the index along `rows` less that along `columns` lies within limits."""
 
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
@@ -54,25 +67,31 @@ class Band(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows, lowest=lowest, highest=highest)
 
 
-def split_mask(known: Constants, operand: Operand, keeps: Keeps) -> list[Band | Test]:
-    """If the operand's levels are known, it `keeps` just where all the proved ones hold."""
-    return list(_Splitter(known).conditions(operand, keeps, is_proved=True))
+def split_mask(constants: Constants, operand: Operand, keeps: Keeps) -> list[Band | Test]:
+    """Splits the condition that `keeps` is true of a mask's value into several.
+
+    If the mask's possible values are known, it holds just where all the proved conditions do.
+    """
+    return list(_Splitter(constants).conditions(operand, keeps, is_proved=True))
 
 
 class _Splitter:
-    def __init__(self, known: Constants) -> None:
-        self._known, self._steps_left = known, MOST_STEPS
+    """Walks back through the steps of one mask, up to a limit."""
+
+    def __init__(self, constants: Constants) -> None:
+        self._constants, self._steps_left = constants, MOST_STEPS
         self._guesses: dict[JaxprEqn, list[float]] = {}
 
     def conditions(self, operand: Operand, keeps: Keeps, is_proved: bool) -> Iterator[Band | Test]:
-        operand, known = matching.source(self._known, operand), self._known
-        levels = np.array(sorted(known.levels(operand.atom) or ()))
-        if levels.size and keeps(levels).all():
+        """The conditions under which `keeps` is true of an operand's value."""
+        operand, constants = matching.source(self._constants, operand), self._constants
+        possible = np.array(sorted(constants.few_values(operand.atom) or ()))
+        if possible.size and keeps(possible).all():
             return
-        test = Test(operand, tuple(levels[keeps(levels)].tolist()))
-        fact, eqn = known.fact(operand.atom), known.producer(operand.atom)
+        test = Test(operand, tuple(possible[keeps(possible)].tolist()))
+        fact, eqn = constants.fact(operand.atom), constants.producer(operand.atom)
         self._steps_left -= 1
-        if eqn and eqn.primitive.name in constants.VALUE_PRESERVING and self._steps_left > 0:
+        if eqn and eqn.primitive.name in VALUE_PRESERVING and self._steps_left > 0:
             yield from self.conditions(Operand(eqn.invars[0], operand.layout), keeps, is_proved)
             return
         if isinstance(fact, Diagonals) and (kept := np.flatnonzero(keeps(fact.values))).size:
@@ -83,11 +102,11 @@ class _Splitter:
             yield Band(*sides, lowest, highest, test, kept.size == last - first + 1, is_proved)
             return
         is_split = False
-        if fact is None and eqn and constants.is_arithmetic(eqn) and self._steps_left > 0:
-            cases = constants.combinations(self._levels(atom, MOST_STEPS) for atom in eqn.invars)
-            results = constants.computed(eqn, cases)
+        if fact is None and eqn and is_arithmetic(eqn) and self._steps_left > 0:
+            cases = combinations(self._values(atom, MOST_STEPS) for atom in eqn.invars)
+            results = computed(eqn, cases)
             good = cases[:, :0] if results is None else cases[:, keeps(results)]
-            is_known = all(known.levels(atom) for atom in eqn.invars)
+            is_known = all(constants.few_values(atom) for atom in eqn.invars)
             is_split = is_known and 0 < good.shape[1] == np.prod([len(set(row)) for row in good])
             is_split = is_split and not np.isnan(cases).any()
             for part, every, wanted in zip(_operands(eqn, operand), cases, good, strict=True):
@@ -97,17 +116,17 @@ class _Splitter:
         if is_proved and not is_split:
             yield test
 
-    def _levels(self, atom: Atom, depth: int) -> list[float]:
-        """Those that it has, or would have if each unknown array held zeros and ones."""
-        if levels := self._known.levels(atom):
-            return list(levels)
-        eqn = self._known.producer(self._known.source(atom))
-        if eqn is None or not constants.is_arithmetic(eqn) or not depth:
-            return _GUESSED_LEVELS.tolist()
+    def _values(self, atom: Atom, depth: int) -> list[float]:
+        """The values that an array has, or would have if each unknown input held zeros and ones."""
+        if possible := self._constants.few_values(atom):
+            return list(possible)
+        eqn = self._constants.producer(self._constants.source(atom))
+        if eqn is None or not is_arithmetic(eqn) or not depth:
+            return _GUESSED_VALUES.tolist()
         if eqn not in self._guesses:
-            cases = constants.combinations(self._levels(x, depth - 1) for x in eqn.invars)
-            found = constants.computed(eqn, cases)
-            values = np.unique(_GUESSED_LEVELS if found is None else found)
+            cases = combinations(self._values(x, depth - 1) for x in eqn.invars)
+            found = computed(eqn, cases)
+            values = np.unique(_GUESSED_VALUES if found is None else found)
             self._guesses[eqn] = values[:_MOST_GUESSES].tolist()
         return self._guesses[eqn]
 
@@ -117,11 +136,12 @@ def _all_but(refused: np.ndarray) -> Keeps:
 
 
 def _operands(eqn: JaxprEqn, result: Operand) -> list[Operand]:
+    """The operands of an elementwise equation, with layouts that follow from its result's."""
     return [Operand(x, axes.broadcast_from(result.layout, equations.shape(x))) for x in eqn.invars]
 
 
-def varying_axes(known: Constants, operand: Operand) -> list[Axis]:
-    """The axes along which its values may differ. Along the others it is a broadcast in effect."""
+def varying_axes(constants: Constants, operand: Operand) -> list[Axis]:
+    """The axes along which an operand's values may differ. Along the others it is a broadcast."""
     spec = equations.aval(operand.atom).sharding.spec
     # One index of a sharded dimension cannot be taken.
     found = axes.flatten(
@@ -129,8 +149,8 @@ def varying_axes(known: Constants, operand: Operand) -> list[Axis]:
     )
     todo = [operand]
     for each in todo:
-        eqn = known.producer((smallest := matching.source(known, each)).atom)
-        keeps_values = eqn and eqn.primitive.name in constants.VALUE_PRESERVING
+        eqn = constants.producer((smallest := matching.source(constants, each)).atom)
+        keeps_values = eqn and eqn.primitive.name in VALUE_PRESERVING
         is_plain = (keeps_values or kinds.is_a(eqn, Kind.ELEMENTWISE)) and len(todo) < MOST_STEPS
         if eqn and is_plain and eqn.invars and len(eqn.outvars) == 1 and _is_aligned(eqn):
             todo += _operands(eqn, smallest)
@@ -146,27 +166,23 @@ def _is_aligned(eqn: JaxprEqn) -> bool:
     return all(equations.rank(x) in (0, equations.rank(eqn.outvars[0])) for x in eqn.invars)
 
 
-def compared_ids(known: Constants, test: Test) -> list[Operand]:
-    """The two sides, if the test is that integers are equal and int32 can hold them."""
-    eqn = known.producer(test.operand.atom)
+def compared_ids(constants: Constants, test: Test) -> list[Operand]:
+    """The two sides of a test that integers are equal, if it is one and int32 holds them."""
+    eqn = constants.producer(test.operand.atom)
     if eqn is None or (eqn.primitive.name, test.values) not in [("eq", (1.0,)), ("ne", (0.0,))]:
         return []
     dtype = equations.dtype(eqn.invars[0])
     fits = dtype == jnp.bool_ or (jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize <= 4)
-    return [matching.source(known, x) for x in _operands(eqn, test.operand)] if fits else []
-
-
-# A logit this far below the others has no weight. BERT's own masks go no lower.
-MASKED = -9000.0
+    return [matching.source(constants, x) for x in _operands(eqn, test.operand)] if fits else []
 
 
 def _absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
-    """An offset this large leaves no digit of a score."""
+    """The size of an offset that leaves no digit of any score, in a float of these digits."""
     return 2.0 ** (digits + 5)
 
 
 def losing(digits: int) -> float:
-    """One this large leaves none of an ordinary score, which is within 4 of zero."""
+    """The size of an offset that leaves no digit of an ordinary score: one within 4 of zero."""
     return 2.0 ** (digits + 3)
 
 
@@ -180,6 +196,8 @@ class Parts(NamedTuple):
 
 
 class Masking(NamedTuple):
+    """The plan for an attention's scale, masks and biases."""
+
     scale: float
     factors: list[tuple[Operand, bool]]  # known only at run time; with whether each divides
     stages: list[Stage]  # from the first mask or bias on
@@ -191,7 +209,8 @@ class Masking(NamedTuple):
     varying: dict[int, list[Axis]]  # by the `id` of each of those
 
 
-def plan_masking(attention: MatchedAttention, masks: Constants) -> Masking:
+def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
+    """Plans how the stages of an attention reach a kernel, or raises `Declined`."""
     scale, factors, stages = 1.0, list[tuple[Operand, bool]](), list[Stage]()
     keys, where = set(axes.flatten([attention.keys])), attention.where
     last = [Stage("keep", where, -math.inf)] if where else []
@@ -215,34 +234,37 @@ def plan_masking(attention: MatchedAttention, masks: Constants) -> Masking:
         becomes = f"a masked score becomes {stage.number:g}"
         if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= MASKED:
             raise Declined(f"{becomes}, which leaves it some weight")
-        if stage.name == "keep" and _may_tie(stage, stages, masks):
+        if stage.name == "keep" and _may_tie(stage, stages, constants):
             raise Declined(f"{becomes}, which an added mask could equal")
     if factors and attention.half == FLOAT16:
         raise Declined("a variable factor of its scores could overflow an fp16 query")
-    has_bias = _has_bias(stages, masks)
-    window, queries, parts = _split(attention, stages, masks, has_bias)
+    has_bias = _has_bias(stages, constants)
+    window, queries, parts = _split(attention, stages, constants, has_bias)
     needed = [stage.operand for stage in stages if stage.operand]
     if parts:
         needed = [*(test.operand for test in parts.tests), *(parts.segments or ())]
     operands = [*(x for x, _ in factors), *needed]
-    varying = {id(x): varying_axes(masks, x) for x in operands}
+    varying = {id(x): varying_axes(constants, x) for x in operands}
     return Masking(scale, factors, stages, has_bias, window, queries, parts, operands, varying)
 
 
-def _may_tie(keep: Stage, stages: list[Stage], masks: Constants) -> bool:
+def _may_tie(keep: Stage, stages: list[Stage], constants: Constants) -> bool:
     """Whether a row could share its weight between replaced scores and others."""
     huge = _absorbing(jnp.finfo(keep.dtype).nmant)
     added = [s.operand.atom for s in stages if s.operand and s.name in ("add", "sub")]
-    is_mask = any(abs(level) >= -MASKED for atom in added for level in masks.levels(atom) or ())
+    is_mask = any(
+        abs(value) >= -MASKED for atom in added for value in constants.few_values(atom) or ()
+    )
     return bool(added) and math.isfinite(keep.number) and (is_mask or -keep.number < huge)
 
 
 def _later_scale(stages: list[Stage], index: int) -> float:
+    """The product of the constant factors from this stage on."""
     return math.prod(stage.number for stage in stages[index:] if stage.name == "scale")
 
 
 def _offsets(stages: list[Stage], index: int, values: np.ndarray) -> np.ndarray:
-    """What a mask or a bias with these values does to a logit."""
+    """What the mask or bias of one stage adds to a logit, where it has these values."""
     stage = stages[index]
     if stage.name == "keep":
         return np.where((values != 0) == stage.keeps_where, 0, -np.inf)
@@ -250,14 +272,15 @@ def _offsets(stages: list[Stage], index: int, values: np.ndarray) -> np.ndarray:
         return values * _later_scale(stages, index) * (-1 if stage.name == "sub" else 1)
 
 
-def _has_bias(stages: list[Stage], masks: Constants) -> bool:
-    mild: set[float] = set()  # two such levels could be close enough to share a row's weight
+def _has_bias(stages: list[Stage], constants: Constants) -> bool:
+    """Whether the stages may do more to a score than keep it or mask it."""
+    mild: set[float] = set()  # two such values could be close enough to share a row's weight
     for index, stage in enumerate(stages):
         if stage.operand is None:
             continue
-        if (levels := masks.levels(stage.operand.atom)) is None:
+        if (possible := constants.few_values(stage.operand.atom)) is None:
             return True
-        offsets = set(_offsets(stages, index, np.array(list(levels))).tolist()) - {0}
+        offsets = set(_offsets(stages, index, np.array(list(possible))).tolist()) - {0}
         lows = {stage.number * _later_scale(stages, index)} if stage.name == "keep" else offsets
         mild.update(low for low in lows if -low < _absorbing())
         if len(mild) > 1 or not all(each <= MASKED for each in offsets):
@@ -266,8 +289,14 @@ def _has_bias(stages: list[Stage], masks: Constants) -> bool:
 
 
 def _split(
-    attention: MatchedAttention, stages: list[Stage], masks: Constants, has_bias: bool
+    attention: MatchedAttention, stages: list[Stage], constants: Constants, has_bias: bool
 ) -> tuple[Window, tuple[Axis, ...], Parts | None]:
+    """Sorts the masks into a window, the axes of its queries, and the other parts.
+
+    Without parts, the stages are run as the model wrote them, and the window is checked at run
+    time.
+    """
+
     def keeps(index: int, values: np.ndarray) -> np.ndarray:
         return _offsets(stages, index, values) > MASKED
 
@@ -275,7 +304,7 @@ def _split(
         condition
         for index, stage in enumerate(stages)
         if stage.operand
-        for condition in split_mask(masks, stage.operand, functools.partial(keeps, index))
+        for condition in split_mask(constants, stage.operand, functools.partial(keeps, index))
     ]
     window, queries, tests = Window(), list[Axis](), list[Test]()
     bands = [each for each in found if isinstance(each, Band)]
@@ -290,10 +319,12 @@ def _split(
         if band.is_proved:
             tests.append(band.test)
     tests += [each for each in found if isinstance(each, Test)]
-    ending = None if has_bias or window != likely else _masked_row_outcome(attention, stages, masks)
+    ending = (
+        None if has_bias or window != likely else _masked_row_outcome(attention, stages, constants)
+    )
     if not (has_bias or tests):
         return window, tuple(queries), Parts([], None, Scores.REPLACED, None)
-    segments, tests = _with_segments(attention, masks, tests, queries)
+    segments, tests = _with_segments(attention, constants, tests, queries)
     # With one run, a kernel then gives such a row its own scores.
     needs_no_parts = ending == (Scores.SHIFTED, None) and not (window.is_limited or segments)
     if ending is None or needs_no_parts:
@@ -303,7 +334,7 @@ def _split(
 
 
 def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Window]:
-    """The axes of its queries, if it stands between queries and as many keys, and its limits."""
+    """A band as a window, with the axes of its queries. There are none if it is no window."""
     keys = axes.flatten([attention.keys])
     band = band if axes.flatten([band.columns]) == keys else band.transposed()
     rows, others = (
@@ -318,34 +349,39 @@ def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Win
 
 
 def _with_segments(
-    attention: MatchedAttention, masks: Constants, tests: list[Test], queries: list[Axis]
+    attention: MatchedAttention, constants: Constants, tests: list[Test], queries: list[Axis]
 ) -> tuple[tuple[Operand, Operand, list[Axis]] | None, list[Test]]:
-    """The ids of queries and keys that a test compares, with the queries' axes; and the rest."""
+    """Finds a test that compares the ids of queries and keys. Also returns the other tests."""
     keys = set(axes.flatten([attention.keys]))
     shared = set(axes.flatten((*attention.key.layout, *attention.value.layout)))
     for test in tests:
-        sides = compared_ids(masks, test)
-        for of_queries, of_keys in (sides, sides[::-1]) if sides else ():
-            along, across = (axes.flatten([varying_axes(masks, x)]) for x in (of_queries, of_keys))
+        sides = compared_ids(constants, test)
+        for query_ids, key_ids in (sides, sides[::-1]) if sides else ():
+            along, across = (
+                axes.flatten([varying_axes(constants, x)]) for x in (query_ids, key_ids)
+            )
             rows = [
                 axis for axis in axes.flatten(attention.query.layout) if axis in set(along) - shared
             ]
             is_pair = keys.isdisjoint(along) and keys <= set(across) <= shared
             if is_pair and len(rows) == 1 and rows == (queries or rows):
-                return (of_queries, of_keys, rows), [each for each in tests if each is not test]
+                return (query_ids, key_ids, rows), [each for each in tests if each is not test]
     return None, tests
 
 
 def _masked_row_outcome(
-    attention: MatchedAttention, stages: list[Stage], masks: Constants
+    attention: MatchedAttention, stages: list[Stage], constants: Constants
 ) -> tuple[Scores, float | None] | None:
-    """What becomes of a row that keeps no key, if it is the same whichever mask covers which."""
+    """What becomes of a row that keeps no key: of its scores, and of its result.
+
+    `None` if that depends on which mask covers which key.
+    """
     if attention.where and sum(stage.operand is not None for stage in stages) > 1:
         return None
     logits = {(0.0, True)}  # from a score of zero, each with whether the score is still in it
     for stage in stages:
-        levels = (masks.levels(stage.operand.atom) if stage.operand else None) or [0.0]
-        logits = {_after(stage, *each, level) for each in logits for level in levels}
+        possible = (constants.few_values(stage.operand.atom) if stage.operand else None) or [0.0]
+        logits = {_after(stage, *each, value) for each in logits for value in possible}
         if len(logits) > 4:
             return None
     if len(masked := logits - {(0.0, True)}) != 1:
@@ -358,10 +394,11 @@ def _masked_row_outcome(
     return (Scores.LOST if is_lost else Scores.SHIFTED) if has_score else Scores.REPLACED, None
 
 
-def _after(stage: Stage, logit: float, has_score: bool, level: float) -> tuple[float, bool]:
-    if stage.name == "keep" and bool(level) != stage.keeps_where:
+def _after(stage: Stage, logit: float, has_score: bool, value: float) -> tuple[float, bool]:
+    """A logit after one stage whose operand has this value, and whether it holds the score."""
+    if stage.name == "keep" and bool(value) != stage.keeps_where:
         logit, has_score = stage.number, False
-    logit += {"add": level, "sub": -level}.get(stage.name, 0)
+    logit += {"add": value, "sub": -value}.get(stage.name, 0)
     with np.errstate(over="ignore"):
         logit = float(
             np.asarray(logit * (stage.number if stage.name == "scale" else 1), stage.dtype)

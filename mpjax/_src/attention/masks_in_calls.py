@@ -32,7 +32,7 @@ _MOST_EDGES = 4
 
 
 class _MaskSteps(NamedTuple):
-    """Steps in order, and the arrays that they start from."""
+    """How to compute a mask: its equations in order, and the arrays that they start from."""
 
     eqns: list[JaxprEqn]
     known: dict[Var, Ramp | Diagonals]  # made from nothing
@@ -61,7 +61,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _unchanging(eqn: JaxprEqn) -> list[int]:
-    """The operands but for what a scan slices, and for what a loop may change."""
+    """The positions of the operands of a call that are the same in every iteration."""
     is_scan, carries = eqn.primitive.name == "scan", dict(calls.carries(eqn))
     count = jax_internals.scan_operand_counts(eqn)[0] if is_scan else len(eqn.invars)
     found = [n for n in range(count) if n not in carries]
@@ -69,20 +69,27 @@ def _unchanging(eqn: JaxprEqn) -> list[int]:
 
 
 def _place_for_more(eqn: JaxprEqn) -> int | None:
-    """Where the operands of its body begin. Effects on references name them by their place."""
+    """Where more operands can be inserted into a call, if anywhere.
+
+    Not beside Refs, since their effects name them by position.
+    """
     if eqn.primitive.name == "jit" or not all(map(equations.is_array, eqn.invars)):
         return None
     return 1 if eqn.primitive.name == "cond" else eqn.params.get("cond_nconsts", 0)
 
 
 def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
-    """For positions, a mask with a window in it, or a mask that is made from smaller arrays."""
+    """How to compute an operand again inside a call, if that shows more of it and costs no more.
+
+    That is so for positions, a mask with a window in it, and a mask that is made from smaller
+    arrays.
+    """
     if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
         return None
     recipe, worthy = _MaskSteps([], {}, []), dict[Var, bool]()
 
     def is_worth_making(var: Var) -> bool:
-        """Whether it holds a window, or is larger than what it is made from."""
+        """Whether a value holds a window, or is larger than what it is made from."""
         if var not in worthy:
             worthy[var], eqn = False, known.producer(var)
             if _is_simple(known.fact(var)):
@@ -118,10 +125,10 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
     # What takes its place must cost no more to keep, and have its gradient summed no worse.
     are_fit = (
         _bytes(var) <= _bytes(mask)
-        and (not equations.is_inexact(var) or equations.is_float32(var) or known.levels(mask))
+        and (not equations.is_inexact(var) or equations.is_float32(var) or known.few_values(mask))
         for var in recipe.passed
     )
-    return recipe if (has_window or known.levels(mask)) and all(are_fit) else None
+    return recipe if (has_window or known.few_values(mask)) and all(are_fit) else None
 
 
 def _bytes(var: Var) -> int:
@@ -138,19 +145,21 @@ def _is_constant(known: Constants, var: Var) -> bool:
 
 
 def _is_simple(fact: constants.Fact) -> bool:
-    """Whether `_built` takes it."""
+    """Whether `_built` can compute an array from this description in a few steps."""
     if isinstance(fact, Diagonals):
         return len(_edges(fact)) <= _MOST_EDGES
     return fact is not None
 
 
 def _edges(fact: Diagonals) -> np.ndarray:
+    """The indices of the diagonals at which the value changes."""
     return np.flatnonzero(fact.values[1:] != fact.values[:-1]) + 1
 
 
 def _with_masks(
     edit: Editor, call: JaxprEqn, recipes: dict[int, _MaskSteps], passed: list[Var], body: Body
 ) -> AnyJaxpr:
+    """A call's jaxpr that takes the `passed` arrays first, and computes its masks from them."""
     if not body.gives_results:  # the condition of a `while`
         return body.jaxpr
     jaxpr, renamed = jax_internals.body_of(body.jaxpr), dict[Var, Atom]()
@@ -172,6 +181,7 @@ def _with_masks(
 
 
 def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
+    """Runs a recipe on the arrays that are passed in."""
     values = Environment(recipe.passed, passed)
     values.update({var: _built(fact, equations.aval(var)) for var, fact in recipe.known.items()})
     values.run(recipe.eqns, lambda eqn, operands: [eqn.primitive.bind(*operands, **eqn.params)])
@@ -179,6 +189,8 @@ def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
 
 
 def _built(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:
+    """Computes an array from its description, with `iota`."""
+
     def full(value: float) -> Array:
         return lax.full(aval.shape, np.asarray(value).astype(aval.dtype), aval.dtype)
 

@@ -1,8 +1,9 @@
-"""Finding each softmax that has a matmul on either side, with only elementwise steps between.
+"""Finding `softmax(q @ k * scale + bias, mask) @ v` in a graph, however it is spelled.
 
-Reading a candidate as `softmax(q @ k * scale + bias, mask) @ v`, or declining it.
-
-It follows the axes of the scores from the first matmul to the second, so their order is no matter.
+`find_candidates` starts at each softmax, and looks for a matmul on either side. `match` then reads
+the steps in between, or raises `Declined`. There is no pattern for each spelling. It follows the
+axes of the scores from the first matmul to the second, which tells the examples, heads, queries and
+keys apart in any order.
 """
 
 import dataclasses
@@ -33,24 +34,31 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
 _MOST_STEPS = 24
 
+# On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
+_ANNOTATIONS = ("name", "sharding_constraint")
+_MOST_DESCENDANTS = 256  # so that no search goes through the whole program
+_REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
+
 
 class Link(NamedTuple):
+    """One equation on the way from the first matmul to the second."""
+
     eqn: JaxprEqn
     side: int  # the operand that holds the scores or the weights
 
 
 class Division(NamedTuple):
-    """By a softmax's totals, where that comes after the second matmul."""
+    """The division by a softmax's row sums, where the model does it after the second matmul."""
 
     eqn: JaxprEqn
     side: int  # the operand that holds the totals
-    of_result: list[Link]  # the steps from the matmul to it
-    of_total: list[JaxprEqn]  # and those from the sum
+    result_steps: list[Link]  # the steps from the matmul to it
+    total_steps: list[JaxprEqn]  # and those from the sum
     reciprocal: JaxprEqn | None  # among these, if it is a product
 
 
 class Candidate(NamedTuple):
-    """The two matmuls, with the steps from the first to the logits, and from the weights on."""
+    """Two matmuls around a softmax, with the steps `before` and `after` that softmax."""
 
     before: list[Link]
     softmax: Softmax
@@ -62,17 +70,22 @@ class Candidate(NamedTuple):
 
     @property
     def last(self) -> JaxprEqn:
+        """The equation that gives the result of the attention."""
         return (self.division or self.result).eqn
 
     @property
     def links(self) -> list[Link]:
-        """All from the first matmul on, but for the softmax."""
-        late = [*self.division.of_result, Link(self.last, 0)] if self.division else []
+        """The steps after the first matmul, without those of the softmax."""
+        late = [*self.division.result_steps, Link(self.last, 0)] if self.division else []
         return [*self.before, *self.after, self.result, *late]
 
 
 def find_candidates(graph: Graph) -> Iterator[Candidate]:
-    """The last first, since a softmax with `where` has a plain one inside it, and that an `exp`."""
+    """Finds each softmax with a matmul on either side, and only elementwise steps between.
+
+    It goes backwards, since a softmax with `where` has a plain one inside it, and that has an
+    `exp`.
+    """
     seen = set()
     for eqn in reversed(graph.eqns):
         if not graph.region(eqn).policy.fused_attention:
@@ -98,7 +111,7 @@ def find_candidates(graph: Graph) -> Iterator[Candidate]:
 
 
 def _onward(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[list[JaxprEqn], JaxprEqn]]:
-    """Each reader of its result, or of that moved or cast, after the steps to there."""
+    """Each reader of an equation's result, with the layout changes and casts on the way to it."""
     todo: list[list[JaxprEqn]] = [[eqn]]
     for steps in todo:
         for reader in filter(None, graph.readers(steps[-1].outvars[0])):
@@ -109,6 +122,7 @@ def _onward(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[list[JaxprEqn], Jaxpr
 
 
 def _division(graph: Graph, matmul: JaxprEqn, total: JaxprEqn) -> Division | None:
+    """The equation that divides a matmul's result by the sum `total`, if there is one."""
     divisors: dict[tuple[str, Atom], tuple[list[JaxprEqn], JaxprEqn | None]] = {}
     for steps, reader in _onward(graph, total):
         divisors["div", (total, *steps)[-1].outvars[0]] = steps, None
@@ -133,21 +147,21 @@ def _is_reciprocal(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _is_added_to(graph: Graph, total: JaxprEqn) -> bool:
-    """Whether something other than a small constant joins the sum."""
+    """Whether more than a small epsilon is added to a softmax's sum, as an attention sink is."""
     sums = (reader for _, reader in _onward(graph, total) if kinds.is_a(reader, Kind.SUM))
     return any(all(not 0 <= (graph.constant(x) or 1) < 1e-3 for x in eqn.invars) for eqn in sums)
 
 
 def _may_be_softmax(graph: Graph, eqn: JaxprEqn) -> bool:
-    """For one that cannot be read, so that it is at least reported."""
+    """Whether an equation looks like a softmax, so that one which does not match is reported."""
     if eqn.primitive.name != "exp":
         return is_softmax_call(eqn)
-    made, readers = graph.producer(eqn.invars[0]), graph.readers(eqn.outvars[0])
-    is_shifted = made is not None and made.primitive.name == "sub"
-    return is_shifted or any(kinds.is_a(reader, Kind.REDUCTION) for reader in readers)
+    is_summed = any(kinds.is_a(x, Kind.REDUCTION) for x in graph.readers(eqn.outvars[0]))
+    return is_summed or graph.made_by(eqn.invars[0], "sub") is not None
 
 
 def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
+    """Whether an equation takes the scores in this operand, and gives an array as large."""
     if eqn.primitive.name in ("concatenate", "pad", "slice", "scatter"):  # to be reported
         return atom is max(eqn.invars, key=equations.size)
     is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT) and len(eqn.outvars) == 1
@@ -156,7 +170,7 @@ def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
 
 
 def _from_scores(view: View, atom: Atom) -> list[Link] | None:
-    """The shortest way from a matmul to a value."""
+    """The shortest path from a matmul to a value."""
     todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
@@ -172,6 +186,7 @@ def _from_scores(view: View, atom: Atom) -> list[Link] | None:
 
 
 def _to_result(graph: Graph, atom: Atom) -> list[Link] | None:
+    """The shortest path from a value to a matmul."""
     todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
@@ -185,13 +200,9 @@ def _to_result(graph: Graph, atom: Atom) -> list[Link] | None:
     return None
 
 
-# On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
-_ANNOTATIONS = ("name", "sharding_constraint")
-_MOST_DESCENDANTS = 256  # so that no search goes through the whole program
-_REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
-
-
 class Operand(NamedTuple):
+    """An array that attention reads, with the logical axes of its dimensions."""
+
     atom: Atom
     layout: Layout
     steps: tuple[JaxprEqn, ...] = ()  # from it to what the model reads, all told by the layout
@@ -214,6 +225,8 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass
 class MatchedAttention:
+    """The operands of an attention, and all that is done to its scores."""
+
     query: Operand
     key: Operand
     value: Operand
@@ -228,8 +241,8 @@ class MatchedAttention:
     value_features: tuple[Axis, ...]
 
 
-def match(graph: Graph, found: Candidate, masks: Constants) -> MatchedAttention:
-    """Raises `Declined` unless a kernel would compute the same function."""
+def match(graph: Graph, found: Candidate, constants: Constants) -> MatchedAttention:
+    """Reads a candidate. It raises `Declined` unless a kernel would compute the same function."""
     view, softmax, dot = View(found.softmax.body, [], graph), found.softmax, found.scores
     half = _half_dtype(graph, found)
     atoms = *dot.invars, *found.result.eqn.invars
@@ -243,11 +256,11 @@ def match(graph: Graph, found: Candidate, masks: Constants) -> MatchedAttention:
     derived = _descendants(graph, found)
     stages = []
     for step in found.before:
-        stages += _stages(view, masks, step, layout)
+        stages += _stages(view, constants, step, layout)
         layout = _moved(step, layout)
     keys = axes.flatten(layout[n] for n in softmax.axes)
     totals = tuple(each for n, each in enumerate(layout) if n not in softmax.axes)
-    where = next((source(masks, Operand(mask, layout)) for mask in softmax.masks), None)
+    where = next((source(constants, Operand(mask, layout)) for mask in softmax.masks), None)
     for step in found.after:
         layout = _moved_only(step, layout)
     value, result, value_features = _result_layouts(found.result, layout, keys)
@@ -274,6 +287,7 @@ def match(graph: Graph, found: Candidate, masks: Constants) -> MatchedAttention:
 
 
 def _half_dtype(graph: Graph, found: Candidate) -> DType:
+    """The one half dtype in which both matmuls would run."""
     halves: set[DType] = set()
     for eqn in (found.scores, found.result.eqn):
         treatment = graph.treatment(eqn)
@@ -292,7 +306,7 @@ def _half_dtype(graph: Graph, found: Candidate) -> DType:
 
 
 def _score_layouts(dot: JaxprEqn) -> tuple[list[Operand], Layout, list[Axis]]:
-    """The two operands, the layout of the scores, and the axes that are summed."""
+    """For the first matmul: its operands, the layout of the scores, and the contracted axes."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dot.params["dimension_numbers"]
     lhs, rhs = (list(axes.fresh(equations.shape(atom))) for atom in dot.invars)
     for left, right in zip((*lhs_summed, *lhs_batch), (*rhs_summed, *rhs_batch), strict=True):
@@ -302,6 +316,7 @@ def _score_layouts(dot: JaxprEqn) -> tuple[list[Operand], Layout, list[Axis]]:
 
 
 def _dot_layout(dot: JaxprEqn, *operands: Layout) -> Layout:
+    """The layout of a dot's result, from those of its operands."""
     _, batch = dimensions = dot.params["dimension_numbers"]
     free = (x[n] for side, x in enumerate(operands) for n in free_axes(dimensions, side, len(x)))
     return *(operands[0][n] for n in batch[0]), *free
@@ -310,7 +325,7 @@ def _dot_layout(dot: JaxprEqn, *operands: Layout) -> Layout:
 def _result_layouts(
     step: Link, weights: Layout, keys: list[Axis]
 ) -> tuple[Operand, Layout, list[Axis]]:
-    """The values, the layout of the result, and the axes that only the values have."""
+    """For the second matmul: the values, the result's layout, and the values' own axes."""
     dot, own, other = step.eqn, step.side, 1 - step.side
     summed, batch = dot.params["dimension_numbers"]
     if set(axes.flatten(weights[n] for n in summed[own])) != set(axes.flatten([keys])):
@@ -326,10 +341,10 @@ def _result_layouts(
 
 def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
     """The layout of the quotient, if each row of the result is divided by its own total."""
-    for step in division.of_result:
+    for step in division.result_steps:
         result = _moved_only(step, result)
     divisor = axes.broadcast_from(result, equations.shape(division.eqn.invars[division.side]))
-    for eqn in reversed(division.of_total):
+    for eqn in reversed(division.total_steps):
         if eqn.primitive.name == "stop_gradient":
             raise Declined("its total passes through stop_gradient")
         if not _is_cast(eqn) and eqn is not division.reciprocal:
@@ -340,6 +355,7 @@ def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
 
 
 def _moved_only(step: Link, layout: Layout) -> Layout:
+    """The layout after a step that may only rearrange or cast the attention weights."""
     if not _only_moves(step.eqn):
         is_dropout = kinds.is_a(step.eqn, Kind.PRODUCT | Kind.SELECTION)
         name = "dropout or other arithmetic" if is_dropout else kinds.name_of(step.eqn)
@@ -356,6 +372,7 @@ def _only_moves(eqn: JaxprEqn) -> bool:
 
 
 def _moved(step: Link, layout: Layout) -> Layout:
+    """The layout of the scores after a step."""
     return _followed(axes.after(step.eqn, layout) if kinds.is_a(step.eqn, Kind.LAYOUT) else layout)
 
 
@@ -365,7 +382,8 @@ def _followed(layout: Layout | None) -> Layout:
     return layout
 
 
-def _stages(view: View, masks: Constants, step: Link, layout: Layout) -> list[Stage]:
+def _stages(view: View, constants: Constants, step: Link, layout: Layout) -> list[Stage]:
+    """What one step does to the scores. A mere change of layout gives no stage."""
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
         return [Stage("cast", dtype=dtype)] if equations.is_conversion(eqn) else []
@@ -376,14 +394,14 @@ def _stages(view: View, masks: Constants, step: Link, layout: Layout) -> list[St
     if name == "select_n" and len(others) == 2 and equations.dtype(first.atom) == jnp.bool_:
         if (fill := _number(view, others[1])) is None:
             raise Declined("what takes the place of a masked score is not a constant")
-        return [Stage("keep", source(masks, first), fill, dtype, step.side == 2, others[1])]
+        return [Stage("keep", source(constants, first), fill, dtype, step.side == 2, others[1])]
     if name == "sub" and step.side == 0 and _is_maximum_of(view, first.atom, eqn.invars[0]):
         return [Stage("shift", first)]
     if name in ("add", "mul") or (name in ("sub", "div") and step.side == 0):
         number = view.constant(first.atom)
         if name in ("mul", "div") and number is not None and 0 < number < math.inf:
             return [Stage("scale", number=number if name == "mul" else 1 / number, dtype=dtype)]
-        return [Stage(name, source(masks, first), dtype=dtype)]
+        return [Stage(name, source(constants, first), dtype=dtype)]
     raise _unknown_step(eqn)
 
 
@@ -394,7 +412,7 @@ def _unknown_step(eqn: JaxprEqn) -> Declined:
 
 
 def _number(view: View, atom: Atom) -> float | None:
-    """A constant, perhaps behind a cast to half, which may make it infinite."""
+    """The value of a constant, perhaps behind a cast to half, which may make it infinite."""
     atom = view.source(atom)
     made = view.producer(atom)
     if made is None or not equations.is_conversion(made):
@@ -407,13 +425,13 @@ def _number(view: View, atom: Atom) -> float | None:
 
 
 def _is_maximum_of(view: View, atom: Atom, scores: Atom) -> bool:
-    """Any other figure of masked scores could be large enough to swallow them."""
-    made = view.producer(view.source(atom))
-    return made is not None and made.primitive.name == "reduce_max" and made.invars[0] is scores
+    """Whether a value is the maximum of the scores. Any other shift could swallow them."""
+    made = view.made_by(view.source(atom), "reduce_max")
+    return made is not None and made.invars[0] is scores
 
 
 def source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operand:
-    """The smallest array that it is a rearrangement or a broadcast of."""
+    """The smallest array that an operand is a rearrangement or a broadcast of."""
     while (eqn := view.producer(operand.atom)) is not None and len(eqn.invars) == 1:
         if eqn.primitive.name in stops or (layout := axes.before(eqn, operand.layout)) is None:
             break
@@ -429,7 +447,7 @@ def unrepeated(graph: Graph, operand: Operand, kept: list[Axis]) -> Operand:
 
 
 def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, float]:
-    """A layer's result, and the constant that the model multiplies it by."""
+    """Takes a constant factor out of a query or key. Returns the rest, and the factor."""
     smallest = source(graph, operand, _ANNOTATIONS)
     eqn = graph.producer(smallest.atom)
     if eqn is None or not kinds.is_a(eqn, Kind.PRODUCT) or not graph.region(eqn).is_half:
@@ -446,7 +464,7 @@ def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, flo
 
 
 def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
-    """The first matmul and what follows from it, up to the result."""
+    """The first matmul and all the equations that follow from it, up to the result."""
     eqns, seen = [found.scores], {found.scores, found.last}
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):
@@ -461,7 +479,7 @@ def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
 def _require_private(
     found: Candidate, derived: list[JaxprEqn], operands: list[Operand | None]
 ) -> None:
-    """No other input of the kernel may follow from the scores."""
+    """Declines if a mask, a bias or the values are computed from the scores."""
     made: set[Var] = {var for eqn in derived for var in eqn.outvars}
     for eqn in found.softmax.body:
         if not made.isdisjoint(equations.variables(eqn.invars)):

@@ -1,13 +1,12 @@
-"""What the attention primitives take.
+"""What the attention primitives and kernels take.
 
     query      (*batch, queries, heads, group, features)
     key, value (*batch, keys, heads, features)
     logsumexp  (*batch, heads, group, queries)
 
-The arrays of a `KernelMask` follow them. Each is laid out as the scores are, (*batch, heads, group,
-queries, keys), and has the size 1 wherever it does not vary.
-
-Both kernels take one dimension for the examples, and one for the heads.
+`heads` counts the heads of the keys, and `group` the query heads that share each. The arrays of a
+`KernelMask` are laid out as the scores are, (*batch, heads, group, queries, keys), and have the
+size 1 wherever they do not vary.
 """
 
 import dataclasses
@@ -25,14 +24,13 @@ from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
 
-
-def lowest_bias(half: DType) -> float:
-    """A bias this low masks its score. It is what JAX itself gives cuDNN for that."""
-    return -(2.0**15 if format_of(half) == FLOAT16 else 2.0**41)
-
-
 # A row with this logsumexp has weights of zero in a kernel's backward pass, and adds nothing.
 LEFT_OUT = 2.0**41
+
+
+def lowest_bias(half: DType) -> float:
+    """The bias that masks a score. It is what JAX itself gives cuDNN for that."""
+    return -(2.0**15 if format_of(half) == FLOAT16 else 2.0**41)
 
 
 class Window(NamedTuple):
@@ -54,7 +52,7 @@ class Window(NamedTuple):
         return Window(*(min(limits, default=None) for limits in sides))
 
     def kept(self, rank: int, length: int) -> Array:
-        """As a mask of that rank, for as many queries as keys."""
+        """The window as a boolean mask of that rank, for as many queries as keys."""
         shape = *[1] * (rank - 2), length, length
         query, key = (lax.broadcasted_iota(jnp.int32, shape, rank - n) for n in (2, 1))
         behind, ahead = (length if limit is None else limit for limit in self)
@@ -70,7 +68,7 @@ class Scores(enum.Enum):
 
 
 class KernelMask(NamedTuple):
-    """A row keeps the keys that the window, `dense` and the ids all allow: one at least."""
+    """The masks of a kernel call. A row keeps the keys that the window, `dense` and ids allow."""
 
     dense: Array | None = None  # boolean, or a half bias. It has an entry for each key
     query_ids: Array | None = None  # a query sees the keys whose int32 id is its own
@@ -105,6 +103,8 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    """The static parameter of the attention primitives."""
+
     scale: float
     window: Window
     when_empty: Scores = Scores.REPLACED
@@ -119,17 +119,17 @@ class Attention:
 
 
 def for_each_query(rows: Array) -> Array:
-    """From the layout of the scores to that of the query."""
+    """Moves an array with a value for each row from the layout of the scores to the query's."""
     return jnp.moveaxis(rows, -2, -4)
 
 
 def flattened(x: Array, batch_rank: int) -> Array:
-    """A query, key or value as (examples, length, heads, features)."""
+    """A query, key or value as the kernels take it: (examples, length, heads, features)."""
     return x.reshape(math.prod(x.shape[:batch_rank]), x.shape[batch_rank], -1, x.shape[-1])
 
 
 def flattened_mask(mask: Array, query_shape: Sequence[int], *, per_head: bool = False) -> Array:
-    """As (examples or 1, heads or 1, queries or 1, keys or 1)."""
+    """A mask as (examples or 1, heads or 1, queries or 1, keys or 1)."""
     *batch, _, heads, group, _ = query_shape
     batch = batch if math.prod(mask.shape[:-4]) > 1 else [1] * len(batch)
     heads, group = (heads, group) if per_head or math.prod(mask.shape[-4:-2]) > 1 else (1, 1)

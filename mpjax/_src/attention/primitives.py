@@ -30,13 +30,7 @@ from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.fp16 import scaling
-from mpjax._src.fp16.scaling import (
-    LossScale,
-    exponent_for,
-    largest,
-    magnitudes,
-    times,
-)
+from mpjax._src.fp16.scaling import LossScale, exponent_for, largest, magnitudes, times
 from mpjax._src.ir import define
 from mpjax._src.ir.define import Dims, Linear, Tangent, to
 from mpjax._src.util.devices import Device, default_device
@@ -53,6 +47,7 @@ _VALUE = 2  # its place among the inputs
 def fused_attention(
     attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
 ) -> Array:
+    """Attention on half arrays, in the layouts that `operands.py` describes."""
     given = {name: array for name, array in mask._asdict().items() if array is not None}
     operands = jax_internals.varying_alike(query, key, value, *given.values())
     attention = dataclasses.replace(attention, given=tuple(given))
@@ -62,7 +57,10 @@ def fused_attention(
 def _kernel_for(
     platform: str | None, devices: Devices, attention: Attention, inputs: Sequence[Array]
 ) -> Kernel | None:
-    """The pass has asked already, but a program may be lowered for another device than it saw."""
+    """The kernel to lower to, or `None` for the unfused form.
+
+    The pass has checked already, but a program may be lowered for another device than it saw.
+    """
     if platform is None or (devices.size > 1 and devices.mesh is None):
         return None
     if platform == "cuda" and devices.is_export:  # JAX does not vouch for that custom call
@@ -75,7 +73,7 @@ def _kernel_for(
 
 @contextlib.contextmanager
 def _without_settings() -> Iterator[None]:
-    """Those that kernels cannot take."""
+    """Switches off the settings of JAX that the kernels cannot take."""
     with jax.default_matmul_precision(None), jax.enable_x64(False):
         yield
 
@@ -84,6 +82,7 @@ def _without_settings() -> Iterator[None]:
 def _forward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, training: bool
 ) -> list[Array]:
+    """The lowering of `attention`."""
     if operands[0].dtype is STORED_FLOAT16:
         halves = map(plain, operands)
         result, logsumexp = _forward(
@@ -103,6 +102,7 @@ def _forward(
 def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, bias_grad: bool
 ) -> list[Array]:
+    """The lowering of `attention_vjp`. In fp16 it scales the cotangent, unless a loss scale has."""
     if operands[0].dtype is STORED_FLOAT16:
         *halves, cotangent = map(plain, operands)
         size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
@@ -147,7 +147,7 @@ def _largest_in_kernel(
 
 
 def _result_of(attention: Attention, inputs: Sequence[Array], count: int) -> Callable[..., Array]:
-    """As a function of the first `count` inputs."""
+    """The unfused result, as a function of the first `count` inputs."""
     rest = inputs[count:]
     return lambda *varied: unfused.forward(attention, attention.inputs((*varied, *rest)))[0]
 
@@ -164,6 +164,7 @@ def _unfused_vjp(*operands: Array, attention: Attention, bias_grad: bool) -> lis
 
 
 def _forward_types(*inputs: ShapedArray, **_: object) -> list[ShapedArray]:
+    """The types of the result and of the logsumexp."""
     query, spec = inputs[0], list(inputs[0].sharding.spec)
     rows = *range(query.ndim - 4), -3, -2, -4
     sharding = query.sharding.update(spec=jax.P(*(spec[n] for n in rows)))
@@ -189,13 +190,14 @@ def _forward_jvp(
 def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
-    moving = list(define.nonzero(tangents))
-    fn = of_chosen(functools.partial(form, **params), primals, moving)
-    return jax.jvp(fn, [primals[n] for n in moving], [tangents[n] for n in moving])
+    """The derivative of a derivative primitive, which is that of its unfused `form`."""
+    active = list(define.nonzero(tangents))
+    fn = of_chosen(functools.partial(form, **params), primals, active)
+    return jax.jvp(fn, [primals[n] for n in active], [tangents[n] for n in active])
 
 
 def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array]:
-    """Zeros for the operands to be transposed, which must be among those that are `linear`."""
+    """The operands, with zeros for those to be transposed, which must all be `linear` ones."""
     if any(ad.is_undefined_primal(x) for n, x in enumerate(operands) if n not in linear):
         raise NotImplementedError(
             "Attention cannot be transposed in its queries, keys or bias: it is not linear in "
@@ -208,7 +210,7 @@ def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array
 def _forward_transpose(
     cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, training: bool
 ) -> Gradients:
-    """The values' gradient does not depend on the values, so the kernels give it at zero."""
+    """Transposes in the values. Their gradient does not depend on them, so zeros will do."""
     inputs = _with_zeros(operands, [_VALUE])
     saved = attention_p.bind(*inputs, attention=attention, training=True)
     cotangent = ad.instantiate_zeros(cotangents[0])
@@ -219,7 +221,10 @@ def _forward_transpose(
 def _transposed_in_values(
     unfused_form: Unfused, cotangents: Sequence[Tangent], operands: Sequence[Linear], count: int
 ) -> Gradients:
-    """For a derivative with `count` inputs. The unfused form does not read the two after them."""
+    """Transposes a derivative primitive in the values, by way of its unfused form.
+
+    The primitive has `count` inputs. The unfused form does not read the two operands after them.
+    """
     tangent = count + 2 + _VALUE
     known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
     wanted = [n for n, x in enumerate(operands) if ad.is_undefined_primal(x)]
@@ -253,7 +258,7 @@ def _vjp_transpose(cotangents: Sequence[Tangent], *operands: Linear, **params: A
 def _batch(
     primitive: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
 ) -> tuple[list[Array], list[int]]:
-    """The mapped axis becomes the first of the batch."""
+    """The batching rule. The mapped axis becomes the first of the batch."""
     # A trained bias needs a gradient for each example. The rest of a mask can be shared.
     shared = range(3 + params.get("bias_grad", 0), 3 + len(params["attention"].given))
     args = [

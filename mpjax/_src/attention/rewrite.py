@@ -1,4 +1,4 @@
-"""Running attention as one kernel, under `attention=fused`, so that its scores are never stored.
+"""The pass that runs attention as one kernel, so that its scores are never stored.
 
     s = dot_general q k
     s = select_n causal lowest (mul s 0.125)        q16 = convert q; k16 = ...; v16 = ...
@@ -7,8 +7,6 @@
 
 Of the model's masks and biases, the kernel's own modes take what they can: a causal or sliding
 window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
-
-Computing the arrays that a kernel takes in place of the model's masks and biases.
 """
 
 import functools
@@ -47,11 +45,15 @@ from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
-_MOST_TURNS = 32  # over which a second derivative may sum an operand's cotangent in half
+_MOST_ITERATIONS = 32  # over which a second derivative may sum an operand's cotangent in half
+
+BesideScores: TypeAlias = Callable[[Operand], Array]
+_ADDING = frozenset({"add", "sub"})
+_UNFUSED = "The call runs as it does without attention=fused."
 
 
 class _Layouts(NamedTuple):
-    """Those that the primitive takes."""
+    """The layouts in which the primitive takes and gives its arrays."""
 
     query: Layout
     key: Layout
@@ -63,9 +65,9 @@ class _Layouts(NamedTuple):
 def run(graph: Graph, edit: Editor) -> None:
     for found in reversed(list(matching.find_candidates(graph))):
         try:
-            masks = Constants(graph, found.softmax.body)
-            attention = matching.match(graph, found, masks)
-            _fuse(graph, edit, found, attention, plan_masking(attention, masks))
+            constants = Constants(graph, found.softmax.body)
+            attention = matching.match(graph, found, constants)
+            _fuse(graph, edit, found, attention, plan_masking(attention, constants))
         except Declined as reason:
             edit.note(found.scores, str(reason))
 
@@ -73,6 +75,7 @@ def run(graph: Graph, edit: Editor) -> None:
 def _fuse(
     graph: Graph, edit: Editor, found: Candidate, attention: MatchedAttention, masks: Masking
 ) -> None:
+    """Replaces one matched attention with the primitive, or raises `Declined`."""
     shared = _shared(attention)
     # Only heads may turn out to be repeats. The first of several shared axes is the examples.
     kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
@@ -84,8 +87,8 @@ def _fuse(
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
     is_shared = any(graph.role(x.atom).is_shared for x in halves)
-    if is_shared and half in HALF and graph.place.turns > _MOST_TURNS:
-        raise Declined("the many turns of a loop share its queries, keys or values")
+    if is_shared and half in HALF and graph.place.iterations > _MOST_ITERATIONS:
+        raise Declined("the many iterations of a loop share its queries, keys or values")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):
@@ -119,7 +122,7 @@ def _accounted(found: Candidate, attention: MatchedAttention) -> tuple[list[Jaxp
     masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
     operands = attention.query, attention.key, attention.value, *masks
     eqns = [found.scores, *found.softmax.steps, *(step.eqn for step in found.links)]
-    eqns += found.division.of_total if found.division else ()
+    eqns += found.division.total_steps if found.division else ()
     eqns += [eqn for operand in operands for eqn in operand.steps]
     fills = [stage.fill for stage in attention.stages if stage.fill is not None]
     inner = set(found.softmax.body)
@@ -136,6 +139,7 @@ def _shared(attention: MatchedAttention) -> list[Axis]:
 
 
 def _layouts(attention: MatchedAttention, masks: Masking) -> _Layouts:
+    """Sorts the axes of an attention into the primitive's batch, queries, heads and groups."""
     shared, own = _shared(attention), axes.flatten([attention.features, attention.value_features])
     free = [axis for axis in axes.flatten(attention.result) if axis not in (*shared, *own)]
     queries = axes.flatten([masks.queries]) or sorted(free, key=lambda axis: axis.size)[-1:]
@@ -162,12 +166,17 @@ def _attend(
     given: dict[int, Array],
     shape: Sequence[int],
 ) -> tuple[Array, list[str]]:
-    """The result; and in words the form of its mask, and on a CPU the devices that would fuse."""
+    """Calls the primitive on the model's arrays, which are `given` by the ids of their operands.
+
+    Returns the result, and details for `audit`: the form of the mask, and on a CPU the devices that
+    would fuse it.
+    """
 
     def array(operand: Operand, layout: Layout) -> Array:
         return axes.rearranged(jnp.asarray(given[id(operand)]), operand.layout, layout)
 
     def beside_scores(operand: Operand) -> Array:
+        """A mask or bias in the layout of the scores, with the size 1 where it does not vary."""
         x = jnp.asarray(given[id(operand)])
         narrow = axes.narrowed(x, operand.layout, masks.varying[id(operand)])
         return axes.rearranged(*narrow, layouts.scores, repeat=False)
@@ -178,7 +187,10 @@ def _attend(
         factor = to(for_each_query(beside_scores(operand)), FLOAT32)
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
     query = to(query, key.dtype)
-    rows = _kernel_mask(attention, masks, beside_scores, query.ndim, key.shape[-3])
+    if masks.parts:
+        rows = _mask_from_parts(masks.parts, masks.window, beside_scores, query.ndim, key.shape[-3])
+    else:
+        rows = _mask_from_stages(attention, masks, beside_scores, query.ndim, key.shape[-3])
     if (bias := rows.mask.dense) is not None and rows.mask.has_bias:
         rows = rows._replace(mask=rows.mask._replace(dense=to(bias, key.dtype)))
     scale = attention.scale * masks.scale / math.prod(attention.prescales)
@@ -205,6 +217,7 @@ def _replaced(where: Array, number: float, value: Array) -> Array:
 
 
 def _form(kernel: Attention, mask: KernelMask) -> str:
+    """The kinds of mask that the kernel gets, in words."""
     window, dense = kernel.window, mask.dense
     is_padding = dense is not None and not mask.has_bias and math.prod(dense.shape[-4:-1]) == 1
     has_parts = {
@@ -218,25 +231,14 @@ def _form(kernel: Attention, mask: KernelMask) -> str:
     return " + ".join(name for name, has in has_parts.items() if has) or "unmasked"
 
 
-BesideScores: TypeAlias = Callable[[Operand], Array]
-
-_ADDING = frozenset({"add", "sub"})
-
-
 class Rows(NamedTuple):
+    """The kernel's mask, and what must be done around the kernel for rows that are masked whole."""
+
     mask: KernelMask
     when_empty: Scores = Scores.REPLACED
     replaced: Array | None = None  # true for a row whose weights all lie on replaced scores
     hidden: Array | None = None  # true for a key whose scores are all replaced
     overrides: Sequence[tuple[Array, float]] = ()  # rows without weights, and what the model gives
-
-
-def _kernel_mask(
-    attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
-) -> Rows:
-    if masking.parts:
-        return _mask_from_parts(masking.parts, masking.window, array, rank, keys)
-    return _mask_from_stages(attention, masking, array, rank, keys)
 
 
 def _all(masks: Sequence[Array]) -> Array:
@@ -246,6 +248,8 @@ def _all(masks: Sequence[Array]) -> Array:
 def _mask_from_parts(
     parts: Parts, window: Window, array: BesideScores, rank: int, keys: int
 ) -> Rows:
+    """The kernel's mask, from the conditions that the model's masks were split into."""
+
     def holds(x: Array, values: Sequence[float]) -> Array:
         matches = (x == jnp.asarray(value).astype(x.dtype) for value in values)
         return functools.reduce(operator.or_, matches, jnp.zeros_like(x, bool))
@@ -254,16 +258,16 @@ def _mask_from_parts(
     ids = [array(operand).astype(jnp.int32) for operand in parts.segments or ()]
     if not tests and not ids:
         return Rows(KernelMask())
-    of_rows = [test for test in tests if test.shape[-1] == 1]
-    of_keys = [test for test in tests if test.shape[-1] != 1]
-    by_head = any(math.prod(x.shape[-4:-2]) > 1 for x in ids + of_keys)
-    if ids and (by_head or any(x.shape[-2] > 1 for x in of_keys)):  # then ids save nothing
-        ids, of_keys = [], [*of_keys, ids[0] == ids[1]]
-    mask = KernelMask(_all(of_keys) if of_keys else None, *ids)
+    per_row = [test for test in tests if test.shape[-1] == 1]
+    per_key = [test for test in tests if test.shape[-1] != 1]
+    by_head = any(math.prod(x.shape[-4:-2]) > 1 for x in ids + per_key)
+    if ids and (by_head or any(x.shape[-2] > 1 for x in per_key)):  # then ids save nothing
+        ids, per_key = [], [*per_key, ids[0] == ids[1]]
+    mask = KernelMask(_all(per_key) if per_key else None, *ids)
     kept = mask.kept()
     if kept and window.is_limited:
         kept.append(window.kept(rank, keys))
-    empty = ~_all([*of_rows, *([_all(kept).any(-1, keepdims=True)] if kept else [])])
+    empty = ~_all([*per_row, *([_all(kept).any(-1, keepdims=True)] if kept else [])])
     overrides = [] if parts.empty_gives is None else [(empty, parts.empty_gives)]
     return Rows(mask._replace(empty=empty), parts.when_empty, overrides=overrides)
 
@@ -271,7 +275,7 @@ def _mask_from_parts(
 def _mask_from_stages(
     attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
 ) -> Rows:
-    """Does to scores of zero what the model does to its own.
+    """The kernel's mask, from doing to scores of zero what the model does to its own.
 
     Each row is then shifted so that its largest entry is zero. That changes no weight, keeps the
     digits that matter when a bias is rounded, and leaves no row without a key. The shift is
@@ -324,10 +328,8 @@ def _stays_finite(stage: Stage) -> bool:
     return stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))
 
 
-_UNFUSED = "The call runs as it does without attention=fused."
-
-
 def attention_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
+    """The warnings for a call in which no attention was fused."""
     attentions = [note.reason for note in notes if note.name == "attention"]
     policies = {note.region.policy for note in notes if note.name == "matmuls"}
     if attentions and None not in attentions:

@@ -1,4 +1,4 @@
-"""Splash attention, the kernel for TPUs."""
+"""Splash attention, JAX's Pallas kernel for TPUs."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ _LANES, _MOST_KEY_BLOCKS = 128, 8
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
+    """Why splash attention cannot take this attention, or `None` if it can."""
     query, key, value, mask = inputs
     queries, keys = query.shape[-4], key.shape[-3]
     if queries % _LANES or keys % _LANES:
@@ -39,6 +40,7 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
 def forward(
     attention: Attention, inputs: Inputs, training: bool, interpret: bool = False
 ) -> list[Array]:
+    """The result, and each row's logsumexp. That is zero unless `training`."""
     query, key, value, mask = inputs
     run = functools.partial(_attend, attention, mask, query.shape, interpret)
     arrays = [_heads_first(x, query.ndim - 4) for x in (query, key, value)]
@@ -54,6 +56,7 @@ def forward(
 def backward(
     attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array, interpret: bool = False
 ) -> list[Array]:
+    """The gradients of the query, key and value. The kernel takes no bias."""
     (query, key, value, mask), (result, logsumexp, cotangent) = inputs, outputs
     run = functools.partial(_attend, attention, mask, query.shape, interpret)
     *arrays, result, cotangent = (
@@ -72,7 +75,7 @@ def _heads_first(x: Array, batch_rank: int) -> Array:
 def _attend(
     attention: Attention, mask: KernelMask, shape: Sequence[int], interpret: bool, *arrays: Array
 ) -> Array:
-    """`shape` is the query's, in the layout that the mask follows."""
+    """Calls the kernel on a query, key and value. `shape` is the query's before flattening."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
     (query, key, value), window = arrays, attention.window
@@ -80,8 +83,8 @@ def _attend(
     rows, columns = (math.gcd(length, 4 * _LANES) for length in (queries, keys))
     # One kernel for all three gradients keeps a copy of the query's for each block of keys.
     is_one = keys <= _MOST_KEY_BLOCKS * columns
-    of_query = {} if is_one else {"block_q_dq": rows, "block_kv_dq": columns}
-    sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **of_query}
+    query_blocks = {} if is_one else {"block_q_dq": rows, "block_kv_dq": columns}
+    sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **query_blocks}
     blocks = splash.BlockSizes(rows, columns, **sizes, use_fused_bwd_kernel=is_one)
 
     def make(pattern: Array | splash.MultiHeadMask) -> Callable[..., Array]:
@@ -111,7 +114,7 @@ def _attend(
 
 
 def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
-    """Those of the queries and of the keys. A key that is padding gets one that no query has."""
+    """The segment ids of the queries and keys. A key that is padding gets one that no query has."""
 
     def flat(x: Array) -> Array:
         x = operands.flattened_mask(x, shape)
@@ -120,12 +123,12 @@ def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
     ids = [flat(x) for x in (mask.query_ids, mask.key_ids) if x is not None]
     if mask.dense is None:
         return ids
-    of_queries, of_keys = ids or [jnp.zeros((1, 1), jnp.int32)] * 2
-    return [of_queries, jnp.where(flat(mask.dense), of_keys, _unused_id(of_queries))]
+    query_ids, key_ids = ids or [jnp.zeros((1, 1), jnp.int32)] * 2
+    return [query_ids, jnp.where(flat(mask.dense), key_ids, _unused_id(query_ids))]
 
 
 def _unused_id(ids: Array) -> Array:
-    """For each example. Of n + 1 numbers, n ids leave one free."""
+    """An id that no token has, for each example. Of n + 1 numbers, n ids leave one free."""
     numbers = jnp.arange(ids.shape[-1] + 1)
     return (numbers[:, None] == ids[:, None]).any(-1).argmin(-1, keepdims=True)
 
@@ -137,7 +140,10 @@ def _is_logsumexp(residual: Array) -> bool:
 def _pullback(
     run: Callable[..., Array], arrays: list[Array], result: Array, logsumexp: Array
 ) -> Callable[[Array], Sequence[Array]]:
-    """The kernel's own, with these two among its residuals. Its forward pass is then unread."""
+    """The kernel's own pullback, on a result and a logsumexp that were saved earlier.
+
+    They take the place of its residuals, so that XLA drops its forward pass.
+    """
     trace = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)
     traced, (_, abstract) = trace(*arrays)
     output, *residuals = (_origin(traced, var) for var in jax_internals.body_of(traced).outvars)
@@ -150,7 +156,7 @@ def _pullback(
 
 
 def _origin(jaxpr: AnyJaxpr, var: Atom) -> Atom:
-    """The variable that it is, inside any jitted functions that return it."""
+    """The variable that `var` stands for, inside any jitted functions that return it."""
     for eqn in jax_internals.body_of(jaxpr).eqns:
         if eqn.primitive.name == "jit" and isinstance(var, Var) and var in eqn.outvars:
             inner = eqn.params["jaxpr"]

@@ -9,7 +9,7 @@ from jax import Array, lax
 from mpjax._src.attention.operands import Attention, Inputs, Scores
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.ir.define import to
-from mpjax._src.passes.matmuls import half_dot
+from mpjax._src.passes.half_matmul import half_dot
 from mpjax._src.util.dtypes import FLOAT32, DType
 
 
@@ -27,21 +27,22 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
     dot = functools.partial(_dot, half=query.dtype)
     weights, _ = _softmax(_logits(attention, inputs))
     mean = jnp.moveaxis((to(result, FLOAT32) * to(cotangent, FLOAT32)).sum(-1), -3, -1)
-    of_logits = weights * (dot("...qhgf,...khf->...hgqk", cotangent, value) - mean[..., None])
+    dlogits = weights * (dot("...qhgf,...khf->...hgqk", cotangent, value) - mean[..., None])
     if mask.empty is not None and attention.when_empty is Scores.REPLACED:
-        of_logits = jnp.where(mask.empty, 0, of_logits)
+        dlogits = jnp.where(mask.empty, 0, dlogits)
     gradients = [
-        attention.scale * dot("...hgqk,...khf->...qhgf", of_logits, key),
-        attention.scale * dot("...hgqk,...qhgf->...khf", of_logits, query),
+        attention.scale * dot("...hgqk,...khf->...qhgf", dlogits, key),
+        attention.scale * dot("...hgqk,...qhgf->...khf", dlogits, query),
         dot("...hgqk,...qhgf->...khf", weights, cotangent),
     ]
     if bias_grad and mask.dense is not None:
         repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
-        gradients.append(of_logits.sum(repeated, keepdims=True))
+        gradients.append(dlogits.sum(repeated, keepdims=True))
     return [to(gradient, query.dtype) for gradient in gradients]
 
 
 def _softmax(logits: Array) -> tuple[Array, Array]:
+    """The softmax over the last axis, and the logsumexp."""
     top = lax.stop_gradient(logits.max(-1, keepdims=True))
     terms = jnp.exp(logits - top)
     total = terms.sum(-1, keepdims=True)
@@ -49,6 +50,7 @@ def _softmax(logits: Array) -> tuple[Array, Array]:
 
 
 def _logits(attention: Attention, inputs: Inputs) -> Array:
+    """The scaled scores, with the bias and all masks applied."""
     query, key, _, mask = inputs
     scores = attention.scale * _dot("...qhgf,...khf->...hgqk", query, key, query.dtype)
     lost = scores - lax.stop_gradient(scores)

@@ -31,7 +31,7 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
 from mpjax._src.ir.treatments import ALREADY_HALF
 from mpjax._src.passes import boundaries, streams
-from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.policy import PolicyWithOptions
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
 

@@ -14,13 +14,15 @@ from jax._src.lib import cuda_versions
 
 
 class Options(NamedTuple):
+    """The modes of one call of cuDNN's attention kernel."""
+
     scale: float
     is_causal: bool
     window: int | None  # with the query's own position
 
 
 def version() -> int:
-    """As 91002 for 9.10.2, or zero without cuDNN."""
+    """cuDNN's version, such as 91002 for 9.10.2, or zero if it is not installed."""
     return 0 if cuda_versions is None else cuda_versions.cudnn_get_version()
 
 
@@ -46,6 +48,7 @@ def backward(options: Options, bias_grad: bool, *arrays: Array | None) -> list[A
 def _call(
     options: Options, bias_grad: bool, *inputs: Array | None
 ) -> tuple[list[Array | None], dict[str, object]]:
+    """The operands and parameters that the forward and backward primitives share."""
     query, key, value, bias, lengths = inputs
     unused = jnp.zeros(0, jnp.result_type(query))
     kind = fused.MaskType.NO_MASK if lengths is None else fused.MaskType.PADDING

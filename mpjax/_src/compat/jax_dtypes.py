@@ -58,7 +58,7 @@ STORED_FLOAT16: Any = _StoredFloat16()
 
 
 def format_of(dtype: Any) -> Any:
-    """The plain dtype that has the same numbers."""
+    """The plain dtype that has the same numbers: fp16 for `STORED_FLOAT16`."""
     return FLOAT16 if dtype is STORED_FLOAT16 else dtype
 
 
@@ -67,11 +67,12 @@ def tangent_dtype(dtype: Any) -> Any:
 
 
 def from_float16(value: Array) -> Array:
+    """The same bits as `STORED_FLOAT16`."""
     return _view_p.bind(value, dtype=STORED_FLOAT16)
 
 
 def plain(value: Array) -> Array:
-    """In a plain dtype. It is for code that nothing differentiates, such as a lowering."""
+    """The same bits in a plain dtype, for code that nothing differentiates, such as a lowering."""
     is_stored = getattr(value, "dtype", None) is STORED_FLOAT16
     return _view_p.bind(value, dtype=FLOAT16) if is_stored else value
 

@@ -97,6 +97,7 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
 
 
 def apply_equation(eqn: JaxprEqn, operands: Sequence[object]) -> list[jax.Array]:
+    """Runs one equation on these operands, and always returns a list."""
     with context_of(eqn):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
@@ -122,7 +123,10 @@ def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def with_more_operands(eqn: JaxprEqn, place: int, atoms: Sequence[Atom]) -> JaxprEqn:
-    """A scan, `while`, `cond` or remat with more constants there. Its jaxprs must have them."""
+    """A scan, `while`, `cond` or remat with more constants inserted among its operands.
+
+    Its jaxprs must already have the matching inputs.
+    """
     params, count = dict(params_of(eqn)), len(atoms)
     for name in {"num_consts", "body_nconsts"}.intersection(params):
         params[name] += count
@@ -147,6 +151,7 @@ def places_nothing(eqn: JaxprEqn) -> bool:
 
 
 def hijax_primitive(eqn: JaxprEqn) -> object:
+    """The object that defines an equation of JAX's experimental hijax, or `None`."""
     return eqn.params.get("_prim")
 
 
@@ -200,10 +205,12 @@ def current_trace() -> Trace:
 
 
 def belongs_to(value: object, trace: Trace) -> bool:
+    """Whether a value is a tracer of this very trace."""
     return isinstance(value, jax.core.Tracer) and value._trace is trace
 
 
 def is_eager() -> bool:
+    """Whether no JAX transformation is running."""
     return current_trace() is core.eval_trace
 
 
@@ -213,7 +220,7 @@ def varying_axes(value: object) -> frozenset[Hashable]:
 
 
 def varying_alike(*values: jax.Array) -> Sequence[jax.Array]:
-    """Under `shard_map`, typed as differing along the same axes."""
+    """The values, typed as varying over the same `shard_map` axes."""
     axes = frozenset().union(*map(varying_axes, values))
     missing = (tuple(axes - varying_axes(value)) for value in values)
     return [
@@ -227,17 +234,17 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
 
 
 def without_side_effects(effects: Iterable[Any]) -> frozenset[Any]:
-    """JAX counts naming an axis as an effect too."""
+    """Only the effects that name an axis, which JAX counts as effects too."""
     return frozenset(effect for effect in effects if isinstance(effect, core.NamedAxisEffect))
 
 
 def axis_names() -> tuple[Hashable, ...]:
-    """Those that a `vmap`, `pmap` or `shard_map` around the running code has bound."""
+    """The axes that a `vmap`, `pmap` or `shard_map` around the running code has bound."""
     return core.get_axis_env().axis_names()
 
 
 def with_these_axes(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """For a custom rule, which JAX may call where the axis of a `vmap` has lost its name."""
+    """Wraps a custom rule so that it sees the named axes of now, when JAX calls it later."""
     sizes = tuple(core.get_axis_env().axis_sizes.items())
 
     def resumed(*args: Any) -> Any:
@@ -252,6 +259,7 @@ def has_transpose(eqn: JaxprEqn) -> bool:
 
 
 def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
+    """A value with the explicit sharding of a type."""
     is_same = jax.typeof(value).sharding.spec == aval.sharding.spec
     return value if is_same else jax.sharding.reshard(value, aval.sharding)
 
@@ -264,7 +272,7 @@ def typed_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
 
 @contextlib.contextmanager
 def as_when_traced(eqn: JaxprEqn) -> Iterator[None]:
-    """The mesh and the `shard_map` of an equation, for tracing what is to take its place."""
+    """A context with the mesh and the `shard_map` axes in which an equation was traced."""
     types = (getattr(var.aval, "manual_axis_type", None) for var in eqn.outvars)
     is_checked = any(each and each.varying for each in types)
     with eqn.ctx.manager:
@@ -275,6 +283,7 @@ def as_when_traced(eqn: JaxprEqn) -> Iterator[None]:
 
 
 def is_partly_manual(aval: Any) -> bool:
+    """Whether a value is under a `shard_map` that leaves some mesh axes to the compiler."""
     mesh = aval.sharding.mesh
     return 0 < len(mesh.manual_axes) < len(mesh.axis_names)
 
@@ -290,7 +299,7 @@ def defers_a_sum(aval: ShapedArray) -> bool:
 
 
 def with_sums_done(value: jax.Array) -> jax.Array:
-    """With an explicit sharding that is neither reduced nor unreduced."""
+    """The value with an explicit sharding that is neither reduced nor unreduced."""
     aval = jax.typeof(value)
     plain = aval.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
     return sharded_as(value, aval.update(sharding=aval.sharding.update(spec=plain)))
@@ -323,7 +332,7 @@ def derivative_order() -> int:
 
 
 def tangent_equations() -> list[JaxprEqn]:
-    """Inside `jax.vjp`, those recorded so far, which the backward pass will transpose."""
+    """Inside `jax.vjp`: the equations so far that the backward pass will transpose."""
     trace: Any = current_trace()
     if not isinstance(trace, LinearizeTrace):
         raise NotImplementedError(
@@ -340,12 +349,12 @@ def staging() -> Any:
 
 
 def staged_equations() -> list[JaxprEqn] | None:
-    """Those of that jaxpr, so far."""
+    """The equations so far of the innermost jaxpr under construction, if there is one."""
     return None if (trace := staging()) is None else trace.frame.get_eqns()
 
 
 def staged_atoms(values: Sequence[Any]) -> dict[int, Atom] | None:
-    """What stands for them in that jaxpr. `None` if anything but `vmap` lies in between."""
+    """The atoms of that jaxpr for these values. `None` if anything but `vmap` lies between."""
     if not all(isinstance(trace, BatchTrace) for trace in _running_traces()):
         return None
     while any(isinstance(x, BatchTracer) for x in values):
@@ -367,7 +376,10 @@ def mapped_like(value: object, whole: jax.Array) -> Any:
 
 
 def _running_traces() -> Iterator[Trace]:
-    """It stops at a jaxpr under construction, which may be cached and run later without them."""
+    """The running transformations, innermost first, up to a jaxpr under construction.
+
+    That jaxpr may be cached, and run later without the transformations around it.
+    """
     trace: Trace | None = current_trace()
     while trace is not None and not isinstance(trace, DynamicJaxprTrace):
         yield trace
@@ -379,7 +391,7 @@ def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
 
 
 def is_from_jax(jaxpr: AnyJaxpr) -> bool:
-    """Whether its lines are JAX's own. This only serves to show users theirs."""
+    """Whether a jaxpr was traced from JAX's own code. It serves to show users their lines."""
     return body_of(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_JAX)
 
 
@@ -411,12 +423,13 @@ def _home(fn: object) -> str | None:
 
 
 def _enclosed(fn: Any, *names: str) -> list[Any]:
+    """The values that a function closes over under any of these names."""
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
     return [cell.cell_contents for name, cell in cells if name in names]
 
 
 def _has_its_own_rule(fn: jax.custom_jvp) -> bool:
-    """A program may have given one of JAX's functions another, as guided backprop does."""
+    """Whether a function of JAX still has JAX's rule. Guided backprop may replace one."""
     parts = _enclosed(fn.jvp, "jvps") if _home(fn.jvp) == custom_derivatives.__name__ else []
     return all(_home(part) == fn.__module__ for part in (parts[0] if parts else [fn.jvp]))
 

@@ -18,7 +18,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from mpjax._src.util.dtypes import HALF
 
 
-def stand_in(
+def treat_as_stock(
     primitive: Primitive, as_stock: Callable[..., tuple[Primitive, slice, dict[str, object]]]
 ) -> None:
     """Makes both kinds of remat, and hijax, treat `primitive` as they treat one of JAX's own.
@@ -73,7 +73,7 @@ def stand_in(
 
 
 class Devices(NamedTuple):
-    """Those among which an operation is yet to be divided: only one, under `shard_map`."""
+    """The devices over which an operation is yet to be partitioned: only one, under `shard_map`."""
 
     size: int
     mesh: AbstractMesh | None  # `None` if the program's arguments are on no one mesh
@@ -83,7 +83,7 @@ class Devices(NamedTuple):
 
 @contextlib.contextmanager
 def without_shardings() -> Iterator[None]:
-    """For tracing on types that say nothing of the mesh."""
+    """A context for tracing on types that say nothing of the mesh."""
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), config._check_vma(False):
         yield
 

@@ -1,8 +1,9 @@
-"""One scale for a whole backward pass: when it is needed and when it is right.
+"""One scale for a whole backward pass: when it is needed, and when it is right.
 
 Our own matmuls need none, as each can scale for itself. One scale is faster, and it also protects
 the fp16 values that a model makes itself. `mpjax.grad` and `gradients=scaled` both decide by the
-tangents of the forward pass that has just run, which show all that the backward pass will do.
+tangent equations of the forward pass that has just run, which show all that the backward pass will
+do.
 """
 
 import functools
@@ -41,9 +42,19 @@ _TOO_LATE = (
 _HALF_RESULT = "the call's result is float16 too", "add output=float32 to the policy"
 _SCALAR_RESULT = "the call takes its loss itself", "put the policy on the model alone"
 
+_UNSCALED = (
+    "This model has float16 values of its own, such as parameters, casts or outputs, and mpjax "
+    "cannot scale their cotangents under this grad. Small gradients may underflow. Take the "
+    "gradient with mpjax.grad. Or add gradients=scaled to the policy, or gradients=off if your "
+    "trainer scales its loss."
+)
+
 
 def may_scale_loss(*, even_without_float16: bool = False) -> bool:
-    """Call it at the end of a function that is being differentiated in reverse mode."""
+    """Whether the coming backward pass holds fp16 values, and is linear in its cotangent.
+
+    Call it at the end of a function that is being differentiated in reverse mode.
+    """
     eqns = list(calls.at_any_depth(jax_internals.tangent_equations()))
     with scaler(Scaler.LOSS):
         rules = {x: linearity.backward_rule(x) for x in eqns if x.primitive.name == "custom_lin"}
@@ -60,7 +71,7 @@ def may_scale_loss(*, even_without_float16: bool = False) -> bool:
 
 
 def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> list[Array]:
-    """`fn(*inputs)`. If the model has fp16 values of its own, its backward pass scales or warns.
+    """Returns `fn(*inputs)`. If the model has fp16 values of its own, its gradient scales or warns.
 
     Args:
       fn: runs the converted model.
@@ -87,25 +98,29 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 
 
 def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
-    """The devices and lanes along named axes share the scale, as a collective may join them."""
+    """Returns `fn(*inputs)`, with a backward pass that is scaled as a whole.
+
+    The devices and lanes along named axes share the scale, as a collective may join them.
+    """
 
     def twice(results: list[Array], inputs: Iterable[Array]) -> list[Array]:
-        """Cotangents come by way of the first copies, which `vmap` maps if it maps any input.
+        """The results twice over. Cotangents come back by way of the first copies.
 
-        It would count that of a result which its lanes share once for each lane.
+        `vmap` maps those if it maps any input. It would otherwise count the cotangent of a result
+        that its lanes share once for each lane.
         """
         return [*computed_as(lambda *x: x[: len(results)], results, *results, *inputs), *results]
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
         may_scale = []
 
-        def of_moving(moving: dict[int, Array]) -> list[Array]:
-            results = fn(*(moving.get(n, x.value) for n, x in enumerate(primals)))
+        def in_active(active: dict[int, Array]) -> list[Array]:
+            results = fn(*(active.get(n, x.value) for n, x in enumerate(primals)))
             may_scale.append(may_scale_loss())
             return results
 
-        moving = {n: x.value for n, x in enumerate(primals) if x.perturbed and is_inexact(x.value)}
-        results, pullback = jax.vjp(of_moving, moving)
+        active = {n: x.value for n, x in enumerate(primals) if x.perturbed and is_inexact(x.value)}
+        results, pullback = jax.vjp(in_active, active)
         rule = functools.partial(_pulled_back, len(primals), may_scale[0])
         return twice(results, (x.value for x in primals)), jax.tree_util.Partial(rule, pullback)
 
@@ -121,6 +136,7 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
 def _pulled_back(
     count: int, may_scale: bool, pullback: Any, cotangents: list[Any]
 ) -> tuple[Array | None, ...]:
+    """The backward rule of `_with_one_scale`: scales, calls the pullback, and unscales."""
     zeros = {n: ad.Zero(x.aval) for n, x in enumerate(cotangents) if isinstance(x, SymbolicZero)}
     given = {n: x for n, x in enumerate(cotangents) if n not in zeros and is_inexact(x)}
     exponent = None
@@ -156,21 +172,15 @@ def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
 
 
 def _holds_float16(eqn: JaxprEqn) -> bool:
+    """Whether an equation reads or makes an fp16 value, be it ours or the model's."""
     return FLOAT16 in map(equations.dtype, (*eqn.invars, *eqn.outvars)) or _has_own_float16(eqn)
 
 
 def _has_own_float16(eqn: JaxprEqn) -> bool:
+    """Whether an equation makes plain fp16, whose cotangent is fp16 too."""
     if eqn.primitive.name == "call_exported":
         return re.search(r"[<x]f16>", eqn.params["exported"].mlir_module()) is not None
     return any(getattr(var.aval, "dtype", None) == FLOAT16 for var in eqn.outvars)
-
-
-_UNSCALED = (
-    "This model has float16 values of its own, such as parameters, casts or outputs, and mpjax "
-    "cannot scale their cotangents under this grad. Small gradients may underflow. Take the "
-    "gradient with mpjax.grad. Or add gradients=scaled to the policy, or gradients=off if your "
-    "trainer scales its loss."
-)
 
 
 def _warn_unless_scaled(cotangent: Array, _: object) -> list[Array]:
@@ -180,6 +190,6 @@ def _warn_unless_scaled(cotangent: Array, _: object) -> list[Array]:
 
 
 # An identity on an input from which the model computes fp16 values of its own.
-unscaled_p = define("unscaled", lambda _, x: x, lambda x: x)
+unscaled_p = define("unscaled", lambda _, x: x)
 ad.deflinear2(unscaled_p, _warn_unless_scaled)
 batching.defvectorized(unscaled_p)

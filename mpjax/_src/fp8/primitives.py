@@ -27,44 +27,42 @@ from jax.interpreters import ad
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.fp8 import quantization
-from mpjax._src.fp8.quantization import (
-    COTANGENTS,
-    ZERO_EXPONENT,
-    Quantizer,
-    Scaled,
-    operand_quantizer,
-    operand_shapes,
-    rescaled,
-)
-from mpjax._src.ir.define import (
-    Dims,
-    Tangent,
-    batch_in_front,
-    batch_with,
-    define,
-    no_tangent,
-    pinned,
-    refusal,
-    to,
-)
+from mpjax._src.fp8.quantization import COTANGENTS, ZERO_EXPONENT, Scaled, rescaled
+from mpjax._src.ir import define
+from mpjax._src.ir.define import Dims, Tangent, pinned, to
 from mpjax._src.ir.dots import result_axes
-from mpjax._src.passes import matmuls
-from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.passes import half_matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType
 
 _TRITON_HEEDS_PRECISION = jax.__version_info__ >= (0, 12, 1)
 
+Sides = tuple[int, ...]  # 0 is the left operand
+_refuse = define.refusal(
+    "A quantised matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
+    "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
+    "or use the policy 'mixed_bfloat16'."
+)
+_refuse_transpose = define.refusal(
+    "A quantised matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
+    "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
+)
 
-def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> Quantizer:
-    """It has a scale wherever an operand has one."""
-    places = _Places(eqn.params["dimension_numbers"], list(map(len, operand_shapes(eqn))))
-    owns = (operand_quantizer(eqn, side, is_weight=side == weight).axes for side in (0, 1))
+
+def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> quantization.Quantizer:
+    """The quantizer for a matmul's cotangent. It has a scale wherever an operand has one."""
+    places = _Places(
+        eqn.params["dimension_numbers"], list(map(len, quantization.operand_shapes(eqn)))
+    )
+    owns = (
+        quantization.operand_quantizer(eqn, side, is_weight=side == weight).axes for side in (0, 1)
+    )
     axes = {places.of[side][n] for side, own in enumerate(owns) for n in own}
-    return Quantizer(COTANGENTS, tuple(sorted(axes)))
+    return quantization.Quantizer(COTANGENTS, tuple(sorted(axes)))
 
 
 def exponent_of_product(matmul: Matmul, product: ShapedArray, lhs: Array, rhs: Array) -> Array:
-    """From the exponents of the operands."""
+    """The exponent of a matmul's result, from the exponents of its operands."""
     places = _Places(dict(matmul.params)["dimension_numbers"], (lhs.ndim, rhs.ndim))
     lhs, rhs = (_sharded_like(places.in_result(x, n), product) for n, x in enumerate((lhs, rhs)))
     return lhs + rhs
@@ -77,7 +75,7 @@ def _gradients(
     cotangent: Array,
     copies: Sequence[Scaled],
 ) -> list[Array]:
-    """For the operands on these sides, and of these types."""
+    """The gradients of an fp8 matmul. `avals` has the side and the type of each that is wanted."""
     places = _Places(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
     exponents = [
         _sharded_like(places.in_result(each.exponent, side), jax.typeof(cotangent))
@@ -105,7 +103,7 @@ def _gradients(
 def _transposed(matmul: Matmul, side: int, like: ShapedArray, *values: Array) -> Array:
     """The product of a cotangent's values and the other operand's, summed at full precision."""
     exact = matmul.with_params(precision=(lax.Precision.HIGHEST,) * 2)
-    direct = functools.partial(matmuls.jax_transpose, exact, side, like)
+    direct = functools.partial(half_matmul.jax_transpose, exact, side, like)
     if _TRITON_HEEDS_PRECISION:
         return direct(*values)
 
@@ -118,12 +116,13 @@ def _transposed(matmul: Matmul, side: int, like: ShapedArray, *values: Array) ->
 
 
 class _Places:
-    """Where the axes of each operand stand in the result."""
+    """Moves arrays of exponents between the axes of a dot's operands and those of its result."""
 
     def __init__(self, dimensions: lax.DotDimensionNumbers, ranks: Sequence[int]) -> None:
         (self._summed, self._batch), self.of = dimensions, result_axes(dimensions, *ranks)
 
     def free(self, side: int) -> tuple[int, ...]:
+        """The axes of the result that come from one operand alone."""
         return tuple(self.of[side].values())[len(self._batch[0]) :]
 
     def in_result(self, exponent: Array, side: int) -> Array:
@@ -141,7 +140,7 @@ class _Places:
 
 
 def _sharded_like(exponent: Array, scaled: ShapedArray) -> Array:
-    """With explicit axes, a product may be sharded otherwise than its operands."""
+    """Shards exponents as the array that they scale, which may differ from its operands."""
     pairs = zip(scaled.sharding.spec, exponent.shape, strict=True)
     spec = jax.P(*(None if size == 1 else axis for axis, size in pairs))
     if tuple(spec) == tuple(jax.typeof(exponent).sharding.spec):
@@ -149,10 +148,8 @@ def _sharded_like(exponent: Array, scaled: ShapedArray) -> Array:
     return jax.reshard(exponent, scaled.sharding.update(spec=spec))
 
 
-Sides = tuple[int, ...]  # 0 is the left operand
-
-
 def _copies(operands: Sequence[Array]) -> tuple[Scaled, Scaled]:
+    """The two quantised operands, from the last four operands of either primitive."""
     return Scaled(*operands[-4::2]), Scaled(*operands[-3::2])
 
 
@@ -163,14 +160,14 @@ def _jvp(
     copies = *primals[2:4], *exponents
     # JAX's own primitive, which checkpoint policies recognise
     out = functools.reduce(_last_derivative_p.bind, primals[:2], matmul(*copies[:2]))
-    if not (moving := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
-        return out, no_tangent(out)
-    changes = [tangents[n] for n in moving]
-    return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=moving)
+    if not (active := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
+        return out, define.no_tangent(out)
+    changes = [tangents[n] for n in active]
+    return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=active)
 
 
 def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> Array:
-    """Forward mode runs in bf16, which keeps it linear."""
+    """The lowering for forward mode. It runs in bf16, which keeps it linear."""
     known = [quantization.dequantize(*each, BFLOAT16) for each in _copies(operands)]
     terms = [
         matmul(*known[:side], to(tangent, BFLOAT16), *known[side + 1 :])
@@ -180,6 +177,7 @@ def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> 
 
 
 def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> list[Array | None]:
+    """The gradients of both operands at once, since they share the quantised cotangent."""
     if any(map(ad.is_undefined_primal, args[-4:])):
         _refuse_transpose()
     if isinstance(cotangent, ad.Zero):
@@ -195,6 +193,7 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> 
 def _batch(
     op: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, matmul: Matmul, sides: Sides
 ) -> tuple[Array, int]:
+    """The batching rule. A mapped operand takes its values and its exponents with it."""
     owners = (*sides, 0, 1, 0, 1)
     mapped = {side for side, dim in zip(owners, dims, strict=True) if dim is not None}
     args = [
@@ -213,26 +212,16 @@ def _abstract_eval(*avals: ShapedArray, matmul: Matmul, sides: Sides) -> ShapedA
     return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
 
 
-_refuse = refusal(
-    "A quantised matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
-    "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
-    "or use the policy 'mixed_bfloat16'."
-)
-_refuse_transpose = refusal(
-    "A quantised matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
-    "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
-)
-
-quantized_matmul_p = define(
+quantized_matmul_p = define.define(
     "quantized_matmul", lambda _, *args, matmul, sides: matmul(*args[2:4]), _abstract_eval
 )
-_tangent_p = define("quantized_tangent", _tangent, _abstract_eval)
+_tangent_p = define.define("quantized_tangent", _tangent, _abstract_eval)
 ad.primitive_jvps[quantized_matmul_p] = _jvp
 ad.primitive_transposes[quantized_matmul_p] = _refuse_transpose
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 for _each in (quantized_matmul_p, _tangent_p):
-    batch_with(_each, functools.partial(_batch, _each))
+    define.batch_with(_each, functools.partial(_batch, _each))
 
 
 def _rescale_jvp(
@@ -241,18 +230,20 @@ def _rescale_jvp(
     return rescale_p.bind(*primals, dtype=dtype), to(tangents[0], dtype)
 
 
-rescale_p = define(
+rescale_p = define.define(
     "rescale",
     lambda _, x, exponent, dtype: to(quantization.rescaled(to(x, FLOAT32), exponent), dtype),
     lambda x, _, dtype: x.update(dtype=dtype),
 )
 ad.primitive_jvps[rescale_p] = _rescale_jvp
 ad.primitive_transposes[rescale_p] = _refuse_transpose
-batch_in_front(rescale_p)
+define.batch_in_front(rescale_p)
 
 # Returns its first operand, which comes from quantising the second. The values carry no
 # tangent, so if that tensor were differentiated again, a term would be silently missing.
-_last_derivative_p = define("last_derivative", lambda _, x, __: x, lambda x, _: x)
+_last_derivative_p = define.define("last_derivative", lambda _, x, __: x)
 ad.primitive_jvps[_last_derivative_p] = _refuse
 ad.primitive_transposes[_last_derivative_p] = _refuse_transpose
-batch_with(_last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0]))
+define.batch_with(
+    _last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0])
+)

@@ -1,9 +1,7 @@
-"""Tensors in fewer bits than half, with scales that are taken from the tensor itself.
+"""Quantising tensors to fp8, with scales that are taken from the tensor itself.
 
-A scale is a power of two. So scaling rounds nothing, and a tensor's elements round alike however
-it is batched or sharded, except for those that underflow.
-
-fp8: which layers and devices gain by it, and the scales and gradients of one layer.
+A scale is a power of two. So scaling rounds nothing, and a tensor's elements round alike however it
+is batched or sharded, except for those that underflow.
 """
 
 import functools
@@ -26,21 +24,28 @@ ZERO_EXPONENT = -EXPONENT_BIAS  # the exponent of a row of zeros, and of no othe
 
 Axes: TypeAlias = tuple[int, ...]
 
+TILE = 16  # cuBLASLt takes multiples of it, and XLA would copy anything else to pad it
+# The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
+# traffic of quantising with their sum.
+LEAST_WIDTH = 1600
+
 
 class Scaled(NamedTuple):
-    """Stands for `values * 2**exponent`."""
+    """A quantised tensor, which stands for `values * 2**exponent`."""
 
     values: Array
     exponent: Array  # of the same rank. It has the size 1 wherever elements share a scale
 
 
 class Encoding(NamedTuple):
+    """An fp8 dtype, and how much of its range is used."""
+
     dtype: DType
     largest: float  # of its values that are used
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def quantize(self, x: Array, axes: Axes) -> Scaled:
-        """With one scale for each index along these axes. It has no derivative."""
+        """Quantises with one scale for each index along these axes. It has no derivative."""
         x = to(lax.stop_gradient(x), FLOAT32)
         others = [axis for axis in range(x.ndim) if axis not in axes]
         largest = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(others, keepdims=True, initial=0)
@@ -51,13 +56,14 @@ class Encoding(NamedTuple):
         return Scaled(self.values(x, exponent), exponent)
 
     def values(self, x: Array, exponent: Array) -> Array:
+        """`x / 2**exponent`, in fp8."""
         x = to(lax.stop_gradient(x), FLOAT32) * power_of_two(-exponent)
         # The difference makes a NaN of an inf, which a device might saturate. A mask costs more.
         return to(x + (x - x), self.dtype)
 
 
 class Quantizer(NamedTuple):
-    """How one tensor is quantised."""
+    """How one tensor is quantised: its encoding, and the axes along which its scales differ."""
 
     encoding: Encoding
     axes: Axes
@@ -66,11 +72,12 @@ class Quantizer(NamedTuple):
         return self.encoding.quantize(x, self.axes)
 
     def rounded(self, x: Array) -> Array:
+        """`x` with fp8's rounding error, in fp32."""
         return dequantize(*self(x))
 
 
 def rescaled(product: Array, exponent: Array) -> Array:
-    """In two steps, since the whole factor leaves the range of fp32 long before the result does."""
+    """`product * 2**exponent`, in two steps, as the whole factor may not fit fp32."""
     for part in (exponent >> 1, exponent - (exponent >> 1)):
         product *= to(power_of_two(part), product.dtype)
     return product
@@ -95,23 +102,20 @@ ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = refusa
 # e4m3 goes on to 448. But `jax.checkpoint` rounds what it saves to IEEE's range for those bits.
 OPERANDS = Encoding(jnp.dtype(jnp.float8_e4m3fn), 240.0)
 COTANGENTS = Encoding(jnp.dtype(jnp.float8_e5m2), 57344.0)
-TILE = 16  # cuBLASLt takes multiples of it, and XLA would copy anything else to pad it
-# The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
-# traffic of quantising with their sum.
-LEAST_WIDTH = 1600
 
 
 def has_units(device: Device) -> bool:
-    """For these two dtypes, of which most AMD GPUs have only variants."""
+    """Whether a device multiplies our two fp8 dtypes natively. Most AMD GPUs have only variants."""
     if device.platform == "tpu":
         return not re.match("TPU v[2-6]", device.kind)
     return device.platform == "cuda" and device.compute_capability >= 8.9
 
 
 def operand_quantizer(eqn: JaxprEqn, side: int, *, is_weight: bool) -> Quantizer:
-    """An input has a scale for each token, and a weight one for each matrix of a stack.
+    """The quantizer for a matmul's operand.
 
-    Of the axes that a weight gives to the result, the longest is taken for the features.
+    An input has a scale for each token, and a weight one for each matrix of a stack. Of the axes
+    that a weight gives to the result, the longest is taken for the features.
     """
     dimensions = eqn.params["dimension_numbers"]
     free = free_axes(dimensions, side, len(operand_shapes(eqn)[side]))

@@ -1,6 +1,4 @@
-"""Deciding which matmuls run in fp8, under a policy that asks for it.
-
-Running the matmuls of wide layers in fp8, if the policy asks for that.
+"""The pass that runs the matmuls of wide layers in fp8, and the choice of those matmuls.
 
                              x8, ex = quantize (convert x)
                              w8, ew = quantize w
@@ -30,7 +28,7 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
 from mpjax._src.ir.treatments import ALREADY_HALF
 from mpjax._src.ir.view import View
-from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.rewrite.replacement import Replacement
 from mpjax._src.util import devices
@@ -38,6 +36,8 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF
 
 NO_UNITS = "the device has no units for it"
 COMBINED = "its weight is made from several arrays, and a small change would be rounded away"
+
+_warned_devices: set[devices.Device] = set()
 
 
 class Choice(NamedTuple):
@@ -47,6 +47,31 @@ class Choice(NamedTuple):
     why_not: str | None = None
 
 
+def run(graph: Graph, edit: Editor) -> None:
+    copies: dict[tuple[int, Quantizer], list[Atom]] = {}
+    for eqn in graph.eqns:
+        weight, why_not = choose(graph, eqn)
+        if why_not:
+            edit.note(eqn, why_not)
+        if weight is None:
+            continue
+        new, (out,), pairs = edit.replace(eqn), eqn.outvars, []
+        for side, operand in enumerate(eqn.invars):
+            is_weight = side == weight
+            quantizer = quantization.operand_quantizer(eqn, side, is_weight=is_weight)
+            if (key := (id(operand), quantizer)) not in copies:
+                copies[key] = _quantized(edit, new, operand, quantizer, is_weight)
+            pairs.append(copies[key])
+        values, exponents = zip(*pairs, strict=True)
+        result = equations.retyped(out, BFLOAT16)
+        weights = treatments.weight_operands(eqn, *map(graph.role, eqn.invars))
+        matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
+        operands = [*eqn.invars, *values, *exponents]
+        new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
+        (exponent,) = new.call(functools.partial(_exponents, matmul, out.aval), exponents)
+        new.emit(rescale_p, [result, exponent], out, dtype=equations.dtype(out))
+
+
 def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> Choice:
     """Decides whether an equation is a matmul that runs in fp8. `roles` override the graph's."""
     region, treatment = graph.region(eqn), graph.treatment(eqn)
@@ -54,7 +79,8 @@ def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> 
     if not (treatment and region.policy.format and treatment.reason in (None, ALREADY_HALF)):
         return Choice()
     use = graph.use(eqn.outvars[0])
-    roles = _with_merged_weight(graph.unedited, eqn, roles or list(map(graph.role, eqn.invars)))
+    roles = roles or list(map(graph.role, eqn.invars))
+    roles = _with_merged_weight(graph.unedited or graph, eqn, roles)
     reason = treatments.why_full_precision(eqn, region, use) or _obstacle(eqn, region, roles, use)
     return Choice(why_not=reason) if reason else Choice(_weight_operand(eqn, roles))
 
@@ -75,7 +101,10 @@ def _weight_operand(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
 
 
 def _with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Sequence[Role]:
-    """In `x @ (w + a @ b)`, an adapter that is not marked would pass for an earlier layer."""
+    """The operands' roles, corrected for a LoRA weight as in `x @ (w + a @ b)`.
+
+    If parameters are not marked, `a @ b` would make that weight pass for an earlier layer's result.
+    """
     unedited = view.producer(eqn.outvars[0]) or eqn
     made = view.producer(view.source(unedited.invars[1]))
     if any(role.is_parameter for role in roles) or roles[0].is_activation or made is None:
@@ -115,6 +144,7 @@ def _obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) ->
 
 
 def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
+    """Why a weight's shape rules out fp8, if it does."""
     dimensions, shape = dots.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
     outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
@@ -125,31 +155,6 @@ def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     return None
 
 
-def run(graph: Graph, edit: Editor) -> None:
-    copies: dict[tuple[int, Quantizer], list[Atom]] = {}
-    for eqn in graph.eqns:
-        weight, why_not = choose(graph, eqn)
-        if why_not:
-            edit.note(eqn, why_not)
-        if weight is None:
-            continue
-        new, (out,), pairs = edit.replace(eqn), eqn.outvars, []
-        for side, operand in enumerate(eqn.invars):
-            is_weight = side == weight
-            quantizer = quantization.operand_quantizer(eqn, side, is_weight=is_weight)
-            if (key := (id(operand), quantizer)) not in copies:
-                copies[key] = _quantized(edit, new, operand, quantizer, is_weight)
-            pairs.append(copies[key])
-        values, exponents = zip(*pairs, strict=True)
-        result = equations.retyped(out, BFLOAT16)
-        weights = treatments.weight_operands(eqn, *map(graph.role, eqn.invars))
-        matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
-        operands = [*eqn.invars, *values, *exponents]
-        new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
-        (exponent,) = new.call(functools.partial(_exponents, matmul, out.aval), exponents)
-        new.emit(rescale_p, [result, exponent], out, dtype=equations.dtype(out))
-
-
 def _exponents(matmul: Matmul, product: Any, *exponents: Array) -> list[Array]:
     return [exponent_of_product(matmul, product, *exponents)]
 
@@ -157,6 +162,7 @@ def _exponents(matmul: Matmul, product: Any, *exponents: Array) -> list[Array]:
 def _quantized(
     edit: Editor, new: Replacement, operand: Atom, quantizer: Quantizer, is_weight: bool
 ) -> list[Atom]:
+    """Adds the equations that quantise an operand. Returns its values and its exponents."""
     if (made := edit.graph.producer(operand)) and made.primitive is quantization.dequantize_p:
         return made.invars
     if not is_weight and equations.is_float32(operand):
@@ -166,10 +172,8 @@ def _quantized(
     return new.call(lambda x: quantizer(x), [operand])
 
 
-_warned_devices: set[devices.Device] = set()
-
-
 def fp8_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
+    """The warnings for a call with no fp8 matmul, or on a device without fp8 units."""
     considered = [note for note in notes if note.name == "quantize"]
     wide = [note for note in considered if note.reason in (None, NO_UNITS)]
     if considered and not (wide or is_part):

@@ -1,8 +1,8 @@
-"""Work on each token by itself, run a few thousand tokens at a time.
+"""The primitive `in_chunks`, which runs a function of each token on a few thousand at a time.
 
-The derivative, the transpose and the `vmap` of such work are such work too, so one primitive serves
-for all. A derivative computes each chunk's values again, and so nothing of a chunk is ever saved.
-The loop is made when the program is lowered, since only then are its devices known.
+The derivative, the transpose and the `vmap` of such a function are such functions too, so one
+primitive serves for all. A derivative computes each chunk's values again, and so nothing of a chunk
+is ever saved. The loop is made when the program is lowered, since only then are its devices known.
 """
 
 import dataclasses
@@ -42,6 +42,8 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TokenFunction:
+    """A function that treats each token by itself, and which of its arrays have tokens."""
+
     fn: Callable[..., list[Array]]  # on any number of tokens, with types that have no shardings
     operands: Sequence[ChunkOperand]
     results: Sequence[Result]
@@ -56,7 +58,7 @@ def run(work: TokenFunction, *operands: Array) -> list[Array]:
 
 
 def _equations(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """Those of the work of an `in_chunks`, on all its tokens at once."""
+    """The equations of the function in an `in_chunks`, traced on all its tokens at once."""
     types = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars)  # type: ignore[attr-defined]
     with jax_rules.without_shardings():
         return jax.make_jaxpr(eqn.params["work"].fn)(*types).eqns
@@ -73,10 +75,11 @@ def _rows(tokens: int, copies: int) -> int:
 
 
 def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
-    """Each group of tokens has its own copy of what is shared, and its own sums.
+    """Runs the function chunk by chunk, on some groups of tokens side by side.
 
-    If the tokens are sharded then so are the groups. XLA then gathers a weight before the loop and
-    sums its gradient after it, where it would otherwise do both in every turn.
+    Each group has its own copy of the shared operands, and its own sums. If the tokens are sharded
+    then so are the groups. XLA then gathers a weight before the loop and sums its gradient after
+    it, where it would otherwise do both in every iteration.
     """
     lead = (groups,) if groups > 1 else ()
     fn, axis = jax.vmap(work.fn) if lead else work.fn, len(lead)
@@ -117,6 +120,7 @@ def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
 
 
 def _lowered(devices: Devices, *operands: Array, work: TokenFunction) -> list[Array]:
+    """The loop, with one group of tokens for each device that the tokens are sharded over."""
     shards = devices.size
     if (mesh := devices.mesh) is not None and shards > 1:
         explicit = jax.tree.leaves(tuple(devices.first_spec)[:1])
@@ -126,26 +130,27 @@ def _lowered(devices: Devices, *operands: Array, work: TokenFunction) -> list[Ar
 
 
 def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
+    """Runs the loop outside `jit`."""
     if any(jax.typeof(x).sharding.mesh.axis_names for x in operands):
         return xla.apply_primitive(in_chunks_p, *operands, work=work)
     with jax.disable_jit():  # each call has new work, which would be compiled again
         return _loop(work, 1, *map(jnp.asarray, operands))
 
 
-def _linearized(work: TokenFunction, moving: Sequence[int], arrays: Sequence[Array]) -> Any:
-    """Unlike `jax.jvp`, this takes a `custom_vjp`, for as long as it is only transposed."""
-    return jax.linearize(of_chosen(work.fn, arrays, moving), *(arrays[n] for n in moving))
+def _linearized(work: TokenFunction, active: Sequence[int], arrays: Sequence[Array]) -> Any:
+    """`jax.linearize` in some operands. Unlike `jax.jvp`, that takes a `custom_vjp`."""
+    return jax.linearize(of_chosen(work.fn, arrays, active), *(arrays[n] for n in active))
 
 
 def result_tangents(
     work: TokenFunction, primals: Sequence[Array], tangents: dict[int, Array]
 ) -> list[Tangent]:
-    """Those of the results, from those of some operands."""
+    """The tangents of a function's results, given those of some operands by position."""
     varied = [n for n, result in enumerate(work.results) if tangents and is_inexact(result.type)]
-    count, moving = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
+    count, active = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
 
     def tangent(*arrays: Array) -> list[Array]:
-        found = _linearized(work, moving, arrays[:count])[1](*arrays[count:])
+        found = _linearized(work, active, arrays[:count])[1](*arrays[count:])
         return [found[n] for n in varied]
 
     operands = *work.operands, *(ChunkOperand(work.operands[n].by_token) for n in tangents)
@@ -156,17 +161,18 @@ def result_tangents(
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Tangent], *, work: TokenFunction) -> Any:
-    moving = list(given := define.nonzero(tangents))
+    active = list(given := define.nonzero(tangents))
 
     def primal(*arrays: Array) -> list[Array]:
         """As in JAX, a function with a custom rule gives way to that rule's own results."""
-        return _linearized(work, moving, arrays)[0]
+        return _linearized(work, active, arrays)[0]
 
     results = run(dataclasses.replace(work, fn=primal), *primals)
     return results, result_tangents(work, primals, given)
 
 
 def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -> list[Any]:
+    """The transpose rule: an `in_chunks` whose function transposes the original, chunk by chunk."""
     if not (given := define.nonzero(cotangents)):
         return [None] * len(args)
     linear = {n: x.aval for n, x in enumerate(args) if ad.is_undefined_primal(x)}
@@ -197,7 +203,7 @@ def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -
 
 
 def _batch(axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction) -> Any:
-    """The mapped axis comes after the tokens."""
+    """The batching rule. The mapped axis comes after the tokens."""
     ins: list[Any] = [int(each.by_token) for each in work.operands]
     outs, args = [int(each.by_token) for each in work.results], list(args)
     for n, dim in enumerate(dims):

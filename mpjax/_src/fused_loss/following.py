@@ -1,13 +1,11 @@
-"""Turning equations on all the tokens into a function of one.
+"""Turning equations on all the tokens into a function of one token.
 
-An equation that reads a followed value is followed in turn, if it treats each token by itself. Its
-other operands are traced back for as long as they are large, as a `one_hot` is. The arrays that are
-then left become inputs of the function.
+It begins at the logits. An equation that reads a followed value is followed too, if it treats each
+token by itself. Its other operands are traced back for as long as they are large, as a `one_hot`
+is. The arrays that are then left become inputs of the function.
 
-Following the tokens through a call, and through its derivative rule.
-
-A rule may be no true derivative, may mix the tokens, or may have an effect. So it is traced and
-followed as its function is, and the two make a new function with a rule, for one token.
+A custom derivative rule may be no true derivative, may mix the tokens, or may have an effect. So it
+is traced and followed as its function is, and the two make a new function with a rule.
 """
 
 import functools
@@ -34,31 +32,46 @@ Function: TypeAlias = Callable[..., list[Array]]
 
 _MOST_STEPS_BACK = 32
 
+MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
+_IN_CHECKPOINT = (
+    "a checkpoint reads its logits and does not give a result for each token (remove it, since "
+    "chunks save nothing anyway)"
+)
+
 
 def mixing(eqn: JaxprEqn) -> Declined:
+    """The error for an equation that combines several tokens too early."""
     return Declined(f"{kinds.name_of(eqn)} mixes its tokens before the vocabulary is summed away")
 
 
 class Slot:
-    """One token's part of a value, in the value's own rank."""
+    """A variable of the per-token function: one token's part of a value, in the same rank."""
 
     def __init__(self, has_derivative: bool) -> None:
         self.has_derivative = has_derivative
 
 
 class TokenStep(NamedTuple):
+    """An equation of the per-token function."""
+
     fn: Function
     operands: Sequence[Slot]
     results: Sequence[Slot]
 
 
 class Followed(NamedTuple):
+    """A value that the per-token function computes, and where the whole array has its tokens."""
+
     slot: Slot
     tokens: Tokens
 
 
 class Follower:
-    """Subclasses say what becomes of the arrays that no equation here can make."""
+    """Builds a per-token function, equation by equation.
+
+    By itself it serves the jaxpr of a call, whose inputs are all given. The subclass for an output
+    layer adds inputs as it finds them.
+    """
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn], derivatives: int) -> None:
         self.graph, self.known = graph, Constants(graph, body)
@@ -110,7 +123,7 @@ class Follower:
     def slot(
         self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MOST_STEPS_BACK
     ) -> Slot:
-        """For an operand that is to have these tokens."""
+        """The slot for an operand of `reader` that must have these tokens."""
         if isinstance(atom, Literal):
             if tokens.present:
                 raise Declined("a constant inside a jitted function differs between its tokens")
@@ -127,6 +140,7 @@ class Follower:
         return self._traced_back[atom, tokens]
 
     def _made(self, var: Var, tokens: Tokens, depth: int) -> Slot | None:
+        """Computes an operand for each token, from its own equations. `None` if it cannot."""
         eqn = self.known.producer(var)
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
         if eqn is None or not (is_plain and depth) or self.is_input(var, tokens):
@@ -138,7 +152,8 @@ class Follower:
         return slots[eqn.outvars.index(var)]
 
     def _run(self, eqn: JaxprEqn, tokens: Tokens, operands: list[Tokens], depth: int) -> list[Slot]:
-        shape = tokens.of_one(equations.shape(eqn.outvars[0]))
+        """Appends the step that runs an equation on one token."""
+        shape = tokens.token_shape(equations.shape(eqn.outvars[0]))
         if kinds.is_a(eqn, Kind.MATMUL) and set(shape) - {1}:
             raise Declined("another layer reads its logits")
         slots = [self.slot(*each, eqn, depth) for each in zip(eqn.invars, operands, strict=True)]
@@ -149,6 +164,7 @@ class Follower:
         return results
 
     def _result_tokens(self, eqn: JaxprEqn, side: int, tokens: Tokens) -> Tokens:
+        """Where an equation's results have the tokens that its operand at `side` has."""
         if eqn.primitive.name == "reshape":
             return _reshaped(eqn, tokens, eqn.invars[0], eqn.outvars[0])
         places = parallel_axes(eqn, self.known).operands[side]
@@ -161,6 +177,7 @@ class Follower:
         return tokens._replace(dimensions=tuple(places[n] for n in tokens.present))
 
     def _operand_tokens(self, eqn: JaxprEqn, tokens: Tokens) -> list[Tokens]:
+        """Where an equation's operands have the tokens that its results have."""
         if eqn.primitive.name == "reshape":
             return [_reshaped(eqn, tokens, eqn.outvars[0], eqn.invars[0])]
         found = parallel_axes(eqn, self.known)
@@ -184,7 +201,7 @@ def _reshaped(eqn: JaxprEqn, tokens: Tokens, source: Atom, target: Atom) -> Toke
 
 
 def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
-    """What a slice does to the tokens, if anything."""
+    """What an equation does to the tokens, if it is a slice that drops some."""
     if eqn.primitive.name != "slice":
         return None
     shape, params = equations.shape(eqn.invars[0]), eqn.params
@@ -201,6 +218,7 @@ def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
 def needed_for(
     steps: Sequence[TokenStep], results: Sequence[Slot], *, for_derivatives: bool = False
 ) -> set[Slot]:
+    """The slots that the results depend on, or with `for_derivatives` that their tangents do."""
     needed = {slot for slot in results if slot.has_derivative or not for_derivatives}
     for step in reversed(steps):
         if not needed.isdisjoint(step.results):
@@ -211,6 +229,7 @@ def needed_for(
 def as_function(
     steps: Sequence[TokenStep], inputs: Sequence[Slot], results: Sequence[Slot]
 ) -> Function:
+    """The steps as a Python function from the inputs to the results."""
     needed = needed_for(steps, results)
     kept = [step for step in steps if not needed.isdisjoint(step.results)]
 
@@ -224,14 +243,8 @@ def as_function(
     return for_a_token
 
 
-MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
-_IN_CHECKPOINT = (
-    "a checkpoint reads its logits and does not give a result for each token (remove it, since "
-    "chunks save nothing anyway)"
-)
-
-
 def _is_transparent(eqn: JaxprEqn) -> bool:
+    """Whether a call is a `jit` or a checkpoint, which means no more than its body here."""
     return normal_form.is_plain(eqn) or (kinds.is_a(eqn, Kind.REMAT) and not eqn.effects)
 
 
@@ -312,27 +325,27 @@ def _with_rule(
     caller: Follower, eqn: JaxprEqn, fn: Function, inputs: list[Tokens], outputs: list[Tokens]
 ) -> Function:
     """Gives the per-token function of a call the per-token form of that call's derivative rule."""
-    moving = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
+    active = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
     is_forward = eqn.primitive.name == "custom_jvp_call"
-    has_closure = any(n < eqn.params["num_consts"] for n in moving)
+    has_closure = any(n < eqn.params["num_consts"] for n in active)
     if has_closure or not all(map(equations.is_inexact, eqn.outvars)):
         raise Declined("a function with a custom rule gives integers, or closes over an array")
-    if not is_forward and not all(inputs[n].present for n in moving):
+    if not is_forward and not all(inputs[n].present for n in active):
         raise Declined("a custom_vjp gives one gradient for all of its tokens")
 
     def derivative(*arrays: Array) -> list[Array]:
         primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
-        of_moving = of_chosen(lambda *x: jax_internals.apply_equation(eqn, x), primals, moving)
+        in_active = of_chosen(lambda *x: jax_internals.apply_equation(eqn, x), primals, active)
         if is_forward:
-            results, tangents = jax.jvp(of_moving, [primals[n] for n in moving], linear)
+            results, tangents = jax.jvp(in_active, [primals[n] for n in active], linear)
             return [*results, *tangents]
-        results, pullback = jax.vjp(of_moving, *(primals[n] for n in moving))
+        results, pullback = jax.vjp(in_active, *(primals[n] for n in active))
         return [*results, *pullback(linear)]
 
     rule: Function = _too_many_derivatives
     if caller.derivatives:
-        linear = [eqn.invars[n] for n in moving] if is_forward else eqn.outvars
-        sides = [[inputs[n] for n in moving], list(outputs)][:: 1 if is_forward else -1]
+        linear = [eqn.invars[n] for n in active] if is_forward else eqn.outvars
+        sides = [[inputs[n] for n in active], list(outputs)][:: 1 if is_forward else -1]
         try:
             types = [x.aval for x in (*eqn.invars, *linear)]
             traced = jax_internals.trace_like(eqn, derivative, types)
@@ -342,20 +355,22 @@ def _with_rule(
         if not is_forward and not _is_linear(eqn, traced):
             caller.nonlinear_rules.append(eqn)
         rule, _ = _per_token(caller, eqn, traced, given, *wanted)
-    return (_with_jvp if is_forward else _with_vjp)(fn, rule, moving, eqn.outvars)
+    return (_with_jvp if is_forward else _with_vjp)(fn, rule, active, eqn.outvars)
 
 
 def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:
-    """Whether a backward rule may run before the size of its cotangents is known."""
+    """Whether a backward rule is linear and fp32, and so may run before the loss scale."""
     steps = (step for eqn in jax_internals.body_of(derivative).eqns for step in calls.steps(eqn))
     if derivative.effects or any(equations.dtype(x) in HALF for e in steps for x in e.outvars):
         return False
-    return all(linearity.of_results(derivative, len(call.invars))[len(call.outvars) :])
+    return all(linearity.linear_outputs(derivative, len(call.invars))[len(call.outvars) :])
 
 
-def _with_jvp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:
+def _with_jvp(fn: Function, rule: Function, active: list[int], outs: Sequence[Var]) -> Function:
+    """`fn` as a `custom_jvp`. `rule` maps primals and tangents to results and their tangents."""
+
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        found = rule(*primals, *(tangents[n] for n in moving))
+        found = rule(*primals, *(tangents[n] for n in active))
         return found[: len(outs)], found[len(outs) :]
 
     ruled = jax.custom_jvp(fn)
@@ -363,13 +378,15 @@ def _with_jvp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Va
     return ruled
 
 
-def _with_vjp(fn: Function, rule: Function, moving: list[int], outs: Sequence[Var]) -> Function:
+def _with_vjp(fn: Function, rule: Function, active: list[int], outs: Sequence[Var]) -> Function:
+    """`fn` as a `custom_vjp`. `rule` maps primals and cotangents to results and gradients."""
+
     def forward(*primals: Array) -> tuple[list[Array], Sequence[Array]]:
         # The results of the model's own forward rule, which its cotangents cannot change.
         return rule(*primals, *map(jax.numpy.zeros_like, fn(*primals)))[: len(outs)], primals
 
     def backward(primals: Sequence[Array], cotangents: list[Array]) -> tuple[Array | None, ...]:
-        gradients = dict(zip(moving, rule(*primals, *cotangents)[len(outs) :], strict=True))
+        gradients = dict(zip(active, rule(*primals, *cotangents)[len(outs) :], strict=True))
         return tuple(map(gradients.get, range(len(primals))))
 
     ruled = jax.custom_vjp(fn)

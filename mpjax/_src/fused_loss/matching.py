@@ -1,7 +1,4 @@
-"""The part of a program that runs in chunks: what it takes, what it gives, and what it leaves.
-
-Finding a scalar that is affine in the tokens' results, and that the whole gradient passes.
-"""
+"""Finding output layers, and the part of the program after them that can run in chunks."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -28,6 +25,8 @@ _MOST_STEPS = 256  # so that no search goes through the whole program
 
 
 class Head(NamedTuple):
+    """An output layer: the matmul that gives the logits."""
+
     eqn: JaxprEqn
     side: int  # the operand that has the tokens
 
@@ -50,13 +49,18 @@ class Head(NamedTuple):
 
 
 class Input(NamedTuple):
+    """An array that the per-token function takes beside the logits, such as the labels."""
+
     var: Var | None  # `None` for whether each token is among these
     tokens: Tokens
     slot: Slot
 
 
 class ChunkedPart(Follower):
-    """Making one raises `Declined` if anything as large as the logits would be left."""
+    """Splits a graph into a function of one token, which begins at the heads, and the rest.
+
+    It raises `Declined` if the rest would still read anything as large as the logits.
+    """
 
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
         super().__init__(graph, (), following.MOST_DERIVATIVES)
@@ -77,6 +81,7 @@ class ChunkedPart(Follower):
         self.differentiated = following.needed_for(self.steps, slots, for_derivatives=True)
 
     def _visit(self, eqn: JaxprEqn) -> None:
+        """Puts an equation into the per-token function if it can, and else among those left."""
         read = set(equations.variables(eqn.invars))
         for head, slot in zip(self.heads, self.logits, strict=True):
             if head.eqn is eqn:
@@ -107,13 +112,14 @@ class ChunkedPart(Follower):
         self.left.append(eqn)
 
     def _give(self, atoms: Sequence[jax_internals.Atom], reason: str) -> None:
+        """Makes followed values results of the function. It declines if they are too large."""
         for var in (x for x in equations.variables(atoms) if x in self.followed):
             if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
                 raise Declined(reason)
             self.results[var] = self.followed[var]
 
     def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
-        """As equations that can be followed, if it is not one itself."""
+        """Equations that can be followed and do the same as this one, if it needs any."""
         if eqn.primitive.name == "split":
             is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present
             return list(_as_slices(eqn)) if is_of_tokens else []
@@ -139,6 +145,7 @@ class ChunkedPart(Follower):
         return not tokens.present or tokens.width(equations.shape(var)) <= self._widest
 
     def input(self, var: Var, tokens: Tokens) -> Slot:
+        """Adds an array as a new input of the per-token function."""
         if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
             raise Declined("its loss reads a reference, or an unreduced value")
         if None in tokens.dimensions and not self.is_input(var, tokens):
@@ -162,6 +169,7 @@ def _stopped_unless(is_kept: Array, x: Array) -> list[Array]:
 
 
 def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
+    """A `split` as one slice for each result."""
     shape, axis, start = equations.shape(split.invars[0]), split.params["axis"], 0
     for var in split.outvars:
         starts, limits = [0] * len(shape), list(shape)
@@ -172,7 +180,7 @@ def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether it is a dense layer whose result does not go on, at its size, to another."""
+    """Whether an equation is a dense layer whose result does not feed another at full size."""
     if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
         return False
     (out,), todo = eqn.outvars, [eqn]
@@ -198,6 +206,8 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 class Total(NamedTuple):
+    """A scalar, such as the mean loss, that is affine in the results of the per-token function."""
+
     var: Var
     eqns: list[JaxprEqn]  # that make it from the results and the others
     results: list[Var]
@@ -207,9 +217,13 @@ class Total(NamedTuple):
 def find_total(
     eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], results: Collection[Var], later: set[Var]
 ) -> Total | None:
-    """The loss is taken to be the first output with a derivative. `later` follows any result."""
-    moving = _moved_by(eqns, results)
-    loss = next((var for var in equations.variables(outvars) if var in moving), None)
+    """Finds a `Total` through which the loss's whole gradient passes.
+
+    The loss is taken to be the first output with a derivative. `later` are the variables that
+    depend on any result.
+    """
+    active = _moved_by(eqns, results)
+    loss = next((var for var in equations.variables(outvars) if var in active), None)
     affine, steps = set(results), []
     for eqn in eqns:
         read = list(equations.variables(eqn.invars))
@@ -231,15 +245,17 @@ def find_total(
 
 
 def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
-    moving = set(start)
+    """The variables whose tangents depend on those of `start`."""
+    active = set(start)
     for eqn in eqns:
-        reads = not moving.isdisjoint(equations.variables(eqn.invars))
+        reads = not active.isdisjoint(equations.variables(eqn.invars))
         if reads and eqn.primitive.name != "stop_gradient":
-            moving.update(filter(equations.is_inexact, eqn.outvars))
-    return moving
+            active.update(filter(equations.is_inexact, eqn.outvars))
+    return active
 
 
 def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
+    """Whether an equation's fp32 results are affine in those of its operands that are `affine`."""
     name, moves = eqn.primitive.name, [isinstance(x, Var) and x in affine for x in eqn.invars]
     is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
     if name == "stop_gradient" or not is_real:

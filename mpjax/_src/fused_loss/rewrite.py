@@ -1,10 +1,8 @@
-"""Running an output layer and its loss in chunks of tokens, under `loss=fused`.
+"""The pass that runs an output layer and its loss in chunks of tokens.
 
-    logits = dot_general h w
-    losses = sub (logsumexp logits) (gather logits y)   ->   losses = in_chunks[...] h w y
-    loss   = reduce_sum losses                               loss   = reduce_sum losses
-
-No loss is known here. The pass follows the tokens for as long as each is treated by itself.
+logits = dot_general h w
+losses = sub (logsumexp logits) (gather logits y)   ->   losses = in_chunks[...] h w y
+loss   = reduce_sum losses                               loss   = reduce_sum losses
 """
 
 import dataclasses
@@ -72,6 +70,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
+    """Why an output layer cannot run in chunks, whatever follows it."""
     atoms, treatment = (*eqn.invars, *eqn.outvars), graph.treatment(eqn)
     if not all(isinstance(n, int) for atom in atoms for n in equations.shape(atom)):
         return "its sizes are symbolic"
@@ -90,20 +89,21 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
 
 
 def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
-    """One for each operand that may have the tokens."""
+    """The matmul as a `Head`, once for each operand that may be the one with the tokens."""
     pairs = ((graph.role(atom), equations.shape(atom)) for atom in eqn.invars)
     ranks = [(not role.is_parameter, role.is_activation, len(shape)) for role, shape in pairs]
     return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
 
 
 def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
+    """The graph's equations, with the chunked part replaced by one call."""
     site, results = plan.heads[0].eqn, list(plan.results)
     if not results:
         raise Declined("nothing reads its logits")
     total = None
     if not (graph.place.is_eager or plan.nonlinear_rules):
-        moving = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
-        total = matching.find_total(plan.left, graph.outvars, moving, plan.later | set(results))
+        active = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
+        total = matching.find_total(plan.left, graph.outvars, active, plan.later | set(results))
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
     read += total.others if total else []
     inputs = list(dict.fromkeys(equations.variables(filter(None, read))))
@@ -132,6 +132,7 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
 def _in_chunks(
     graph: Graph, plan: ChunkedPart, total: Total | None, inputs: list[Var], *arrays: Array
 ) -> list[Array]:
+    """The function that replaces the chunked part: from its inputs to its results and its total."""
     values = Environment(inputs, arrays)
     operands = []
     for head, slot in zip(plan.heads, plan.logits, strict=True):
@@ -150,14 +151,14 @@ def _in_chunks(
         return list(map(result, plan.results, chunks.run(layers.work, *operands)))
     places = {var: n for n, var in enumerate(plan.results) if var in total.results}
 
-    def of_results(rows: dict[int, Array], others: list[Array]) -> Array:
+    def total_from(rows: dict[int, Array], others: list[Array]) -> Array:
         known = Environment(total.others, others)
         known.write(places, [result(var, rows[n]) for var, n in places.items()])
         known.run(total.eqns)
         return known[total.var]
 
     value, rows = layers.with_total(
-        of_results, list(places.values()), operands, values.read(total.others)
+        total_from, list(places.values()), operands, values.read(total.others)
     )
     return [*map(result, plan.results, rows), value]
 
@@ -170,6 +171,7 @@ def _features_in_rows(head: Head, features: Array) -> Array:
 
 
 def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
+    """An input of the per-token function, laid out for `in_chunks`."""
     if each.var is None:
         return each.tokens.in_rows(jnp.ones((), bool))
     x = jnp.asarray(values[each.var])
@@ -180,10 +182,10 @@ def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
 
 def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> OutputLayers:
     """Packages a plan's layers and its function of one token, to be run in chunks."""
-    shapes = [head.tokens.of_one(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
+    shapes = [head.tokens.token_shape(equations.shape(head.eqn.outvars[0])) for head in plan.heads]
     others = []
     for var, tokens, _ in plan.inputs:
-        shapes.append(tokens.of_one(equations.shape(var)) if var else ())
+        shapes.append(tokens.token_shape(equations.shape(var)) if var else ())
         half = equations.dtype(var) if var and equations.dtype(var) in HALF else None
         others.append(ChunkOperand(var is None or bool(tokens.present), half))
     results = []
@@ -207,6 +209,7 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
 
 
 def _layer(graph: Graph, head: Head) -> Layer:
+    """An output layer's matmul, in the form that runs on a chunk."""
     treatment, dtypes = graph.treatment(head.eqn), set(map(equations.dtype, head.eqn.invars))
     half = treatment and treatment.half
     if treatment and treatment.reason == treatments.ALREADY_HALF and len(dtypes) == 1:
@@ -218,6 +221,7 @@ def _layer(graph: Graph, head: Head) -> Layer:
 
 
 def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
+    """The warning for a call that has a large output layer, and in which no loss was fused."""
     large = [note for note in notes if note.name == "loss" and note.reason != FEW_LOGITS]
     reasons = list(dict.fromkeys(note.reason for note in large))
     if not reasons or None in reasons:

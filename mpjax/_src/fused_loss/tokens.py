@@ -1,6 +1,8 @@
-"""Which of an output layer's tokens an array has, and in which of its dimensions.
+"""Where an array has the tokens of an output layer, and which equations keep tokens apart.
 
-The dimensions along which an equation treats each index by itself, and how to run it on one.
+After slices, reshapes and transposes, the tokens may lie in several dimensions of an array.
+`Tokens` records the moves that put them back into rows. `parallel_axes` is the one table of the
+dimensions along which a primitive treats every index by itself, and `on_one_token` runs it on one.
 """
 
 import math
@@ -18,6 +20,19 @@ from mpjax._src.ir.dots import result_axes
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
+
+# They place or name a value, which means nothing for one token of it.
+IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
+REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
+# With the parameter that names the dimensions which they work along.
+_ALONG = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split"), "axis"),
+    **{"concatenate": "dimension", "rev": "dimensions", "sort": "dimension", "top_k": "axis"},
+}
+_DROPPING = {**dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), "axes"), "squeeze": "dimensions"}
+_SCATTERS: dict[str, Any] = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}
+_FOR_ONE_TOKEN = {"slice_sizes": 1, "start_indices": 0, "limit_indices": 1, "strides": 1}
+_MOST_PICKED = 4
 
 
 class Reshape(NamedTuple):
@@ -53,6 +68,8 @@ class Slice(NamedTuple):
 
 
 class Pad(NamedTuple):
+    """The inverse of a slice: it puts zeros in place of what the slice dropped."""
+
     sliced: Slice
 
     def apply(self, x: Array) -> Array:
@@ -68,7 +85,11 @@ Move: TypeAlias = Reshape | Transpose | Slice | Pad
 
 
 class Tokens(NamedTuple):
-    """`moves` make an array that begins with `shape` into one with a row for each token."""
+    """Where an array has its tokens.
+
+    They lie in its `dimensions`, whose sizes are `shape`. With those dimensions in front, the
+    `moves` give an array with one row for each token of the output layer.
+    """
 
     dimensions: tuple[int | None, ...]  # for each of `shape`; `None` if the array is without it
     shape: tuple[int, ...]
@@ -76,22 +97,24 @@ class Tokens(NamedTuple):
 
     @property
     def present(self) -> list[int]:
+        """The dimensions of the array that hold tokens."""
         return [n for n in self.dimensions if n is not None]
 
     @property
     def drops_some(self) -> bool:
+        """Whether a slice has left out some tokens of the output layer."""
         return any(isinstance(move, Pad) for move in self.moves)
 
     def width(self, shape: Sequence[int]) -> int:
-        """How many elements an array has for each token."""
-        return math.prod(self.of_one(shape))
+        """How many elements an array of this shape has for each token."""
+        return math.prod(self.token_shape(shape))
 
-    def of_one(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of one token's part of an array, in its rank."""
+    def token_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of one token's part of an array: 1 in each dimension that holds tokens."""
         return tuple(1 if n in self.dimensions else size for n, size in enumerate(shape))
 
     def in_rows(self, x: Array) -> Array:
-        """As (tokens, all else). A token that a slice has dropped gets zeros."""
+        """Lays an array out as (tokens, *others). A token that a slice has dropped gets zeros."""
         x = jnp.moveaxis(x, self.present, range(len(self.present)))
         x = lax.expand_dims(x, [n for n, each in enumerate(self.dimensions) if each is None])
         x = jnp.broadcast_to(x, (*self.shape, *x.shape[len(self.shape) :]))
@@ -100,19 +123,20 @@ class Tokens(NamedTuple):
         return x
 
     def from_rows(self, x: Array) -> Array:
+        """The inverse of `in_rows`."""
         for move in reversed(self.moves):
             x = move.inverse().apply(x)
         return jnp.moveaxis(x, range(len(self.present)), self.present)
 
     def is_like(self, other: "Tokens") -> bool:
-        """Whether each token is in the same place in both."""
+        """Whether two arrays have each token at the same index."""
         is_partial = None in self.dimensions or None in other.dimensions
         if self == other or is_partial or sorted(self.present) != sorted(other.present):
             return self == other
         return np.array_equal(self._places(), other._places())
 
     def _places(self) -> np.ndarray:
-        """For each token, one more than its index among this array's; or zero."""
+        """For each token of the layer, its index in this array plus one, or zero if dropped."""
         order = np.argsort(np.argsort(self.present))
         places: Any = np.arange(math.prod(self.shape)) + 1
         places = places.reshape([self.shape[n] for n in np.argsort(self.present)]).transpose(order)
@@ -126,14 +150,14 @@ class Tokens(NamedTuple):
         return places
 
     def before(self, move: Move, shape: Sequence[int], dimensions: Sequence[int]) -> "Tokens":
-        """Those of an array that the move makes into this one. Sizes of 1 are left out."""
+        """The tokens of an array that `move` makes into this one. Sizes of 1 are left out."""
         long = [n for n, size in enumerate(shape) if size != 1]
         sizes = tuple(shape[n] for n in long)
         moves = *([Reshape(sizes, tuple(shape))] if len(long) < len(shape) else []), move
         return Tokens(tuple(dimensions[n] for n in long), sizes, (*moves, *self.moves))
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Tokens | None":
-        """`None` if a dimension would then hold both tokens and something else."""
+        """The tokens after a reshape. `None` if a dimension would mix tokens with other things."""
         runs: list[tuple[bool, int]] = []
         for n, size in ((n, size) for n, size in enumerate(old) if size != 1):
             is_token = n in self.dimensions
@@ -154,33 +178,24 @@ class Tokens(NamedTuple):
 
 
 def all_tokens(shape: Sequence[int], dimensions: Sequence[int]) -> Tokens:
-    """For an array that has all the tokens, in these dimensions."""
+    """The tokens of an array that has them all, in order, in these dimensions."""
     sizes = tuple(shape[n] for n in dimensions)
     count = math.prod(sizes)
     return Tokens((0,), (count,), ()).before(Reshape(sizes, (count,)), sizes, dimensions)
 
 
-# They place or name a value, which means nothing for one token of it.
-IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
-REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
-# With the parameter that names the dimensions which they work along.
-_ALONG = {
-    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split"), "axis"),
-    **{"concatenate": "dimension", "rev": "dimensions", "sort": "dimension", "top_k": "axis"},
-}
-_DROPPING = {**dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), "axes"), "squeeze": "dimensions"}
-_SCATTERS: dict[str, Any] = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}
-_FOR_ONE_TOKEN = {"slice_sizes": 1, "start_indices": 0, "limit_indices": 1, "strides": 1}
-_MOST_PICKED = 4
-
-
 class Parallel(NamedTuple):
+    """The dimensions along which an equation treats every index by itself."""
+
     results: set[int]  # the dimensions, which are the same in each result
     operands: list[dict[int, int]]  # for each, from its dimensions to those
 
 
 def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
-    """`None` for a primitive that is not known. A reshape and a slice may move tokens as well."""
+    """The parallel dimensions of an equation. It raises `Declined` for an unknown primitive.
+
+    A reshape and a slice may move tokens as well, which the caller sees to.
+    """
     name, params = eqn.primitive.name, eqn.params
     unknown = Declined(f"{kinds.name_of(eqn)} needs its logits whole")
     if not eqn.outvars or eqn.effects or not all(map(equations.is_array, eqn.invars)):
@@ -227,6 +242,7 @@ def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
 
 
 def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
+    """The parallel dimensions of a gather: its batch, and those that it takes whole."""
     numbers, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[0])
     batch = [n for n in range(equations.rank(eqn.outvars[0])) if n not in numbers.offset_dims]
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
@@ -239,7 +255,10 @@ def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
 
 
 def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
-    """As in `logits[arange(n), labels]`: a dimension, and that of the indices which counts it."""
+    """The dimensions that a gather indexes by an `arange`, as in `logits[arange(n), labels]`.
+
+    Each comes with the dimension of the indices that the `arange` runs along.
+    """
     numbers = gather.params["dimension_numbers"]
     shape, indices = map(equations.shape, gather.invars)
     joined, parts = known.producer(gather.invars[1]), [gather.invars[1]]
@@ -257,6 +276,7 @@ def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
 
 
 def _scatter_axes(eqn: JaxprEqn) -> Parallel:
+    """The parallel dimensions of a scatter: its batch, and those that it writes whole."""
     numbers, (shape, _, updates) = eqn.params["dimension_numbers"], map(equations.shape, eqn.invars)
     batch = [n for n in range(len(updates)) if n not in numbers.update_window_dims]
     gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
@@ -273,14 +293,18 @@ def _scatter_axes(eqn: JaxprEqn) -> Parallel:
 
 
 def widened(dtype: DType) -> DType:
-    """Nothing is rounded to half inside a chunk."""
+    """The dtype that a value has inside a chunk, where nothing is rounded to half."""
     return FLOAT32 if dtype in HALF else dtype
 
 
 def on_one_token(
     eqn: JaxprEqn, tokens: Sequence[int], shape: tuple[int, ...], *operands: Array
 ) -> list[Array]:
-    """`tokens` are the first operand's dimensions of tokens, and `shape` is the new result's."""
+    """Runs an equation on one token's part of its operands.
+
+    `tokens` are the dimensions in which the first operand had tokens, and `shape` is the new
+    result's.
+    """
     name, params = eqn.primitive.name, dict[str, Any](eqn.params)
     if name in IDENTITIES:
         return [operands[0]]
@@ -300,7 +324,7 @@ def on_one_token(
 
 
 def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Array) -> Array:
-    """A few elements are picked by comparing positions.
+    """A gather for one token. A few elements are picked by comparing positions.
 
     The derivative of a gather would write an array as large as the logits, and a gather from a
     sharded vocabulary may be given all of it.

@@ -1,13 +1,8 @@
-"""Spreading facts over a jaxpr and all that is nested in it, in time linear in their size.
+"""The data-flow analysis that fills in a `Graph`, through calls, branches and loops.
 
-Facts only grow, and a step runs again only when a fact that it reads has grown. So it runs a
-bounded number of times, however the loops around it nest or shift their carries.
-
-Where each value goes: a walk from the outputs backwards, through calls and loops.
-
-Where each value comes from: a walk from the inputs forwards, through calls and loops.
-
-Only what the program computes counts, and never where it was written.
+It infers two sets of flags for each value. Its `Use` says where it goes, and is found from the
+outputs backwards. Its `Role` says where it comes from, and is found from the inputs forwards. Both
+depend only on what the program computes. The time is linear in the size of the program.
 """
 
 import collections
@@ -44,6 +39,14 @@ from mpjax._src.ir.regions import Origin
 
 # A jaxpr that is called twice has the same variables in two graphs.
 Node: TypeAlias = tuple[Graph, Atom]
+
+# A carry's cotangent may gain a term in every iteration, and a bf16 sum of like terms stops at 256.
+_LONG_LOOP = 128
+_THROUGH_SUMS = Use.MATMUL | Use.DECISION | Use.PHASE | Use.INDEX
+_FROM_LAYER = Role.ROUNDED | Role.EMBEDDED
+_CONTENTS = ~(Role.FROM_STATE | Role.COMBINED)
+_INHERITED = Role.PARAMETERS | Role.LAYERS | Role.INPUT
+_NORMALISED_AWAY = Role.MAY_OVERFLOW | Role.WIDE
 
 
 def analyze(form: NormalForm, place: Place) -> Graph:
@@ -141,11 +144,6 @@ class _Flow(Generic[Flags]):
         return new is not old
 
 
-# A carry's cotangent may gain a term in every turn, and a bf16 sum of like terms stops at 256.
-_LONG_LOOP = 128
-_THROUGH_SUMS = Use.MATMUL | Use.DECISION | Use.PHASE | Use.INDEX
-
-
 class _UseFlow(_Flow[Use]):
     """Spreads uses from the outputs backwards."""
 
@@ -170,7 +168,7 @@ class _UseFlow(_Flow[Use]):
             self.add(inner, inner.eqns)
         for body, inner in nested:
             for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next turn reads what this one gives
+                if n in carries:  # the next iteration reads what this one gives
                     output = giving[0], giving[0].outvars[carries[n]]
                     self.step([(inner, var)], _carried, eqn, inner, var, output)
         for body, inner in nested:
@@ -189,6 +187,7 @@ class _UseFlow(_Flow[Use]):
 
 
 def _use_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
+    """The uses that the operands of an equation gain from the uses of its results."""
     result = union(map(graph.use, eqn.outvars), Use.NONE)
     if not (result or eqn.effects):
         return []
@@ -208,6 +207,7 @@ def _later_use(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
 
 
 def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
+    """Passes the use of a loop's carry to the body's output that feeds the next iteration."""
     if not (use := body.use(var)) & Use.STORED:  # half state is the model's own
         is_long = equations.count([loop.params.get("length", 1)]) >= _LONG_LOOP
         use |= Use.RUNNING_SUM | Use.AS_FLOAT32 if Use.CARRY in use else Use.NONE
@@ -216,13 +216,16 @@ def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple
 
 
 def _is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Also the cast after `half.at[i].set(wide)`, for which JAX widens the whole array."""
-    made = graph.producer(eqn.invars[0]) if equations.is_conversion(eqn) else None
-    is_scatter = made is not None and made.primitive.name == "scatter"
+    """Whether an equation is a cast that puts state or an output into its stored dtype.
+
+    That includes the cast after `half.at[i].set(wide)`, for which JAX upcasts the whole array.
+    """
+    is_scatter = graph.made_by(eqn.invars[0], "scatter") is not None
     return (is_scatter and graph.readers(eqn.invars[0]) == [eqn]) or regions.is_a_store(eqn)
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
+    """Adjusts an operand's use for a cast to half, or for a move on the way into half state."""
     is_cast, unread = equations.is_conversion(eqn), use & ~Use.AS_ANY
     if is_cast and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
         stores = STORED_IN[half] if _is_a_store(graph, eqn) else result & Use.STORED
@@ -233,6 +236,7 @@ def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
 
 
 def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
+    """The use that an equation makes of its operands, given the use of its results."""
     kind, region = kinds.kind_of(eqn), graph.region(eqn)
     if Kind.LAYOUT in kind:
         return result
@@ -257,6 +261,7 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
 
 def _inherited_uses(graph: Graph, eqn: JaxprEqn) -> Use:
+    """Which uses of an elementwise equation's result count for its operands too."""
     kind, passed = kinds.kind_of(eqn), Use.MATMUL | Use.DECISION | Use.RUNNING_SUM
     if Kind.BOUNDED in kind or equations.dtype(eqn.outvars[0]) == jnp.bool_:
         return passed
@@ -272,7 +277,10 @@ def _inherited_uses(graph: Graph, eqn: JaxprEqn) -> Use:
 
 
 def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
-    """Masks and sums may stand between scores and their scale. A layer's bias may not."""
+    """Whether the operands of an elementwise equation are yet to be multiplied by a scale.
+
+    Masks and sums may stand between attention scores and their scale. A layer's bias may not.
+    """
     onward, other = result & (Use.SCALED | Use.UNSCALED), eqn.invars[-1] if eqn.invars else None
     if other is None or not kinds.is_a(eqn, Kind.PRODUCT | Kind.SUM):
         return onward if eqn.primitive.name == "select_n" else Use.UNSCALED
@@ -285,34 +293,24 @@ def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
 
 def _own_use(graph: Graph, eqn: JaxprEqn) -> Use:
+    """The use that an elementwise equation itself begins: as an angle, an index or logits."""
     name, dtype = eqn.primitive.name, equations.dtype(eqn.outvars[0])
     # A complex number may be on its way to exp(1j * x).
     if kinds.is_a(eqn, Kind.PERIODIC) or jnp.issubdtype(dtype, jnp.complexfloating):
         return Use.PHASE
     if name == "convert_element_type" and jnp.issubdtype(dtype, jnp.integer):
         return Use.INDEX
-    if name == "eq" and _is_made_by(graph, eqn.invars[1], "reduce_max", "reduce_min"):
+    if name == "eq" and graph.made_by(graph.source(eqn.invars[1]), "reduce_max", "reduce_min"):
         return Use.DECISION
-    if name == "exp" and _is_made_by(graph, eqn.invars[0], "sub"):
+    if name == "exp" and graph.made_by(graph.source(eqn.invars[0]), "sub"):
         return Use.LOGITS
     return Use.NONE
 
 
-def _is_made_by(graph: Graph, atom: Atom, *names: str) -> bool:
-    made = graph.producer(graph.source(atom))
-    return made is not None and made.primitive.name in names
-
-
 def _is_fixed(graph: Graph, atom: Atom) -> bool:
-    """Whether it is an input or a constant, and no result of the arithmetic nearby."""
+    """Whether a value is an input or a constant, and no result of the arithmetic nearby."""
     made = graph.producer(graph.source(atom))
     return made is None or kinds.is_a(made, Kind.LAYOUT) or graph.constant(atom) is not None
-
-
-_ACTIVE = Role.ROUNDED | Role.EMBEDDED
-_CONTENTS = ~(Role.FROM_STATE | Role.COMBINED)
-_INHERITED = Role.PARAMETERS | Role.LAYERS | Role.INPUT
-_NORMALISED_AWAY = Role.UNFIT | Role.WIDE
 
 
 class _RoleFlow(_Flow[Role]):
@@ -336,7 +334,7 @@ class _RoleFlow(_Flow[Role]):
             self.add(inner, inner.eqns)
         for body, inner in nested:
             for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next turn reads what this one gives
+                if n in carries:  # the next iteration reads what this one gives
                     self.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
         for inner in giving:
             for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
@@ -348,6 +346,7 @@ class _RoleFlow(_Flow[Role]):
 
 
 def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
+    """The role of an equation's results, from the roles of its operands."""
     operands = [graph.role(atom) for atom in eqn.invars]
     role = union(operands, Role.CONSTANT) & _INHERITED
     if kinds.is_a(eqn, Kind.MATMUL):
@@ -361,7 +360,7 @@ def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
 
 
 def _roles_in_body(call: JaxprEqn, roles: list[Role]) -> list[Role]:
-    """From the roles of a call's operands, those that they have in its body."""
+    """The roles that the operands of a call have inside its body."""
     # JAX hoists a whole scan that reads only constants of an outer one.
     if call.primitive.name != "scan" or not any(Role.PER_ITERATION in role for role in roles):
         return roles
@@ -374,22 +373,26 @@ def _roles_in_body(call: JaxprEqn, roles: list[Role]) -> list[Role]:
 
 
 def _entering(graph: Graph, eqn: JaxprEqn, body: Body, inner: Graph) -> list[tuple[Node, Role]]:
+    """Passes the roles of a call's operands to the inputs of one of its jaxprs."""
     roles = _roles_in_body(eqn, list(map(graph.role, eqn.invars)))
     return [((inner, x), roles[n]) for n, x in zip(body.operands or (), inner.invars, strict=False)]
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
+    """Treats the results of a call as inputs, where no jaxpr shows how they are computed."""
     role = union(map(graph.role, eqn.invars), Role.INPUT) & _INHERITED
     return [((graph, var), role) for var in eqn.outvars]
 
 
 def _matmul_role(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
+    """Whether a matmul's result is rounded, is kept in fp32 on purpose, or neither."""
     if treatment.half is None:
         return Role.WIDE if graph.region(eqn).wants_float32 else Role.CONSTANT
     return Role.CONSTANT if treatment.has_float32_result else Role.ROUNDED
 
 
 def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
+    """`Role.COMBINED`, if an equation or one before it does arithmetic on several arrays."""
     if not any(map(equations.is_inexact, eqn.outvars)):
         return Role.CONSTANT
     pairs = zip(eqn.invars, roles, strict=True)
@@ -400,6 +403,7 @@ def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
 
 
 def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
+    """The `HELD_IN` role of an equation's results, if they are half state that has only moved."""
     if equations.is_widening(eqn):
         half = equations.dtype(eqn.invars[0])
         is_state = STORED_IN[half] in graph.use(eqn.outvars[0])
@@ -411,24 +415,29 @@ def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
 
 
 def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
+    """The roles that say what the elements of an equation's results hold."""
     kind, region = kinds.kind_of(eqn), graph.region(eqn)
     # Indices and predicates choose among values, and put nothing of their own into them.
     floats = list(itertools.compress(roles, map(equations.is_inexact, eqn.invars)))
     held = union(floats, Role.CONSTANT)
-    if eqn.primitive.name == "gather" and not held & _ACTIVE:
+    if eqn.primitive.name == "gather" and not held & _FROM_LAYER:
         # Any other array may hold data, such as angles or coordinates.
         is_table = held.is_parameter and region.is_half
         return held | Role.LAYERS | (Role.EMBEDDED if is_table else held)
     if Kind.LAYOUT in kind:
-        joins_input = held & _ACTIVE and any(Role.DATA in r and not r & _ACTIVE for r in floats)
-        return held | Role.UNFIT if joins_input else held
+        joins_input = held & _FROM_LAYER and any(
+            Role.DATA in r and not r & _FROM_LAYER for r in floats
+        )
+        return held | Role.MAY_OVERFLOW if joins_input else held
     if Kind.REDUCTION in kind:
         return Role.STATISTIC
     if region.wants_float32:
         return Role.WIDE
-    if not held & _ACTIVE:
+    if not held & _FROM_LAYER:
         return held
-    is_norm = Kind.PRODUCT in kind and any(Role.STATISTIC in r and not r & _ACTIVE for r in roles)
+    is_norm = Kind.PRODUCT in kind and any(
+        Role.STATISTIC in r and not r & _FROM_LAYER for r in roles
+    )
     if is_norm or region.origin is Origin.BATCHNORM:
         held &= ~_NORMALISED_AWAY
     return held & ~Role.STATISTIC

@@ -1,7 +1,8 @@
 """Following the axes of an array through transposes, reshapes and broadcasts.
 
-A layout has, for each dimension, the axes that were merged into it. A dimension of size 1 has
-none. When a reshape splits an axis, every layout that holds it sees the parts.
+An `Axis` is a logical axis, such as "heads", and keeps its identity wherever it is moved. A
+`Layout` lists, for each dimension of an array, the axes that were merged into it. A dimension of
+size 1 has none. When a reshape splits an axis, every layout that holds it sees the parts.
 """
 
 import dataclasses
@@ -29,11 +30,12 @@ Layout: TypeAlias = tuple[tuple[Axis, ...], ...]
 
 
 def fresh(shape: Iterable[int]) -> Layout:
+    """A layout with a new axis for each dimension."""
     return tuple(() if size == 1 else (Axis(size),) for size in shape)
 
 
 def flatten(dimensions: Iterable[Iterable[Axis]]) -> list[Axis]:
-    """The finest axes in these dimensions, in order."""
+    """The axes in these dimensions, in order, each replaced by its parts if it has been split."""
     return [
         leaf for axes in dimensions for axis in axes for leaf in flatten([axis.parts]) or [axis]
     ]
@@ -73,6 +75,7 @@ def before(eqn: JaxprEqn, layout: Layout) -> Layout | None:
 
 
 def _keeps_order(eqn: JaxprEqn) -> bool:
+    """Whether an equation leaves the elements in their row-major order, as a reshape does."""
     name = eqn.primitive.name
     if name == "broadcast_in_dim":
         dimensions = list(eqn.params["broadcast_dimensions"])
@@ -85,6 +88,7 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
 
 
 def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
+    """The layout after a reshape, for which axes are split. `None` if their sizes do not divide."""
     left, dimensions = flatten(layout), []
     for wanted in shape:
         axes = []
@@ -103,7 +107,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 
 def narrowed(x: Array, layout: Layout, kept: Iterable[Axis]) -> tuple[Array, Layout]:
-    """`x` at the first index of its other axes, and the layout of that."""
+    """Slices `x` to the first index of all axes but the `kept` ones. Returns it with its layout."""
     present, wanted = flatten(layout), flatten([kept])
     if set(present) <= set(wanted):
         return x, layout
@@ -113,7 +117,10 @@ def narrowed(x: Array, layout: Layout, kept: Iterable[Axis]) -> tuple[Array, Lay
 
 
 def rearranged(x: Array, old: Layout, new: Layout, *, repeat: bool = True) -> Array:
-    """Without `repeat`, a dimension of which `x` has no axis at all gets the size 1."""
+    """Transposes, reshapes and broadcasts `x` from one layout to another.
+
+    Without `repeat`, a dimension of which `x` has no axis at all gets the size 1.
+    """
     present, dimensions = flatten(old), [flatten([axes]) for axes in new]
     dimensions = [axes if repeat or set(axes) & set(present) else [] for axes in dimensions]
     wanted = flatten(dimensions)

@@ -1,9 +1,7 @@
-"""Equations that hold jaxprs, and how their operands and results meet those jaxprs' own.
+"""Equations that hold jaxprs, such as `jit`, `scan` and `custom_vjp`. All are "calls" here.
 
-The equations that must run where, and as often as, the model says.
-
-They are those with an effect or a custom rule. A rule may be no true derivative, and may have an
-effect of its own that its equation does not show.
+This finds their jaxprs, matches those with their operands and results, and looks through them for
+matmuls, effects and custom derivative rules.
 """
 
 import enum
@@ -30,14 +28,25 @@ Fact = TypeVar("Fact", bound=enum.Flag)
 # For a primitive of ours that holds a Python function: the equations that it would trace to.
 HIDDEN_EQUATIONS: dict[Primitive, Callable[[JaxprEqn], Iterable[JaxprEqn]]] = {}
 
+Nesting: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
+F = TypeVar("F", bound=Callable[..., object])
+_OURS = "mpjax.rule"
+_RULES = frozenset({*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES})
+# JAX's own rules for these are pure, and true derivatives.
+_PLAIN_FUNCTIONS = "_softmax", "logaddexp", "relu", "relu6"
+_immovable_cache = weakref.WeakKeyDictionary[AnyJaxpr, tuple[Nesting, ...]]()
+
 
 class Body(NamedTuple):
+    """One jaxpr of a call."""
+
     jaxpr: AnyJaxpr
     operands: list[int] | None  # the equation's operand for each input; `None` if not known
     gives_results: bool  # its outputs are the equation's results
 
 
 def bodies(eqn: JaxprEqn) -> Iterator[Body]:
+    """The jaxprs among the parameters of an equation."""
     for name, value in jax_internals.params_of(eqn).items():
         for item in value if isinstance(value, tuple) else (value,):
             if jax_internals.is_jaxpr(item):
@@ -45,7 +54,7 @@ def bodies(eqn: JaxprEqn) -> Iterator[Body]:
 
 
 def held_by(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations of its own jaxprs."""
+    """The top-level equations of a call's jaxprs."""
     return (inner for body in bodies(eqn) for inner in jax_internals.body_of(body.jaxpr).eqns)
 
 
@@ -68,6 +77,7 @@ def _body(eqn: JaxprEqn, name: str, jaxpr: AnyJaxpr) -> Body:
 
 
 def map_bodies(eqn: JaxprEqn, fn: Callable[[Body], AnyJaxpr]) -> JaxprEqn:
+    """The equation with `fn(body)` in place of each jaxpr. It is the same object if they are."""
     old = jax_internals.params_of(eqn)
     new = dict(old)
     for name, value in old.items():
@@ -91,7 +101,7 @@ def carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
 
 
 def unchanged_carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
-    """Those of a loop's carries that each turn hands on as it got them."""
+    """The `carries` of a loop that each iteration returns as it got them."""
     if not (found := carries(eqn)):
         return []
     body = next(body for body in bodies(eqn) if body.gives_results)
@@ -116,7 +126,7 @@ def _operands_returned(body: Body) -> list[int | None]:
 
 
 def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations of its jaxprs at any depth, or the equation itself if it is no call."""
+    """The equations of a call at any depth, without the calls. Any other equation gives itself."""
     if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
         yield eqn
         return
@@ -136,9 +146,9 @@ def propagate(
     Args:
       jaxpr: to follow.
       inputs: the flags of its inputs.
-      constant: those of a constant that is not zero.
-      step: from the flags of the operands of an equation that is no call, to those of its results.
-      control: from those of a branch's index or a loop's condition, to what its results gain.
+      constant: the flags of a constant that is not zero.
+      step: maps the flags of an equation's operands to those of its results. It gets no calls.
+      control: maps the flags of a branch's index or a loop's condition to what the results gain.
     """
     body, none = jax_internals.body_of(jaxpr), type(constant)(0)
     known = dict(zip(body.invars, inputs, strict=True))
@@ -148,7 +158,7 @@ def propagate(
             return constant if np.any(atom.val) else none
         return known.get(atom, constant)
 
-    def of_call(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
+    def through_call(eqn: JaxprEqn, operands: list[Fact]) -> list[Fact]:
         results, before = [none] * len(eqn.outvars), None
         deciders = operands[:1] if eqn.primitive.name == "cond" else []
         while before != operands:
@@ -167,7 +177,7 @@ def propagate(
 
     for eqn in body.eqns:
         is_open = kinds.is_a(eqn, Kind.CALL) and all(x.operands is not None for x in bodies(eqn))
-        found = (of_call if is_open else step)(eqn, list(map(read, eqn.invars)))
+        found = (through_call if is_open else step)(eqn, list(map(read, eqn.invars)))
         known.update(zip(eqn.outvars, found, strict=True))
     return list(map(read, body.outvars))
 
@@ -184,12 +194,12 @@ def holds_a_matmul(eqn: JaxprEqn) -> bool:
 
 
 def is_closed(eqn: JaxprEqn) -> bool:
-    """Whether the engine stays out of whatever it holds. So it does of a primitive new to it."""
+    """Whether passes stay out of an equation's jaxprs: it is a kernel, opaque, or unknown."""
     return kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or not kinds.kind_of(eqn)
 
 
 def reason_out_of_reach(eqn: JaxprEqn) -> str | None:
-    """For a closed equation: why its fp32 matmuls stay so, or `None` if it has none."""
+    """Why the fp32 matmuls in a closed equation stay fp32, or `None` if it has none."""
     if eqn.primitive.name == "call_exported":
         text = eqn.params["exported"].mlir_module()
         has_matmuls = re.search(r"stablehlo\.(dot_general|convolution).*xf32>, ", text) is not None
@@ -211,6 +221,7 @@ def matmuls_out_of_reach(eqn: JaxprEqn) -> Iterator[tuple[JaxprEqn, int]]:
 
 
 def _contents(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
+    """The equations inside one, for which a hijax primitive is expanded."""
     if any(bodies(eqn)) or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
         return held_by(eqn)
     expand = functools.partial(jax_internals.expand_hijax, eqn)
@@ -221,23 +232,13 @@ def _contents(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
         return []
 
 
-Nesting: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
-F = TypeVar("F", bound=Callable[..., object])
-
-_OURS = "mpjax.rule"
-_RULES = frozenset({*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES})
-# JAX's own rules for these are pure, and true derivatives.
-_PLAIN_FUNCTIONS = "_softmax", "logaddexp", "relu", "relu6"
-_anchors: weakref.WeakKeyDictionary[AnyJaxpr, tuple[Nesting, ...]] = weakref.WeakKeyDictionary()
-
-
 def with_our_rule(fn: F) -> F:
-    """For a function that a pass splices in, and whose custom rule is a true derivative."""
+    """Marks a function that a pass splices in, and whose custom rule is a true derivative."""
     return jax.named_scope(_OURS)(fn)
 
 
 def has_own_rule(eqn: JaxprEqn) -> bool:
-    """Whether the equation itself has a rule of the model's."""
+    """Whether an equation has a custom derivative or batching rule that the model gave it."""
     return not (
         _RULES.isdisjoint(eqn.params)
         or _OURS in jax_internals.scope_names(eqn)
@@ -245,21 +246,26 @@ def has_own_rule(eqn: JaxprEqn) -> bool:
     )
 
 
-def anchors_in(eqns: Iterable[JaxprEqn]) -> tuple[Nesting, ...]:
-    """In order, at any depth."""
-    return tuple(anchor for eqn in eqns for anchor in _anchors_in_equation(eqn))
+def immovable(eqns: Iterable[JaxprEqn]) -> tuple[Nesting, ...]:
+    """Lists the equations that must run where, and as often as, the model says.
+
+    They are those with an effect or a custom rule, at any depth. A rule may be no true derivative,
+    and may have an effect that its equation does not show. The editor requires that a rewrite
+    leaves this list as it was.
+    """
+    return tuple(each for eqn in eqns for each in _immovable_in_equation(eqn))
 
 
-def _anchors_in_equation(eqn: JaxprEqn) -> Iterable[Nesting]:
+def _immovable_in_equation(eqn: JaxprEqn) -> Iterable[Nesting]:
     if not kinds.is_a(eqn, Kind.CALL):
         may_hide_one = kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE)
         return [(kinds.name_of(eqn),)] if eqn.effects or may_hide_one or has_own_rule(eqn) else []
     call = () if kinds.is_a(eqn, Kind.PLAIN) else (kinds.name_of(eqn),)
-    inner = [(*call, *anchor) for body in bodies(eqn) for anchor in _anchors_in_jaxpr(body.jaxpr)]
+    inner = [(*call, *each) for body in bodies(eqn) for each in _immovable_in_jaxpr(body.jaxpr)]
     return [call, *inner] if has_own_rule(eqn) else inner
 
 
-def _anchors_in_jaxpr(jaxpr: AnyJaxpr) -> tuple[Nesting, ...]:
-    if jaxpr not in _anchors:
-        _anchors[jaxpr] = anchors_in(jax_internals.body_of(jaxpr).eqns)
-    return _anchors[jaxpr]
+def _immovable_in_jaxpr(jaxpr: AnyJaxpr) -> tuple[Nesting, ...]:
+    if jaxpr not in _immovable_cache:
+        _immovable_cache[jaxpr] = immovable(jax_internals.body_of(jaxpr).eqns)
+    return _immovable_cache[jaxpr]

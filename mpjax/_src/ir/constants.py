@@ -1,4 +1,10 @@
-"""What can be proved of a mask while tracing, at a cost that is linear in its length."""
+"""What can be proved of an array's values while tracing, without building the array.
+
+Masks and indices are mostly computed from `iota` and literals. Such an array is described as a
+`Ramp` (linear in its indices) or as `Diagonals` (constant along each diagonal, as a causal mask
+is). Failing that, the few values that its elements can have may be known. The cost is linear in the
+length of a mask's side.
+"""
 
 import itertools
 import operator
@@ -17,9 +23,23 @@ from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import View
 
+_ARITHMETIC: dict[str, Callable[..., object]] = {
+    **{name: getattr(operator, name) for name in ("abs", "add", "sub", "mul", "neg")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+    "div": operator.truediv,
+    "convert_element_type": lambda x: x,
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+}
+VALUE_PRESERVING = "reshard", "stop_gradient"  # but not their sharding, or their derivative
+_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+MOST_STEPS, _MOST_VALUES, _EXACT_INTEGERS = 64, 4, 2**24
+
 
 class Ramp(NamedTuple):
-    """`start` plus each index times its slope. Without slopes it is a constant."""
+    """An array of `start` plus each index times its slope. Without slopes it is a constant."""
 
     start: float
     slopes: tuple[tuple[int, float], ...] = ()
@@ -40,29 +60,15 @@ class Diagonals(NamedTuple):
 
 Fact: TypeAlias = Ramp | Diagonals | None
 
-_ARITHMETIC: dict[str, Callable[..., object]] = {
-    **{name: getattr(operator, name) for name in ("abs", "add", "sub", "mul", "neg")},
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{"max": np.maximum, "min": np.minimum, "log": np.log, "not": np.invert},
-    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
-    "div": operator.truediv,
-    "convert_element_type": lambda x: x,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
-}
-VALUE_PRESERVING = "reshard", "stop_gradient"  # but not their sharding, or their derivative
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
-_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-MOST_STEPS, _MOST_LEVELS, _EXACT_INTEGERS = 64, 4, 2**24
-
 
 class Constants(View):
-    """`body` has more equations, from inside a call of the graph."""
+    """Describes the values of a graph. `body` has more equations, from inside one of its calls."""
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn] = ()) -> None:
         super().__init__(body, [])
         self._graph = graph
         self._facts: dict[Var, Fact] = {}
-        self._levels: dict[Var, frozenset[float] | None] = {}
+        self._values: dict[Var, frozenset[float] | None] = {}
 
     def producer(self, atom: Atom) -> JaxprEqn | None:
         eqn = self._graph.producer(atom)
@@ -73,17 +79,18 @@ class Constants(View):
         return eqn if is_seen else None
 
     def fact(self, atom: Atom, depth: int = MOST_STEPS) -> Fact:
+        """A description of all the elements of a value, if one can be proved."""
         if isinstance(atom, Literal):
             return _fact_of_array(atom.val)
         if atom not in self._facts:
             eqn = self.producer(atom)
             if eqn is None or not depth or len(eqn.outvars) != 1:
                 return self._facts.setdefault(atom, _fact_of_array(self._graph.consts.get(atom)))
-            self._facts[atom] = self._of_equation(eqn, depth - 1)
+            self._facts[atom] = self._result_fact(eqn, depth - 1)
         return self._facts[atom]
 
-    def levels(self, atom: Atom, depth: int = MOST_STEPS) -> frozenset[float] | None:
-        """All the values that its elements may have, if there are only a few."""
+    def few_values(self, atom: Atom, depth: int = MOST_STEPS) -> frozenset[float] | None:
+        """All the values that the elements of an array may have, if there are only a few."""
         fact = self.fact(atom)
         if isinstance(fact, Diagonals):
             return _if_few(fact.values)
@@ -93,23 +100,23 @@ class Constants(View):
             return frozenset([0.0, 1.0])
         if isinstance(atom, Literal) or (eqn := self.producer(atom)) is None or not depth:
             return None
-        if atom not in self._levels:
-            self._levels[atom] = self._levels_of(eqn, depth - 1)
-        return self._levels[atom]
+        if atom not in self._values:
+            self._values[atom] = self._result_values(eqn, depth - 1)
+        return self._values[atom]
 
-    def _levels_of(self, eqn: JaxprEqn, depth: int) -> frozenset[float] | None:
+    def _result_values(self, eqn: JaxprEqn, depth: int) -> frozenset[float] | None:
         if kinds.is_a(eqn, Kind.LAYOUT) and len(eqn.invars) == 1:
-            return self.levels(eqn.invars[0], depth)
+            return self.few_values(eqn.invars[0], depth)
         if not is_arithmetic(eqn):
             return None
         operands = []
         for atom in eqn.invars:
-            if (levels := self.levels(atom, depth)) is None:
+            if (possible := self.few_values(atom, depth)) is None:
                 return None
-            operands.append(levels)
+            operands.append(possible)
         return _if_few(computed(eqn, combinations(operands)))
 
-    def _of_equation(self, eqn: JaxprEqn, depth: int) -> Fact:
+    def _result_fact(self, eqn: JaxprEqn, depth: int) -> Fact:
         name = eqn.primitive.name
         if name == "iota":
             return _exact(Ramp(0, ((eqn.params["dimension"], 1),)), eqn.outvars[0])
@@ -124,7 +131,7 @@ class Constants(View):
 
 
 def is_arithmetic(eqn: JaxprEqn) -> bool:
-    """Whether `computed` takes it."""
+    """Whether an equation is elementwise arithmetic that `computed` can do in NumPy."""
     dtypes = map(equations.dtype, (*eqn.invars, *eqn.outvars))
     name = eqn.primitive.name
     if name not in _ARITHMETIC or (name == "div" and not equations.is_inexact(eqn.outvars[0])):
@@ -133,7 +140,7 @@ def is_arithmetic(eqn: JaxprEqn) -> bool:
 
 
 def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
-    """What an elementwise equation gives, in its own dtypes. `None` if XLA might give otherwise."""
+    """Runs an elementwise equation in NumPy, in its own dtypes. `None` if XLA might differ."""
     pairs = [
         (np.asarray(x), equations.dtype(atom)) for x, atom in zip(operands, eqn.invars, strict=True)
     ]
@@ -146,21 +153,24 @@ def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
 
 
 def _is_held(values: np.ndarray, dtype: Any) -> bool:
-    """Integers are kept here as floats. And beyond its range, NumPy wraps where XLA saturates."""
+    """Whether values fit an integer dtype, and the floats in which integers are kept here.
+
+    Beyond a dtype's range, NumPy wraps where XLA saturates.
+    """
     if not jnp.issubdtype(dtype, jnp.integer):
         return True
     limits, wide = jnp.iinfo(dtype), values.astype(float)
     return bool(((wide >= limits.min) & (wide <= limits.max) & (abs(wide) < 2**53)).all())
 
 
-def combinations(levels: Iterable[Iterable[float]]) -> np.ndarray:
-    """A row for each operand, and a column for each way in which their levels can meet."""
-    return np.array(list(itertools.product(*levels)), float).T
+def combinations(possible: Iterable[Iterable[float]]) -> np.ndarray:
+    """The cross product of some sets of values, with a row for each set."""
+    return np.array(list(itertools.product(*possible)), float).T
 
 
 def _if_few(values: np.ndarray | None) -> frozenset[float] | None:
     found = [] if values is None else np.unique(values).tolist()
-    return frozenset(found) if 0 < len(found) <= _MOST_LEVELS else None
+    return frozenset(found) if 0 < len(found) <= _MOST_VALUES else None
 
 
 def _is_real(dtype: Any) -> bool:
@@ -168,7 +178,7 @@ def _is_real(dtype: Any) -> bool:
 
 
 def _exact(ramp: Ramp, atom: Atom) -> Fact:
-    """Positions in bf16, or in too narrow an integer, only look like a ramp."""
+    """The ramp, if the value's dtype holds it exactly. Positions in bf16 only look like a ramp."""
     shape, dtype = equations.shape(atom), equations.dtype(atom)
     slopes = tuple(sorted((n, slope) for n, slope in ramp.slopes if slope and shape[n] != 1))
     largest = abs(ramp.start) + sum(abs(slope) * equations.count([shape[n]]) for n, slope in slopes)
@@ -178,6 +188,7 @@ def _exact(ramp: Ramp, atom: Atom) -> Fact:
 
 
 def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
+    """The fact of an elementwise equation's result, from the facts of its operands."""
     name, out = eqn.primitive.name, eqn.outvars[0]
     ramps = [fact for fact in operands if isinstance(fact, Ramp)]
     if len(ramps) == len(operands) and any(ramp.slopes for ramp in ramps):
@@ -206,6 +217,7 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
 
 
 def _summed(ramps: list[Ramp], signs: Sequence[int]) -> Ramp:
+    """The sum of some ramps, each times an integer."""
     start, slopes = 0.0, dict[int, float]()
     for ramp, sign in zip(ramps, signs, strict=True):
         start += sign * ramp.start
@@ -223,7 +235,7 @@ def _is_whole(ramp: Ramp) -> bool:
 
 
 def _on_diagonals(fact: Ramp | Diagonals, atom: Atom) -> Fact:
-    """A constant, or diagonals whose row is their earlier dimension."""
+    """A fact as a constant, or as diagonals whose row is the earlier dimension."""
     if isinstance(fact, Diagonals):
         return fact.transposed() if fact.row > fact.column else fact
     if len(fact.slopes) != 2:
@@ -236,6 +248,7 @@ def _on_diagonals(fact: Ramp | Diagonals, atom: Atom) -> Fact:
 
 
 def _with_values(fact: Diagonals, values: np.ndarray) -> Fact:
+    """The same diagonals with other values, or a constant if those are all equal."""
     values = values.astype(float)
     if not values.size:
         return None
@@ -243,6 +256,7 @@ def _with_values(fact: Diagonals, values: np.ndarray) -> Fact:
 
 
 def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) -> Fact:
+    """The fact of the result of a slice, transpose, reshape or broadcast."""
     name, (old, new) = eqn.primitive.name, map(equations.shape, (eqn.invars[0], eqn.outvars[0]))
     if not all(isinstance(n, int) and n for n in (*old, *new)):
         return None
@@ -266,6 +280,7 @@ def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) ->
 
 
 def _sliced(fact: Ramp | Diagonals, starts: Sequence[int], shape: Sequence[int]) -> Fact:
+    """The fact of a slice of this shape, which begins at `starts`."""
     if isinstance(fact, Ramp):
         start = fact.start + sum(slope * starts[n] for n, slope in fact.slopes)
         return Ramp(start, tuple((n, slope) for n, slope in fact.slopes if shape[n] != 1))
@@ -277,7 +292,7 @@ def _sliced(fact: Ramp | Diagonals, starts: Sequence[int], shape: Sequence[int])
 
 
 def _fact_of_array(value: Any) -> Fact:
-    """One that was made outside the trace: a constant, a range, or a square with even diagonals."""
+    """Describes an array that was made outside the trace, by looking at its values."""
     if value is None or isinstance(value, jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct):
         return None
     if isinstance(value, jax.Array) and not value.is_fully_addressable:

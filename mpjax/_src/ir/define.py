@@ -1,4 +1,4 @@
-"""Defining primitives from plain JAX functions."""
+"""Defining primitives from plain JAX functions, and helpers for writing their rules."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,11 +15,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.typing import DTypeLike
 
 from mpjax._src.compat import jax_dtypes, jax_internals
-from mpjax._src.compat.jax_dtypes import (
-    STORED_FLOAT16,
-    format_of,
-    tangent_dtype,
-)
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import AxisData
 
 Tangent: TypeAlias = Array | ad.Zero  # or a cotangent
@@ -47,10 +43,15 @@ def declare(name: str, abstract_eval: Callable[..., Any], *, multiple_results: b
     return primitive
 
 
-def define(name: str, run: Callable[..., Array], abstract_eval: Callable[..., Any]) -> Primitive:
+def _like_first(first: ShapedArray, *_: object, **__: object) -> ShapedArray:
+    return first
+
+
+def define(name: str, run: Callable[..., Array], abstract_eval: Any = _like_first) -> Primitive:
     """Declares a primitive with one result, which `run(platform, *operands, **params)` computes.
 
     The platform is "cpu", "tpu" or "gpu". `run` gets `STORED_FLOAT16` operands as plain fp16.
+    By default the result has the type of the first operand.
     """
 
     def run_on(platform: str, *args: Array, **params: object) -> Array:
@@ -76,7 +77,10 @@ def refusal(message: str) -> Callable[..., NoReturn]:
 
 
 def batch_with(primitive: Primitive, rule: Callable[..., tuple[object, object]]) -> None:
-    """Gives it `rule(axis, args, dims, **params)`, for the calls with a mapped operand."""
+    """Gives a primitive the batching rule `rule(axis, args, dims, **params)`.
+
+    The rule is called only if an operand is mapped.
+    """
 
     def batch(axis: AxisData, args: Sequence[Array], dims: Dims, **params: object) -> object:
         if any(dim is not None for dim in dims):
@@ -88,7 +92,10 @@ def batch_with(primitive: Primitive, rule: Callable[..., tuple[object, object]])
 
 
 def batch_in_front(primitive: Primitive) -> None:
-    """Gives the batching rule to a primitive whose operands have one rank. `axes` move along."""
+    """Gives a batching rule to a primitive whose operands all have one rank.
+
+    The mapped axis is moved to the front of each, and a parameter `axes` is shifted to match.
+    """
 
     def rule(axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any) -> tuple[Array, int]:
         args = [jax_internals.batched_in_front(axis, *x) for x in zip(args, dims, strict=True)]
@@ -110,22 +117,25 @@ def nonzero(tangents: Sequence[Any]) -> dict[int, Array]:
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:
+    """Casts an array. Unlike `astype`, it takes `STORED_FLOAT16` as either dtype."""
     if value.dtype is STORED_FLOAT16 or dtype is STORED_FLOAT16:
         return value if value.dtype is dtype else cast_p.bind(value, dtype=dtype)
     return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
 
 
 def pinned(half_value: Array) -> Array:
-    """An identity. XLA would undo a plain cast to half and back, and keep the fp32 value."""
+    """An identity that makes a cast to half stick. XLA would undo a cast to half and back."""
     return lax.reduce_precision(half_value, **pinning(half_value.dtype))
 
 
 def pinning(half: DTypeLike) -> dict[str, int]:
+    """The parameters of the `reduce_precision` in `pinned`."""
     # With fp16's own five exponent bits, it could flush subnormal numbers.
     return {"exponent_bits": 8, "mantissa_bits": jnp.finfo(half).nmant}
 
 
 def as_stored(half_value: Array) -> Array:
+    """Upcasts a half value to fp32, and keeps XLA from reading its unrounded source instead."""
     return to(pinned(half_value), jnp.float32)
 
 
@@ -143,11 +153,12 @@ batching.defvectorized(cast_p)
 
 
 def summed_to(aval: ShapedArray, value: Array) -> Array:
+    """Sums a value over the dimensions in which the type has the size 1."""
     return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
 
 
 def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Array | None]:
-    """For each operand that is transposed, its value summed over the axes that it is spread on."""
+    """For a transpose rule: sums each cotangent to the shape of its operand, if that is linear."""
     return [
         summed_to(x.aval, to(value, x.aval.dtype)) if isinstance(x, ad.UndefinedPrimal) else None
         for x, value in zip(operands, values, strict=True)

@@ -1,4 +1,4 @@
-"""The shapes of matmuls and convolutions."""
+"""The dimensions and sizes of matmuls: `dot_general`, `ragged_dot` and convolutions."""
 
 from jax import lax
 from jax.extend.core import JaxprEqn
@@ -20,6 +20,7 @@ def is_batched(eqn: JaxprEqn) -> bool:
 
 
 def contraction_length(eqn: JaxprEqn) -> int:
+    """How many products are summed for each element of a matmul's result."""
     if is_convolution(eqn):
         axes = eqn.params["dimension_numbers"].rhs_spec[1:]
     else:
@@ -32,7 +33,7 @@ def flops(eqn: JaxprEqn) -> int:
 
 
 def only_sums(eqn: JaxprEqn, side: int) -> bool:
-    """Whether it adds no axis to that operand, as `losses @ weights` adds none to the losses."""
+    """Whether a matmul adds no axis to an operand, as in `losses @ weights`."""
     if eqn.primitive.name != "dot_general":
         return False
     summed, batch = dot_dimensions(eqn)
@@ -40,13 +41,13 @@ def only_sums(eqn: JaxprEqn, side: int) -> bool:
 
 
 def free_axes(dimensions: lax.DotDimensionNumbers, side: int, rank: int) -> list[int]:
-    """Those of an operand that are neither summed nor batched."""
+    """The axes of a dot's operand that are neither contracted nor batched. `side` 0 is the left."""
     summed, batch = dimensions
     return [n for n in range(rank) if n not in (*summed[side], *batch[side])]
 
 
 def result_axes(dimensions: lax.DotDimensionNumbers, *ranks: int) -> list[dict[int, int]]:
-    """For each operand, where each of its axes that is not summed stands in the result."""
+    """For each operand of a dot, a map from its uncontracted axes to the axes of the result."""
     (lhs, rhs), batch = [free_axes(dimensions, *each) for each in enumerate(ranks)], dimensions[1]
     orders = [*batch[0], *lhs], [*batch[1], *[None] * len(lhs), *rhs]
     return [{n: place for place, n in enumerate(order) if n is not None} for order in orders]

@@ -1,4 +1,7 @@
-"""Small tools for reading and building equations."""
+"""Helpers for reading and building single equations, and lists of them.
+
+An `Atom` is an operand of an equation: a variable or a literal.
+"""
 
 import collections
 import math
@@ -36,6 +39,7 @@ def rank(atom: Atom) -> int:
 
 
 def count(dimensions: Iterable[object]) -> int:
+    """The product of some dimensions, with a typical size in place of each symbolic one."""
     return math.prod(
         int(n) if isinstance(n, int | np.integer) else _SYMBOLIC_SIZE for n in dimensions
     )
@@ -46,12 +50,12 @@ def size(atom: Atom) -> int:
 
 
 def dtype(atom: Atom) -> Any:
-    """The format of its numbers, which for `STORED_FLOAT16` is fp16. `None` for a token."""
+    """The dtype of a value, with `STORED_FLOAT16` as plain fp16. `None` for a token."""
     return format_of(getattr(atom.aval, "dtype", None))
 
 
 def is_array(atom: Atom) -> bool:
-    """False for a Ref, which has a dtype too."""
+    """Whether a value is an array. A Ref is not, though it has a dtype too."""
     return isinstance(atom.aval, ShapedArray)
 
 
@@ -69,6 +73,7 @@ def is_vector(atom: Atom) -> bool:
 
 
 def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
+    """The atoms that are not literals."""
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
@@ -80,7 +85,7 @@ def retyped(atom: Atom, new_dtype: DType) -> Var:
 def beside(
     eqn: JaxprEqn, primitive: Primitive, inputs: Sequence[Atom], *outputs: Var, **params: object
 ) -> JaxprEqn:
-    """A pure equation with the source line and region of `eqn`."""
+    """A new pure equation, with the source line and the policy of `eqn`."""
     return eqn.replace(
         primitive=primitive,
         invars=list(inputs),
@@ -97,6 +102,7 @@ def without_scopes(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
+    """A cast from `source` to the dtype of `target`, with the source line and policy of `eqn`."""
     if STORED_FLOAT16 in (aval(source).dtype, aval(target).dtype):
         return beside(eqn, cast_p, [source], target, dtype=aval(target).dtype)
     return beside(
@@ -111,11 +117,13 @@ def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
 
 
 def is_conversion(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a cast that changes nothing but the dtype."""
     is_stock = eqn.primitive is primitives.convert_element_type_p
     return eqn.primitive is cast_p or (is_stock and eqn.params["sharding"] is None)
 
 
 def is_widening(eqn: JaxprEqn) -> bool:
+    """Whether an equation casts a half value to fp32."""
     return is_conversion(eqn) and dtype(eqn.invars[0]) in HALF and is_float32(eqn.outvars[0])
 
 
@@ -139,6 +147,7 @@ def substitute(atoms: Iterable[Atom], renamed: Mapping[Var, Atom]) -> list[Atom]
 
 
 def substituted(eqn: JaxprEqn, renamed: Mapping[Var, Atom]) -> JaxprEqn:
+    """The equation with some of its operands replaced."""
     if not any(var in renamed for var in variables(eqn.invars)):
         return eqn
     return eqn.replace(invars=substitute(eqn.invars, renamed))
@@ -154,7 +163,7 @@ def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
 def live(
     eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], spare: Container[Var] = ()
 ) -> list[JaxprEqn]:
-    """Without the unread equations that are plain arithmetic, or make the `spare` variables."""
+    """Drops unread equations, but only plain arithmetic and what makes the `spare` variables."""
     needed, kept = set(variables(outputs)), []
     for eqn in reversed(eqns):
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
@@ -178,7 +187,7 @@ def checkpoint(
     like: Jaxpr,
     policy: Callable[..., bool] | None = None,
 ) -> JaxprEqn:
-    """Pure equations as one `jax.checkpoint`, whose results are what others read of theirs."""
+    """Wraps pure equations in one `jax.checkpoint`, which returns what others read of them."""
     inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
     outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
     jaxpr = jaxpr_of(inputs, outputs, eqns, like)

@@ -1,7 +1,4 @@
-"""Evaluating equations one by one, with a say in how each is applied.
-
-Tracing a call to a jaxpr, leaving everything that is not an array as it is.
-"""
+"""Going between Python and jaxprs: tracing a call, and running equations with a hook."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
@@ -33,10 +30,11 @@ class Environment(dict[Var, Any]):
         return [self.literal(atom) if isinstance(atom, Literal) else self[atom] for atom in atoms]
 
     def literal(self, atom: Literal) -> object:
+        """The value of a literal. An interpreter may override it."""
         return atom.val
 
     def run(self, eqns: Iterable[JaxprEqn], apply: Apply = jax_internals.apply_equation) -> None:
-        """`apply(eqn, operands)` gives the results of an equation. It may change the list."""
+        """Runs equations in order. `apply(eqn, operands)` gives the results of each."""
         for eqn in eqns:
             self.write(eqn.outvars, apply(eqn, self.read(eqn.invars)))
 
@@ -44,7 +42,7 @@ class Environment(dict[Var, Any]):
 def evaluate(
     jaxpr: AnyJaxpr, args: Sequence[object], apply: Apply, consts: Sequence[object] | None = None
 ) -> list[Any]:
-    """`jax.core.eval_jaxpr` with a hook. It too lets go of each value after its last use."""
+    """As `jax.core.eval_jaxpr`, with a hook. It too lets go of each value after its last use."""
     body = jax_internals.body_of(jaxpr)
     consts = jax_internals.consts_of(jaxpr) if consts is None else consts
     values = Environment((*body.constvars, *body.invars), (*consts, *args))
@@ -59,16 +57,19 @@ def evaluate(
 
 
 def scan(eqn: JaxprEqn, body: Callable[..., Sequence[Any]], operands: Sequence[Any]) -> list[Any]:
-    """Runs a scan with another body, which takes and gives flat lists as its jaxpr does."""
+    """Runs a scan equation with another body, which takes and returns flat lists as its jaxpr does.
+
+    Further operands are scanned over too, and further results are stacked. Both may be pytrees.
+    """
     fixed, carried = jax_internals.scan_operand_counts(eqn)
 
-    def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs = list(body(*operands[:fixed], *carry, *xs))
         return outputs[:carried], outputs[carried:]
 
     start, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
     length = None if jax.tree.leaves(xs) else eqn.params["length"]  # which must not be symbolic
-    carry, ys = lax.scan(turn, start, xs, length, eqn.params["reverse"], eqn.params["unroll"])
+    carry, ys = lax.scan(step, start, xs, length, eqn.params["reverse"], eqn.params["unroll"])
     return [*carry, *ys]
 
 
@@ -78,6 +79,8 @@ def _touched(eqn: JaxprEqn) -> set[Var]:
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
+    """A call that has been traced. Its result holds tracers, which are the outputs of the jaxpr."""
+
     jaxpr: AnyJaxpr
     abstract_result: PyTree
     outputs: Sequence[jax.Array]
@@ -91,7 +94,10 @@ class Traced:
 
 
 def trace(call: Callable[[], PyTree]) -> Traced:
-    """The arrays that `call` closes over, tracers included, become constants of the jaxpr."""
+    """Traces a call to a jaxpr, leaving all that is not an array as it is.
+
+    The arrays that `call` closes over, tracers included, become constants of the jaxpr.
+    """
     returned: list[PyTree] = []
     outputs: dict[int, jax.Array] = {}
 

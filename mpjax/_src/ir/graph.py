@@ -1,6 +1,7 @@
-"""What is known of each value: where it comes from, and where it goes.
+"""The `Graph` through which a pass sees one jaxpr, and the facts that it holds.
 
-The view that every pass has of one jaxpr: producers, readers, roles and uses.
+Each value has a `Role` (where it comes from) and a `Use` (where it goes), and each matmul has a
+`Treatment`. `analysis.py` infers all three.
 """
 
 import copy
@@ -27,21 +28,8 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, DType
 _LARGEST_FLOAT16 = 65504
 
 
-class Treatment(NamedTuple):
-    half: DType | None  # the dtype of its operands, or `None` if it is left alone
-    reason: str | None = None  # why it is
-    weights: tuple[bool, bool] = (False, False)  # the operands whose gradients are wanted in fp32
-    has_float32_result: bool = False
-    prescale: float = 1.0  # a power of two by which the result is smaller while it is half
-
-    @property
-    def prescales(self) -> tuple[float, float]:
-        """The factor of each operand. A weight takes none."""
-        return (1.0, self.prescale) if self.weights == (True, False) else (self.prescale, 1.0)
-
-
 class Role(enum.Flag):
-    """Where a value comes from. `roles.py` works it out, from the inputs forwards."""
+    """Where a value comes from. It says nothing of the value's size."""
 
     CONSTANT = 0
     # Its ancestors, of any size.
@@ -53,12 +41,12 @@ class Role(enum.Flag):
     STATISTIC = enum.auto()  # a reduction's result
     ROUNDED = enum.auto()  # a half matmul's result, and so its rounding error
     EMBEDDED = enum.auto()  # rows of a table that is known to be a parameter
-    UNFIT = enum.auto()  # an input as it came, or a constant that fp16 cannot hold: a mask's fill
+    MAY_OVERFLOW = enum.auto()  # a raw input, or a constant beyond fp16 such as a mask's fill
     WIDE = enum.auto()  # a result of an fp32 rule or island
     HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved
     HELD_IN_FLOAT16 = enum.auto()
     # It is no constant of a scan around it. JAX hoists what is computed from such constants alone,
-    # and a second derivative then sums its cotangent over the turns. So that must be fp32.
+    # and a second derivative then sums its cotangent over the iterations. So that must be fp32.
     PER_ITERATION = enum.auto()
 
     INPUT = DATA | PER_ITERATION
@@ -70,7 +58,7 @@ class Role(enum.Flag):
 
     @property
     def is_parameter(self) -> bool:
-        """Computed from parameters alone."""
+        """Whether the value is computed from parameters alone."""
         return Role.PARAMETERS in self and Role.DATA not in self
 
     @property
@@ -79,7 +67,7 @@ class Role(enum.Flag):
 
     @property
     def is_shared(self) -> bool:
-        """Whether its cotangent is a sum over all examples, or over the turns of a scan."""
+        """Whether the value's cotangent is a sum over all examples, or over a scan's iterations."""
         return self.is_parameter or (Role.DATA in self and Role.PER_ITERATION not in self)
 
 
@@ -87,7 +75,7 @@ HELD_IN = {BFLOAT16: Role.HELD_IN_BFLOAT16, FLOAT16: Role.HELD_IN_FLOAT16}
 
 
 class Use(enum.Flag):
-    """Where a value goes. `uses.py` works it out, from the outputs backwards."""
+    """Where a value goes."""
 
     NONE = 0
     # How it is read, after any change of layout.
@@ -100,7 +88,7 @@ class Use(enum.Flag):
     STORED_IN_FLOAT16 = enum.auto()
     # What it becomes in a loop, by moves alone.
     CARRY = enum.auto()
-    RUNNING_SUM = enum.auto()  # by arithmetic too, a carry whose cotangent sums over the turns
+    RUNNING_SUM = enum.auto()  # by arithmetic too, a carry whose cotangent sums over the iterations
     # What it reaches before any matmul.
     DECISION = enum.auto()  # a top_k, argmax or sort
     INDEX = enum.auto()  # a cast to an integer
@@ -131,17 +119,33 @@ Flags = TypeVar("Flags", Role, Use)
 
 
 def union(some: Iterable[Flags], start: Flags) -> Flags:
+    """Joins some flags. `start` is the result if there are none."""
     return functools.reduce(operator.or_, some, start)
 
 
+class Treatment(NamedTuple):
+    """Whether one matmul runs in half precision, and how."""
+
+    half: DType | None  # the dtype of its operands, or `None` if it is left alone
+    reason: str | None = None  # why it is left alone
+    weights: tuple[bool, bool] = (False, False)  # the operands whose gradients are wanted in fp32
+    has_float32_result: bool = False
+    prescale: float = 1.0  # a power of two by which the result is smaller while it is half
+
+    @property
+    def prescales(self) -> tuple[float, float]:
+        """The factor by which each operand is multiplied. A weight takes none."""
+        return (1.0, self.prescale) if self.weights == (True, False) else (self.prescale, 1.0)
+
+
 class Place(NamedTuple):
-    """Where a jaxpr stands in the whole program."""
+    """What a jaxpr needs to know of the program around it to be rewritten."""
 
     region: Region = Region()
     roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
     uses: tuple[Use, ...] | Use = Use.OUTPUT  # of its outputs
     input_role: Role = Role.INPUT  # of an input that is not known
-    turns: int = 1  # of all the scans around it
+    iterations: int = 1  # of all the scans around it
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
     has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
@@ -150,7 +154,7 @@ class Place(NamedTuple):
 
 
 class Port(NamedTuple):
-    """An operand or a result of a call, with its facts in every turn of a loop."""
+    """An operand or a result of a call, with its role and use over all iterations of a loop."""
 
     atom: Atom
     role: Role
@@ -159,17 +163,17 @@ class Port(NamedTuple):
 
 
 class Graph(View):
-    """A jaxpr in normal form, at one place. Make one with `Graph.of`.
+    """A jaxpr in normal form, with its policies, roles and uses. `analysis.analyze` makes one.
 
-    Roles, uses and treatments are worked out once, for the model's own variables. They stay true
-    from pass to pass, because every pass keeps the types and meanings of those variables.
+    The facts are inferred once, for the model's own variables. They stay true from pass to pass,
+    because every pass keeps the types and meanings of those variables.
     """
 
     def __init__(self, form: NormalForm, place: Place) -> None:
         super().__init__(form.jaxpr.eqns, form.jaxpr.outvars)
         self.place, self.parameters, self.consts = place, form.parameters, form.consts
         self.original = form.jaxpr
-        self.unedited: View = self  # the graph before any pass changed it
+        self.unedited: View | None = None  # the graph as it was, once a pass has changed it
         self.roles: dict[Atom, Role] = {}
         self.uses: dict[Atom, Use] = {}
         self.treatments: dict[Var, Treatment] = {}  # by the result of each matmul
@@ -178,6 +182,7 @@ class Graph(View):
 
     @property
     def jaxpr(self) -> Jaxpr:
+        """The jaxpr with the passes' changes so far."""
         return self.original.replace(eqns=list(self.eqns))
 
     @property
@@ -185,38 +190,43 @@ class Graph(View):
         return self.original.invars
 
     def with_eqns(self, eqns: Sequence[JaxprEqn]) -> "Graph":
+        """A graph with other equations, which shares this one's facts."""
         graph = copy.copy(self)
         View.__init__(graph, eqns, self.outvars)
+        graph.unedited = self.unedited or self
         return graph
 
     def region(self, eqn: JaxprEqn) -> Region:
+        """The policy in force at an equation."""
         if eqn not in self._regions:
             self._regions[eqn] = self.place.region.at(eqn)
         return self._regions[eqn]
 
     def storage(self, eqn: JaxprEqn, half: DType) -> DType:
-        """The dtype of a half value that a pass makes there."""
+        """The dtype for a half value that a pass makes: fp16 mostly becomes `STORED_FLOAT16`."""
         is_plain = self.place.is_eager or self.region(eqn).policy.unscaled_gradients
         return half if half != FLOAT16 or is_plain else STORED_FLOAT16
 
     def is_minimal(self, eqn: JaxprEqn) -> bool:
-        """Whether it is, or holds, an equation under `passes=minimal`."""
+        """Whether an equation is, or holds, one under `passes=minimal`."""
         return any(region.is_minimal for region in calls.regions_in(self.region(eqn), eqn))
 
     def may_move(self, eqn: JaxprEqn) -> bool:
-        """Whether the editor lets an optimisation move, repeat or drop it."""
-        return not (calls.anchors_in([eqn]) or self.is_minimal(eqn))
+        """Whether the editor lets an optimisation move, repeat or drop an equation."""
+        return not (calls.immovable([eqn]) or self.is_minimal(eqn))
 
     def role(self, atom: Atom) -> Role:
+        """Where a value comes from."""
         if isinstance(atom, Literal):
             if equations.shape(atom):
                 return Role.DATA
             is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
-            return Role.UNFIT if is_huge else Role.CONSTANT
+            return Role.MAY_OVERFLOW if is_huge else Role.CONSTANT
         role = self.roles.get(atom, self.place.input_role)
         return Role.PARAMETERS | role & Role.PER_ITERATION if atom in self.parameters else role
 
     def use(self, atom: Atom) -> Use:
+        """Where a value goes."""
         return Use.NONE if isinstance(atom, Literal) else self.uses.get(atom, Use.NONE)
 
     def treatment(self, eqn: JaxprEqn | None) -> Treatment | None:
@@ -230,7 +240,7 @@ class Graph(View):
         self.roles[new], self.uses[new] = self.role(old), self.use(old)
 
     def nested(self, eqn: JaxprEqn) -> list[tuple[Body, "Graph"]]:
-        """The graph of each jaxpr of a call. The analyses fill in their facts."""
+        """The graph of each jaxpr of a call. The analysis fills in their facts."""
         if eqn not in self.subgraphs:
             place = self.nested_place(eqn)
             self.subgraphs[eqn] = [
@@ -240,10 +250,11 @@ class Graph(View):
         return self.subgraphs[eqn]
 
     def nested_place(self, eqn: JaxprEqn) -> Place:
+        """The place of a call's jaxprs, still without the facts of their inputs and outputs."""
         region, place = self.region(eqn), self.place._replace(widened_by_grad=frozenset())
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
             region = region._replace(why_not_quantized=OWN_RULE)
             place = place._replace(has_custom_rule=True)
-        place = place._replace(turns=equations.count([place.turns, eqn.params.get("length", 1)]))
+        iterations = equations.count([place.iterations, eqn.params.get("length", 1)])
         in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
-        return place._replace(region=region._replace(in_solver=in_solver))
+        return place._replace(region=region._replace(in_solver=in_solver), iterations=iterations)

@@ -1,4 +1,4 @@
-"""The one table of what each primitive is. A primitive that is not here runs as it was traced."""
+"""The one table of what kind each primitive is. One that is not here runs as it was traced."""
 
 import enum
 
@@ -6,8 +6,12 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
 
+COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})
+
 
 class Kind(enum.Flag):
+    """What a primitive does, as far as the passes care. A primitive may be of several kinds."""
+
     UNKNOWN = 0
     MATMUL = enum.auto()
     LAYOUT = enum.auto()  # only moves, copies or drops elements
@@ -91,14 +95,11 @@ def kind_of(eqn: JaxprEqn) -> Kind:
 
 
 def moves(eqn: JaxprEqn) -> bool:
-    """Whether each element of its results is an element of an operand."""
+    """Whether each element of an equation's results is an element of one of its operands."""
     return is_a(eqn, Kind.LAYOUT) or eqn.primitive.name in ("scatter", "select_n")
 
 
 def is_a(eqn: JaxprEqn | None, kinds: Kind) -> bool:
-    """Whether it is of any of these kinds. `None`, the caller of a jaxpr, is of none."""
+    """Whether an equation is of any of these kinds. `None`, the caller of a jaxpr, is of none."""
     # On the bare integers, since flags are slow to combine and every pass asks of every equation.
     return eqn is not None and kind_of(eqn)._value_ & kinds._value_ != 0
-
-
-COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})

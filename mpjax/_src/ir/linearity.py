@@ -1,4 +1,8 @@
-"""Whether the custom rules of a backward pass give scaled gradients for scaled cotangents."""
+"""Proving that a backward pass is linear in its cotangents, as loss scaling requires.
+
+JAX's own transposes always are. A `custom_vjp` need not be: it may clip its cotangent, say. So its
+rule is traced, and the jaxpr is checked equation by equation.
+"""
 
 import enum
 import functools
@@ -15,9 +19,13 @@ from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.kinds import Kind
 
+_CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
+_OWN_TRANSPOSES = "custom_linear_solve", "linear_call"
+_SUMS = "complex", "scatter-add", "scatter-sub"
+
 
 class _Terms(enum.Flag):
-    """What a value is a sum of."""
+    """Which kinds of terms a value is a sum of. `OTHER` also stands for anything nonlinear."""
 
     ZERO = 0
     CONSTANT = enum.auto()
@@ -25,19 +33,15 @@ class _Terms(enum.Flag):
     OTHER = CONSTANT | LINEAR
 
 
-_CLOSED_CALLS = "ffi_call", "io_callback", "pure_callback"
-_OWN_TRANSPOSES = "custom_linear_solve", "linear_call"
-_SUMS = "complex", "scatter-add", "scatter-sub"
-
-
 class _Observed(Exception):
     """A cotangent reaches an effect, such as a print."""
 
 
 def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
-    """For the tangent of a `custom_vjp`: from its residuals and cotangents to its gradients.
+    """Traces the backward rule of a `custom_lin`, the equation for a `custom_vjp`'s tangent.
 
-    If the rule cannot be traced, this returns the name of the error.
+    The jaxpr takes the residuals and cotangents, and gives the gradients. If the rule cannot be
+    traced, this returns the name of the error.
     """
     count = eqn.params["num_res"]
     moved = [n for n, x in enumerate(eqn.outvars) if equations.is_inexact(x)]
@@ -59,10 +63,11 @@ def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
 
 
 def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool) -> str | None:
-    """Why a scale might change more than the size of the gradients of a tangent equation.
+    """Why loss scaling might change the gradients of a tangent equation, or `None` if it cannot.
 
-    With `trusts_kernels`, whatever cannot be looked into is taken to be linear, as a true gradient
-    is. That is a kernel, a callback, a hijax primitive, or a transpose that the model supplies.
+    `rule` is the equation's `backward_rule`, if it has one. With `trusts_kernels`, whatever cannot
+    be looked into is taken to be linear, as a true gradient is. That is a kernel, a callback, a
+    hijax primitive, or a transpose that the model supplies.
     """
     if rule is None:
         is_closed = jax_internals.hijax_primitive(eqn) and not any(calls.bodies(eqn))
@@ -72,14 +77,14 @@ def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool
     if isinstance(rule, str):
         return f"{name} raises {rule} when it is traced"
     try:
-        is_linear = all(of_results(rule, eqn.params["num_res"], trusts_kernels))
+        is_linear = all(linear_outputs(rule, eqn.params["num_res"], trusts_kernels))
     except _Observed:
         return f"{name} has an effect that reads its cotangent"
     return None if is_linear else f"{name} is not linear in its cotangent"
 
 
-def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) -> list[bool]:
-    """Whether each is linear in the inputs that follow the constant ones."""
+def linear_outputs(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) -> list[bool]:
+    """Whether each output of a jaxpr is linear in the inputs after the first `constants`."""
 
     def step(eqn: JaxprEqn, operands: list[_Terms]) -> list[_Terms]:
         reads = any(_Terms.LINEAR in terms for terms in operands)
@@ -87,7 +92,7 @@ def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) ->
             raise _Observed
         if eqn.primitive.name == "optimization_barrier":
             return operands
-        return [_of_step(eqn, operands, trusts_kernels)] * len(eqn.outvars)
+        return [_result_terms(eqn, operands, trusts_kernels)] * len(eqn.outvars)
 
     def control(terms: _Terms) -> _Terms:
         return _Terms.OTHER if _Terms.LINEAR in terms else _Terms.ZERO
@@ -98,7 +103,8 @@ def of_results(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False) ->
     return [_Terms.CONSTANT not in terms for terms in found]
 
 
-def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Terms:
+def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Terms:
+    """The terms of an equation's results, from the terms of its operands."""
     name = eqn.primitive.name
     values = [x for x, atom in zip(operands, eqn.invars, strict=True) if equations.is_inexact(atom)]
     moves = [_Terms.LINEAR in terms for terms in operands]
@@ -124,12 +130,16 @@ def _of_step(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Te
 
 
 def _has_range(var: Atom) -> bool:
-    """False for integers, and for floats of 8 bits or fewer, which a scale would saturate."""
+    """Whether a value can hold a scaled number. Integers and 8-bit floats would saturate."""
     return equations.is_inexact(var) and equations.dtype(var).itemsize > 1
 
 
 def _may_be_linear(eqn: JaxprEqn, operands: int, trusts_kernels: bool) -> bool:
-    """With several floating operands, a transpose does not tell a sum from a product."""
+    """Whether an equation that has no entry in our table counts as linear.
+
+    It does if it has a transpose and one floating operand. With several, a transpose does not tell
+    a sum from a product.
+    """
     is_closed = kinds.is_a(eqn, Kind.KERNEL | Kind.OPAQUE) or eqn.primitive.name in _CLOSED_CALLS
     is_known = not is_closed and jax_internals.has_transpose(eqn)
     return (is_known and operands == 1) or (trusts_kernels and (is_closed or is_known))

@@ -1,12 +1,11 @@
-"""Inlining calls, so that it does not matter how a model is cut into jitted helpers.
+"""The normal form of a jaxpr: one spelling for each operation, so that a pass needs one pattern.
 
-c = jit[name=silu] a        b = logistic a
-                       ->   c = mul a b
+    c = jit[name=silu] a                   b = logistic a;  c = mul a b
+    c = add bias y                    ->   c = add y bias
+    d = custom_jvp_call[name=relu] c       d = relu c
 
-One spelling for each operation, so that a pass needs one pattern for it.
-
-c = add bias y                       c = add y bias
-d = custom_jvp_call[name=relu] c  -> d = relu c
+Plain calls are inlined, the larger operand of a sum or product comes first, and `jax.nn.relu` is
+one primitive. The marks on parameters are taken out and remembered.
 """
 
 import weakref
@@ -26,6 +25,7 @@ _SCOPE = "jit("
 
 
 def is_plain(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a call that may be inlined: one without effects or shardings."""
     if not kinds.is_a(eqn, Kind.PLAIN) or eqn.effects or not jax_internals.places_nothing(eqn):
         return False
     # Nothing is gained from the likes of `jax.random.normal`, whose bits change with XLA's fusion.
@@ -35,6 +35,7 @@ def is_plain(eqn: JaxprEqn) -> bool:
 
 
 def is_plain_when_not_differentiated(eqn: JaxprEqn) -> bool:
+    """As `is_plain`, for inference, where checkpoints and custom rules mean nothing."""
     has_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     is_wrapper = kinds.is_a(eqn, Kind.REMAT) or (has_rule and calls.holds_a_matmul(eqn))
     return is_plain(eqn) or (is_wrapper and not eqn.effects)
@@ -43,7 +44,10 @@ def is_plain_when_not_differentiated(eqn: JaxprEqn) -> bool:
 def inline(
     eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], should_inline: Callable[[JaxprEqn], bool]
 ) -> tuple[list[JaxprEqn], list[Atom]]:
-    """The inputs, and the results of the other equations, remain the same variables."""
+    """Inlines calls at any depth. Returns the new equations and the outputs.
+
+    The inputs, and the results of the other equations, remain the same variables.
+    """
     renamed: dict[Var, Atom] = {}
     inlined = []
     for eqn in eqns:
@@ -87,6 +91,8 @@ def outermost_call(eqn: JaxprEqn) -> tuple[str, ...] | None:
 
 
 class NormalForm(NamedTuple):
+    """A jaxpr, its variables that are marked as parameters, and the values of its constants."""
+
     jaxpr: Jaxpr
     parameters: frozenset[Var]
     consts: Mapping[Var, object]
@@ -96,6 +102,7 @@ _cache: weakref.WeakKeyDictionary[AnyJaxpr, dict[bool, NormalForm]] = weakref.We
 
 
 def normalize(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
+    """The normal form of a jaxpr that lies in this region. It is cached."""
     known = _cache.setdefault(jaxpr, {})
     if region.is_minimal not in known:
         known[region.is_minimal] = normalize_uncached(jaxpr, region, is_plain)
@@ -105,6 +112,7 @@ def normalize(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
 def normalize_uncached(
     jaxpr: AnyJaxpr, region: Region, should_inline: Callable[[JaxprEqn], bool]
 ) -> NormalForm:
+    """The normal form of a jaxpr, with the caller's own choice of the calls to inline."""
     body = jax_internals.body_of(jaxpr)
     inlined, outvars = inline(body.eqns, body.outvars, should_inline)
     eqns, parameters = [], set[Var]()
@@ -129,6 +137,7 @@ def _respelled(eqn: JaxprEqn, region: Region) -> JaxprEqn:
 
 
 def _is_relu(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a call of `jax.nn.relu`, in fp32 and with JAX's own rule."""
     if not jax_internals.is_jax_function(eqn, "relu") or len(eqn.invars) != 1:
         return False
     steps = list(calls.steps(eqn))

@@ -1,10 +1,9 @@
-"""Identities that matter only in the backward pass.
+"""Small primitives that several passes emit.
 
-Values that are computed in one way, and differentiated and transposed in another.
-
-Multiplying by a constant. Unlike `mul`, it needs no literal typed for the mesh at hand.
-
-`jax.nn.relu` for any dtype. Its only residual is its result, which is often saved anyway.
+- `with_tangent_p` returns one value with the derivative of another.
+- `computed_as` computes values in one way, and differentiates them in another.
+- `scale_p` multiplies by a constant. Unlike `mul`, it needs no literal typed for the mesh.
+- `relu_p` is `jax.nn.relu`. Its only residual is its result, which is often saved anyway.
 """
 
 import functools
@@ -19,14 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AxisData, batched_in_front
-from mpjax._src.ir.define import (
-    Dims,
-    batch_in_front,
-    batch_with,
-    declare,
-    define,
-    to,
-)
+from mpjax._src.ir.define import Dims, batch_in_front, batch_with, declare, define, to
 
 
 def _with_tangent_batch(
@@ -38,7 +30,7 @@ def _with_tangent_batch(
 
 
 # (a value, the same again, as in fp32) -> the first, with the derivative of the second
-with_tangent_p = define("with_tangent", lambda _, value, __: value, lambda value, _: value)
+with_tangent_p = define("with_tangent", lambda _, value, __: value)
 ad.defjvp(with_tangent_p, None, lambda tangent, value, _: to(tangent, value.dtype))
 ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
     None,
@@ -50,7 +42,10 @@ batch_with(with_tangent_p, _with_tangent_batch)
 def computed_as(
     fn: Callable[..., Sequence[Array]], values: Sequence[Array], *args: Array
 ) -> list[Array]:
-    """`fn(*args)`, which equals the `values` and has their derivatives. XLA drops their steps."""
+    """Returns `fn(*args)`, which must equal `values`, with the derivatives of `values`.
+
+    Nothing reads `values` themselves, so XLA drops the steps that compute them.
+    """
     return computed_as_p.bind(*values, *args, fn=fn, count=len(values))
 
 
@@ -65,7 +60,7 @@ def _computed_as_transpose(cts: Sequence[Any], *operands: Any, fn: object, count
 
 
 def _computed_as_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Or a scan would keep an unused output, with which JAX 0.10 may fail to transpose it."""
+    """Drops unused results. JAX 0.10 may fail to transpose a scan that keeps one."""
     eqn = rest[-1]
     needed = [*used, *[any(used)] * (len(eqn.invars) - len(used))]
     invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))
@@ -89,7 +84,7 @@ ad.primitive_transposes[computed_as_p] = _computed_as_transpose
 partial_eval.dce_rules[computed_as_p] = _computed_as_dce
 batch_with(computed_as_p, _computed_as_batch)
 
-scale_p = define("scale", lambda _, x, factor: x * factor, lambda x, factor: x)
+scale_p = define("scale", lambda _, x, factor: x * factor)
 ad.deflinear2(scale_p, lambda cotangent, _, factor: [scale_p.bind(cotangent, factor=factor)])
 batching.defvectorized(scale_p)
 
@@ -98,7 +93,7 @@ def _where_positive(_platform: str, result: Array, tangent: Array) -> Array:
     return lax.select(result > 0, tangent, lax.full_like(tangent, 0))
 
 
-relu_p = define("relu", lambda _, x: jax.nn.relu(x), lambda x: x)
+relu_p = define("relu", lambda _, x: jax.nn.relu(x))
 _relu_jacobian_p = define("relu_jacobian", _where_positive, lambda _, tangent: tangent)
 ad.defjvp2(relu_p, lambda tangent, result, _: _relu_jacobian_p.bind(result, tangent))
 ad.defjvp(_relu_jacobian_p, None, lambda tangent, result, _: _relu_jacobian_p.bind(result, tangent))

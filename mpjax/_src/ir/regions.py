@@ -1,7 +1,8 @@
 """Marking which policy governs which equations, and which values are parameters or state.
 
-A region is a `jax.named_scope`. Scopes survive every JAX transformation, so the outermost policy
-can trace once and read all the inner ones off the equations.
+A region is the set of equations under one policy. It is marked by a `jax.named_scope` that spells
+the policy out. Scopes survive every JAX transformation, so the outermost policy can trace once and
+read all the inner ones off the equations.
 """
 
 import contextlib
@@ -32,6 +33,9 @@ _PARAMETER, _STORE = "mpjax.parameter", "mpjax.store"
 # Profilers give these two characters a meaning of their own.
 _TO_SCOPE, _FROM_SCOPE = str.maketrans("=,", "-."), str.maketrans("-.", "=,")
 
+SECOND_DERIVATIVE = "it is differentiated twice"
+OWN_RULE = "it has a custom derivative rule"
+
 
 class Origin(enum.Enum):
     """What began a region."""
@@ -45,6 +49,8 @@ class Origin(enum.Enum):
 
 
 class Region(NamedTuple):
+    """The policy in force at an equation, and what else is known of the code around it."""
+
     policy: PolicyWithOptions = options_of(FLOAT32_POLICY)
     origin: Origin | None = None
     path: str | None = None  # of the enclosing module; recorded only on request
@@ -72,17 +78,17 @@ class Region(NamedTuple):
 
     @property
     def scales_operands(self) -> bool:
-        """Whether its matmuls scale both operands to fit fp16, and give fp32 results."""
+        """Whether matmuls here scale both operands to fit fp16, and give fp32 results."""
         is_scaled = self.compute == FLOAT16 and not self.policy.unscaled_gradients
         return is_scaled and self.holds_derivatives
 
     @property
     def wants_float32(self) -> bool:
-        """True under an fp32 rule or island, which no storage may override. Not for BatchNorm."""
+        """Whether values here must stay fp32, as under an fp32 rule or `full_precision`."""
         return not self.is_half and self.origin is not Origin.BATCHNORM
 
     def at(self, eqn: JaxprEqn) -> "Region":
-        """The region of an equation whose jaxpr lies in this one."""
+        """The region of an equation, given that its jaxpr lies in this region."""
         scopes = tuple(name for name in jax_internals.scope_names(eqn) if name.startswith(_PREFIX))
         region = _inside(self, scopes) if scopes else self
         is_derivative = jax_internals.is_in_a_backward_pass(eqn)
@@ -91,6 +97,7 @@ class Region(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _inside(region: Region, scopes: tuple[str, ...]) -> Region:
+    """The region within these named scopes, which lie in `region`."""
     for scope in scopes:
         label, _, text = scope.removeprefix(_PREFIX).partition(".")
         if label == "path":
@@ -101,6 +108,7 @@ def _inside(region: Region, scopes: tuple[str, ...]) -> Region:
 
 
 def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
+    """The region that a policy begins inside another."""
     least = lax.Precision.HIGH if policy.compute_dtype in HALF else outer.least_precision
     fixed = {Origin.ISLAND: lax.Precision.HIGHEST, Origin.INITIALIZER: None}
     options = options_of(policy)
@@ -119,11 +127,12 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
 
 
 def mark_policy(policy: jmp.Policy, origin: Origin) -> AbstractContextManager[object]:
+    """A context in which traced equations are marked with the policy."""
     return jax.named_scope(_scope(policy, origin))
 
 
 def under_policy(eqn: JaxprEqn, policy: jmp.Policy, origin: Origin) -> JaxprEqn:
-    """As if that were the innermost policy around it."""
+    """The equation, marked as if this were the innermost policy around it."""
     stack = eqn.source_info.name_stack.extend(_scope(policy, origin))
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
 
@@ -133,12 +142,13 @@ def _scope(policy: jmp.Policy, origin: Origin) -> str:
 
 
 def mark_path(path: str) -> AbstractContextManager[object]:
+    """A context that marks equations with a module's path, but only while `audit` is tracing."""
     name = f"{_PREFIX}path.{path}"
     return jax.named_scope(name) if mode().inspecting else contextlib.nullcontext()
 
 
 def as_parameters(tree: PyTree) -> PyTree:
-    """Marks each floating leaf with an unused equation, so that its value stays as it is."""
+    """Marks the floating leaves as parameters, each by an unused equation that reads it."""
 
     def mark(leaf: PyTree) -> PyTree:
         if isinstance(leaf, np.ndarray):  # which would become a new constant at each use
@@ -155,7 +165,7 @@ def marks_a_parameter(eqn: JaxprEqn) -> bool:
 
 
 def stored(value: PyTree, dtype: DTypeLike) -> PyTree:
-    """A marked cast, of state or an output. So the engine knows that this rounding is ours."""
+    """Casts state or an output to its stored dtype, and marks the cast as ours, not the model's."""
     with jax.named_scope(_STORE):
         return cast(value, dtype)
 
@@ -166,6 +176,8 @@ def is_a_store(eqn: JaxprEqn) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Mode:
+    """The state of the running trace, which tells a policy what to do when it is entered."""
+
     deferred: bool = False  # regions are only marked: an enclosing trace deals with them
     inspecting: bool = False  # module paths are marked too, and state changes are dropped
     trial_rules: Rules = ()  # for audit to try, by those paths, before any of the model's own
@@ -186,15 +198,18 @@ def outermost() -> Region:
 
 
 def inspecting(trial_rules: Rules = ()) -> AbstractContextManager[object]:
+    """The context in which `audit` traces a call, perhaps with rules that it is trying out."""
     return _mode(dataclasses.replace(mode(), inspecting=True, trial_rules=trial_rules))
 
 
 def on_trial(path: Path) -> jmp.Policy | None:
+    """The policy that a rule which `audit` is trying out gives the module at this path, if any."""
     return choose([RuleSet(mode().trial_rules, path)], None, None)
 
 
 @contextlib.contextmanager
 def deferring() -> Iterator[None]:
+    """A context in which policies only mark their equations, for the caller to convert later."""
     outer = mode()
     with contextlib.ExitStack() as stack:
         if outer.in_untraced_island:  # or an inner half policy could convert nothing
@@ -206,7 +221,7 @@ def deferring() -> Iterator[None]:
 
 @contextlib.contextmanager
 def untraced_island() -> Iterator[None]:
-    """For `full_precision` under no policy, where its function may read the values of arrays."""
+    """The context for `full_precision` under no policy, which runs without being traced."""
     if mode().in_untraced_island:
         yield
         return
@@ -214,7 +229,3 @@ def untraced_island() -> Iterator[None]:
     island = dataclasses.replace(mode(), in_untraced_island=True, precision_outside_island=outside)
     with _mode(island), jax.default_matmul_precision("highest"):
         yield
-
-
-SECOND_DERIVATIVE = "it is differentiated twice"
-OWN_RULE = "it has a custom derivative rule"

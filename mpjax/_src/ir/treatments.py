@@ -1,4 +1,4 @@
-"""Deciding what becomes of each matmul. The engine, audit and inference all read the result."""
+"""Deciding whether each matmul runs in half precision. Audit and inference read this too."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _SMALLEST_PRESCALE = 2.0**-5
 
 
 def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
+    """The treatment of a matmul whose operands have these roles."""
     region, use = graph.region(eqn), graph.use(eqn.outvars[0])
     reason = obstacle(eqn, region, use)
     if reason is None and region.knows_parameters and _is_geometry(eqn, roles):
@@ -55,6 +56,7 @@ def obstacle(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
 
 
 def why_full_precision(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
+    """Why a matmul needs the digits of fp32, or `None` if half precision will do."""
     for precision in precisions(eqn):
         if precision not in PLAIN_PRECISIONS:
             return f"it asks for precision={getattr(precision, 'name', 'an algorithm')}"
@@ -73,6 +75,7 @@ def why_full_precision(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
 
 
 def precisions(eqn: JaxprEqn) -> tuple[object, ...]:
+    """The `precision` parameter of a matmul, always as a tuple."""
     precision = eqn.params["precision"]
     return precision if type(precision) is tuple else (precision,)
 
@@ -82,7 +85,10 @@ def _is_small_integer(dtype: DType) -> bool:
 
 
 def _is_geometry(eqn: JaxprEqn, roles: list[Role]) -> bool:
-    """Cameras, poses and colour matrices. Quantised weights are parameters, though unmarked."""
+    """Whether a matmul is a tiny product of data, such as a camera, pose or colour matrix.
+
+    Quantised weights count as parameters, though they are not marked.
+    """
     return dots.contraction_length(eqn) <= FEW_TERMS and not any(
         role.is_parameter or equations.dtype(atom) in (jnp.int8, jnp.int4)
         for atom, role in zip(eqn.invars[:2], roles, strict=False)
@@ -90,6 +96,7 @@ def _is_geometry(eqn: JaxprEqn, roles: list[Role]) -> bool:
 
 
 def _is_not_worth_rounding(eqn: JaxprEqn, use: Use) -> bool:
+    """Whether a matmul's result should stay fp32, as a head's or a router's does."""
     (result,) = eqn.outvars
     if jax_internals.is_unreduced(result.aval):  # its parts are yet to be summed
         return True
@@ -98,6 +105,7 @@ def _is_not_worth_rounding(eqn: JaxprEqn, use: Use) -> bool:
 
 
 def weight_operands(eqn: JaxprEqn, lhs: Role, rhs: Role) -> tuple[bool, bool]:
+    """Which of a matmul's operands are weights, and so get fp32 gradients."""
     if lhs.is_parameter or rhs.is_parameter:
         return lhs.is_parameter, rhs.is_parameter
     if lhs.is_activation and rhs.is_activation:
@@ -107,9 +115,11 @@ def weight_operands(eqn: JaxprEqn, lhs: Role, rhs: Role) -> tuple[bool, bool]:
 
 
 def _prescale(graph: Graph, eqn: JaxprEqn) -> float | None:
-    """The power of two in the scalar factors after a matmul; `None` if no operand can take it.
+    """The power of two in the scalar factors that follow an fp16 matmul, such as 1/sqrt(d).
 
-    bf16 has the range of fp32, so there the order of scaling and rounding makes no difference.
+    An operand is multiplied by it first, so that the result cannot overflow before it is scaled
+    down. `None` if no operand can take it: the result is then fp32. bf16 has the range of fp32, so
+    there the order makes no difference.
     """
     value: Atom = eqn.outvars[0]
     factor = 1.0

@@ -1,6 +1,6 @@
-"""Who makes and who reads each variable of some equations.
+"""Navigating a list of equations: producers, readers, and patterns.
 
-Matching a tree of equations, from its last one backwards.
+A pattern matches a tree of equations, from its last one backwards:
 
     Op("exp", Op("sub", "logits", "shift"), bind="exp")
 
@@ -32,9 +32,16 @@ _SCALAR_ARITHMETIC: dict[str, Callable[..., float]] = {
     "sub": operator.sub,
 }
 
+Pattern: TypeAlias = "Op | Either | str"
+# Values by their strings, equations by their `bind`, and all the equations under "steps".
+Match: TypeAlias = dict[str, Any]
+
 
 class View:
-    """Equations in order, and who makes and reads each variable."""
+    """Equations in order, with the producer and the readers of each variable.
+
+    A variable that is not made here is looked up in `outer`.
+    """
 
     def __init__(
         self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], outer: "View | None" = None
@@ -48,8 +55,18 @@ class View:
         found = None if isinstance(atom, Literal) else self._producers.get(atom)
         return self._outer.producer(atom) if self._outer and not found else found
 
+    def made_by(self, atom: Atom, *names: str) -> JaxprEqn | None:
+        """The producer of a value, if its primitive has one of these names."""
+        eqn = self.producer(atom)
+        return eqn if eqn and eqn.primitive.name in names else None
+
+    def upcast_from(self, atom: Atom) -> Atom | None:
+        """The half value that a value is the fp32 copy of, if it is one."""
+        eqn = self.producer(atom)
+        return eqn.invars[0] if eqn and equations.is_widening(eqn) else None
+
     def readers(self, atom: Atom) -> list[JaxprEqn | None]:
-        """`None` stands for the caller of the jaxpr."""
+        """The equations that read a value. `None` among them means that it is an output."""
         return [] if isinstance(atom, Literal) else self._readers.get(atom, [])
 
     def ancestors(self, atoms: Sequence[Atom]) -> list[JaxprEqn]:
@@ -81,10 +98,8 @@ class View:
         if isinstance(atom, Literal):
             is_number = equations.shape(atom) == () and np.isrealobj(atom.val)
             return float(atom.val) if is_number else None
-        eqn = self.producer(atom)
-        if eqn is None or eqn.primitive.name not in _SCALAR_ARITHMETIC:
-            return None
-        if not (depth and equations.is_float32(atom)):
+        eqn = self.made_by(atom, *_SCALAR_ARITHMETIC)
+        if not (eqn and depth and equations.is_float32(atom)):
             return None
         operands = [self.constant(operand, depth - 1) for operand in eqn.invars]
         try:
@@ -93,30 +108,31 @@ class View:
             return None
 
     def is_near_one(self, atom: Atom) -> bool:
-        """Whether it is a constant within a factor of 4 of 1 or -1, which makes no step small."""
+        """Whether a value is a constant whose magnitude is between 1/4 and 4."""
         return 0.25 <= abs(self.constant(atom) or 0) <= 4
 
 
-Pattern: TypeAlias = "Op | Either | str"
-# Values by their strings, equations by their `bind`, and all the equations under "steps".
-Match: TypeAlias = dict[str, Any]
-
-
 class Op:
+    """A pattern for an equation of this primitive. `bind` names the equation in the match."""
+
     def __init__(self, primitive: str, *operands: Pattern, bind: str | None = None) -> None:
         self.primitive, self.operands, self.bind = primitive, operands, bind
 
 
 class Either:
+    """A pattern that matches if any of its choices does."""
+
     def __init__(self, *choices: Pattern) -> None:
         self.choices = choices
 
 
 def match(view: View, atom: Atom, pattern: Pattern) -> Match | None:
+    """Matches the equations that compute a value against a pattern."""
     return next(_matches(view, atom, pattern, {"steps": ()}), None)
 
 
 def _matches(view: View, atom: Atom, pattern: Pattern, found: Match) -> Iterator[Match]:
+    """Each way in which a value matches a pattern, given what is `found` so far."""
     if isinstance(pattern, str):
         if pattern not in found:
             yield {**found, pattern: atom}
@@ -125,7 +141,7 @@ def _matches(view: View, atom: Atom, pattern: Pattern, found: Match) -> Iterator
     elif isinstance(pattern, Either):
         for choice in pattern.choices:
             yield from _matches(view, atom, choice, found)
-    elif (eqn := view.producer(atom)) is not None and eqn.primitive.name == pattern.primitive:
+    elif eqn := view.made_by(atom, pattern.primitive):
         found = {**found, "steps": (*found["steps"], eqn)}
         if pattern.bind is not None:
             if found.get(pattern.bind, eqn) is not eqn:
@@ -148,7 +164,7 @@ def _all(
 
 
 def _steps_to_one_value(view: View, first: Atom, second: Atom) -> list[JaxprEqn] | None:
-    """`None` unless they are one variable, or one variable laid out twice in the same way."""
+    """The equations by which two variables are the same layout of one value, if they are."""
     steps = []
     while first is not second:
         a, b = view.producer(first), view.producer(second)

@@ -28,6 +28,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
+    """The equation with its jaxprs rewritten, and its custom rules set to be rewritten later."""
     is_closed = calls.is_closed(eqn) and graph.region(eqn).is_half
     if is_closed and (reason := calls.reason_out_of_reach(eqn)):
         edit.note(eqn, reason)
@@ -49,7 +50,8 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     return entered.replace(params={**entered.params, **rules}) if rules else entered
 
 
-def _around(graph: Graph, walk: Rewriter, eqn: JaxprEqn, name: str) -> Callable[..., object]:
+def _around(graph: Graph, rewriter: Rewriter, eqn: JaxprEqn, name: str) -> Callable[..., object]:
+    """The function that traces and rewrites the rule in the parameter `name` of an equation."""
     region, result_uses = graph.region(eqn), union(map(graph.use, eqn.outvars), Use.OUTPUT)
     if name in jax_internals.BACKWARD_RULES:
         region, result_uses = region._replace(backward=True), Use.OUTPUT
@@ -60,30 +62,32 @@ def _around(graph: Graph, walk: Rewriter, eqn: JaxprEqn, name: str) -> Callable[
     role = union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
     place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
-    return functools.partial(rewrite, walk, place)
+    return functools.partial(rewrite, rewriter, place)
 
 
 def _rewrite_jaxpr_rule(
-    walk: Rewriter,
+    rewriter: Rewriter,
     place: Place,
     rule: Callable[..., tuple[AnyJaxpr, *tuple[object, ...]]],
     *args: object,
 ) -> tuple[object, ...]:
-    with walk.resume():
+    """Calls a rule that returns a jaxpr, as JAX stores a `custom_jvp`'s, and rewrites it."""
+    with rewriter.resume():
         jaxpr, *rest = rule(*args)
-    return walk(jaxpr, place).jaxpr, *rest
+    return rewriter(jaxpr, place).jaxpr, *rest
 
 
 def _rewrite_python_rule(
-    walk: Rewriter, place: Place, rule: Callable[..., object], *args: object
+    rewriter: Rewriter, place: Place, rule: Callable[..., object], *args: object
 ) -> object:
-    with walk.resume():
+    """Traces a rule that JAX stores as a function, rewrites it, and evaluates it."""
+    with rewriter.resume():
         traced = evaluation.trace(lambda: rule(*map_leaves(_as_array, args)))
-    return traced.result(jax_internals.evaluate(walk(traced.jaxpr, place).jaxpr))
+    return traced.result(jax_internals.evaluate(rewriter(traced.jaxpr, place).jaxpr))
 
 
 def _as_array(leaf: object) -> object:
-    """A residual that was a constant of the jaxpr comes back as a NumPy value."""
+    """A residual as a JAX array. One that was a constant of the jaxpr comes back from NumPy."""
     is_constant = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
     has_values = getattr(leaf, "dtype", None) != jax.dtypes.float0
     return jnp.asarray(leaf) if is_constant and has_values else leaf

@@ -4,8 +4,8 @@
     out = scan[body] h   ->   o16 = scan[convert; body; convert] h16
                               out = convert o16
 
-Autodiff saves a checkpoint's inputs, and a loop's carry once for each turn. By default this is for
-values that every reader rounds anyway, and under `activations=half` for streams too.
+Autodiff saves a checkpoint's inputs, and a loop's carry once for each iteration. By default this is
+for values that every reader rounds anyway, and under `activations=half` for residual streams too.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def run(graph: Graph, edit: Editor) -> None:
 def choose(
     graph: Graph, eqn: JaxprEqn, decline: Callable[[JaxprEqn, str], None]
 ) -> tuple[Halves, Halves]:
-    """The operands and the results of an equation that are to be half."""
+    """The operands and results of a loop or checkpoint that are to be half, with their dtypes."""
     is_boundary = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in ("scan", "while")
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
@@ -61,7 +61,7 @@ def choose(
 
 
 def constants(eqn: JaxprEqn) -> int:
-    """A loop's constants stay fp32, so that their cotangents are summed in fp32."""
+    """How many leading operands of a loop stay fp32, to have their cotangents summed in fp32."""
     if eqn.primitive.name == "scan":
         return jax_internals.scan_operand_counts(eqn)[0]
     return len(eqn.invars) if eqn.primitive.name == "while" else 0
@@ -84,6 +84,7 @@ def narrow(
 
 
 def _with_casts(call: JaxprEqn, body: Body, operands: Halves, results: Halves) -> AnyJaxpr:
+    """A call's jaxpr that takes and returns these values in half, and casts them at once."""
     jaxpr = jax_internals.body_of(body.jaxpr)
     site = equations.without_scopes(call)
     invars, outvars = list(jaxpr.invars), list(jaxpr.outvars)

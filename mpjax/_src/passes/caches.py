@@ -1,4 +1,4 @@
-"""Updating half state in half, so that XLA can do it in place.
+"""Updating half state, such as a KV cache, in half, so that XLA can do it in place.
 
     c   = convert c16
     d   = dynamic_update_slice c k i        d16 = dynamic_update_slice c16 (convert k) i
@@ -33,15 +33,16 @@ def run(graph: Graph, edit: Editor) -> None:
             _move_in_half(graph, edit, eqn)
 
 
-def _half_of(atom: Atom, role: Role, use: Use) -> DType | None:
-    """The dtype of the state that a value comes from and goes to, by moves alone."""
+def _state_dtype(atom: Atom, role: Role, use: Use) -> DType | None:
+    """The dtype of the half state that an fp32 value comes from and goes to, by moves alone."""
     held = [half for half, flag in HELD_IN.items() if flag in role]
     stored = [half for half, flag in STORED_IN.items() if flag in use]
     return held[0] if len(held) == 1 and held == stored and equations.is_float32(atom) else None
 
 
 def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
-    halves = {_half_of(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
+    """Applies a slice, update or other move to the half copies of its operands."""
+    halves = {_state_dtype(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
     if len(halves) > 1 or (half := halves.pop()) is None:
         return
     if eqn.params.get("fill_value") is not None:
@@ -60,38 +61,35 @@ def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
 
 
 def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
-    """Lets a cast to half take the half value that is there already."""
+    """Replaces a cast back to half with the half copy that is there already."""
     (value,), (out,) = eqn.invars, eqn.outvars
-    half = _half_of(value, graph.role(value), graph.use(value))
+    half = _state_dtype(value, graph.role(value), graph.use(value))
     if half is not None and half == equations.dtype(out):
         new = edit.replace(eqn)
         new.convert(new.copy(value, half), out)
 
 
 def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
-    widened = {
-        index: equations.aval(made.invars[0]).dtype
-        for index, atom in enumerate(eqn.invars)
-        if (made := graph.producer(atom)) and equations.is_widening(made)
-    }
+    """The operands and the results of a call that are state, and can be passed in half."""
+    halves = {n: source for n, x in enumerate(eqn.invars) if (source := graph.upcast_from(x))}
     carries, first = dict(calls.carries(eqn)), boundaries.constants(eqn)
-    # A scan would copy all that it scans over, parameters too, before its first turn.
-    is_scan = eqn.primitive.name == "scan"
-    operands = {n: half for n, half in widened.items() if is_scan and n >= first + len(carries)}
+    # A scan would copy all that it scans over, parameters too, before its first iteration.
+    scanned = range(first + len(carries), len(eqn.invars)) if eqn.primitive.name == "scan" else ()
+    operands = {n: equations.aval(halves[n]).dtype for n in scanned if n in halves}
     if not any(flag in graph.use(out) for out in eqn.outvars for flag in STORED_IN.values()):
         return operands, {}
     inputs, outputs = analysis.ports(graph, eqn)
     results = {n: half for n, port in enumerate(outputs) if (half := _only_stored_in(port))}
     operands |= {n: results[result] for n, result in carries.items() if result in results}
     for n, port in enumerate(inputs):
-        is_state = _half_of(*port[:3]) and n >= first and not port.is_carried
+        is_state = _state_dtype(*port[:3]) and n >= first and not port.is_carried
         if is_state and (half := _only_stored_in(port)):
             operands[n] = half
     return operands, results
 
 
 def _only_stored_in(port: Port) -> DType | None:
-    """The dtype of the state that it goes to, if its other readers round it to that too."""
+    """The dtype of the state that a value goes to, if all its readers round it to that."""
     half = port.use.shared_half
     is_stored = half and STORED_IN[half] in port.use and equations.is_float32(port.atom)
     return half if is_stored else None

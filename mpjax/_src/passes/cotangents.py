@@ -7,8 +7,6 @@ Both the bias's sum and the matmul's transpose read that cotangent, so XLA would
 By default the pass asks that only matmuls read the function's result. The cotangent is then theirs,
 which is rounded, times the function's derivative. If the bias ends a norm, that becomes one
 `normalise`, which sums the cotangent as it is made.
-
-A norm's last steps, whose backward pass takes both of its sums in one reduction on a GPU.
 """
 
 from collections.abc import Sequence
@@ -69,7 +67,10 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _norm(graph: Graph, out: Atom) -> tuple[list[JaxprEqn], list[Atom]]:
-    """The steps and operands of a norm that ends here, if all its sums are over the same axes."""
+    """The equations and the operands of `(x - mean) * factor + bias`, if that computes `out`.
+
+    The three small operands must sum their gradients over the same axes.
+    """
     found = match(graph, out, _NORM)
     if found is None or jax_internals.has_typed_sharding(out.aval):
         return [], []
@@ -85,14 +86,14 @@ def _norm(graph: Graph, out: Atom) -> tuple[list[JaxprEqn], list[Atom]]:
 
 
 def _is_spread(eqn: JaxprEqn | None) -> bool:
-    """Whether it applies a bias or a scale."""
+    """Whether an equation applies a bias or a scale: a smaller array that is broadcast."""
     if eqn is None or not kinds.is_a(eqn, Kind.SUM | Kind.PRODUCT):
         return False
     return equations.size(eqn.invars[0]) > equations.size(eqn.invars[1]) > 1
 
 
 def _ends_a_layer(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether it adds a bias, or is the last step of a norm that has none."""
+    """Whether an equation adds a layer's bias, or is the last step of a norm without one."""
     if eqn.primitive.name not in ("add", "mul"):
         return False
     (value, other), (out,) = eqn.invars, eqn.outvars
@@ -118,6 +119,7 @@ def _feeds_only_matmuls(graph: Graph, value: Atom, steps: list[JaxprEqn]) -> boo
 
 
 def _rounds(graph: Graph, reader: JaxprEqn, value: Atom) -> bool:
+    """Whether this reader rounds the value to half."""
     treatment = graph.treatment(reader)
     return bool(treatment.half if treatment else graph.use(value).shared_half)
 
@@ -134,7 +136,9 @@ def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
     return steps
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]) -> tuple[Array, Array]:
+def _normalise_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]
+) -> tuple[Array, Array]:
     (x, mean, factor, _), (dx, *others) = primals, tangents
     terms = [] if isinstance(dx, ad.Zero) else [dx * factor]
     if not all(isinstance(each, ad.Zero) for each in others):
@@ -143,7 +147,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]) -> tuple
     return normalise_p.bind(*primals), sum(terms[1:], terms[0])
 
 
-def _transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[Array | None]:
+def _normalise_transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[Array | None]:
+    """Sums the gradients of a norm's factor and bias, on a GPU in one reduction."""
     (x, mean, factor, _), whole = operands, ad.instantiate_zeros(cotangent)
     if not isinstance(factor, ad.UndefinedPrimal):
         return unbroadcast(operands, [whole * factor, -whole * factor, whole, whole])
@@ -162,19 +167,22 @@ def _transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[Array | No
     return [None, None, *unbroadcast(operands[2:], sums)]
 
 
-# fp32 operands of one rank. `x` has the result's shape, and `mean` and `bias` fit into `factor`'s.
-normalise_p = define(
-    "normalise", lambda _, x, mean, factor, bias: (x - mean) * factor + bias, lambda x, *_: x
-)
-ad.primitive_jvps[normalise_p] = _jvp
-ad.primitive_transposes[normalise_p] = _transpose
+# The last steps of a norm, whose transpose takes both of its sums in one reduction on a GPU.
+# The operands are fp32 and of one rank.
+# `x` has the result's shape, and `mean` and `bias` fit into `factor`'s.
+normalise_p = define("normalise", lambda _, x, mean, factor, bias: (x - mean) * factor + bias)
+ad.primitive_jvps[normalise_p] = _normalise_jvp
+ad.primitive_transposes[normalise_p] = _normalise_transpose
 batch_in_front(normalise_p)
 
 
 def with_half_cotangent(
     tangent: Array, *_: Array, half: DType, is_cotangent: bool = False
 ) -> Array:
-    """The same tangent, whose cotangent will be rounded. In fp16, that takes a loss scale."""
+    """The same tangent, marked so that its cotangent will be rounded to half.
+
+    In fp16 that happens only under a loss scale.
+    """
     is_unscaled = half is STORED_FLOAT16 and (is_cotangent or scaler.value is not Scaler.NONE)
     return tangent if is_unscaled else half_cotangent_p.bind(tangent, half=half, is_cotangent=False)
 
@@ -190,7 +198,6 @@ def _round_cotangent(ct: Tangent, _: object, *, half: DType, is_cotangent: bool)
 half_cotangent_p = define(
     "half_cotangent",
     lambda _, x, half, is_cotangent: as_stored(to(x, format_of(half))) if is_cotangent else x,
-    lambda x, **_: x,
 )
 ad.defjvp(half_cotangent_p, with_half_cotangent)
 ad.primitive_transposes[half_cotangent_p] = _round_cotangent

@@ -1,18 +1,15 @@
-"""A scan whose derivative with respect to some weights is taken outside the loop.
-
-If each turn computes `y = x @ w`, a change of `w` acts as an offset `x @ dw` added to each `y`. So
-the rule linearizes the loop in such offsets, and computes all of them in one matmul, whose
-transpose is one matmul too. If the loop scans over `x`, then `dx @ w` joins the offset.
-
-That saves values for each turn, as reverse mode must anyway. Forward mode need not, so it computes
-the usual tangents, and XLA drops the others.
-
-Computing the gradient of a recurrent weight as one matmul after the loop.
+"""Computing the gradient of a recurrent weight as one matmul after the loop.
 
     h = scan[h -> tanh (half_matmul h w)] w h   ->   h = custom_jvp_call[the same scan] w h
 
-Autodiff would add each turn's product into an fp32 sum, reading and writing the whole weight every
-time. The derivative rule keeps each turn's cotangent instead, and multiplies them all at once.
+Autodiff would add each iteration's product into an fp32 sum, and so read and write the whole weight
+every time. But if each iteration computes `y = x @ w`, a change of `w` acts as an offset `x @ dw`
+added to each `y`. So the custom rule linearizes the loop in such offsets, and computes all of them
+in one matmul, whose transpose is one matmul too. If the loop scans over `x`, then `dx @ w` joins
+the offset.
+
+That saves values for each iteration, as reverse mode must anyway. Forward mode need not, so it
+computes the usual tangents, and XLA drops the others.
 """
 
 import dataclasses
@@ -38,8 +35,8 @@ from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.primitives import computed_as
 from mpjax._src.ir.view import View
-from mpjax._src.passes import matmuls
-from mpjax._src.passes.matmuls import half_matmul_p
+from mpjax._src.passes import half_matmul
+from mpjax._src.passes.half_matmul import half_matmul_p
 from mpjax._src.passes.remat import remat_barrier_p
 from mpjax._src.passes.softmax import half_softmax_p
 from mpjax._src.rewrite.editor import Editor
@@ -47,36 +44,131 @@ from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
 
 Numbered: TypeAlias = dict[int, Any]  # by the index of a product or an operand
 
+_FIT_KINDS = Kind.MATMUL | Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION
+_FIT_PRIMITIVES = half_matmul_p, half_softmax_p, remat_barrier_p
+
 
 class Product(NamedTuple):
+    """A matmul in a scan's body whose weight is the same in every iteration."""
+
     eqn: JaxprEqn  # a `half_matmul` in the body
-    side: int  # its operand that is the same in every turn
+    side: int  # its operand that is the same in every iteration
     scanned: int | None  # the scan's operand whose slices are its other operand, if there is one
 
     @property
     def half(self) -> DType:
         return cast(ShapedArray, self.eqn.invars[2].aval).dtype
 
-    def in_every_turn(self, side: int, weight: Array, others: Array) -> Array:
-        """The tangent of its results. The operand on that side is a tangent."""
+    def stacked_tangent(self, side: int, weight: Array, others: Array) -> Array:
+        """The tangents of its results in all iterations. The operand at `side` is a tangent."""
 
-        def in_one_turn(other: Array) -> Array:
+        def in_one_iteration(other: Array) -> Array:
             tangent, known = (weight, other) if side == self.side else (other, weight)
             matmul, copy = self.eqn.params["matmul"], to(known, self.half)
             original = known if matmul.shared[1 - side] else copy
-            return matmuls.tangent_of(matmul, side, tangent, original, copy)
+            return half_matmul.tangent_of(matmul, side, tangent, original, copy)
 
-        return jax.vmap(in_one_turn)(others)
+        return jax.vmap(in_one_iteration)(others)
+
+
+def run(graph: Graph, edit: Editor) -> None:
+    for eqn in graph.eqns:
+        if eqn.primitive.name != "scan":
+            continue
+        body = jax_internals.body_of(eqn.params["jaxpr"])
+        consts, carried = jax_internals.scan_operand_counts(eqn)
+        invariant = _invariant(body, consts)
+        scanned = {id(var): n for n, var in enumerate(body.invars) if n >= consts + carried}
+        products = [
+            Product(step, side, scanned.get(id(step.invars[3 - side])))
+            for step in body.eqns
+            for side in (0, 1)
+            if _is_recurrent(step, side, invariant)
+        ]
+        if not products:
+            continue
+        if reason := _obstacle(eqn, body):
+            edit.note(eqn, reason)
+        elif not (products := [each for each in products if _pays(each)]):
+            edit.note(eqn, "each iteration's cotangent is larger than the weight")
+        else:
+            _defer(edit, eqn, products)
+
+
+def _invariant(body: Jaxpr, consts: int) -> set[Var]:
+    """The variables of a scan's body that are the same in every iteration."""
+    invariant = set(body.invars[:consts])
+    for eqn in body.eqns:
+        if not eqn.effects and invariant.issuperset(equations.variables(eqn.invars)):
+            invariant.update(eqn.outvars)
+    return invariant
+
+
+def _is_recurrent(eqn: JaxprEqn, side: int, invariant: set[Var]) -> bool:
+    """Whether an equation multiplies a changing value by an invariant weight at `side`."""
+    if eqn.primitive is not half_matmul_p or len(eqn.invars) != 4:
+        return False
+    weight, other = eqn.invars[side], eqn.invars[1 - side]
+    return (
+        isinstance(weight, Var)
+        and isinstance(other, Var)
+        and weight in invariant
+        and other not in invariant
+        and eqn.params["matmul"].op.name == "dot_general"
+        and eqn.params["matmul"].weights[side]
+    )
+
+
+def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
+    """Why a scan must keep JAX's own derivative, if it must."""
+    if eqn.effects or body.is_high or body.constvars:
+        return "the loop has effects, or holds hijax values"
+    if jax.export.is_symbolic_dim(length := eqn.params["length"]) or length < 2:
+        return "the loop may have one iteration at most"
+    if any(jax_internals.has_typed_sharding(atom.aval) for atom in eqn.invars):
+        return "its shardings are explicit, or it is under shard_map"
+    if step := next(filter(None, map(_unfit_step, body.eqns)), None):
+        return f"its cell holds {kinds.name_of(step)}"
+    return None
+
+
+def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
+    """An equation, in or at this one, that cannot be linearized before a `vmap` batches it."""
+    if calls.has_own_rule(eqn):
+        return eqn
+    if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
+        return next(filter(None, map(_unfit_step, calls.held_by(eqn))), None)
+    is_fit = kinds.is_a(eqn, _FIT_KINDS) or eqn.primitive in _FIT_PRIMITIVES
+    return None if is_fit or not any(map(equations.is_inexact, eqn.invars)) else eqn
+
+
+def _pays(product: Product) -> bool:
+    """Whether one iteration's cotangent is no larger than the weight, and so cheaper to store."""
+    eqn = product.eqn
+    return equations.size(eqn.outvars[0]) <= equations.size(eqn.invars[product.side])
+
+
+def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
+    """Replaces a scan with its `Recurrence`."""
+    body = jax_internals.body_of(eqn.params["jaxpr"])
+    weights = [product.eqn.invars[product.side] for product in products]
+    hoisted = View(body.eqns, body.outvars).ancestors(weights)
+    # Only a bare cell is cheap to run again.
+    cell = set(body.eqns).difference(hoisted)
+    steps = (step for each in cell for step in calls.steps(each))
+    count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
+    call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
+    edit.replace(eqn).call(calls.with_our_rule(call), eqn.invars, eqn.outvars)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    """A function equal to `scan`, on the same operands."""
+    """A function equal to the equation `scan`, with the derivative rule described above."""
 
     scan: JaxprEqn
     hoisted: Sequence[JaxprEqn]  # the body's equations that make the weights
     products: Sequence[Product]
-    # Whether the backward pass runs each turn again, which makes room for the turns' cotangents.
+    # Whether the backward pass runs the cell again, which makes room for the stacked cotangents.
     recomputes: bool
 
     @jax_internals.transparent_higher_order_primitives()
@@ -108,7 +200,10 @@ class Recurrence:
         inputs: Sequence[Array],
         offsets: Numbered,
     ) -> tuple[list[Array], Numbered]:
-        """The scan's results, and each turn's other operand of the products with an offset."""
+        """Runs the scan, with the offsets added to the results of their matmuls.
+
+        Returns its results, and for each of those matmuls its other operand from all iterations.
+        """
         count = len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
@@ -156,8 +251,8 @@ class Recurrence:
             if n in weight_changes or each.scanned in changes
         }
 
-        def perturbed(moving: Numbered, offsets: Numbered) -> tuple[list[Array], Numbered]:
-            moved = [moving.get(n, value) for n, value in enumerate(inputs)]
+        def perturbed(active: Numbered, offsets: Numbered) -> tuple[list[Array], Numbered]:
+            moved = [active.get(n, value) for n, value in enumerate(inputs)]
             return self._loop(weights, inputs, moved, offsets)
 
         start = {n: inputs[n] for n in changes}
@@ -169,10 +264,10 @@ class Recurrence:
             product, terms = self.products[n], []
             if n in weight_changes:
                 operand = others[n] if product.scanned is None else inputs[product.scanned]
-                terms.append(product.in_every_turn(product.side, weight_changes[n], operand))
+                terms.append(product.stacked_tangent(product.side, weight_changes[n], operand))
             if product.scanned in changes:
                 change = widened(product.scanned)
-                terms.append(product.in_every_turn(1 - product.side, weights[n], change))
+                terms.append(product.stacked_tangent(1 - product.side, weights[n], change))
             offset = functools.reduce(operator.add, terms)
             gated = _gated([offset] * len(zeros[n]))
             offsets[n] = [to(x, z.dtype) for x, z in zip(gated, zeros[n], strict=True)]
@@ -181,13 +276,13 @@ class Recurrence:
         return results, computed_as(forward_mode, linear(changes, offsets), *given)
 
     def _forward_mode(self, tree: Any, *given: Array) -> list[Array]:
-        """The same tangents, with nothing saved for each turn."""
+        """The same tangents as `_jvp` gives, with nothing saved for each iteration."""
         weights, inputs, *changes = jax.tree.unflatten(tree, given)
 
-        def perturbed(*moving: Numbered) -> list[Array]:
+        def perturbed(*active: Numbered) -> list[Array]:
             new_weights, moved = (
                 [given.get(n, x) for n, x in enumerate(values)]
-                for given, values in zip(moving, (weights, inputs), strict=True)
+                for given, values in zip(active, (weights, inputs), strict=True)
             )
             return self._loop(new_weights, moved, moved, {})[0]
 
@@ -196,7 +291,7 @@ class Recurrence:
 
 
 def _stacked(result: DType) -> list[DType]:
-    """The dtypes of an offset, in which the backward pass will keep each turn's cotangent.
+    """The dtypes of an offset, in which the backward pass will keep each iteration's cotangent.
 
     In fp16 that depends on whether a loss scale comes. So there are two, and XLA drops one.
     """
@@ -205,6 +300,7 @@ def _stacked(result: DType) -> list[DType]:
 
 
 def _gated(offsets: list[Array]) -> list[Array]:
+    """Of an fp32 and an fp16 offset, lets the cotangent reach only the one that suits the scale."""
     if len(offsets) == 1:
         return offsets
     return [gate_p.bind(to(x, FLOAT32), is_scaled=bool(n)) for n, x in enumerate(offsets)]
@@ -215,7 +311,7 @@ def _gate(x: Array, is_scaled: bool) -> Array:
 
 
 # Lets a cotangent pass only with a loss scale, or only without. Tangents take the second way.
-gate_p = define("gate", lambda _, x, is_scaled: _gate(x, is_scaled), lambda x, is_scaled: x)
+gate_p = define("gate", lambda _, x, is_scaled: _gate(x, is_scaled))
 ad.defjvp(gate_p, lambda tangent, _, is_scaled: _gate(tangent, is_scaled))
 ad.primitive_transposes[gate_p] = lambda cotangent, _, is_scaled: [
     cotangent if is_scaled == (scaler.value is Scaler.LOSS) else None
@@ -225,7 +321,7 @@ batching.defvectorized(gate_p)
 
 @jax.custom_jvp
 def _plus_zeros(value: Array, _zeros: list[Array]) -> Array:
-    """It reads only their tangent, so the zeros are never made or saved."""
+    """`value`, with the tangents of the zeros added to its own. The zeros are never made."""
     return value
 
 
@@ -233,97 +329,8 @@ _plus_zeros.defjvp(lambda primals, tangents: (primals[0], sum(_gated(tangents[1]
 
 
 def _inlined(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
-    """In a turn that runs again whole, checkpoints save nothing and barriers split kernels."""
+    """Applies an equation without its checkpoints and barriers, for a cell that is rerun whole."""
     if eqn.primitive is primitives.remat_p:
         return evaluate(eqn.params["jaxpr"], operands, _inlined)
     is_barrier = eqn.primitive is remat_barrier_p
     return operands if is_barrier else jax_internals.apply_equation(eqn, operands)
-
-
-_FIT_KINDS = Kind.MATMUL | Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION
-_FIT_PRIMITIVES = half_matmul_p, half_softmax_p, remat_barrier_p
-
-
-def run(graph: Graph, edit: Editor) -> None:
-    for eqn in graph.eqns:
-        if eqn.primitive.name != "scan":
-            continue
-        body = jax_internals.body_of(eqn.params["jaxpr"])
-        consts, carried = jax_internals.scan_operand_counts(eqn)
-        invariant = _invariant(body, consts)
-        scanned = {id(var): n for n, var in enumerate(body.invars) if n >= consts + carried}
-        products = [
-            Product(step, side, scanned.get(id(step.invars[3 - side])))
-            for step in body.eqns
-            for side in (0, 1)
-            if _is_recurrent(step, side, invariant)
-        ]
-        if not products:
-            continue
-        if reason := _obstacle(eqn, body):
-            edit.note(eqn, reason)
-        elif not (products := [each for each in products if _pays(each)]):
-            edit.note(eqn, "each turn's cotangent is larger than the weight")
-        else:
-            _defer(edit, eqn, products)
-
-
-def _invariant(body: Jaxpr, consts: int) -> set[Var]:
-    invariant = set(body.invars[:consts])
-    for eqn in body.eqns:
-        if not eqn.effects and invariant.issuperset(equations.variables(eqn.invars)):
-            invariant.update(eqn.outvars)
-    return invariant
-
-
-def _is_recurrent(eqn: JaxprEqn, side: int, invariant: set[Var]) -> bool:
-    if eqn.primitive is not half_matmul_p or len(eqn.invars) != 4:
-        return False
-    weight, other = eqn.invars[side], eqn.invars[1 - side]
-    return (
-        isinstance(weight, Var)
-        and isinstance(other, Var)
-        and weight in invariant
-        and other not in invariant
-        and eqn.params["matmul"].op.name == "dot_general"
-        and eqn.params["matmul"].weights[side]
-    )
-
-
-def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
-    if eqn.effects or body.is_high or body.constvars:
-        return "the loop has effects, or holds hijax values"
-    if jax.export.is_symbolic_dim(length := eqn.params["length"]) or length < 2:
-        return "the loop may have one turn at most"
-    if any(jax_internals.has_typed_sharding(atom.aval) for atom in eqn.invars):
-        return "its shardings are explicit, or it is under shard_map"
-    if step := next(filter(None, map(_unfit_step, body.eqns)), None):
-        return f"its cell holds {kinds.name_of(step)}"
-    return None
-
-
-def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
-    """The rule linearizes the cell before a `vmap` batches it. Not every primitive allows that."""
-    if calls.has_own_rule(eqn):
-        return eqn
-    if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
-        return next(filter(None, map(_unfit_step, calls.held_by(eqn))), None)
-    is_fit = kinds.is_a(eqn, _FIT_KINDS) or eqn.primitive in _FIT_PRIMITIVES
-    return None if is_fit or not any(map(equations.is_inexact, eqn.invars)) else eqn
-
-
-def _pays(product: Product) -> bool:
-    eqn = product.eqn
-    return equations.size(eqn.outvars[0]) <= equations.size(eqn.invars[product.side])
-
-
-def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
-    body = jax_internals.body_of(eqn.params["jaxpr"])
-    weights = [product.eqn.invars[product.side] for product in products]
-    hoisted = View(body.eqns, body.outvars).ancestors(weights)
-    # Only a bare cell is cheap to run again.
-    cell = set(body.eqns).difference(hoisted)
-    steps = (step for each in cell for step in calls.steps(each))
-    count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
-    call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
-    edit.replace(eqn).call(calls.with_our_rule(call), eqn.invars, eqn.outvars)

@@ -45,7 +45,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> list[Array]:
-    """As in JAX, the first of equal maxima gets the gradient, and a NaN beats all numbers."""
+    """A max pool of this shape. As in JAX, the first of equal maxima wins, and a NaN beats all."""
     strides = window["window_strides"]
     x = lax.pad(x, np.float32(-np.inf), [(low, high, 0) for low, high in window["padding"]])
     spans = (np.array(shape) - 1) * strides + 1

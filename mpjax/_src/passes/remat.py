@@ -5,13 +5,8 @@
     h16 = convert h
 
 Left alone, autodiff keeps the fp32 intermediates of every GELU and norm as residuals. Here each
-stretch of cheap equations becomes a `jax.checkpoint`, whose residuals are its inputs: half matmul
+segment of cheap equations becomes a `jax.checkpoint`, whose residuals are its inputs: half matmul
 results, for the most part. The forward pass computes the same values.
-
-The equations that look for a maximum's own bits among other values.
-
-XLA may compute a value in other bits the second time, by fusing it differently. Then no element
-equals the maximum that was saved, and a gradient is silently lost. So these are never recomputed.
 """
 
 import collections
@@ -33,27 +28,30 @@ from mpjax._src.ir.view import View
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
-Stretch = list[JaxprEqn]
+Segment = list[JaxprEqn]
+
+_EXTREMES = frozenset({"reduce_max", "reduce_min"})
+_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne", "sign"})
 
 
 def run(graph: Graph, edit: Editor) -> None:
     if not any(map(_is_matmul, graph.eqns)):
         return
     cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - _tie_sensitive(graph)
-    stretches = list(_stretches(graph, cheap))
-    parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in stretches]
-    reads = collections.Counter(var for x in stretches for var in _read_by(x))
+    segments = list(_segments(graph, cheap))
+    parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in segments]
+    reads = collections.Counter(var for x in segments for var in _read_by(x))
     parts = [each for part in parts for each in _with_own_casts(graph, reads, *part)]
     readers = equations.readers((eqn for each, _ in parts for eqn in each), graph.outvars)
     eqns = []
-    for stretch, found in parts:
+    for segment, found in parts:
         if found:
-            edit.note(stretch[-1])
-        eqns += [_checkpoint(graph, stretch, readers, Kind.COSTLY in found)] if found else stretch
+            edit.note(segment[-1])
+        eqns += [_checkpoint(graph, segment, readers, Kind.COSTLY in found)] if found else segment
     edit.replace_all(eqns)
 
 
-def _stretches(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Stretch]:
+def _segments(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Segment]:
     """All equations in a valid order: the cheap ones in runs, and each of the others alone.
 
     A run is all that one consumer needs, even if other matmuls stand between its equations.
@@ -61,7 +59,7 @@ def _stretches(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Stretch]:
     order = {eqn: index for index, eqn in enumerate(graph.eqns)}
     waiting: dict[Var, JaxprEqn] = {}
 
-    def needed_by(atoms: Iterable[Atom], consumer: JaxprEqn | None) -> list[Stretch]:
+    def needed_by(atoms: Iterable[Atom], consumer: JaxprEqn | None) -> list[Segment]:
         taken, todo = [], list(equations.variables(atoms))
         while todo:
             if (eqn := waiting.get(todo.pop())) is not None:
@@ -83,6 +81,7 @@ def _stretches(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Stretch]:
 
 
 def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Whether an equation may be recomputed: it is elementwise, a reduction or a layout change."""
     is_call = kinds.is_a(eqn, Kind.CALL) and eqn.primitive.name != "custom_jvp_call"
     if is_call or not graph.may_move(eqn):
         return False
@@ -100,22 +99,22 @@ def _is_matmul(eqn: JaxprEqn | None) -> bool:
     return eqn is not None and eqn.primitive.name in ("half_matmul", "quantized_matmul")
 
 
-def _cut_at_streams(graph: Graph, eqns: Stretch, consumer: JaxprEqn | None) -> list[Stretch]:
-    """Starts a new stretch after a large value that later code reads, and so is stored anyway."""
+def _cut_at_streams(graph: Graph, eqns: Segment, consumer: JaxprEqn | None) -> list[Segment]:
+    """Splits a segment after each large value that later code reads, and so is stored anyway."""
     largest = max((equations.size(var) for eqn in eqns for var in eqn.outvars), default=0)
     near = {*eqns, consumer}
-    stretches: list[Stretch] = [[]]
+    segments: list[Segment] = [[]]
     for eqn in eqns:
-        stretches[-1].append(eqn)
+        segments[-1].append(eqn)
         large = (var for var in eqn.outvars if equations.size(var) == largest)
         if any(r not in near and not _is_matmul(r) for var in large for r in graph.readers(var)):
-            stretches.append([])
-    return [stretch for stretch in stretches if stretch]
+            segments.append([])
+    return [segment for segment in segments if segment]
 
 
-def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
-    """The kinds of its large steps that need residuals. None, if remat would gain nothing."""
-    steps = [step for eqn in stretch for step in calls.steps(eqn)]
+def _large_kinds(graph: Graph, segment: Segment) -> Kind:
+    """The kinds of a segment's large steps that need residuals. None, if remat gains nothing."""
+    steps = [step for eqn in segment for step in calls.steps(eqn)]
     largest = max((equations.size(var) for step in steps for var in step.outvars), default=0)
     found = Kind.UNKNOWN
     for step in steps:
@@ -126,17 +125,20 @@ def _large_kinds(graph: Graph, stretch: Stretch) -> Kind:
     return found
 
 
-def _read_by(stretch: Stretch) -> set[Var]:
-    return {var for eqn in stretch for var in equations.variables(eqn.invars)}
+def _read_by(segment: Segment) -> set[Var]:
+    return {var for eqn in segment for var in equations.variables(eqn.invars)}
 
 
 def _with_own_casts(
-    graph: Graph, reads: Mapping[Var, int], stretch: Stretch, found: Kind
-) -> Iterator[tuple[Stretch, Kind]]:
-    """Widens again the half activations that another stretch widened, to save them as half."""
+    graph: Graph, reads: Mapping[Var, int], segment: Segment, found: Kind
+) -> Iterator[tuple[Segment, Kind]]:
+    """Gives a segment its own upcasts of the half activations that it reads.
+
+    Its checkpoint then saves them in half, and not as the fp32 copy that another segment made.
+    """
     renamed: dict[Var, Var] = {}
     casts = []
-    for var in equations.inputs_of(stretch) if found else ():
+    for var in equations.inputs_of(segment) if found else ():
         cast = graph.producer(var)
         widens = cast and (equations.is_widening(cast) or cast.primitive.name == "rescale")
         if not (cast and widens and rounding.is_activation(var, graph.role(var))):
@@ -150,21 +152,22 @@ def _with_own_casts(
             yield [view], Kind.UNKNOWN
         renamed[var] = Var(var.aval)
         casts.append(cast.replace(invars=[half, *others], outvars=[renamed[var]]))
-    yield [*casts, *(equations.substituted(eqn, renamed) for eqn in stretch)], found
+    yield [*casts, *(equations.substituted(eqn, renamed) for eqn in segment)], found
 
 
-def _checkpoint(graph: Graph, stretch: Stretch, readers: Readers, is_costly: bool) -> JaxprEqn:
-    whole = equations.checkpoint(stretch, readers, graph.original, _is_reduction)
+def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: bool) -> JaxprEqn:
+    """A segment as one checkpoint. It saves its inputs and the results of its reductions."""
+    whole = equations.checkpoint(segment, readers, graph.original, _is_reduction)
     body = whole.params["jaxpr"]
     binders, barriers = list(body.invars), []
-    largest = max(equations.size(var) for eqn in stretch for var in eqn.outvars)
+    largest = max(equations.size(var) for eqn in segment for var in eqn.outvars)
     for index, var in enumerate(body.invars):
         # XLA would sooner store a costly fp32 result than compute it again.
         is_large = equations.size(var) == largest and equations.dtype(var) in (*HALF, FLOAT32)
         if is_costly and is_large:
             binders[index] = raw = Var(var.aval)
-            barriers.append(equations.beside(stretch[0], remat_barrier_p, [raw], var, raised=False))
-    guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *stretch], body)
+            barriers.append(equations.beside(segment[0], remat_barrier_p, [raw], var, raised=False))
+    guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *segment], body)
     return whole.replace(params={**whole.params, "jaxpr": guarded})
 
 
@@ -172,26 +175,29 @@ def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:
     return Kind.REDUCTION in kinds.KINDS.get(primitive.name, Kind.UNKNOWN)
 
 
-_EXTREMES = frozenset({"reduce_max", "reduce_min"})
-_COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne", "sign"})
-
-
 def _tie_sensitive(view: View) -> set[JaxprEqn]:
+    """The equations that look for a maximum's own bits among other values.
+
+    XLA may compute a value in other bits the second time, by fusing it differently. Then no element
+    equals the maximum that was saved, and a gradient is silently lost. So these are never
+    recomputed.
+    """
     return _differentiated_extremes(view) | _comparisons_with_extremes(view)
 
 
 def _differentiated_extremes(view: View) -> set[JaxprEqn]:
-    """Their derivative is such a search. A softmax stops the gradient of its maximum."""
-    moving, found = set(equations.variables(view.outvars)), set()
+    """The maxima and minima that have a derivative, unlike the maximum in a softmax."""
+    active, found = set(equations.variables(view.outvars)), set()
     for eqn in reversed(view.eqns):
-        is_read = any(var in moving and equations.is_inexact(var) for var in eqn.outvars)
+        is_read = any(var in active and equations.is_inexact(var) for var in eqn.outvars)
         if (is_read or eqn.effects) and eqn.primitive.name != "stop_gradient":
-            moving.update(equations.variables(eqn.invars))
+            active.update(equations.variables(eqn.invars))
             found.update([eqn] if eqn.primitive.name in _EXTREMES else [])
     return found
 
 
 def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
+    """The comparisons that read a maximum or minimum, or a value close to one."""
     extremes, found = set[Var](), set()
     for eqn in view.eqns:
         name, operands = eqn.primitive.name, list(equations.variables(eqn.invars))
@@ -208,6 +214,7 @@ def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
 def _raise_in_recomputation(
     _policy: object, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
+    """The rule by which a checkpoint raises the barrier, in its recomputation alone."""
     raised = eqn.replace(params={"raised": True})
     residuals = [] if present[0] else [x for x in eqn.invars if isinstance(x, Var)]
     return (None if unknown[0] else eqn), raised, list(unknown), [True], residuals
@@ -216,9 +223,7 @@ def _raise_in_recomputation(
 # Keeps XLA from merging a recomputation with the original. `jax.checkpoint`'s own barrier would
 # hold the fp32 cotangents too, and so put them in memory.
 remat_barrier_p = define(
-    "remat_barrier",
-    lambda _, x, raised: lax.optimization_barrier(x) if raised else x,
-    lambda x, raised: x,
+    "remat_barrier", lambda _, x, raised: lax.optimization_barrier(x) if raised else x
 )
 ad.defjvp(remat_barrier_p, lambda tangent, _, raised: tangent)
 ad.primitive_transposes[remat_barrier_p] = lambda cotangent, _, raised: [cotangent]

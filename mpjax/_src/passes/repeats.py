@@ -33,6 +33,7 @@ def _repeated(axis: int, count: int, x: jax.Array) -> list[jax.Array]:
 
 
 def _axis_and_count(graph: Graph, eqn: JaxprEqn) -> tuple[int, int] | None:
+    """For a gather that is a `jnp.repeat` of an activation: its axis and its count."""
     (x, indices), numbers = eqn.invars, eqn.params["dimension_numbers"]
     shape, axes = equations.shape(x), numbers.start_index_map
     others = tuple(n for n in range(len(shape)) if n not in axes)

@@ -33,5 +33,5 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _selects(eqn: JaxprEqn) -> bool:
-    """Whether each element of its result is an element of an operand, or zero."""
+    """Whether an equation is an fp32 ReLU or concatenation."""
     return eqn.primitive.name in ("concatenate", "relu") and equations.is_float32(eqn.outvars[0])

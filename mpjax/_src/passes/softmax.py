@@ -1,14 +1,11 @@
-"""Recognising a softmax, whether it is JAX's call or written out.
-
-Differentiating attention's softmax through the half copy that the next matmul saves anyway.
+"""Differentiating attention's softmax through the half copy that the next matmul saves anyway.
 
     e = exp (sub s (max s))        p16 = half_softmax s
     p = div e (sum e)         ->   p   = convert p16
     y = dot_general p v            y   = dot_general p v
 
-Otherwise the backward pass would keep the scores too, and they are the largest activations.
-
-A softmax with a half result, differentiated through that result.
+Otherwise the backward pass would keep the scores too, and they are the largest activations. The
+matcher takes JAX's own call and a softmax that is written out. Fused attention uses it too.
 """
 
 from collections.abc import Sequence
@@ -32,8 +29,12 @@ from mpjax._src.util.dtypes import FLOAT32, DType
 
 _EXP = Either(Op("exp", Op("sub", "logits", "shift"), bind="exp"), Op("exp", "logits", bind="exp"))
 
+Axes = tuple[int, ...]
+
 
 def _normalised(terms: Pattern) -> Op:
+    """The pattern for an `exp` divided by the sum of these terms."""
+
     def total(terms: Pattern) -> Op:
         return Op("broadcast_in_dim", Op("reduce_sum", terms, bind="sum"), bind="broadcast")
 
@@ -50,74 +51,14 @@ _SOFTMAX = Either(
 
 
 class Softmax(NamedTuple):
+    """A softmax that has been matched."""
+
     logits: Atom
     masks: list[Atom]  # its `where`, if it has one
     axes: tuple[int, ...]
     body: list[JaxprEqn]  # of a call; they make the logits and the mask from its operands
     steps: tuple[JaxprEqn, ...] = ()  # in the graph
     shifts: tuple[Atom, ...] = ()  # taken from each row's logits, which changes no weight
-
-
-def is_softmax_call(eqn: JaxprEqn) -> bool:
-    """From JAX 0.12 it has a derivative rule. Under `vmap` its body may begin with a transpose."""
-    return jax_internals.is_jax_function(eqn, "_softmax")
-
-
-def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
-    if is_softmax_call(eqn):
-        expanded = normal_form.expand(eqn, eqn.params["call_jaxpr"])
-        eqns, outvars = normal_form.inline(*expanded, normal_form.is_plain)
-        found = _match(View(eqns, outvars), outvars[0])
-        return found and found._replace(body=eqns, steps=(eqn,), shifts=())
-    return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
-
-
-def unnormalized_softmax(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
-    """The sum of these terms, and the softmax that a division by it would complete."""
-    terms = exp.outvars[0]
-    widenings = [eqn for eqn in view.readers(terms) if eqn and equations.is_widening(eqn)]
-    sums = [
-        (*steps, eqn)
-        for steps in ([], *([each] for each in widenings))
-        for eqn in view.readers((exp, *steps)[-1].outvars[0])
-        if eqn and eqn.primitive.name == "reduce_sum" and eqn.params.get("reduction_order") is None
-    ]
-    if len(sums) != 1:
-        return None
-    total, shape = sums[0][-1], equations.shape(terms)
-    axes = tuple(map(int, total.params["axes"]))
-    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    found = match(view, terms, _EXP) or {}
-    if "shift" in found and equations.shape(found["shift"]) != per_row:  # it is a bias
-        return total, Softmax(exp.invars[0], [], axes, [], (exp, *sums[0]))
-    shifts = (found["shift"],) if "shift" in found else ()
-    softmax = Softmax(found["logits"], [], axes, [], (*found["steps"], *sums[0]), shifts)
-    return (total, softmax) if found["logits"].aval == terms.aval else None
-
-
-def _match(view: View, out: Atom) -> Softmax | None:
-    if (found := match(view, out, _SOFTMAX)) is None:
-        return None
-    logits, shape = found["logits"], equations.shape(out)
-    axes = tuple(map(int, found["sum"].params["axes"]))
-    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    masks = [found["mask"]] if "mask" in found else []
-    is_softmax = (
-        isinstance(logits, Var)
-        and logits.aval == out.aval
-        and ("shift" not in found or equations.shape(found["shift"]) == per_row)
-        and found["broadcast"].params["shape"] == per_row
-        and tuple(found["broadcast"].params["broadcast_dimensions"]) == kept
-        and ("widening" not in found or equations.is_widening(found["widening"]))
-        and found["sum"].params.get("reduction_order") is None
-        and all(
-            equations.shape(mask) == shape and equations.dtype(mask).kind == "b" for mask in masks
-        )
-        and all(view.constant(found[name]) == 0 for name in ("fill", "skipped") if masks)
-    )
-    shifts = (found["shift"],) if "shift" in found else ()
-    return Softmax(logits, masks, axes, [], found["steps"], shifts) if is_softmax else None
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -145,7 +86,68 @@ def run(graph: Graph, edit: Editor) -> None:
             new.convert(stored, out)
 
 
-Axes = tuple[int, ...]
+def is_softmax_call(eqn: JaxprEqn) -> bool:
+    """Whether an equation is `jax.nn.softmax`, which from JAX 0.12 is a call with a rule."""
+    return jax_internals.is_jax_function(eqn, "_softmax")
+
+
+def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
+    """The softmax whose result this equation gives, if there is one."""
+    if is_softmax_call(eqn):
+        expanded = normal_form.expand(eqn, eqn.params["call_jaxpr"])
+        eqns, outvars = normal_form.inline(*expanded, normal_form.is_plain)
+        found = _match(View(eqns, outvars), outvars[0])
+        return found and found._replace(body=eqns, steps=(eqn,), shifts=())
+    return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
+
+
+def unnormalized_softmax(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
+    """For an `exp`: the sum of its results, and the softmax that dividing would complete."""
+    terms = exp.outvars[0]
+    widenings = [eqn for eqn in view.readers(terms) if eqn and equations.is_widening(eqn)]
+    sums = [
+        (*steps, eqn)
+        for steps in ([], *([each] for each in widenings))
+        for eqn in view.readers((exp, *steps)[-1].outvars[0])
+        if eqn and eqn.primitive.name == "reduce_sum" and eqn.params.get("reduction_order") is None
+    ]
+    if len(sums) != 1:
+        return None
+    total, shape = sums[0][-1], equations.shape(terms)
+    axes = tuple(map(int, total.params["axes"]))
+    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    found = match(view, terms, _EXP) or {}
+    if "shift" in found and equations.shape(found["shift"]) != per_row:  # it is a bias
+        return total, Softmax(exp.invars[0], [], axes, [], (exp, *sums[0]))
+    shifts = (found["shift"],) if "shift" in found else ()
+    softmax = Softmax(found["logits"], [], axes, [], (*found["steps"], *sums[0]), shifts)
+    return (total, softmax) if found["logits"].aval == terms.aval else None
+
+
+def _match(view: View, out: Atom) -> Softmax | None:
+    """Matches a softmax that is written out, and checks every shape and axis of it."""
+    if (found := match(view, out, _SOFTMAX)) is None:
+        return None
+    logits, shape = found["logits"], equations.shape(out)
+    axes = tuple(map(int, found["sum"].params["axes"]))
+    per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    kept = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    masks = [found["mask"]] if "mask" in found else []
+    is_softmax = (
+        isinstance(logits, Var)
+        and logits.aval == out.aval
+        and ("shift" not in found or equations.shape(found["shift"]) == per_row)
+        and found["broadcast"].params["shape"] == per_row
+        and tuple(found["broadcast"].params["broadcast_dimensions"]) == kept
+        and ("widening" not in found or equations.is_widening(found["widening"]))
+        and found["sum"].params.get("reduction_order") is None
+        and all(
+            equations.shape(mask) == shape and equations.dtype(mask).kind == "b" for mask in masks
+        )
+        and all(view.constant(found[name]) == 0 for name in ("fill", "skipped") if masks)
+    )
+    shifts = (found["shift"],) if "shift" in found else ()
+    return Softmax(logits, masks, axes, [], found["steps"], shifts) if is_softmax else None
 
 
 def _half_softmax(
@@ -174,6 +176,7 @@ def _softmax_jvp(
 
 
 def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Array:
+    """The softmax's Jacobian times a vector, computed from its stored half result."""
     # Rounded weights do not sum to one, which would swamp the gradient of a saturated row.
     weights = as_stored(stored)
     total = jnp.sum(weights, axes, keepdims=True) + 1e-12  # `where=` may mask a whole row
@@ -188,6 +191,8 @@ def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Arr
 
 
 def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: Axes) -> Array:
+    """The derivative of `_jacobian` with respect to the stored result."""
+
     def product(stored: Array) -> Array:
         weights = to(stored, FLOAT32)
         total = jnp.sum(weights, axes, keepdims=True)

@@ -4,10 +4,10 @@
     y   = scan[body] x w32   ->   y = scan[convert; body] x w16
 
 Neither the stack nor its gradient then exists in fp32. Each element of that gradient is rounded in
-the turn that makes it, which gives what rounding them all afterwards gave.
+the iteration that makes it, which gives what rounding them all afterwards gave.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn
 
@@ -16,7 +16,13 @@ from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.passes import boundaries
-from mpjax._src.rewrite.editor import Editor
+from mpjax._src.rewrite.editor import Editor, Note
+
+_ROUNDED_TWICE = (
+    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
+    "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
+    "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
+)
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -38,6 +44,20 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tuple[str, ...]:
-    """The ids of the arrays whose rounding is done here for `mpjax.grad`."""
+    """The ids of the weights whose gradients this call rounds, in place of `mpjax.grad`."""
     firsts = equations.variables(rounding.first_copy(graph, eqn.invars[n]) for n in places)
     return tuple(str(id(graph.consts[x])) for x in firsts if x in graph.place.widened_by_grad)
+
+
+def warnings_for(
+    notes: Sequence[Note], rounded_by: Mapping[int, set[object]], call: object
+) -> list[str]:
+    """Warns if two calls in one loss each round their own part of a weight's gradient.
+
+    `rounded_by` has, for the id of each weight, the calls that have done so. This adds `call`.
+    """
+    fired = (note for note in notes if note.name == "stacks" and not note.reason)
+    callers = [rounded_by[int(key)] for note in fired for key in note.details]
+    for each in callers:
+        each.add(call)
+    return [_ROUNDED_TWICE] if any(len(each) == 2 for each in callers) else []

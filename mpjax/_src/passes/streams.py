@@ -8,8 +8,6 @@
 
 Residual streams, skip connections and gated activations are such values. So is a sum that waits
 for a norm's statistics. Their cotangents are then stored in half too.
-
-The sum of a matmul's result and other terms, as a half value.
 """
 
 import functools
@@ -42,7 +40,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
-    """The equations that make such activations, each with its region and any obstacle."""
+    """The equations whose results should be stored, each with its region and any reason not to."""
     is_asked = any(graph.region(eqn).policy.half_activations for eqn in graph.eqns)
     if graph.place.in_derivative_rule or not is_asked:
         return
@@ -92,12 +90,16 @@ def _normalised(graph: Graph) -> set[Var]:
 
 
 def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Otherwise XLA computes it again from the one half array that it comes from."""
+    """Whether an equation joins several activations, as a residual sum does.
+
+    XLA would compute any other value again from the one half array that it comes from.
+    """
     joined = [atom for atom in eqn.invars if rounding.is_activation(atom, graph.role(atom))]
     return len(joined) > 1 and (kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name == "concatenate")
 
 
 def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
+    """Rounds an equation's result to half, and upcasts it again for its readers."""
     (out,), half = eqn.outvars, graph.storage(eqn, region.compute)
     if terms := _epilogue(graph, eqn):
         new = edit.replace(eqn, absorbs=_sums(graph, eqn))
@@ -113,7 +115,7 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
 
 
 def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
-    """A sum, and the sums that it alone reads. None for another step."""
+    """An `add`, and the `add`s that it alone reads. The list is empty for any other equation."""
     if eqn.primitive.name != "add":
         return []
     found = [eqn]
@@ -125,6 +127,7 @@ def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
 
 
 def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
+    """The operands of an `add`, with each that is one of the `sums` replaced by its own."""
     return [
         term
         for atom in eqn.invars
@@ -145,6 +148,7 @@ def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
 
 
 def _sum(platform: str, *terms: Array, half: DType) -> Array:
+    """The lowering of `half_sum`: the sum of a matmul's result and other terms, as a half value."""
     half = format_of(half)
     if platform == "gpu" and len(terms) > 1:
         # cuDNN and cuBLAS add half terms to their fp32 accumulator, and no kernel is left over.

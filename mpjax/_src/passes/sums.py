@@ -35,7 +35,7 @@ def run(graph: Graph, edit: Editor) -> None:
             x for x in halves if len(graph.readers(x)) > 1 and not graph.role(x).is_activation
         ]
         if _may_repeat(graph, eqn):
-            _beside_a_wide_twin(graph, edit.replace(eqn), eqn)
+            _with_float32_derivative(graph, edit.replace(eqn), eqn)
         elif places := _half_constants(graph, eqn):
             new = edit.replace(eqn)
             inputs = _own_views(new, eqn, shared)
@@ -47,12 +47,16 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _may_vary(graph: Graph, atom: Atom) -> bool:
+    """Whether a value is a half array that may have a derivative."""
     is_array = isinstance(atom, Var) and equations.is_array(atom)
     return is_array and equations.aval(atom).dtype in HALF and bool(graph.role(atom).ancestry)
 
 
 def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whatever the shapes: a `vmap` that is yet to come may batch one operand and not another."""
+    """Whether a half equation may read one element many times, and so sum its cotangents.
+
+    The shapes do not tell: a `vmap` that is yet to come may batch one operand and not another.
+    """
     if len(eqn.outvars) != 1 or getattr(eqn.outvars[0].aval, "dtype", None) not in HALF:
         return False
     name, (out,) = eqn.primitive.name, eqn.outvars
@@ -65,7 +69,8 @@ def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
     return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
 
 
-def _beside_a_wide_twin(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
+def _with_float32_derivative(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
+    """Runs a half equation once more in fp32, and takes the derivative from that run."""
     (out,) = eqn.outvars
     has_residuals = not (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR))
     operands, casts, wide = list(eqn.invars), [], new.like(out, FLOAT32)
@@ -77,15 +82,16 @@ def _beside_a_wide_twin(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
             casts.append(equations.conversion(eqn, x, copy))
         else:
             operands[n] = new.copy(x, FLOAT32)
-    twin = eqn.replace(invars=operands, outvars=[wide])
+    wide_eqn = eqn.replace(invars=operands, outvars=[wide])
     if casts:  # so that activations are saved in half
-        steps = [*casts, twin]
-        twin = equations.checkpoint(steps, equations.readers(steps, [wide]), graph.original)
-    new.add(twin, eqn.replace(outvars=[value := new.like(out)]))
+        steps = [*casts, wide_eqn]
+        wide_eqn = equations.checkpoint(steps, equations.readers(steps, [wide]), graph.original)
+    new.add(wide_eqn, eqn.replace(outvars=[value := new.like(out)]))
     new.emit(with_tangent_p, [value, wide], out)
 
 
 def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[Atom]:
+    """An equation's operands, with each shared one sending its cotangent to an fp32 copy."""
     views: dict[Var, Atom] = {
         x: new.emit(with_tangent_p, [x, new.copy(x, FLOAT32)], new.like(x)) for x in shared
     }
@@ -93,7 +99,7 @@ def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[A
 
 
 def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
-    """A model that every turn shares may be passed as a carry."""
+    """The positions of a scan's half constants, among them carries that never change."""
     if eqn.primitive.name != "scan":
         return []
     count, _ = jax_internals.scan_operand_counts(eqn)
@@ -102,15 +108,18 @@ def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
 
 
 def _scan(scan: JaxprEqn, places: Sequence[int], *arrays: Array) -> list[Array]:
-    """The scan on its operands, which are followed by the fp32 copies of those at `places`."""
+    """Runs a scan whose half constants at `places` send their cotangents to fp32 copies.
+
+    `arrays` are its operands, followed by those copies.
+    """
     (fixed, _), count = jax_internals.scan_operand_counts(scan), len(scan.invars)
     copies = dict(zip(places, arrays[count:], strict=True))
 
-    def turn(*given: Array) -> list[Array]:
+    def body(*given: Array) -> list[Array]:
         views = {n: with_tangent_p.bind(arrays[n], copy) for n, copy in copies.items()}
         inputs = (views.get(n, x) for n, x in enumerate(given))
         results = jax_internals.evaluate(scan.params["jaxpr"], *inputs)
         return [given[n] if n in copies else x for n, x in enumerate(results, fixed)]
 
     with jax_internals.transparent_higher_order_primitives():
-        return evaluation.scan(scan, turn, arrays[:count])
+        return evaluation.scan(scan, body, arrays[:count])

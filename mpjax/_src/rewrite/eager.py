@@ -1,6 +1,6 @@
-"""Running a converted program outside any transformation, without compiling it again and again.
+"""Running a converted jaxpr outside any transformation, without compiling it again at each call.
 
-What the model had jitted is compiled whole, though the engine inlined it. So are loops and
+What the model had jitted is compiled whole, though the normal form inlined it. So are loops and
 branches. Their jaxprs are new objects at each call, so compiled programs are found by structure.
 """
 
@@ -25,6 +25,8 @@ _CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 
 @dataclasses.dataclass(frozen=True)
 class _Keyed:
+    """A jaxpr that compares and hashes by its structure."""
+
     key: Hashable
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
@@ -35,7 +37,7 @@ def _compiled(keyed: _Keyed) -> Callable[..., list[jax.Array]]:
 
 
 def evaluate(jaxpr: AnyJaxpr) -> list[jax.Array]:
-    """Also serves a transformed call under `jax.debug_nans`, to name the line at fault."""
+    """Runs a jaxpr that has only constants. Under `jax.debug_nans` it names the line at fault."""
     body = jax_internals.body_of(jaxpr)
     values = Environment(body.constvars, jax_internals.consts_of(jaxpr))
     readers = equations.readers(body.eqns, body.outvars)
@@ -57,11 +59,12 @@ def evaluate(jaxpr: AnyJaxpr) -> list[jax.Array]:
 
 
 def checks_values() -> bool:
+    """Whether JAX has been told to raise at the first NaN or inf."""
     return jax.config.jax_debug_nans or jax.config.jax_debug_infs
 
 
 def _compiled_with(eqn: JaxprEqn) -> Hashable:
-    """Equal for neighbours that run as one program, and `None` for an equation that runs alone."""
+    """A key that is equal for neighbours that run as one program, or `None` to run alone."""
     if eqn.effects or checks_values():
         return None
     return normal_form.outermost_call(eqn) or (eqn if eqn.primitive.name in _CONTROL_FLOW else None)
@@ -80,7 +83,10 @@ def _apply(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
 def _as_one_program(
     eqns: list[JaxprEqn], outputs: list[Var], like: Jaxpr
 ) -> tuple[Callable[..., list[jax.Array]], list[Atom]] | None:
-    """A jitted function and its operands. Literals are among them, as they may change."""
+    """A jitted function for some equations, and its operands.
+
+    Literals are among the operands, as they may change from call to call.
+    """
     binders = equations.inputs_of(eqns)
     operands: list[Atom] = list(binders)
 
@@ -106,13 +112,14 @@ def _equation_key(eqn: JaxprEqn) -> Hashable:
 
 
 def _constant_key(value: object) -> Hashable:
-    """The cache keeps the object alive, but a NumPy array may have been changed in place."""
+    """Identifies a constant. A NumPy array is hashed too, as it may be changed in place."""
     if isinstance(value, jax.Array) or not hasattr(value, "__array__"):
         return id(value), None
     return id(value), hashlib.blake2b(np.asarray(value).tobytes()).digest()
 
 
 def _key(value: object) -> Hashable:
+    """A key that is equal for two jaxprs, or parameters of equations, that compute the same."""
     if isinstance(value, tuple):
         return tuple(map(_key, value))
     if not jax_internals.is_jaxpr(value):

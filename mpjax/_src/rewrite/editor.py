@@ -1,6 +1,7 @@
-"""How a pass changes a graph, and records what it did.
+"""Running passes over a jaxpr.
 
-Running a list of passes over a jaxpr. One of them, `bodies`, comes back here for nested ones.
+A pass is a function `run(graph, edit)`. It reads the `Graph`, and proposes changes to the `Editor`,
+which applies those that break no rule. A `Rewriter` does so for each pass in order.
 """
 
 from __future__ import annotations
@@ -21,13 +22,15 @@ from mpjax._src.rewrite import replacement
 from mpjax._src.rewrite.replacement import Replacement
 from mpjax._src.util.dtypes import DType
 
+Context: TypeAlias = Callable[[], AbstractContextManager[object]]
+
 
 class Declined(Exception):
     """Raised by a matcher whose rewrite does not apply. Its text is the reason, for the user."""
 
 
 class Note(NamedTuple):
-    """A place where a pass fired, or where it declined and why."""
+    """The record that a pass fired at an equation, or that it declined and why."""
 
     name: str
     eqn: JaxprEqn
@@ -79,10 +82,11 @@ class Editor:
         return new
 
     def replace_all(self, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn] = ()) -> None:
-        """For a pass that reorders or regroups equations. It makes its own notes.
+        """Proposes a whole new list of equations, for a pass that reorders or regroups them.
 
-        The `rebuilt` ones may go though they have custom rules, since it has traced those rules,
-        found no effect in them, and given them to the new equations.
+        Such a pass makes its own notes. The `rebuilt` equations may go though they have custom
+        rules, since the pass has traced those rules, found no effect in them, and given them to the
+        new equations.
         """
         if len(eqns) == len(self._eqns) and all(map(lambda a, b: a is b, eqns, self._eqns)):
             return
@@ -108,6 +112,7 @@ class Editor:
         return traced if found == wanted else None
 
     def finish(self) -> Graph:
+        """The graph with the accepted changes, and without what they have left unread."""
         accepted = self._accepted()
         if not accepted:
             is_same = self._eqns is self.graph.eqns
@@ -118,6 +123,7 @@ class Editor:
         return self.graph.with_eqns(equations.live(eqns, self.graph.outvars, absorbed))
 
     def _accepted(self) -> dict[JaxprEqn, Replacement]:
+        """The proposals that pass the checks. Of two that claim one equation, the first wins."""
         accepted: dict[JaxprEqn, Replacement] = {}
         absorbed: set[JaxprEqn] = set()
         for new in self._proposed:
@@ -142,10 +148,11 @@ class Editor:
 
 
 def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) -> list[JaxprEqn]:
+    """Merges the casts that several replacements have made of one value to one dtype."""
     known: dict[tuple[Atom, DType], Atom] = {}
     copies: set[Var] = set()
     for new in changes:
-        known.update(new.twins)
+        known.update(new.given_copies)
         copies.update(new.copies)
     renamed: dict[Var, Atom] = {}
     kept = []
@@ -160,9 +167,6 @@ def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) ->
             known[eqn.outvars[0], equations.aval(eqn.invars[0]).dtype] = eqn.invars[0]
         kept.append(eqn)
     return kept
-
-
-Context: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 
 class Pass(NamedTuple):
@@ -186,7 +190,7 @@ Cache: TypeAlias = weakref.WeakKeyDictionary[AnyJaxpr, dict[Hashable, _Cached]]
 
 
 class Rewriter:
-    """Call it on a jaxpr and its place.
+    """Runs a list of passes over a jaxpr. The pass `bodies` calls it again for nested ones.
 
     Args:
       passes: what to do with each jaxpr, in order.

@@ -1,4 +1,8 @@
-"""What no pass may do. The editor asks here about every change, and leaves out one that fails."""
+"""One change that a pass proposes: building its equations, and checking that it is allowed.
+
+The checks hold for every pass, so that a mistake in a matcher costs an optimisation and changes no
+result. Each returns the reason for a refusal, which `audit` shows, or `None`.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,13 @@ from mpjax._src.ir.primitives import scale_p, with_tangent_p
 from mpjax._src.ir.regions import MINIMAL
 from mpjax._src.util.dtypes import HALF, DType
 
+IMMOVABLE = "a custom rule or an effect would be moved, repeated or dropped"
+CLAIMED = "another rewrite has taken one of its steps"
+UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
+OTHER_READERS = "a value would be rounded that others read in fp32"
+BETWEEN_MESHES = "it moves a value to another mesh"
+UNMADE = "it needs a value that nothing makes"
+
 
 class Replacement:
     """The equations that take one equation's place. They must make all of its variables."""
@@ -30,13 +41,14 @@ class Replacement:
         self.absorbs = [eqn for eqn in dict.fromkeys(absorbs) if eqn is not original]
         self.eqns: list[JaxprEqn] = []
         self.copies: set[Var] = set()
-        self.twins: dict[tuple[Atom, DType], Atom] = {}
+        self.given_copies: dict[tuple[Atom, DType], Atom] = {}
         self._graph = graph
 
     def add(self, *eqns: JaxprEqn) -> None:
         self.eqns += eqns
 
     def emit(self, primitive: Primitive, inputs: Sequence[Atom], out: Var, **params: object) -> Var:
+        """Adds an equation with one result, and returns that result."""
         self.add(equations.beside(self.original, primitive, inputs, out, **params))
         return out
 
@@ -47,7 +59,7 @@ class Replacement:
         return var
 
     def copy(self, atom: Atom, dtype: DType) -> Atom:
-        """In that dtype. A value gets one such copy at most, and none if it was just widened."""
+        """A value cast to a dtype. All replacements share one such copy of it."""
         if equations.aval(atom).dtype == dtype:
             return atom
         if isinstance(atom, Literal) and dtype is not STORED_FLOAT16:
@@ -57,9 +69,10 @@ class Replacement:
         return copy
 
     def operand(self, atom: Atom, dtype: DType) -> Atom:
-        """A copy that derivatives pass through, shared only if that sums two cotangents at most.
+        """As `copy`, for a value that derivatives pass through.
 
-        One addition in half gives what adding in fp32 and rounding gives. More would lose terms.
+        It is shared only if that sums two cotangents at most. One addition in half gives what
+        adding in fp32 and rounding gives. More would lose terms.
         """
         readers = self._graph.readers(atom)
         if sum(eqn.invars.count(atom) if eqn else 1 for eqn in readers) <= 2:
@@ -67,11 +80,12 @@ class Replacement:
         self.convert(atom, own := self.like(atom, dtype))
         return own
 
-    def offer(self, twin: Var, out: Var) -> None:
-        """Lets `twin` serve as every copy of `out` in its dtype."""
-        self.twins[out, equations.aval(twin).dtype] = twin
+    def offer(self, half: Var, out: Var) -> None:
+        """Lets `half` serve as every copy of `out` in its dtype."""
+        self.given_copies[out, equations.aval(half).dtype] = half
 
     def convert(self, source: Atom, out: Var) -> None:
+        """Adds a cast from `source` to `out`."""
         self.add(equations.conversion(self.original, source, out))
 
     def call(
@@ -101,22 +115,15 @@ class Replacement:
         return list(outs) or results
 
 
-ANCHORED = "a custom rule or an effect would be moved, repeated or dropped"
-CLAIMED = "another rewrite has taken one of its steps"
-UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
-OTHER_READERS = "a value would be rounded that others read in fp32"
-BETWEEN_MESHES = "it moves a value to another mesh"
-UNMADE = "it needs a value that nothing makes"
-
-
 def check_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> str | None:
+    """Why the replacement of one equation is refused, if it is."""
     if not is_essential and any(map(graph.is_minimal, (new.original, *new.absorbs))):
         return MINIMAL
     if _changes_mesh(new.original):
         return BETWEEN_MESHES
     skipped = [*new.absorbs, *_made_only_for(graph, new)]
-    if calls.anchors_in(skipped) or calls.anchors_in(new.eqns) != calls.anchors_in([new.original]):
-        return ANCHORED
+    if calls.immovable(skipped) or calls.immovable(new.eqns) != calls.immovable([new.original]):
+        return IMMOVABLE
     if not equations.producers(new.eqns).keys() >= set(new.original.outvars):
         return UNMADE
     if not _accounts_for_all(graph, new):
@@ -127,14 +134,15 @@ def check_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> 
 def check_reordering(
     graph: Graph, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn], *, is_essential: bool
 ) -> str | None:
+    """Why a whole new list of equations is refused, if it is."""
     if is_essential:  # `bodies`, each of whose changes the editor of a nested jaxpr has checked
         return None
     gone = {eqn for eqn in rebuilt if not eqn.effects}
-    if calls.anchors_in(eqns) != calls.anchors_in(eqn for eqn in graph.eqns if eqn not in gone):
-        return ANCHORED
+    if calls.immovable(eqns) != calls.immovable(eqn for eqn in graph.eqns if eqn not in gone):
+        return IMMOVABLE
     places = {eqn: n for n, eqn in enumerate(graph.eqns) if eqn.effects}
     if (order := [places[eqn] for eqn in eqns if eqn in places]) != sorted(order):
-        return ANCHORED  # two of one name have changed places
+        return IMMOVABLE  # two of one name have changed places
     if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
         return MINIMAL
     made = {*graph.invars, *graph.original.constvars}
@@ -148,21 +156,21 @@ def check_reordering(
 
 
 def _changes_mesh(eqn: JaxprEqn) -> bool:
-    """New equations take the mesh of the one they replace, which its operand then is not on."""
+    """Whether an equation is a `reshard` between meshes. New equations would take the wrong one."""
     atoms = *eqn.invars, *eqn.outvars
     is_reshard = eqn.primitive.name == "reshard"
     return is_reshard and len({equations.aval(atom).sharding.mesh for atom in atoms}) > 1
 
 
 def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
-    """The half values that are made from others."""
+    """The half values that are computed from values of other dtypes."""
     steps = (s for eqn in eqns for s in calls.steps(eqn) if s.primitive is not with_tangent_p)
     narrowing = (s for s in steps if not all(equations.dtype(atom) in HALF for atom in s.invars))
     return {var for step in narrowing for var in step.outvars if equations.dtype(var) in HALF}
 
 
 def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
-    """The equations behind the ignored values, as far as nothing else needs them."""
+    """The equations behind a replacement's ignored values, which nothing else needs."""
     gone, found, todo = {new.original, *new.absorbs}, [], list(new.ignores)
     still_made = set(map(graph.producer, equations.inputs_of(new.eqns)))
     while todo:
@@ -177,7 +185,7 @@ def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
 
 
 def _accounts_for_all(graph: Graph, new: Replacement) -> bool:
-    """Whatever the replaced steps read is still read, or is made by one of them, or is ignored."""
+    """Whether all that the replaced equations read is still read, constant, or ignored."""
     kept = equations.live(new.eqns, new.original.outvars)
     known = {*equations.inputs_of(kept), *equations.variables(new.ignores)}
     known.update(var for eqn in new.absorbs for var in eqn.outvars)
@@ -186,6 +194,7 @@ def _accounts_for_all(graph: Graph, new: Replacement) -> bool:
 
 
 def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
+    """For each value that a replacement rounds to half, whether `rounding` allows that."""
     old, rounded = new.original, dict[Atom, DType]()
     for eqn in new.eqns:
         if eqn.primitive is lax.reduce_precision_p and old.primitive is not eqn.primitive:
@@ -209,7 +218,10 @@ def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
 
 
 def _rescaled_matmuls(graph: Graph, new: Replacement) -> Iterator[JaxprEqn]:
-    """The absorbed ones whose result the equation multiplies. That loses digits as theirs would."""
+    """The absorbed matmuls whose result the replaced equation multiplies by something.
+
+    Rounding that product loses no more digits than rounding the matmul's result would.
+    """
     for atom in new.original.invars if kinds.is_a(new.original, Kind.PRODUCT) else ():
         eqn = graph.producer(atom)
         while eqn in new.absorbs and (kinds.is_a(eqn, Kind.LAYOUT) or equations.is_conversion(eqn)):
@@ -219,6 +231,7 @@ def _rescaled_matmuls(graph: Graph, new: Replacement) -> Iterator[JaxprEqn]:
 
 
 def _crossings_allowed(graph: Graph, old: JaxprEqn, new: JaxprEqn) -> Iterator[bool]:
+    """For each operand or result of a call whose dtype has changed, whether it may."""
     dtypes = [equations.dtype(atom) for atom in (*new.invars, *new.outvars)]
     if dtypes != [equations.dtype(atom) for atom in (*old.invars, *old.outvars)]:
         operands, results = analysis.ports(graph, old)

@@ -22,7 +22,7 @@ class Device(NamedTuple):
 
     @property
     def compute_capability(self) -> float:
-        """Only the name tells of a GPU that is being compiled for and is not there."""
+        """Of an NVIDIA GPU. If it is only being compiled for, its name must tell."""
         present = jax.local_devices()[0]
         if present.device_kind == self.kind and hasattr(present, "compute_capability"):
             return float(present.compute_capability)
@@ -31,7 +31,7 @@ class Device(NamedTuple):
 
 
 def device_for(aval: ShapedArray) -> Device:
-    """That of the mesh that the value is on, if it is on one, or else the default one."""
+    """The device of the mesh that a value is on, or else the default device."""
     device = aval.sharding.mesh.abstract_device
     return _described(device) if device else default_device()
 
@@ -51,7 +51,7 @@ def _described(device: jax.Device | jax.sharding.AbstractDevice) -> Device:
 
 
 def _gpu_platform(kind: str) -> str:
-    """Its back end says. Only the name tells of a GPU that is compiled for and is not there."""
+    """ "cuda" or "rocm". If the GPU is only being compiled for, its name must tell."""
     present = jax.local_devices()[0]
     if present.platform != "gpu" or present.device_kind != kind:
         return "rocm" if re.search("AMD|Instinct|Radeon|gfx", kind) else "cuda"

@@ -23,9 +23,9 @@ from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
 from mpjax._src.ir.define import to
 from mpjax._src.ir.primitives import computed_as, relu_p, scale_p, with_tangent_p
 from mpjax._src.ir.regions import Region
-from mpjax._src.passes import loop_weights, matmuls
+from mpjax._src.passes import half_matmul, loop_weights
 from mpjax._src.passes.cotangents import half_cotangent_p, normalise_p
-from mpjax._src.passes.matmuls import Matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.passes.remat import remat_barrier_p
 from mpjax._src.passes.softmax import half_softmax_p
 from mpjax._src.passes.streams import half_sum_p
@@ -63,7 +63,7 @@ def _matmul(plain, args, half, result, stored=FLOAT32, **options):
     matmul = Matmul.from_eqn(_equation(plain, *args), result, (False, True))
 
     def ours(lhs, rhs, *others):
-        return matmuls.half_matmul(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
+        return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
 
     return Case(ours, plain, args, ([0], [1]), FLOAT16 if half != BFLOAT16 else half, **options)
 
