@@ -16,8 +16,8 @@ from support.helpers import dense, normal, relative_error
 
 import mpjax
 from mpjax._src.audit import advice
-from mpjax._src.audit.program import Subject
-from mpjax._src.audit.study import Study
+from mpjax._src.audit.comparison import Baseline
+from mpjax._src.audit.program import AuditedCall
 
 BF16, FP16, KEY = "mixed_bfloat16", "mixed_float16", jax.random.key(0)
 X, W = normal(0, 32, 32), dense(1, 32, 32)
@@ -282,5 +282,5 @@ def test_no_search_is_claimed_for_a_row_that_has_no_size():
     ],
 )
 def test_the_trial_to_narrow_it_down_changes_the_policy(options, trial):
-    sites = Study(Subject(mpjax.autocast(jnp.matmul, FP16 + options), (X, W), {})).sites
+    sites = Baseline(AuditedCall(mpjax.autocast(jnp.matmul, FP16 + options), (X, W), {})).sites
     assert advice.how_to_narrow_down(sites).endswith(f"audit it with {trial}.")

@@ -1,0 +1,23 @@
+"""`mpjax.audit`: how far a call under a policy is from fp32, why, and what to change.
+
+The call is traced twice: as it really runs, and with its policies marked but not applied. Probes
+are put into the second trace wherever a policy would round, and an interpreter runs it op by op in
+true fp32. That run is the reference. The same interpreter can round at chosen probes alone, which
+is how an error is traced to its cause. The probes come from the analysis that the rewrite itself
+uses, so the report agrees with it on every matmul.
+
+Each file imports only those above it:
+
+- `sites`: the places that round, the statistics of their values, and the report's rows.
+- `program`: traces the user's call, and finds the weights to differentiate.
+- `interpreter`: runs a jaxpr op by op, and logs loop counts and `top_k` choices.
+- `probes`: the two passes that put probes into a jaxpr, and what the policy's own passes did.
+- `reference`: interpreters that run in fp32, with or without simulated rounding.
+- `comparison`: makes the reference runs, and measures the real program against them.
+- `parts`: finds single rows and gradients that are wrong, though the overall error is small.
+- `blame`: divides an error among the places that round.
+- `non_finite`: follows a NaN or inf back to where it arose.
+- `repairs`: writes `rules=` that cure overflows, or that meet a tolerance.
+- `advice`: weighs all findings into a verdict and a list of advice.
+- `report`: `audit` itself, and its `Report` as text, HTML and a plot.
+"""

@@ -1,88 +1,151 @@
-"""Naming results, parameters and their parts as the user would.
-
-Saying what to change, worst first.
-
-Saying so when much of the work has stayed in fp32.
-
-Weighing all that was found: one verdict, and the advice in order.
-"""
+"""Weighs all that the runs found into one verdict, and a list of advice with the worst first."""
 
 import collections
-import contextlib
-import inspect
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import jax
-
-from mpjax._src.audit import suggest
-from mpjax._src.audit.blame import NOT_FINITE, Blame
-from mpjax._src.audit.comparison import Comparison, Loop, Part
-from mpjax._src.audit.non_finite import NonFinite
-from mpjax._src.audit.program import Program, Subject, locate
-from mpjax._src.audit.sites import Cause, Site, Source, half_share
-from mpjax._src.audit.study import Measure, Study, errors_of
-from mpjax._src.compat import jax_internals
-from mpjax._src.frameworks import interface
-from mpjax._src.ir.regions import Region
+from mpjax._src.audit import repairs
+from mpjax._src.audit.blame import NOT_FINITE, Blame, find_blame
+from mpjax._src.audit.comparison import Baseline, Loop
+from mpjax._src.audit.non_finite import find_non_finite
+from mpjax._src.audit.parts import Part, find_wrong_parts, flips_explain
+from mpjax._src.audit.program import AuditedCall, Program
+from mpjax._src.audit.sites import Site, flop_share
 from mpjax._src.util.text import percent
 
-
-def of(part: Part, subject: Subject, *, is_gradient: bool) -> str:
-    index = ", ".join(":" if isinstance(n, slice) else str(n) for n in part.at)
-    if is_gradient:
-        weight = subject.marked.weights[part.place]
-        name = f"the gradient of {_path(weight, subject) or _by_reader(weight, subject.marked)}"
-        return f"slice [{index}] of {name}" if index else name
-    path = subject.marked.paths[part.place]
-    name = f"the result {path}" if path else "the result"
-    return f"row [{index}] of {name}" if index else name
+_MOST_CULPRITS = 8  # like layers count once. With more, the error is everywhere and none is named
+_LOW_SHARE = 0.5  # of the FLOPs in half
+_NOTABLE_SHARE = 0.1  # of the FLOPs on one line
+_NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
+_FLIPS = "rounding flips comparisons or choices: with those held as in fp32, the error is ordinary."
 
 
-def _path(weight: jax.Array, subject: Subject) -> str | None:
-    for label, argument in subject.arguments():
-        for variable in interface.variables(argument):
-            if variable.value is weight:
-                path = [*map(str, variable.path)]
-                # A place in a list is no name by itself.
-                is_unnamed = label and (not path or path[0].isdigit())
-                return "/".join([label, *path] if is_unnamed else path)
-    # A closure may hold anything, and not all of it can be flattened.
-    for function in filter(inspect.isfunction, (x for _, x in subject.arguments())):
-        with contextlib.suppress(TypeError, ValueError):
-            seen = inspect.getclosurevars(inspect.unwrap(function))
-            for variable in interface.variables({**seen.globals, **seen.nonlocals}):
-                if variable.value is weight:
-                    return "/".join(map(str, variable.path))
-    return None
+class Diagnosis:
+    """Runs the converted program against its baseline, and explains the differences.
+
+    Attributes:
+      comparisons: that of the outputs, followed by that of the gradients if there is a loss.
+      blamed: the comparison whose error `blame` divides up.
+    """
+
+    def __init__(self, baseline: Baseline, real: Program) -> None:
+        self._baseline, self._sites = baseline, baseline.sites
+        self.comparisons = found = baseline.compare(real)
+        self.first_non_finite = find_non_finite(found, real.has_loss)
+        # The gradients are blamed, unless the outputs are further beyond their limit.
+        excess = [(each.error or 0) / each.reference.limits.smooth for each in found]
+        self.blamed = found[0] if excess[0] > max(excess[-1], 1) else found[-1]
+        self.blame = find_blame(self.blamed)
+        self._culprits = _culprit_advice(self.blame, f"the {self.blamed.measure}s", self._sites)
+        self._parts = [part for each in found for part in find_wrong_parts(each)]
+        # A stopped loop explains the rest. The gradients' run has the loops of both passes.
+        loops = [_loop_advice(loop) for loop in found[-1].loops if loop.is_far_longer]
+        self._faults = [*loops, *self._culprits, *self._part_advice()]
+
+    def advice(self) -> list[str]:
+        lines = [*repairs.overflow_repairs(self._sites), *self._faults, *flop_advice(self._sites)]
+        first, has_cause = self.first_non_finite, self._baseline.overflows or self._culprits
+        if first and (first.in_float32 or not has_cause):
+            lines.insert(0, repairs.non_finite_repair(first))
+        return list(dict.fromkeys(lines))
+
+    def verdict(self) -> str:
+        baseline, sites, first = self._baseline, self._sites, self.first_non_finite
+        if first and (first.in_float32 or not baseline.overflows):
+            return " ".join([f"Do not trust this run. {first}", *self._culprits[:1]])
+        if baseline.overflows:
+            cure = (
+                "Use the rules below" if repairs.rules_against_overflow(sites) else "See the advice"
+            )
+            return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
+        left_out, low = flop_advice(sites), low_share_remark(sites)
+        if not (flop_share(sites) or any(each.sources for each in baseline.references)):
+            return f"{_NO_POLICY} {left_out[0] if left_out else _why_nothing_is_half(sites)}"
+        errors = [(x.measure, x.error) for x in self.comparisons if x.error is not None]
+        off = " and ".join(f"its {measure}s by {percent(error)}" for measure, error in errors)
+        facts = [f"It differs from fp32: {off}."] if off else []
+        if baseline.why_no_gradients:
+            facts.append(f"(The backward pass was not measured: {baseline.why_no_gradients})")
+        # The verdict may end with a line of advice, which the report then does not repeat.
+        is_harmless, remarks = self._judge_errors()
+        if not is_harmless:
+            return " ".join(["Check this conversion.", *facts, *low, *remarks])
+        if low or left_out:
+            return " ".join(["Check this conversion.", *facts, *remarks, *low, *left_out[:1]])
+        return " ".join(["This conversion looks sound.", *facts, *remarks] if errors else remarks)
+
+    def _judge_errors(self) -> tuple[bool, list[str]]:
+        """Returns whether the errors are harmless, and sentences that explain them."""
+        outputs, found = self.comparisons[0], self.comparisons
+        if self._faults:
+            return False, self._faults[:1]
+        if outputs.error is None:
+            shares = (percent(x.changed_share) for x in outputs.choices if x.is_of_results)
+            which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
+            remark = f"The function returns no floating values to judge: {which}. Audit its logits."
+            return True, [remark]
+        beyond = [each for each in found if (each.error or 0) > each.reference.limits.rough]
+        if beyond and not (beyond[0].measure == "gradient" and flips_explain(beyond[0])):
+            return False, [
+                "That is more than usual, and no particular places were found to cause it. "
+                "report.rules_for(tolerance) looks for the modules that need more precision."
+            ]
+        remarks = [f"That is because {_FLIPS}" if beyond else "That is ordinary rounding."]
+        for each in found:
+            flipped = [x for x in self._parts if x.is_from_flips and x.comparison is each]
+            remarks += [
+                f"{_describe(x, self._baseline.call)}, because {_FLIPS}" for x in flipped[:1]
+            ]
+        return True, remarks
+
+    def _part_advice(self) -> list[str]:
+        """A line for each array with a wrong part. The worst gets a search for its cause."""
+        wrong = sorted((x for x in self._parts if not x.is_from_flips), key=lambda x: -x.severity)
+        lines = [f"{_describe(part, self._baseline.call)}." for part in wrong]
+        if wrong and not (self._culprits or self._baseline.overflows):
+            causes = [how_to_narrow_down(self._sites)]
+            if wrong[0].over_typical is None:  # otherwise it has no size to measure errors by
+                blame = find_blame(wrong[0].comparison, wrong[0])
+                none = "No particular places were found to cause that."
+                causes = _culprit_advice(blame, "it", self._sites) or [none, *causes]
+            lines[0] = " ".join([lines[0], *causes])
+        return lines
 
 
-def _by_reader(weight: jax.Array, program: Program) -> str:
-    """For one that no path leads to."""
-    body, consts = jax_internals.body_of(program.jaxpr), jax_internals.consts_of(program.jaxpr)
-    own = {id(var) for var, const in zip(body.constvars, consts, strict=True) if const is weight}
-    readers = (eqn for eqn in body.eqns if not own.isdisjoint(map(id, eqn.invars)))
-    places = (f" that {locate(eqn, Region().at(eqn)).name} reads" for eqn in readers)
-    return f"the array of shape {weight.shape}{next(places, '')}"
-
-
-_FEW = 8  # kinds of place, where like layers count once
-_CAST = "Whether a cast, the model's `dtype` or the policy's output dtype asks for that dtype,"
-
-
-def on_part(part: Part, name: str) -> str:
-    if part.over_typical is not None:
-        fault = f"is near zero in fp32, and off by {percent(part.over_typical)} of a typical one"
-    elif part.is_flushed:
-        fault = "is zero, and in fp32 it is not"
+def _describe(part: Part, call: AuditedCall) -> str:
+    """Says which part it is and how wrong, as a sentence without its full stop."""
+    if part.comparison.measure == "gradient":
+        unit, name = "Slice", f"gradient of {call.weight_name(call.marked.weights[part.array])}"
     else:
-        fault = f"is off by {percent(part.error)}"
-    return f"{name[0].upper()}{name[1:]} {fault}."
+        unit, name = "Row", f"result {call.marked.paths[part.array]}".strip()
+    index = ", ".join(":" if isinstance(n, slice) else str(n) for n in part.at)
+    name = f"{unit} [{index}] of the {name}" if index else f"The {name}"
+    if (share := part.over_typical) is not None:
+        return f"{name} is near zero in fp32, and off by {percent(share)} of a typical one"
+    if part.is_zero:
+        return f"{name} is zero, and in fp32 it is not"
+    return f"{name} is off by {percent(part.error)}"
+
+
+def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]:
+    """A line for each group of like culprits, if a few groups cause most of the error in `what`."""
+    groups, shares, lines = collections.defaultdict(list), blame.shares(), []
+    for source in blame.culprits:
+        family = re.sub(r"\d+", "", source.name) if source.is_module else ""
+        groups[family, source.line, source.cause].append(source)
+    if len(groups) > _MOST_CULPRITS or sum(shares[source] for source in blame.culprits) < 0.5:
+        return []
+    for group in groups.values():
+        error = math.hypot(*(blame.errors[source] for source in group))
+        is_finite, repair = error < NOT_FINITE, repairs.rounding_repair(group, sites)
+        effect = f"puts {what} off by {percent(error)}" if is_finite else "leads to a NaN or inf"
+        lines.append((-error, f"{repairs.describe(group)} {effect}. {repair}"))
+    return [line for _, line in sorted(lines)]
 
 
 def how_to_narrow_down(sites: Sequence[Site]) -> str:
-    """Where no culprit is known."""
+    """Suggests the next audit to try, for an error whose cause was not found."""
     policies = {site.region.policy for site in sites if site.region.is_half}
     rewrites = {
         "attention=fused": any(policy.fused_attention for policy in policies),
@@ -98,240 +161,47 @@ def how_to_narrow_down(sites: Sequence[Site]) -> str:
     return f"To narrow it down, audit it with {trial}."
 
 
-def on_culprits(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]:
-    """Nothing, unless a few places cause most of the error."""
-    kinds: dict[tuple[str, str, Cause], list[Source]] = {}
-    for source in blame.culprits:
-        family = re.sub(r"\d+", "", source.name) if source.is_module else ""
-        kinds.setdefault((family, source.line, source.cause), []).append(source)
-    shares = blame.shares()
-    if len(kinds) > _FEW or sum(shares[source] for source in blame.culprits) < 0.5:
-        return []
-    texts = []
-    for group in kinds.values():
-        error = math.hypot(*(blame.errors[source] for source in group))
-        is_finite = error < NOT_FINITE
-        effect = f"puts {what} off by {percent(error)}" if is_finite else "leads to a NaN or inf"
-        texts.append((-error, f"{described(group)} {effect}. {repair(group, sites)}"))
-    return [text for _, text in sorted(texts)]
-
-
-def described(group: Sequence[Source]) -> str:
-    first, others = group[0], len({source.name for source in group}) - 1
-    what = {
-        Cause.MATMUL: "Rounding the matmul",
-        Cause.STORAGE: "Storing the value",
-        Cause.MODEL: f"Working in {first.dtype.name}",
-    }[first.cause]
-    modules = f"{first.name} and {others} like it" if others else first.name
-    # Outside modules, the name also has the line in a library that the user's line leads to.
-    place = first.name if first.name.startswith(first.line) else first.line
+def _loop_advice(loop: Loop) -> str:
+    verb = "had not ended after" if loop.was_stopped else "takes"
     return (
-        f"{what} at {place}, in the module {modules}," if first.is_module else f"{what} at {place}"
+        f"The loop at {loop.line} {verb} {loop.turns:,} iterations, and takes "
+        f"{loop.turns_in_float32:,} in fp32. Loosen its tolerance if it has one, or wrap the loop "
+        "in mpjax.full_precision."
     )
 
 
-def repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
-    first = group[0]
-    if takes_a_rule(first, sites):
-        return f"Give the whole model's with_policy the rules {suggest.moving(group, sites)}."
-    if first.cause is Cause.MODEL:
-        return f"{_CAST} make it float32."
-    if first.is_quantized:
-        return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
-    if first.cause is Cause.STORAGE:
-        return "Wrap it in mpjax.full_precision, or leave out activations=half."
-    return "Wrap it in mpjax.full_precision."
+def low_share_remark(sites: Sequence[Site]) -> list[str]:
+    """One sentence if most matmul FLOPs stay in fp32, and otherwise none."""
+    is_low = (share := flop_share(sites)) < _LOW_SHARE and any(site.flops for site in sites)
+    return [f"Only {percent(share)} of its matmul FLOPs run in half precision."] if is_low else []
 
 
-def takes_a_rule(source: Source, sites: Sequence[Site]) -> bool:
-    if source.cause is Cause.MODEL:
-        return any(s.name == source.name and s.is_half_as_stored and s.takes_a_rule for s in sites)
-    return source.is_module
-
-
-def on_overflows(sites: Sequence[Site]) -> Iterator[str]:
-    """What to do where no suggested rule helps."""
-    for site in suggest.at_risk(sites):
-        if site.takes_a_rule:
-            continue
-        if site.source.cause is Cause.MATMUL or site.is_half_as_stored:
-            yield f"Wrap the matmul at {site.line} in mpjax.full_precision."
-        elif site.source.cause is Cause.STORAGE:
-            yield (
-                f"activations=half stores the value at {site.line} in float16: leave the option "
-                "out, or use bfloat16."
-            )
-        else:
-            yield (
-                f"The value at {site.line} does not fit in {site.dtype.name}. {_CAST} make that "
-                "float32."
-            )
-
-
-def on_non_finite(first: NonFinite) -> str:
-    if first.in_float32:
-        return f"{first} Check {'the batch and the weights' if first.is_given else 'that step'}."
-    return f"{first} Try that step, and those that feed it, under mpjax.full_precision."
-
-
-def on_loop(loop: Loop) -> str:
-    turns = f"had not ended after {loop.turns:,}" if loop.was_stopped else f"takes {loop.turns:,}"
-    return (
-        f"The loop at {loop.line} {turns} turns, and takes {loop.turns_in_float32:,} in fp32. "
-        "Loosen its tolerance if it has one, or wrap the loop in mpjax.full_precision."
-    )
-
-
-_LOW_SHARE = 0.5
-_NOTABLE = 0.1  # of the FLOPs
-
-
-def shortfall(sites: Sequence[Site]) -> str | None:
-    share = half_share(sites)
-    if share >= _LOW_SHARE or not any(site.flops for site in sites):
-        return None
-    return f"Only {percent(share)} of its matmul FLOPs run in half precision."
-
-
-def why_none(sites: Sequence[Site]) -> str:
+def _why_nothing_is_half(sites: Sequence[Site]) -> str:
     if not sites:
         return "It runs no matmul for a policy to convert."
     has_policy = any(site.region.origin is not None for site in sites)
     return "The table says why." if has_policy else "Give the model a half policy first."
 
 
-def advice(sites: Sequence[Site]) -> list[str]:
-    """On kernels, and if the share is low, on all else that no rule has put in fp32."""
-    total, is_low = sum(site.flops for site in sites), shortfall(sites) is not None
+def flop_advice(sites: Sequence[Site]) -> list[str]:
+    """Names the kernels that get fp32, and at a low share all else that no rule put in fp32."""
+    total, is_low = sum(site.flops for site in sites), bool(low_share_remark(sites))
     kernels, others = (collections.Counter[tuple[str, str | None]]() for _ in range(2))
     has_policy = any(site.region.is_half for site in sites)
-    for site in sites:
-        if site.is_narrow or not site.flops:
-            continue
+    for site in (site for site in sites if site.flops and not site.is_narrow):
         if site.is_given_float32 and site.region.is_half:
-            kernels[site.line, site.region.compute.name] += site.flops
+            kernels[site.at.line, site.region.compute.name] += site.flops
         elif is_low and has_policy and (site.region.is_half or site.region.origin is None):
-            others[site.line, site.reason] += site.flops
-    texts = [
+            others[site.at.line, site.reason] += site.flops
+    lines = [
         f"The kernel at {line} gets fp32 operands, so {percent(flops / total)} of the matmul FLOPs "
         f"stay in fp32: a policy does not enter a kernel. Cast its operands to {dtype} just before "
         "the call, or keep the cast that the model had there."
         for (line, dtype), flops in kernels.most_common()
-        if is_low or flops >= _NOTABLE * total
+        if is_low or flops >= _NOTABLE_SHARE * total
     ]
-    return texts + [
-        f"{percent(flops / total)} of the matmul FLOPs, at {line}, are not in half: {reason}."
-        for rank, ((line, reason), flops) in enumerate(others.most_common())
-        if flops >= _NOTABLE * total or not (rank or texts)
-    ]
-
-
-_NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
-_FLIPS = "rounding flips comparisons or choices: with those held as in fp32, the error is ordinary."
-
-
-class Diagnosis:
-    def __init__(self, subject: Subject, study: Study, found: dict[Measure, Comparison]) -> None:
-        self._subject, self._study, self._found = subject, study, found
-        self.blamed, self.first_non_finite = study.worst(found), study.first_non_finite(found)
-        self.blame = study.blame(self.blamed, found[self.blamed])
-        # The run for the gradients has the loops of both directions.
-        self.loops = found.get("gradient", found["output"]).loops
-        self._culprits = on_culprits(self.blame, f"the {self.blamed}s", study.sites)
-        self._judgements = {measure: study.judge(measure, each) for measure, each in found.items()}
-        self._parts = self._on_parts()
-
-    def advice(self) -> list[str]:
-        study, first = self._study, self.first_non_finite
-        is_unexplained = first and (first.in_float32 or not (study.overflows or self._culprits))
-        lines = [
-            *([on_non_finite(first)] if first and is_unexplained else []),
-            *on_overflows(study.sites),
-            *self._faults(),
-            *advice(study.sites),
-        ]
-        return list(dict.fromkeys(lines))
-
-    def verdict(self) -> str:
-        study, first = self._study, self.first_non_finite
-        if first and (first.in_float32 or not study.overflows):
-            return " ".join([f"Do not trust this run. {first}", *self._culprits[:1]])
-        if study.overflows:
-            cure = (
-                "Use the rules below" if suggest.against_overflow(study.sites) else "See the advice"
-            )
-            return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
-        left_out = advice(study.sites)
-        rounds = any(reference.sources for reference in study.references.values())
-        if not (rounds or half_share(study.sites)):
-            return f"{_NO_POLICY} {left_out[0] if left_out else why_none(study.sites)}"
-        errors = errors_of(self._found)
-        off = " and ".join(f"its {each}s by {percent(error)}" for each, error in errors.items())
-        facts = [f"It differs from fp32: {off}."] if off else []
-        if study.why_no_gradients:
-            facts.append(f"(The backward pass was not measured: {study.why_no_gradients})")
-        is_sound, remarks = self._on_errors(errors)
-        if low := shortfall(study.sites):
-            # The verdict ends with a line of advice, which the report then does not repeat.
-            remarks = [*remarks, low] if is_sound else [low, *remarks]
-        if is_sound and (low or left_out):
-            is_sound, remarks = False, [*remarks, *left_out[:1]]
-        if is_sound and not errors:
-            return " ".join(remarks)
-        opening = "This conversion looks sound." if is_sound else "Check this conversion."
-        return " ".join([opening, *facts, *remarks])
-
-    def _faults(self) -> list[str]:
-        loops = (on_loop(loop) for loop in self.loops if loop.is_far_longer)
-        return [*loops, *self._culprits, *self._parts]  # a loop that was stopped explains the rest
-
-    def _on_errors(self, errors: dict[Measure, float]) -> tuple[bool, list[str]]:
-        """Whether they are harmless, and what is known of them."""
-        study, found = self._study, self._found
-        if faults := self._faults():
-            return False, faults[:1]
-        if not errors:
-            changed = [each.changed_share for each in found["output"].choices if each.is_of_results]
-            which = "no arrays"
-            if changed:
-                which = f"{percent(changed[0])} of its integers differ from fp32's"
-            return True, [
-                f"The function returns no floating values to judge: {which}. Audit its logits."
-            ]
-        beyond = [each for each, error in errors.items() if error > study.limits(each).rough]
-        remarks = [f"That is because {_FLIPS}" if beyond else "That is ordinary rounding."]
-        if beyond and not (
-            beyond == ["gradient"]
-            and self._judgements["gradient"].is_from_flips(study.limits("gradient").rough)
-        ):
-            return False, [
-                "That is more than usual, and no few places were found to cause it. "
-                "report.rules_for(tolerance) looks for the modules that need more precision."
-            ]
-        for measure, judgement in self._judgements.items():
-            for part in judgement.tipped[:1]:
-                remarks.append(f"{self._described(measure, part)[:-1]}, because {_FLIPS}")
-        return True, remarks
-
-    def _on_parts(self) -> list[str]:
-        """A line for each array that is wrong. The worst gets a search for its cause."""
-        wrong = [(each, part) for each, found in self._judgements.items() for part in found.wrong]
-        wrong.sort(key=lambda pair: -pair[1].size_of_error)
-        texts = [self._described(*pair) for pair in wrong]
-        if wrong and not (self._culprits or self._study.overflows):
-            texts[0] = " ".join([texts[0], *self._causes(*wrong[0])])
-        return texts
-
-    def _causes(self, measure: Measure, part: Part) -> list[str]:
-        sites = self._study.sites
-        trial = how_to_narrow_down(sites)
-        if part.over_typical is not None:  # it has no size for a search to measure errors by
-            return [trial]
-        blame = self._study.blame_for(measure, self._found[measure], part)
-        causes = on_culprits(blame, "it", sites)
-        return causes or ["No few places were found to cause that.", trial]
-
-    def _described(self, measure: Measure, part: Part) -> str:
-        name = of(part, self._subject, is_gradient=measure == "gradient")
-        return on_part(part, name)
+    for (line, reason), flops in others.most_common():
+        if flops >= _NOTABLE_SHARE * total or not lines:
+            share = percent(flops / total)
+            lines.append(f"{share} of the matmul FLOPs, at {line}, are not in half: {reason}.")
+    return lines

@@ -1,31 +1,31 @@
-"""Finding the operation in which a NaN or inf that reaches the results first arises.
+"""Finds the operation in which a NaN or inf that reaches the results first arises.
 
 Masks hold -inf, and `where` discards NaN, so the first such value in the program may be harmless.
-The search goes back from the results, through values that are not finite.
+So one run records the data flow, and the search goes back from the results, through values that
+are not finite.
 """
 
 import dataclasses
-import enum
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from mpjax._src.audit import comparison, interpreter
-from mpjax._src.audit.interpreter import Interpreter, Scope, Turns
+from mpjax._src.audit.comparison import Comparison, is_finite
+from mpjax._src.audit.interpreter import Interpreter, Log, Scope, can_enter
 from mpjax._src.audit.program import Run
 from mpjax._src.audit.reference import Float32
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.util.dtypes import is_array
+from mpjax._src.util.dtypes import is_inexact
 
-_FINITE, _INF, _NAN = range(3)
+_FINITE, _INF, _NAN = range(3)  # the worst that some values hold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,143 +54,128 @@ class NonFinite:
         what = "A NaN" if self.value == "NaN" else "An inf"
         how = "comes in with an argument or a constant" if self.is_given else "first arises"
         where = f"{self.line}, in the module {self.module}" if self.module else self.line
-        cause = (
-            "It is not finite in fp32 either, so precision is not the cause"
-            if self.in_float32
-            else "In fp32 it is finite"
-        )
-        return (
-            f"{what} {how} in the {self.direction} pass, in `{self.operation}` at {where}. {cause}."
-        )
+        event = f"{what} {how} in the {self.direction} pass, in `{self.operation}` at {where}."
+        if self.in_float32:
+            return f"{event} It is not finite in fp32 either, so precision is not the cause."
+        return f"{event} In fp32 it is finite."
 
 
-class _Event(enum.Enum):
-    MAKES_INF = _FINITE, _INF
-    MAKES_NAN = _FINITE, _NAN
-    TURNS_INF_TO_NAN = _INF, _NAN
-    PASSES_INF = _INF, _INF
-    PASSES_NAN = _NAN, _NAN
+def find_non_finite(comparisons: Sequence[Comparison], has_loss: bool) -> NonFinite | None:
+    """Searches the outputs and then the gradients, both under the policy and in fp32."""
+    for found in comparisons:
+        if found.is_finite and found.error != math.inf:
+            continue
+        reference, direction = (
+            found.reference,
+            "forward" if found.measure == "output" else "backward",
+        )
+        # Outputs may hold a mask's -inf, but a loss and its gradients may not.
+        allows_masks = direction == "forward" and (not has_loss or is_finite(reference.results[:1]))
+        own = _Tracker(reference.log).search(found.run, direction, allows_masks)
+        usual = _Float32Tracker(reference.log).search(reference.run, direction, allows_masks)
+        if first := own or usual:
+            return dataclasses.replace(first, in_float32=bool(usual and usual.line == first.line))
+    return None
 
 
 @dataclasses.dataclass(eq=False)
-class _Ancestor:
-    """An equation, or the boundary of a call."""
+class _Node:
+    """An equation in the data flow, or a value that crosses the boundary of a call."""
 
-    parents: list["_Ancestor"]
-    events: set[_Event] = dataclasses.field(default_factory=set)
-
-
-class _Found(NamedTuple):
-    eqn: JaxprEqn
-    scope: Scope
-    value: str
-    is_given: bool
-
-    @property
-    def line(self) -> str:
-        return self.scope.locate(self.eqn).line
+    parents: list["_Node"]
+    # For each run whose results were not finite: the worst of its operands, and of those results.
+    events: set[tuple[int, int]] = dataclasses.field(default_factory=set)
 
 
-class _Finder(Interpreter):
-    def __init__(self, reference: Mapping[str, Turns]) -> None:
-        super().__init__(None, reference)
-        self.steps: dict[_Ancestor, tuple[JaxprEqn, Scope]] = {}
-        self._makers: dict[Var, _Ancestor] = {}
+class _Tracker(Interpreter):
+    """Builds the graph of a run's data flow, and notes where values are not finite."""
 
-    def makers(self, atoms: Iterable[Atom]) -> list[_Ancestor]:
-        return [self._makers[var] for var in equations.variables(atoms) if var in self._makers]
+    def __init__(self, float32_log: Log) -> None:
+        super().__init__(float32_log=float32_log)
+        self._equations: dict[_Node, tuple[JaxprEqn, Scope]] = {}  # in program order
+        self._producers: dict[Var, _Node] = {}
+
+    def search(self, run: Run, direction: str, allows_masks: bool) -> NonFinite | None:
+        """Returns the first fault of a run. It is for the caller to set `in_float32`."""
+        chain = self._non_finite_ancestors(run)
+
+        def having(*events: tuple[int, int]) -> list[_Node]:
+            return [node for node in chain if node.events.intersection(events)]
+
+        def described(node: _Node, is_inf: bool, is_given: bool) -> NonFinite:
+            eqn, scope = self._equations[node]
+            matmul, line = eqn.params.get("matmul"), scope.locate(eqn).line
+            operation = matmul.op.name if matmul else kinds.name_of(eqn).removeprefix("half_")
+            value, module = "inf" if is_inf else "NaN", scope.region.at(eqn).path or None
+            return NonFinite(value, operation, module, line, direction, False, is_given)
+
+        if origins := having((_FINITE, _INF), (_FINITE, _NAN)):
+            return described(origins[0], (_FINITE, _INF) in origins[0].events, is_given=False)
+        # What is left came in with the inputs. An inf may be a mask's, unless a matmul reads it.
+        read_inf = having((_INF, _INF), (_INF, _NAN))
+        may_be_mask = not any(_is_matmul(self._equations[node][0]) for node in read_inf)
+        if may_be_mask and (origins := having((_INF, _NAN))):
+            return described(origins[0], is_inf=False, is_given=False)
+        if not chain or (may_be_mask and allows_masks and not having((_NAN, _NAN))):
+            return None
+        return described(chain[0], chain[0] in read_inf, is_given=True)
+
+    def _non_finite_ancestors(self, run: Run) -> list[_Node]:
+        """Makes the run. Returns the equations by which a NaN or inf gets to its results."""
+        outvars, reached = jax_internals.body_of(run.jaxpr).outvars, set()
+        results = zip(run.results, self(run), strict=True)
+        todo = self._nodes(outvars[n] for n, result in results if not is_finite([result]))
+        while todo:
+            if (node := todo.pop()) not in reached and (node.events or node not in self._equations):
+                reached.add(node)
+                todo += node.parents
+        return [node for node in self._equations if node in reached]
 
     def apply(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
-        if interpreter.enters(eqn):
+        if can_enter(eqn):
             return self._enter(eqn, operands, scope)
-        results = super().apply(eqn, operands, scope)
-        step = _Ancestor(self.makers(eqn.invars))
-        self.steps[step] = eqn, scope
-        self._makers.update(dict.fromkeys(eqn.outvars, step))
+        results, node = super().apply(eqn, operands, scope), _Node(self._nodes(eqn.invars))
+        self._equations[node] = eqn, scope
+        self._producers.update(dict.fromkeys(eqn.outvars, node))
         with eqn.ctx.manager:
-            _observe(step, operands, results)
+            _record_event(node, operands, results)
         return results
 
     def _enter(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
-        inputs = [_Ancestor(self.makers([atom])) for atom in eqn.invars]
+        """Runs a call or a loop, and links the variables of its jaxprs to its own."""
+        inputs = [_Node(self._nodes([atom])) for atom in eqn.invars]
         bodies = [(jax_internals.body_of(body.jaxpr), body) for body in calls.bodies(eqn)]
         for jaxpr, body in bodies:
             given = (inputs[n] for n in body.operands or ())
-            self._makers.update(zip(jaxpr.invars, given, strict=True))
+            self._producers.update(zip(jaxpr.invars, given, strict=True))
         results = super().apply(eqn, operands, scope)
         for n, var in enumerate(eqn.outvars):
             made = (jaxpr.outvars[n] for jaxpr, body in bodies if body.gives_results)
-            self._makers[var] = _Ancestor(self.makers(made))
+            self._producers[var] = _Node(self._nodes(made))
         for operand, result in calls.carries(eqn):
-            inputs[operand].parents.append(last := self._makers[eqn.outvars[result]])
+            inputs[operand].parents.append(last := self._producers[eqn.outvars[result]])
             last.parents.append(inputs[operand])
         return results
 
-
-class _Float32Finder(_Finder, Float32):
-    pass
-
-
-def find(
-    real: Run, reference: comparison.Reference, direction: str, *, counts_masks: bool
-) -> NonFinite | None:
-    """`counts_masks` if even a mask's -inf has no place in the results."""
-    turns = reference.log.turns
-    own = _search(_Finder(turns), real, counts_masks)
-    usual = _search(_Float32Finder(turns), reference.run, counts_masks)
-    if (found := own or usual) is None:
-        return None
-    eqn = found.eqn
-    matmul = eqn.params.get("matmul")
-    return NonFinite(
-        value=found.value,
-        operation=matmul.op.name if matmul else kinds.name_of(eqn).removeprefix("half_"),
-        module=found.scope.region.at(eqn).path or None,
-        line=found.line,
-        direction=direction,
-        in_float32=usual is not None and usual.line == found.line,
-        is_given=found.is_given,
-    )
+    def _nodes(self, atoms: Iterable[Atom]) -> list[_Node]:
+        return [self._producers[x] for x in equations.variables(atoms) if x in self._producers]
 
 
-def _search(finder: _Finder, run: Run, counts_masks: bool) -> _Found | None:
-    outvars = jax_internals.body_of(run.jaxpr).outvars
-    results = zip(run.results, finder(run), strict=True)
-    todo = finder.makers(outvars[n] for n, result in results if _worst([result]) != _FINITE)
-    reached = set()
-    while todo:
-        if (last := todo.pop()) not in reached and (last.events or last not in finder.steps):
-            reached.add(last)
-            todo += last.parents
-    chain = [step for step in finder.steps if step in reached]
-
-    def first(*events: _Event) -> _Ancestor | None:
-        return next((step for step in chain if step.events.intersection(events)), None)
-
-    if step := first(_Event.MAKES_INF, _Event.MAKES_NAN):
-        return _Found(
-            *finder.steps[step], "inf" if _Event.MAKES_INF in step.events else "NaN", False
-        )
-    # What is left was given. An inf may be a mask's, unless a matmul reads it.
-    infinite = [step for step in chain if step.events - {_Event.PASSES_NAN}]
-    may_be_mask = not any(_is_matmul(finder.steps[step][0]) for step in infinite)
-    if may_be_mask and (step := first(_Event.TURNS_INF_TO_NAN)):
-        return _Found(*finder.steps[step], "NaN", False)
-    if not chain or (may_be_mask and not counts_masks and not first(_Event.PASSES_NAN)):
-        return None
-    return _Found(*finder.steps[chain[0]], "inf" if chain[0] in infinite else "NaN", True)
+class _Float32Tracker(_Tracker, Float32):
+    """Tracks the fp32 run."""
 
 
 def _is_matmul(eqn: JaxprEqn) -> bool:
     return kinds.is_a(eqn, Kind.MATMUL) or "matmul" in eqn.params
 
 
-def _observe(step: _Ancestor, operands: Sequence[Array], results: Sequence[Array]) -> None:
-    def record(before: Array | int, after: Array | int) -> None:
-        step.events.add(_Event((min(int(before), int(after)), int(after))))
+def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Array]) -> None:
+    """Adds an event if the results are not finite. Inside a loop that takes a callback."""
 
-    after = _worst(results)
-    if isinstance(after, jax.core.Tracer):
+    def record(before: Array | int, after: Array | int) -> None:
+        node.events.add((min(int(before), int(after)), int(after)))
+
+    if isinstance(after := _worst(results), jax.core.Tracer):
         lax.cond(
             after > _FINITE,
             lambda: jax.debug.callback(record, _worst(operands), after),
@@ -201,11 +186,12 @@ def _observe(step: _Ancestor, operands: Sequence[Array], results: Sequence[Array
 
 
 def _worst(values: Sequence[Array]) -> Array | int:
-    numbers = (x for x in values if is_array(x) or hasattr(x, "__array__") or isinstance(x, float))
-    states = [_state(x) for x in numbers if not isinstance(x, jax.Ref) and comparison.is_inexact(x)]
+    """`_FINITE`, `_INF` or `_NAN`, for the floating ones among some operands or results."""
+    arrays = (x for x in values if isinstance(jax.typeof(x), jax.core.ShapedArray))
+    states = [_worst_element(x) for x in arrays if is_inexact(jax.typeof(x))]
     return functools.reduce(jnp.maximum, states) if states else _FINITE
 
 
 @jax.jit
-def _state(value: Array) -> Array:
+def _worst_element(value: Array) -> Array:
     return jnp.where(jnp.isnan(value).any(), _NAN, jnp.where(jnp.isinf(value).any(), _INF, _FINITE))

@@ -1,63 +1,64 @@
-"""Running a program in true fp32, whatever casts its author wrote; and rounding it at will."""
+"""Interpreters that run a program in true fp32, whatever casts its author wrote.
 
+`Float32` never rounds, and so gives the reference. Its subclasses simulate rounding, at the marks
+that `probes` has put in and after the model's own half operations.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from mpjax._src.audit import probes
-from mpjax._src.audit import sites as sites_lib
-from mpjax._src.audit.interpreter import Interpreter, Log, Scope, State, T, Turn, Turns
-from mpjax._src.audit.probes import Mark
-from mpjax._src.audit.program import Location
-from mpjax._src.audit.sites import Cause, Source
+from mpjax._src.audit.interpreter import Carry, Interpreter, Scope
+from mpjax._src.audit.probes import Mark, mark_p, watch_p
+from mpjax._src.audit.sites import Cause, Location, Source, source_at
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp8.quantization import Quantizer
 from mpjax._src.ir import calls, equations, kinds, treatments
-from mpjax._src.ir.calls import Body
 from mpjax._src.ir.define import as_stored, to
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType, is_float
+from mpjax._src.util.trees import Function
+
+PAIR_AXIS = "mpjax_audit_pair"
+# What JAX raises if a step, such as a callback, cannot be mapped or differentiated.
+CANNOT_TRANSFORM = NotImplementedError, TypeError, ValueError, AssertionError
 
 _READ_BITS = frozenset({"bitcast_convert_type", "nextafter", "rng_bit_generator"})
+# Operations whose result jumps, or "flips", when a float operand moves a little.
 _DECISIONS = frozenset({
     *("eq", "ne", "lt", "le", "gt", "ge", "sign", "floor", "ceil", "round"),
     *("argmax", "argmin", "approx_top_k", "top_k", "sort"),
 })  # fmt: skip
 # The gradients of a ReLU and of a max pool, with the operand that decides where they go.
 _ROUTED_BY = {"relu_jacobian": 0, "select_and_scatter_add": 1}
-LANES = "mpjax_audit_lanes"
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Float32(Interpreter):
-    """`sources` collects all that would round. Given a log, it measures the marked gradients."""
+    """Computes all half values in fp32. Given a log, it also measures the marked gradients."""
 
-    def __init__(
-        self, log: Log | None = None, reference: Mapping[str, Turns] | None = None
-    ) -> None:
-        super().__init__(log, reference)
-        self.sources: dict[Source, int] = {}
-        self.decides = False  # whether any step jumps when a float moves a little
+    # It numbers each source of rounding that it meets.
+    sources: dict[Source, int] = dataclasses.field(default_factory=dict)
+    has_decisions: bool = False  # whether it has met an operation that can flip
 
-    def admit(self, atom: Atom, value: Array) -> Array:
-        return lax.convert_element_type(value, FLOAT32) if _is_half(atom) else value
-
-    def rounded(
-        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
-    ) -> Array:
-        self.sources.setdefault(source, len(self.sources))
+    def round(self, value: Array, mark: Mark) -> Array:
+        """The hook for each value that the real program would round."""
+        self.sources.setdefault(mark.source, len(self.sources))
         return value
 
+    def coerce(self, atom: Atom, value: Array) -> Array:
+        return lax.convert_element_type(value, FLOAT32) if _is_half(atom) else value
+
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
-        if eqn.primitive is probes.mark_p:
-            return [self._marked(*operands, **eqn.params)]
-        self.decides |= _is_decision(eqn)
-        if kinds.is_a(eqn, Kind.MATMUL) and _is_plain(eqn):  # or a GPU would use TF32
+        if eqn.primitive is mark_p:
+            return [self._at_mark(*operands, **eqn.params)]
+        self.has_decisions |= _is_decision(eqn)
+        if kinds.is_a(eqn, Kind.MATMUL) and _has_plain_precision(eqn):  # or a GPU would use TF32
             eqn = eqn.replace(params={**eqn.params, "precision": (lax.Precision.HIGHEST,) * 2})
         if not any(map(_is_half, (*eqn.invars, *eqn.outvars))):
             return super().bind(eqn, operands, scope)
@@ -65,68 +66,64 @@ class Float32(Interpreter):
             given = zip(eqn.invars, operands, strict=True)
             operands = [to(x, equations.dtype(atom)) if _is_half(atom) else x for atom, x in given]
             return super().bind(eqn, operands, scope)
-        results = super().bind(_widened(eqn), operands, scope)
-        if not _is_half(eqn.outvars[0]) or kinds.moves(eqn) or eqn.primitive is probes.watch_p:
+        results = super().bind(_in_float32(eqn), operands, scope)
+        if not _is_half(eqn.outvars[0]) or kinds.moves(eqn) or eqn.primitive is watch_p:
             return results
         region, half = scope.region.at(eqn), equations.dtype(eqn.outvars[0])
-        source = sites_lib.source(scope.locate(eqn), region, half, Cause.MODEL)
-        return [self.rounded(results[0], source, half), *results[1:]]
+        mark = Mark(source_at(scope.locate(eqn), region, half, Cause.MODEL))
+        return [self.round(results[0], mark), *results[1:]]
 
-    def _marked(self, value: Array, *, mark: Mark, is_cotangent: bool) -> Array:
-        if is_cotangent and self._log:
-            probes.record_gradient(mark, value)
-        if not (mark.rounds_cotangent if is_cotangent else mark.rounds_value):
-            return value
-        prescale = 1.0 if is_cotangent else mark.prescale
-        return self.rounded(value, mark.source, mark.quantizer or mark.source.dtype, prescale)
+    def _at_mark(self, value: Array, *, mark: Mark, is_cotangent: bool) -> Array:
+        if not is_cotangent:
+            return self.round(value, mark) if mark.rounds_value else value
+        if self.log:
+            mark.record_gradient(value)
+        unscaled = dataclasses.replace(mark, prescale=1.0)
+        return self.round(value, unscaled) if mark.rounds_cotangent else value
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Jitter(Float32):
-    """Keeps only so many bits of each matmul's result, and wherever the policy would round."""
+    """Drops fp32's last bits after each matmul and at each mark, to show what is sensitive."""
 
-    def __init__(self, bits: int, reference: Mapping[str, Turns]) -> None:
-        super().__init__(None, reference)
-        self._mask = np.int32(-1 << (jnp.finfo(FLOAT32).nmant - bits))
+    bits: int  # of the mantissa, that are kept
 
-    def rounded(
-        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
-    ) -> Array:
-        return _masked(value, self._mask)
+    def round(self, value: Array, mark: Mark) -> Array:
+        return _truncate(value, self.bits)
 
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         results = super().bind(eqn, operands, scope)
-        is_matmul = kinds.is_a(eqn, Kind.MATMUL)
-        return [_masked(x, self._mask) if is_matmul else x for x in results]
+        return [_truncate(x, self.bits) if kinds.is_a(eqn, Kind.MATMUL) else x for x in results]
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Simulation(Float32):
-    """Rounds at each source whose row of `switches` is not zero."""
+    """Rounds as the real program does, but only at chosen sources."""
 
-    def __init__(
-        self, sources: dict[Source, int], switches: Array, reference: Mapping[str, Turns]
-    ) -> None:
-        super().__init__(None, reference)
-        self.sources, self._switches = sources, switches
+    switches: Array  # a row of two numbers for each of `sources`. It rounds where they are not zero
 
-    def rounded(
-        self, value: Array, source: Source, dtype: DType | Quantizer, prescale: float = 1.0
-    ) -> Array:
-        return _rounded(dtype, prescale, value, self._switches, self.sources[source])
+    def round(self, value: Array, mark: Mark) -> Array:
+        dtype, index = mark.quantizer or mark.source.dtype, self.sources[mark.source]
+        return _round_if_on(dtype, mark.prescale, value, self.switches, index)
 
 
 class SimulationWithoutFlips(Simulation):
-    """To be mapped over the axis `LANES`. Every lane takes the decisions of the first."""
+    """Takes every decision as fp32 does.
+
+    Map it over `PAIR_AXIS`, with all switches off in the first element. The decisions of that
+    element then hold for the other.
+    """
 
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if not _is_decision(eqn):
             return super().bind(eqn, operands, scope)
         if (router := _ROUTED_BY.get(eqn.primitive.name)) is not None:
-            held = [_of_first_lane(x) if n == router else x for n, x in enumerate(operands)]
+            held = [_unrounded(x) if n == router else x for n, x in enumerate(operands)]
             return super().bind(eqn, held, scope)
         results = super().bind(eqn, operands, scope)
         # The values that are sorted do not jump, as their indices do.
         is_sorted = eqn.primitive.name in ("approx_top_k", "top_k", "sort")
-        return [x if is_sorted and is_float(x) else _of_first_lane(x) for x in results]
+        return [x if is_sorted and is_float(x) else _unrounded(x) for x in results]
 
 
 class Linearization(Simulation):
@@ -141,20 +138,19 @@ class Linearization(Simulation):
         is_barrier = eqn.primitive.name == "stop_gradient"
         return operands if is_barrier else super().bind(eqn, operands, scope)
 
-    def repeated(self, body: Callable[..., T]) -> Callable[..., T]:
+    def wrap_body(self, body: Function) -> Function:
         return jax.checkpoint(body, prevent_cse=False)
 
-    def loop(
-        self, goes_on: Callable[[State], Array], turn: Turn, state: State, at: Location
-    ) -> State:
-        """Reverse mode needs a length, and the reference has found it. Two levels save memory."""
-        side = int((self._reference or {})[at.line].most ** 0.5) + 1
+    def while_loop(self, goes_on: Function, step: Function, start: Carry, at: Location) -> Carry:
+        """Reverse mode needs a length, so this scans for as long as fp32 ran, in two levels."""
+        assert self.float32_log
+        length = int(self.float32_log.loops[at.line].most ** 0.5) + 1
 
-        def several(step: Turn) -> Turn:
-            body = self.repeated(lambda state, _: (step(state), None))
-            return lambda state: lax.scan(body, state, length=side)[0]
+        def repeated(fn: Function) -> Function:
+            body = self.wrap_body(lambda carry, _: (fn(carry), None))
+            return lambda carry: lax.scan(body, carry, length=length)[0]
 
-        return several(several(lambda now: lax.cond(goes_on(now), turn, lambda x: x, now)))(state)
+        return repeated(repeated(lambda now: lax.cond(goes_on(now), step, lambda x: x, now)))(start)
 
 
 def _is_decision(eqn: JaxprEqn) -> bool:
@@ -162,37 +158,28 @@ def _is_decision(eqn: JaxprEqn) -> bool:
     return (name in _DECISIONS or name in _ROUTED_BY) and equations.is_inexact(eqn.invars[0])
 
 
-def _of_first_lane(value: Array) -> Array:
-    return lax.all_gather(value, LANES)[0]
-
-
-@jax.jit
-def _masked(value: Array, mask: Array) -> Array:
-    if value.dtype != FLOAT32:
-        return value
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & mask, FLOAT32)
-
-
 def _is_half(atom: Atom) -> bool:
     return equations.is_array(atom) and equations.dtype(atom) in HALF
 
 
-def _is_plain(matmul: JaxprEqn) -> bool:
+def _has_plain_precision(matmul: JaxprEqn) -> bool:
+    """Whether a matmul is of half or fp32 operands, and asks for no special algorithm."""
     is_real = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in matmul.invars[:2])
-    precisions = treatments.precisions(matmul)
-    return is_real and all(each in treatments.PLAIN_PRECISIONS for each in precisions)
+    return is_real and all(x in treatments.PLAIN_PRECISIONS for x in treatments.precisions(matmul))
 
 
 def _takes_any_float(eqn: JaxprEqn) -> bool:
-    """False for kernels, callbacks and Refs, which run in the dtypes that they were traced in."""
+    """Whether an equation can be given fp32 for half. Kernels, callbacks and Refs cannot."""
     name = eqn.primitive.name
-    if kinds.kind_of(eqn) or eqn.primitive is probes.watch_p:
+    if kinds.kind_of(eqn) or eqn.primitive is watch_p:
         return not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE)
     return name not in _READ_BITS and (name == "psum_invariant" or hasattr(lax, f"{name}_p"))
 
 
-def _widened(eqn: JaxprEqn) -> JaxprEqn:
-    def widen(body: Body) -> AnyJaxpr:
+def _in_float32(eqn: JaxprEqn) -> JaxprEqn:
+    """Puts fp32 for each half dtype in an equation's parameters, and in a reduction's jaxpr."""
+
+    def upcast(body: calls.Body) -> AnyJaxpr:
         scalars = jax_internals.body_of(body.jaxpr)
         avals = [(equations.retyped(x, FLOAT32) if _is_half(x) else x).aval for x in scalars.invars]
         wide = jax_internals.trace_on_types(
@@ -200,30 +187,42 @@ def _widened(eqn: JaxprEqn) -> JaxprEqn:
         )
         return jax_internals.with_body(body.jaxpr, jax_internals.body_of(wide))
 
-    eqn = calls.map_bodies(eqn, widen)
+    eqn = calls.map_bodies(eqn, upcast)
     names = {"dtype", "new_dtype", "preferred_element_type"} & eqn.params.keys()
     halves = [name for name in names if eqn.params[name] and eqn.params[name] in HALF]
     return eqn.replace(params={**eqn.params, **dict.fromkeys(halves, FLOAT32)})
 
 
-def _round(dtype: DType | Quantizer, prescale: float, value: Array) -> Array:
-    if isinstance(dtype, Quantizer):
-        return dtype.rounded(value)
-    return as_stored(to(value * prescale, dtype)) / prescale
+def _unrounded(value: Array) -> Array:
+    """A value as the first element along `PAIR_AXIS` has it."""
+    return lax.all_gather(value, PAIR_AXIS)[0]
+
+
+@jax.jit
+def _truncate(value: Array, bits: int) -> Array:
+    mask = jnp.int32(-1) << (jnp.finfo(FLOAT32).nmant - bits)
+    return (value.view(jnp.int32) & mask).view(FLOAT32) if value.dtype == FLOAT32 else value
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _rounded(
+def _round_if_on(
     dtype: DType | Quantizer, prescale: float, value: Array, switches: Array, index: int
 ) -> Array:
+    """Rounds if the switch is on. The switch's gradient is that which `Linearization` describes."""
+
+    def rounded(value: Array) -> Array:
+        if isinstance(dtype, Quantizer):
+            return dtype.rounded(value)
+        return as_stored(to(value * prescale, dtype)) / prescale
+
     @jax.custom_vjp
     def switched(value: Array, switch: Array) -> Array:
-        return jnp.where(switch[0] > 0, _round(dtype, prescale, value), value)
+        return jnp.where(switch[0] > 0, rounded(value), value)
 
     def backward(value: Array, cotangent: Array) -> tuple[Array, Array]:
         # A kink or a mask may give one element a derivative that would spoil all the others.
         cotangent = jnp.where(jnp.isfinite(cotangent), cotangent, 0)
-        effects = cotangent * (_round(dtype, prescale, value) - value)
+        effects = cotangent * (rounded(value) - value)
         effects = jnp.where(jnp.isnan(effects), 0, effects)
         return cotangent, jnp.stack([effects.sum(), jnp.square(effects).sum()])
 

@@ -1,8 +1,8 @@
-"""Summaries of the magnitudes in a tensor: a few numbers, however large it is.
+"""The places where a program rounds, the statistics of their values, and the report's rows.
 
-The places that `audit` watches, and what it has seen at each.
-
-Turning what the probes saw into figures: one row for each module, and loss scales.
+A `Site` is an operation that `audit` watches: a matmul, a cast or a stored activation. A `Source`
+is the rounding on one line of one module, which is the smallest thing that a user can change. A
+`Row` sums up the sites of one module.
 """
 
 import collections
@@ -10,7 +10,11 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import os
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,12 +23,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from mpjax._src.audit.interpreter import lock
-from mpjax._src.audit.program import Location, locate
+from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.fp8.primitives import cotangent_quantizer
 from mpjax._src.fp8.quantization import Quantizer
+from mpjax._src.frameworks import interface
 from mpjax._src.ir import calls, dots, equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
@@ -35,29 +39,48 @@ from mpjax._src.passes.matmuls import Matmul
 from mpjax._src.policy import PolicyWithOptions
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
 
+STORED = "activations=half stores it"
+UNCOUNTED = ", whose FLOPs are not known"
+_MPJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
-@functools.partial(jax.jit, static_argnums=1)
-def summarise(values: jax.Array, stored: DType | Quantizer) -> jax.Array:
-    """The input of `Magnitudes.add`, for values that are to be stored in that way."""
-    sizes = jnp.abs(values).astype(jnp.float32)
-    sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
-    largest = sizes.max(initial=0)
-    if isinstance(stored, Quantizer):
-        vanishes = stored.rounded(sizes) == 0
-    else:
-        vanishes = sizes <= float(jnp.finfo(stored).smallest_subnormal) / 2
-    counts = sizes > 0, (sizes > 0) & vanishes
-    return jnp.stack([
-        largest,
-        sizes.min(initial=jnp.inf, where=sizes > 0),
-        jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum(),  # scaled, not to overflow
-        *(count.sum(dtype=jnp.float32) for count in counts),
-    ])  # fmt: skip
+lock = threading.Lock()  # for all that callbacks record, since they run on XLA's threads
+
+
+class Location(NamedTuple):
+    """Where an equation comes from, in the user's terms."""
+
+    name: str  # of its row in the report: the module's path, or else the line
+    line: str  # the innermost `file:line` that is not in an installed package
+
+
+def locate(eqn: JaxprEqn, region: Region) -> Location:
+    """Finds the module and the user's line that made an equation."""
+    frameworks = interface.folders()
+    lines = (at for at in jax_internals.source_lines(eqn) if not at[0].startswith(frameworks))
+    if (innermost := next(lines, None)) is None:
+        # A model of stock layers has no line of the user's, so take the one that called `audit`.
+        stack = ((frame.f_code.co_filename, n) for frame, n in traceback.walk_stack(None))
+        innermost = _users_line(stack) or ("<unknown>", 0)
+    own = _users_line([innermost]) or _users_line(lines) or innermost
+    line, library = (f"{os.sep.join(file.split(os.sep)[-2:])}:{n}" for file, n in (own, innermost))
+    # One call of the user's may lead to every layer of a library's model.
+    return Location(region.path or (line if own is innermost else f"{line} > {library}"), line)
+
+
+def _users_line(lines: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    return next((at for at in lines if not _is_installed(at[0])), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_installed(file: str) -> bool:
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return in_packages or file.startswith((_MPJAX, _STANDARD_LIBRARY, "<frozen"))
 
 
 @dataclasses.dataclass
 class Magnitudes:
-    """Accumulates over the runs of one operation. Zeros and non-finite values are set aside."""
+    """Running statistics of one tensor's absolute values, without zeros and non-finite ones."""
 
     largest: float = 0.0
     smallest: float = math.inf
@@ -66,6 +89,7 @@ class Magnitudes:
     underflowing: float = 0.0
 
     def add(self, summary: jax.Array) -> None:
+        """Takes in the result of `summarise` for one run of the operation."""
         largest, smallest, squares, nonzero, underflowing = summary.tolist()
         with lock:
             self.largest = max(self.largest, largest)
@@ -74,26 +98,32 @@ class Magnitudes:
             self.nonzero += nonzero
             self.underflowing += underflowing
 
-    @property
-    def typical(self) -> float:
-        """The root mean square."""
-        return math.sqrt(self.sum_of_squares / self.nonzero) if self.nonzero else 0.0
 
-
-STORED = "activations=half stores it"
-UNCOUNTED = ", whose FLOPs are not known"
+@functools.partial(jax.jit, static_argnums=1)
+def summarise(values: jax.Array, stored: DType | Quantizer) -> jax.Array:
+    """Reduces a tensor to the five numbers of `Magnitudes`. `stored` decides what underflows."""
+    sizes = jnp.abs(values).astype(jnp.float32)
+    sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
+    largest, smallest = sizes.max(initial=0), sizes.min(initial=jnp.inf, where=sizes > 0)
+    squares = jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum()  # scaled not to overflow
+    if isinstance(stored, Quantizer):
+        vanishes = stored.rounded(sizes) == 0
+    else:
+        vanishes = sizes <= float(jnp.finfo(stored).smallest_subnormal) / 2
+    counts = [each.sum(dtype=jnp.float32) for each in (sizes > 0, (sizes > 0) & vanishes)]
+    return jnp.stack([largest, smallest, squares, *counts])
 
 
 class Cause(enum.Enum):
     """Why values are rounded."""
 
-    MATMUL = enum.auto()  # the policy converts one
-    STORAGE = enum.auto()  # the policy stores an activation
-    MODEL = enum.auto()  # a cast, and the half arithmetic after it
+    MATMUL = enum.auto()  # the policy converts a matmul
+    STORAGE = enum.auto()  # the policy stores an activation in half
+    MODEL = enum.auto()  # the model has a cast of its own, and half arithmetic after it
 
 
 class Source(NamedTuple):
-    """Some rounding, as finely as a user could change it."""
+    """A source of rounding error: all that rounds for one cause on one line of one module."""
 
     name: str
     line: str
@@ -104,52 +134,44 @@ class Source(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        """Whether it is a rounding to fp8."""
+        """Whether the policy rounds to fp8 here."""
         return self.cause is Cause.MATMUL and self.dtype not in HALF
 
 
-def source(at: Location, region: Region, dtype: DType, cause: Cause) -> Source:
-    is_module = bool(region.path) and not region.from_function
-    return Source(*at, dtype, cause, region.policy, is_module)
+def source_at(at: Location, region: Region, dtype: DType, cause: Cause) -> Source:
+    return Source(*at, dtype, cause, region.policy, bool(region.path) and not region.from_function)
 
 
-def _three() -> list[Magnitudes]:
+def _per_tensor() -> list[Magnitudes]:
+    """Statistics for a matmul's result, then for its two operands."""
     return [Magnitudes() for _ in range(3)]
 
 
 @dataclasses.dataclass(eq=False)
 class Site:
-    """A matmul, a cast to fp16 that the program itself makes, or a value stored in fp16."""
+    """A watched operation: a matmul, the model's own cast to fp16, or a value stored in half."""
 
     region: Region
     at: Location
-    dtype: DType
-    reason: str | None  # why the policy leaves it alone
-    matmul: Matmul | None
+    dtype: DType  # that it computes in
+    reason: str | None  # why the policy does not convert it
+    matmul: Matmul | None = None
     flops_per_run: int = 0
     prescale: float = 1.0
     is_half_as_stored: bool = False  # under `params=keep`, with no cast of the model's own
     why_not_quantized: str | None = None
-    # If the policy quantises it: for the result's cotangent, then for the operands.
+    # For an fp8 matmul: the quantizer of the result's cotangent, then those of the operands.
     quantizers: tuple[Quantizer, ...] = ()
     is_kernel: bool = False
-    is_given_float32: bool = False  # of a kernel, among its operands
-    # If operands give the size of a kernel's grid, each step along those axes counts as a run.
+    is_given_float32: bool = False  # whether a kernel has an fp32 operand
+    # If a kernel's first operands give the size of its grid, each step of that counts as a run.
     grid_operands: int = 0
-    runs_by_estimate: int = 1  # how many such steps its author expects
+    runs_by_estimate: int = 1  # how many such steps the kernel's `cost_estimate` implies
+    # The probes fill in the rest.
     runs: int = 0
     rounding_error: float = 0.0
-    # The result, then the operands.
-    values: list[Magnitudes] = dataclasses.field(default_factory=_three)
-    gradients: list[Magnitudes] = dataclasses.field(default_factory=_three)
-
-    @property
-    def name(self) -> str:
-        return self.at.name
-
-    @property
-    def line(self) -> str:
-        return self.at.line
+    values: list[Magnitudes] = dataclasses.field(default_factory=_per_tensor)
+    gradients: list[Magnitudes] = dataclasses.field(default_factory=_per_tensor)
 
     @property
     def flops(self) -> int:
@@ -157,119 +179,110 @@ class Site:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it works in half or in less."""
-        is_float = jnp.issubdtype(self.dtype, jnp.floating)
-        return bool(self.quantizers) or (is_float and self.dtype.itemsize <= 2)
+        """Whether it computes in a float of 16 bits or fewer."""
+        return jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize <= 2
 
     @property
     def source(self) -> Source:
         cause = {None: Cause.MATMUL, STORED: Cause.STORAGE}.get(self.reason, Cause.MODEL)
-        return source(self.at, self.region, self.dtype, cause)
-
-    @property
-    def largest(self) -> float:
-        return max(each.largest for each in self.values[self.has_wider_result :])
+        return source_at(self.at, self.region, self.dtype, cause)
 
     @property
     def has_wider_result(self) -> bool:
-        """Then only its operands can overflow. A GPU rounds the result of every convolution."""
+        """Whether the result escapes rounding. On a GPU that of a convolution never does."""
         if self.matmul is None or self.matmul.op is lax.conv_general_dilated_p:
             return False
         return self.matmul.result.itemsize > self.dtype.itemsize
 
     @property
+    def largest(self) -> float:
+        """The largest magnitude that has to fit the dtype."""
+        return max(each.largest for each in self.values[self.has_wider_result :])
+
+    @property
     def headroom(self) -> float:
-        # An 8-bit operand is scaled to fit, by us or by the model.
+        """The dtype's limit over the largest magnitude. Below 1, the site overflows."""
+        # An 8-bit operand is scaled to fit, by the policy or by the model.
         if not self.largest or self.dtype.itemsize == 1:
             return math.inf
         return float(jnp.finfo(self.dtype).max) / self.largest
 
     @property
-    def takes_a_rule(self) -> bool:
-        is_ours = self.reason is None or self.is_half_as_stored
-        return is_ours and self.source.is_module
+    def obeys_rules(self) -> bool:
+        """Whether an entry in `rules=` can change its precision."""
+        return (self.reason is None or self.is_half_as_stored) and self.source.is_module
 
 
-def narrows(eqn: JaxprEqn) -> bool:
-    return (
-        eqn.primitive.name == "convert_element_type"
-        and equations.dtype(eqn.invars[0]) == FLOAT32
-        and equations.dtype(eqn.outvars[0]) == FLOAT16
-    )
+def is_cast_to_float16(eqn: JaxprEqn) -> bool:
+    is_cast = eqn.primitive is lax.convert_element_type_p and equations.is_float32(eqn.invars[0])
+    return is_cast and equations.dtype(eqn.outvars[0]) == FLOAT16
 
 
-def stored(graph: Graph) -> dict[JaxprEqn, Site]:
-    """What makes an activation that the policy stores in half."""
+def matmul_or_cast_site(graph: Graph, eqn: JaxprEqn, is_fused: bool) -> Site:
+    """Describes how the policy will run an equation. A fused matmul's result is never rounded."""
+    region, treatment = graph.region(eqn), graph.treatment(eqn)
+    if treatment is None:
+        return Site(region, locate(eqn, region), FLOAT16, "it is a cast")
+    site = Site(region, locate(eqn, region), _widest_operand([eqn]), treatment.reason)
+    result = equations.dtype(eqn.outvars[0])
+    weight, site.why_not_quantized = fp8_rewrite.choose(graph, eqn)
+    if weight is not None:
+        site.dtype, site.reason, result = quantization.OPERANDS.dtype, None, region.compute
+        operands = (quantization.operand_quantizer(eqn, n, is_weight=n == weight) for n in (0, 1))
+        site.quantizers = cotangent_quantizer(eqn, weight), *operands
+    elif treatment.half is not None:
+        site.dtype = treatment.half
+        result = FLOAT32 if treatment.has_float32_result else treatment.half
+    site.matmul = Matmul.from_eqn(eqn, FLOAT32 if is_fused else result, (False, False))
+    site.flops_per_run, site.prescale = dots.flops(eqn), 1.0 if is_fused else treatment.prescale
+    if site.reason == ALREADY_HALF and region.policy.param_dtype is None:
+        producers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
+        site.is_half_as_stored = not any(each and is_cast_to_float16(each) for each in producers)
+    return site
+
+
+def storage_sites(graph: Graph) -> dict[JaxprEqn, Site]:
+    """A site for each equation whose result the policy stores in half."""
     found = [(eqn, region) for eqn, region, obstacle in streams.find(graph) if not obstacle]
     crossing = [x for x in graph.outvars if rounding.is_activation(x, graph.role(x))]
     for eqn in graph.eqns:
         crossing += [eqn.invars[n] for n in boundaries.choose(graph, eqn, lambda *_: None)[0]]
     for value in crossing:
-        if (made := graph.producer(value)) is None or made.outvars[0] is not value:
-            continue
-        if not rounding.why_not_half(
-            graph.role(value), graph.use(value), region := graph.region(made)
-        ):
-            found.append((made, region))
+        if (made := graph.producer(value)) and made.outvars[0] is value:
+            region = graph.region(made)
+            if not rounding.why_not_half(graph.role(value), graph.use(value), region):
+                found.append((made, region))
     return {
-        eqn: Site(graph.region(eqn), locate(eqn, graph.region(eqn)), region.compute, STORED, None)
+        eqn: Site(graph.region(eqn), locate(eqn, graph.region(eqn)), region.compute, STORED)
         for eqn, region in found
         if region.compute in HALF
     }
 
 
-def _widest_operand(matmul: JaxprEqn) -> DType:
-    return max(map(equations.dtype, matmul.invars[:2]), key=lambda dtype: dtype.itemsize)
-
-
-def of(graph: Graph, eqn: JaxprEqn, gives_fused_scores: bool) -> Site:
-    region, treatment = graph.region(eqn), graph.treatment(eqn)
-    at = locate(eqn, region)
-    if treatment is None:
-        return Site(region, at, FLOAT16, "it is a cast", None)
-    dtype, result = _widest_operand(eqn), equations.dtype(eqn.outvars[0])
-    if treatment.half is not None:
-        dtype, result = treatment.half, FLOAT32 if treatment.has_float32_result else treatment.half
-    quantizers: tuple[Quantizer, ...] = ()
-    weight, why_not_quantized = fp8_rewrite.choose(graph, eqn)
-    if weight is not None:
-        dtype, result = quantization.OPERANDS.dtype, region.compute
-        treatment = treatment._replace(reason=None)
-        own = (
-            quantization.operand_quantizer(eqn, side, is_weight=side == weight) for side in (0, 1)
-        )
-        quantizers = cotangent_quantizer(eqn, weight), *own
-    if gives_fused_scores:
-        result, treatment = FLOAT32, treatment._replace(prescale=1.0)
-    matmul, flops = Matmul.from_eqn(eqn, result, (False, False)), dots.flops(eqn)
-    site = Site(region, at, dtype, treatment.reason, matmul, flops, treatment.prescale)
-    site.why_not_quantized, site.quantizers = why_not_quantized, quantizers
-    if treatment.reason == ALREADY_HALF and region.policy.param_dtype is None:
-        makers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
-        site.is_half_as_stored = not any(made and narrows(made) for made in makers)
-    return site
-
-
-def out_of_reach(graph: Graph, eqn: JaxprEqn) -> Site | None:
-    """One site for all the matmuls of a kernel or the like. Their values cannot be watched."""
+def opaque_call_site(graph: Graph, eqn: JaxprEqn) -> Site | None:
+    """One site for all the matmuls in a call that a policy does not enter, such as a kernel."""
     if not calls.is_closed(eqn) or not eqn.outvars:
         return None
     region, reason = graph.region(eqn), f"it is inside {kinds.name_of(eqn)}"
     if found := list(calls.matmuls_out_of_reach(eqn, graph.original)):
-        dtype = max((_widest_operand(each) for each, _ in found), key=lambda dtype: dtype.itemsize)
-        flops = sum(dots.flops(matmul) * runs for matmul, runs in found)
-        site = Site(region, locate(eqn, region), dtype, reason, None, flops)
+        site = Site(region, locate(eqn, region), _widest_operand(x for x, _ in found), reason)
+        site.flops_per_run = sum(dots.flops(matmul) * runs for matmul, runs in found)
         return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
     if calls.reason_out_of_reach(eqn, graph.original):
-        return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED, None)
+        return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED)
     return None
 
 
+def _widest_operand(matmuls: Iterable[JaxprEqn]) -> DType:
+    dtypes = (equations.dtype(operand) for eqn in matmuls for operand in eqn.invars[:2])
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
+
+
 def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
-    site.is_kernel = True
-    # What it makes of half operands is its author's choice, which no cast outside can change.
+    """Adds what a Pallas kernel's operands and grid say."""
+    # What a kernel does with half operands is its author's choice, so it counts as half.
     given = {equations.dtype(x) for x in eqn.invars if equations.is_inexact(x)}
-    site.is_given_float32 = FLOAT32 in given
+    site.is_kernel, site.is_given_float32 = True, FLOAT32 in given
     if given and given.issubset(HALF):
         site.dtype = min(given, key=str)
     grid = getattr(eqn.params.get("grid_mapping"), "grid", ())
@@ -283,7 +296,7 @@ def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One module's own matmuls, or those on one source line."""
+    """The figures for one module's own matmuls, or for those on one source line."""
 
     name: str
     dtype: str
@@ -300,48 +313,26 @@ class Row:
     error_share: float | None = None  # of the squared error that the report's `blamed` names
 
 
-def rows(sites: Sequence[Site], shares: Mapping[Source, float]) -> list[Row]:
-    by_name: dict[str, list[Site]] = {}
+def rows(sites: Sequence[Site], error_shares: Mapping[Source, float]) -> list[Row]:
+    """Groups the sites by module, or outside modules by line."""
+    groups, shares = collections.defaultdict(list), collections.defaultdict[str, float](float)
     for site in sites:
-        by_name.setdefault(site.name, []).append(site)
-    blame: dict[str, float] = collections.defaultdict(float)
-    for source, share in shares.items():
-        blame[source.name] += share
-    return [_row(name, group, blame[name] if shares else None) for name, group in by_name.items()]
+        groups[site.at.name].append(site)
+    for source, share in error_shares.items():
+        shares[source.name] += share
+    return [_row(group, shares[name] if error_shares else None) for name, group in groups.items()]
 
 
-def half_share(sites: Sequence[Site]) -> float:
-    return _flops([site for site in sites if site.is_narrow]) / (_flops(sites) or 1)
-
-
-def float8_share(sites: Sequence[Site]) -> float:
-    return _flops([site for site in sites if _is_float8(site)]) / (_flops(sites) or 1)
-
-
-def underflows(sites: Sequence[Site]) -> tuple[int, int]:
-    """How many quantised values become zero, and how many were not zero before."""
-    operands = [each for site in sites if site.quantizers for each in site.values[1:]]
-    return int(sum(x.underflowing for x in operands)), int(sum(x.nonzero for x in operands))
-
-
-def _is_float8(site: Site) -> bool:
-    return jnp.issubdtype(site.dtype, jnp.floating) and site.dtype.itemsize == 1
-
-
-def _flops(sites: Sequence[Site]) -> int:
-    return sum(site.flops for site in sites)
-
-
-def _row(name: str, sites: list[Site], error_share: float | None) -> Row:
+def _row(sites: list[Site], error_share: float | None) -> Row:
     values = [each for site in sites for each in site.values]
     nonzero = sum(each.nonzero for each in values) or 1
     gradients = [each.largest for site in sites for each in site.gradients if each.nonzero]
     reasons = (site.why_not_quantized if site.is_narrow else site.reason for site in sites)
     return Row(
-        name=name,
+        name=sites[0].at.name,
         dtype="+".join(dict.fromkeys(site.dtype.name for site in sites)),
-        flops=_flops(sites),
-        half_share=half_share(sites),
+        flops=sum(site.flops for site in sites),
+        half_share=flop_share(sites),
         reasons=tuple(dict.fromkeys(filter(None, reasons))),
         smallest=min((each.smallest for each in values if each.nonzero), default=0.0),
         typical=math.sqrt(sum(each.sum_of_squares for each in values) / nonzero),
@@ -354,16 +345,24 @@ def _row(name: str, sites: list[Site], error_share: float | None) -> Row:
     )
 
 
-def loss_scales(sites: Sequence[Site]) -> tuple[float, float] | None:
-    """Powers of two: from where typical gradients are normal numbers, to where none overflows."""
-    bounds = [
-        (float(limits.smallest_normal) / each.typical, float(limits.max) / each.largest)
-        for site in sites
-        for each in site.gradients
-        if each.nonzero and (limits := jnp.finfo(site.dtype))
-    ]
-    if not bounds:
+def flop_share(sites: Sequence[Site], bits: int = 16) -> float:
+    """The share of the matmul FLOPs that run in floats of at most so many bits."""
+    narrow = (site for site in sites if site.is_narrow and 8 * site.dtype.itemsize <= bits)
+    return sum(site.flops for site in narrow) / (sum(site.flops for site in sites) or 1)
+
+
+def float8_underflows(sites: Sequence[Site]) -> tuple[int, int]:
+    """How many quantised values become zero, and how many were not zero before."""
+    operands = [each for site in sites if site.quantizers for each in site.values[1:]]
+    return int(sum(x.underflowing for x in operands)), int(sum(x.nonzero for x in operands))
+
+
+def loss_scale_range(sites: Iterable[Site]) -> tuple[float, float] | None:
+    """The powers of two from which typical gradients are normal, and up to which none overflows."""
+    measured = [(jnp.finfo(site.dtype), x) for site in sites for x in site.gradients if x.nonzero]
+    if not measured:
         return None
-    lowest, highest = max(low for low, _ in bounds), min(high for _, high in bounds)
+    lowest = max(float(t.tiny) / math.sqrt(x.sum_of_squares / x.nonzero) for t, x in measured)
+    highest = min(float(t.max) / x.largest for t, x in measured)
     low, high = math.ceil(math.log2(lowest)), math.floor(math.log2(highest))
     return 2.0 ** max(low, -126), 2.0 ** min(high, 126)
