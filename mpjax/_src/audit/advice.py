@@ -30,7 +30,7 @@ class Diagnosis:
     """
 
     def __init__(self, baseline: Baseline, real: Program) -> None:
-        self._baseline, self._sites = baseline, baseline.sites
+        self._baseline, self._call, self._sites = baseline, baseline.call, baseline.sites
         self.comparisons = found = baseline.compare(real)
         self.first_non_finite = find_non_finite(found, real.has_loss)
         # The gradients are blamed, unless the outputs are further beyond their limit.
@@ -55,9 +55,8 @@ class Diagnosis:
         if first and (first.in_float32 or not baseline.overflows):
             return " ".join([f"Do not trust this run. {first}", *self._culprits[:1]])
         if baseline.overflows:
-            cure = (
-                "Use the rules below" if repairs.rules_against_overflow(sites) else "See the advice"
-            )
+            has_rules = repairs.rules_against_overflow(sites)
+            cure = "Use the rules below" if has_rules else "See the advice"
             return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
         left_out, low = flop_advice(sites), low_share_remark(sites)
         if not (flop_share(sites) or any(each.sources for each in baseline.references)):
@@ -94,15 +93,13 @@ class Diagnosis:
         remarks = [f"That is because {_FLIPS}" if beyond else "That is ordinary rounding."]
         for each in found:
             flipped = [x for x in self._parts if x.is_from_flips and x.comparison is each]
-            remarks += [
-                f"{_describe(x, self._baseline.call)}, because {_FLIPS}" for x in flipped[:1]
-            ]
+            remarks += [f"{_describe(x, self._call)}, because {_FLIPS}" for x in flipped[:1]]
         return True, remarks
 
     def _part_advice(self) -> list[str]:
         """A line for each array with a wrong part. The worst gets a search for its cause."""
         wrong = sorted((x for x in self._parts if not x.is_from_flips), key=lambda x: -x.severity)
-        lines = [f"{_describe(part, self._baseline.call)}." for part in wrong]
+        lines = [f"{_describe(part, self._call)}." for part in wrong]
         if wrong and not (self._culprits or self._baseline.overflows):
             causes = [how_to_narrow_down(self._sites)]
             if wrong[0].over_typical is None:  # otherwise it has no size to measure errors by

@@ -86,6 +86,7 @@ class _Trials:
     def first_order_errors(self) -> np.ndarray | None:
         """Estimates each source's error, unless JAX cannot differentiate the program."""
         size, off, random = norm(self._expected) or 1.0, self._all_off, np.random.default_rng(0)
+        signs = [random.integers(2, size=x.shape, dtype=np.int8) * 2 - 1 for x in self._expected]
 
         def projections(switches: Array, *signs: Array) -> list[Array]:
             return list(map(_projection, signs, jax_internals.evaluate(jaxpr, switches)))
@@ -95,9 +96,6 @@ class _Trials:
 
         try:
             jaxpr = self._trace(Linearization)
-            signs = [
-                random.integers(2, size=x.shape, dtype=np.int8) * 2 - 1 for x in self._expected
-            ]
             projected = checkpointed(jax.make_jaxpr(projections)(off, *signs))
             gradient = jax.make_jaxpr(jax.grad(total))(off, *signs)
         except CANNOT_TRANSFORM:
@@ -114,12 +112,10 @@ class _Trials:
         """
         groups = [(error, np.argsort(-linear, kind="stable"))]
         for _ in range(math.ceil(math.log2(len(linear))) + 3):
-            splittable = [
-                n for n, (x, members) in enumerate(groups) if x > limit and members[1:].size
-            ]
-            if not splittable:
+            sizes = [whole if len(members) > 1 else -1 for whole, members in groups]
+            if max(sizes) <= limit:
                 break
-            whole, members = groups.pop(max(splittable, key=lambda n: groups[n][0]))
+            whole, members = groups.pop(sizes.index(max(sizes)))
             for half in np.split(members, [_split_point(linear[members], whole)]):
                 found = self.error(half)
                 groups.append((found if found < math.inf else error, half))
@@ -130,9 +126,8 @@ class _Trials:
 
     def _trace(self, kind: type[Simulation]) -> ClosedJaxpr:
         """A jaxpr from the switches to the measured results."""
-        return jax.make_jaxpr(lambda x: self._measured(self._found.simulate(x, kind)))(
-            self._all_off
-        )
+        trace = jax.make_jaxpr(lambda on: self._measured(self._found.simulate(on, kind)))
+        return trace(self._all_off)
 
     def _measured(self, results: list[Array]) -> list[Array]:
         """The results whose error counts."""

@@ -5,13 +5,12 @@ outputs and for the gradients. A `Comparison` sets one real run against its refe
 """
 
 import collections
+import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,13 +20,7 @@ from mpjax._src import pipeline
 from mpjax._src.audit import probes
 from mpjax._src.audit.interpreter import Interpreter, Log
 from mpjax._src.audit.program import AuditedCall, Program, Run, checkpointed
-from mpjax._src.audit.reference import (
-    CANNOT_TRANSFORM,
-    PAIR_AXIS,
-    Float32,
-    Simulation,
-    SimulationWithoutFlips,
-)
+from mpjax._src.audit.reference import CANNOT_TRANSFORM, Float32, Simulation
 from mpjax._src.audit.sites import loss_scale_range
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import normal_form
@@ -83,7 +76,7 @@ class Limits(NamedTuple):
 class Reference:
     """The outputs or the gradients in fp32, with the sources of rounding that lead to them."""
 
-    def __init__(self, run: Run, measure: Measure = "output") -> None:
+    def __init__(self, run: Run, measure: Measure) -> None:
         self.run, self.measure, self.log = run, measure, Log()
         interpreter = Float32(log=self.log)
         self.results = interpreter(run)
@@ -92,10 +85,8 @@ class Reference:
         # That of the coarsest dtype.
         self.spacing = max((spacing(source.dtype) for source in self.sources), default=0.0)
         step = min(self.spacing, _COARSEST)
-        limit = max(4 * step, 0.01)
-        self.limits = Limits(limit, limit)
-        if measure == "gradient":
-            self.limits = Limits(2 * limit, 2 * max(step**0.5, limit))
+        smooth = max(4 * step, 0.01) * (2 if measure == "gradient" else 1)
+        self.limits = Limits(smooth, max(smooth, 2 * step**0.5 if measure == "gradient" else 0))
 
 
 class Comparison:
@@ -112,32 +103,23 @@ class Comparison:
         self.error = distance(self.results, reference.results)
         self.is_finite = is_finite(self.results)
         self.loops = list(_changed_loops(log, reference.log))
-        self.choices = list(_changed_choices(log, reference.log))
-        self.choices += _changed_integers(self.results, reference.results)
+        self.choices = [*_changed_choices(log, reference.log), *_changed_integers(self)]
+        self._simulated: dict[type[Simulation], list[Array] | None] = {}
 
-    def simulate(self, switches: Array, kind: type[Simulation] = Simulation) -> list[Array]:
+    def simulate(self, switches: Array, kind: type[Simulation]) -> list[Array]:
         """Runs the reference at this loss scale, rounding at the sources that are switched on."""
         reference = self.reference
         simulation = kind(float32_log=reference.log, sources=reference.sources, switches=switches)
         return simulation(reference.run._replace(args=self.run.args))
 
-    @functools.cached_property
-    def rounded(self) -> list[Array] | None:
-        """The simulated results when all sources round, or `None` if that cannot be run."""
-        try:
-            return self.simulate(jnp.ones((len(self.reference.sources), 2), FLOAT32))
-        except CANNOT_TRANSFORM:
-            return None
-
-    @functools.cached_property
-    def rounded_without_flips(self) -> list[Array] | None:
-        """As `rounded`, but with every comparison and choice held as in fp32."""
-        on = jnp.ones((len(self.reference.sources), 2), FLOAT32)
-        both = jax.vmap(lambda x: self.simulate(x, SimulationWithoutFlips), axis_name=PAIR_AXIS)
-        try:
-            return [pair[1] for pair in both(jnp.stack([0 * on, on]))]
-        except CANNOT_TRANSFORM:
-            return None
+    def all_rounded(self, kind: type[Simulation]) -> list[Array] | None:
+        """The results of a simulation in which all sources round, or `None` if it cannot run."""
+        if kind not in self._simulated:
+            self._simulated[kind] = None
+            with contextlib.suppress(*CANNOT_TRANSFORM):
+                switches = jnp.ones((len(self.reference.sources), 2), FLOAT32)
+                self._simulated[kind] = self.simulate(switches, kind)
+        return self._simulated[kind]
 
 
 class Baseline:
@@ -176,7 +158,7 @@ class Baseline:
         return found + [self._compare_gradients(real.backward(), x) for x in self.references[1:]]
 
     def _run_references(self, marked: Program) -> None:
-        self.references.append(outputs := Reference(marked.forward()))
+        self.references.append(outputs := Reference(marked.forward(), "output"))
         if not (marked.has_loss and marked.weights):
             return
         form = normal_form.normalize(marked.jaxpr, Region())
@@ -265,8 +247,8 @@ def _changed_choices(log: Log, float32_log: Log) -> Iterator[Choices]:
         yield Choices(name, operation, total, changes[name, operation] / total)
 
 
-def _changed_integers(actual: Sequence[Array], expected: Sequence[Array]) -> Iterator[Choices]:
-    pairs = zip(actual, expected, strict=True)
+def _changed_integers(found: Comparison) -> Iterator[Choices]:
+    pairs = zip(found.results, found.reference.results, strict=True)
     differ = [np.asarray(a) != np.asarray(b) for a, b in pairs if not is_inexact(b)]
     if total := sum(each.size for each in differ):
         yield Choices("the results", "integer", total, int(sum(map(np.sum, differ))) / total)

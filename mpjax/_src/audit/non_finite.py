@@ -65,10 +65,8 @@ def find_non_finite(comparisons: Sequence[Comparison], has_loss: bool) -> NonFin
     for found in comparisons:
         if found.is_finite and found.error != math.inf:
             continue
-        reference, direction = (
-            found.reference,
-            "forward" if found.measure == "output" else "backward",
-        )
+        reference = found.reference
+        direction = "forward" if found.measure == "output" else "backward"
         # Outputs may hold a mask's -inf, but a loss and its gradients may not.
         allows_masks = direction == "forward" and (not has_loss or is_finite(reference.results[:1]))
         own = _Tracker(reference.log).search(found.run, direction, allows_masks)
@@ -175,12 +173,11 @@ def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Arra
     def record(before: Array | int, after: Array | int) -> None:
         node.events.add((min(int(before), int(after)), int(after)))
 
+    def record_later() -> None:
+        jax.debug.callback(record, _worst(operands), after)
+
     if isinstance(after := _worst(results), jax.core.Tracer):
-        lax.cond(
-            after > _FINITE,
-            lambda: jax.debug.callback(record, _worst(operands), after),
-            lambda: None,
-        )
+        lax.cond(after > _FINITE, record_later, lambda: None)
     elif after != _FINITE:
         record(_worst(operands), after)
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from mpjax._src.audit.comparison import Comparison, distance, on_host
-from mpjax._src.audit.reference import Jitter
+from mpjax._src.audit.reference import Jitter, Simulation, SimulationWithoutFlips
 from mpjax._src.util.dtypes import BFLOAT16, is_inexact, spacing
 
 Axes: TypeAlias = tuple[int, ...]
@@ -86,9 +86,10 @@ def find_wrong_parts(found: Comparison) -> list[Part]:
 def flips_explain(found: Comparison) -> bool:
     """Whether rounding reproduces the overall error, which is ordinary if no decision flips."""
     error, exact, limits = found.error or 0, found.reference.results, found.reference.limits
-    if error >= _MOST_FROM_FLIPS or (distance(found.rounded or exact, exact) or 0) < error / 2:
+    free = found.all_rounded(Simulation) if error < _MOST_FROM_FLIPS else None
+    if free is None or (distance(free, exact) or 0) < error / 2:
         return False
-    held = found.rounded_without_flips
+    held = found.all_rounded(SimulationWithoutFlips)
     return held is not None and (distance(held, exact) or 0) < min(limits.rough, error / 2)
 
 
@@ -154,8 +155,9 @@ class _Partition:
         if (is_far_off and self.pair.exact.size > 1) or not found.reference.has_decisions:
             return none
         # The simulation need not flip the same ties, but it must do about as much harm.
-        harm = (self.distances(found.rounded) / allowed).max() if found.rounded else 0
-        if harm < 0.5 or (held := found.rounded_without_flips) is None:
+        free = found.all_rounded(Simulation)
+        harm = (self.distances(free) / allowed).max() if free else 0
+        if harm < 0.5 or (held := found.all_rounded(SimulationWithoutFlips)) is None:
             return none
         is_ordinary = self.distances(held) / allowed < min(harm / 2, 1)
         return is_ordinary & (self.errors / allowed < 2 * harm)
@@ -202,12 +204,12 @@ def _partitions(pair: _Pair) -> Iterator[_Partition]:
     """The whole array, and each way to cut it."""
     shape = pair.exact.shape
     are_units: dict[Axes, bool] = {(): False}
-    if (
-        pair.comparison.measure == "output"
-    ):  # each example and each row. A vector's rows are numbers
+    if pair.comparison.measure == "output":
+        # Each example, and each row. The rows of a vector are its numbers.
         leading = tuple(range(max(len(shape) - 1, 1)))[: len(shape)]
         are_units[leading[:1]] = are_units[leading] = False
-    else:  # along the short axes at the front, which may stack layers or experts
+    else:
+        # Along the short axes at the front, which may stack layers or experts.
         for axes in [(0,), (1,), (0, 1)]:
             if len(shape) > max(len(axes), axes[-1]) and all(shape[axis] > 1 for axis in axes):
                 count = math.prod(shape[axis] for axis in axes)

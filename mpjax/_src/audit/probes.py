@@ -65,9 +65,7 @@ def pass_outcomes(notes: Sequence[Note]) -> list[PassOutcome]:
 
 
 def attention_outcomes(notes: Sequence[Note]) -> Iterator[AttentionOutcome]:
-    found = (
-        (_place(note), note.reason, note.details) for note in notes if note.name == "attention"
-    )
+    found = ((_place(x), x.reason, x.details) for x in notes if x.name == "attention")
     for name, reason, details in dict.fromkeys(found):
         outcome = AttentionOutcome(name, reason)
         if reason is None:

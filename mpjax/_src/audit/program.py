@@ -145,10 +145,8 @@ class AuditedCall:
         holders += [("", x) for x in (callee.fn, *callee.args, *callee.kwargs.values())]
         for label, holder in holders:
             for path in _paths_to(weight, holder):
-                # An index into a list is no name by itself.
-                return "/".join(
-                    [label, *path] if label and (not path or path[0].isdigit()) else path
-                )
+                is_unnamed = not path or path[0].isdigit()  # an index is no name by itself
+                return "/".join([label, *path] if label and is_unnamed else path)
         for function in (x for _, x in holders if inspect.isfunction(x)):
             # A closure may hold anything, and not all of it can be flattened.
             with contextlib.suppress(TypeError, ValueError):
@@ -269,10 +267,8 @@ def _paths_to(weight: jax.Array, tree: PyTree) -> Iterator[list[str]]:
 def _first_reader(weight: jax.Array, jaxpr: AnyJaxpr) -> str:
     """A clause that names the first module or line to read a constant, if any does."""
     body, consts = jax_internals.body_of(jaxpr), jax_internals.consts_of(jaxpr)
-    own = {var for var, const in zip(body.constvars, consts, strict=True) if const is weight}
-    eqn = next(
-        (eqn for eqn in body.eqns if own.intersection(equations.variables(eqn.invars))), None
-    )
+    own = {id(var) for var, const in zip(body.constvars, consts, strict=True) if const is weight}
+    eqn = next((eqn for eqn in body.eqns if own.intersection(map(id, eqn.invars))), None)
     return f" that {locate(eqn, regions.Region().at(eqn)).name} reads" if eqn else ""
 
 

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.audit.interpreter import Carry, Interpreter, Scope
 from mpjax._src.audit.probes import Mark, mark_p, watch_p
+from mpjax._src.audit.program import Run
 from mpjax._src.audit.sites import Cause, Location, Source, source_at
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
@@ -24,10 +25,10 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType, is_float
 from mpjax._src.util.trees import Function
 
-PAIR_AXIS = "mpjax_audit_pair"
 # What JAX raises if a step, such as a callback, cannot be mapped or differentiated.
 CANNOT_TRANSFORM = NotImplementedError, TypeError, ValueError, AssertionError
 
+_PAIR_AXIS = "mpjax_audit_pair"
 _READ_BITS = frozenset({"bitcast_convert_type", "nextafter", "rng_bit_generator"})
 # Operations whose result jumps, or "flips", when a float operand moves a little.
 _DECISIONS = frozenset({
@@ -108,11 +109,16 @@ class Simulation(Float32):
 
 
 class SimulationWithoutFlips(Simulation):
-    """Takes every decision as fp32 does.
+    """A simulation in which every comparison and choice comes out as it does in fp32."""
 
-    Map it over `PAIR_AXIS`, with all switches off in the first element. The decisions of that
-    element then hold for the other.
-    """
+    def __call__(self, run: Run) -> list[Array]:
+        """Maps over two runs, so that the second can take the decisions of the unrounded first."""
+
+        def simulate(switches: Array) -> list[Array]:
+            return Simulation.__call__(dataclasses.replace(self, switches=switches), run)
+
+        pair = jnp.stack([0 * self.switches, self.switches])
+        return [both[1] for both in jax.vmap(simulate, axis_name=_PAIR_AXIS)(pair)]
 
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
         if not _is_decision(eqn):
@@ -194,8 +200,8 @@ def _in_float32(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _unrounded(value: Array) -> Array:
-    """A value as the first element along `PAIR_AXIS` has it."""
-    return lax.all_gather(value, PAIR_AXIS)[0]
+    """A value as the first element along `_PAIR_AXIS` has it."""
+    return lax.all_gather(value, _PAIR_AXIS)[0]
 
 
 @jax.jit

@@ -120,7 +120,7 @@ def rules_for(call: AuditedCall, tolerance: float) -> dict[str, str]:
     gains, rest = _gains_of_rules(squared, sites)
 
     def rules(chosen: Sequence[Source]) -> dict[str, str]:
-        return _rules_moving(filter(set(chosen).__contains__, gains), sites)
+        return _rules_moving([source for source in gains if source in chosen], sites)
 
     def error_with(chosen: Sequence[Source]) -> float:
         real = call.converted(parse_rules(rules(chosen), ()))
@@ -144,9 +144,8 @@ def _squared_errors(found: list[Comparison], sites: list[Site], tolerance: float
         if (error := each.error or 0) > tolerance:
             blame = find_blame(each)
             for source, share in blame.shares().items():
-                squared[source] += (
-                    share * error**2 if error < math.inf else blame.errors[source] ** 2
-                )
+                own = blame.errors[source]
+                squared[source] += share * error**2 if error < math.inf else own**2
     return squared | {site.source: math.inf for site in sites if site.headroom < 1}
 
 
@@ -158,17 +157,16 @@ def _gains_of_rules(squared: SquaredErrors, sites: list[Site]) -> tuple[SquaredE
     """
     firsts: dict[tuple[str, bool], Source] = {}
     gains: SquaredErrors = collections.defaultdict(float)
-    for source, gain in squared.items():
-        if _obeys_rules(source, sites):
-            gains[firsts.setdefault((source.name, source.is_quantized), source)] += gain
-            if source.is_quantized:
-                in_bfloat16 = firsts.setdefault(
-                    (source.name, False), source._replace(dtype=BFLOAT16)
-                )
-                gains[in_bfloat16] += gain * (spacing(BFLOAT16) / spacing(source.dtype)) ** 2
-    return gains, sum(
-        x for each, x in squared.items() if (each.name, each.is_quantized) not in firsts
-    )
+
+    def add(source: Source, gain: float) -> None:
+        gains[firsts.setdefault((source.name, source.is_quantized), source)] += gain
+
+    for source in (source for source in squared if _obeys_rules(source, sites)):
+        add(source, squared[source])
+        if source.is_quantized:
+            finer = spacing(BFLOAT16) / spacing(source.dtype)
+            add(source._replace(dtype=BFLOAT16), squared[source] * finer**2)
+    return gains, sum(squared[x] for x in squared if (x.name, x.is_quantized) not in firsts)
 
 
 def _by_gain_for_cost(gains: SquaredErrors, sites: list[Site]) -> list[Source]:
