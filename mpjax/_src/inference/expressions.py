@@ -1,7 +1,8 @@
-"""Values that do not depend on the input, as expressions over the weights.
+"""Values that do not depend on the model's input, as expressions over its weights.
 
 Each has a key that says how it is computed. The model is traced again for every input shape, when
-the weights are gone, and the keys tell which stored array is which.
+the weights are gone, and the keys tell which stored array is which. So two expressions may share a
+key only if they have the same elements.
 """
 
 import dataclasses
@@ -20,56 +21,76 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp8.quantization import Axes, Quantizer
 from mpjax._src.ir import calls, equations
-from mpjax._src.util.dtypes import DType
+from mpjax._src.util.dtypes import FLOAT32, DType
 
 _LAYOUTS = frozenset({"reshape", "rev", "squeeze", "transpose"})
 _VIEWS = _LAYOUTS | {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "split"}
-_ROOTS = frozenset({"pow", "rsqrt", "sqrt"})
-_ELEMENTWISE = _ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg", "sub"}
+ROOTS = frozenset({"pow", "rsqrt", "sqrt"})
+_ELEMENTWISE = ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg", "sub"}
+# Their results may differ from call to call, even on constant operands.
 _NEVER_KNOWN = frozenset({"platform_index", "pure_callback", "rng_uniform"})
 
 
-class Scan(NamedTuple):
-    depth: int
+class ScanLoop(NamedTuple):
+    """One of the scans around a value."""
+
+    depth: int  # how many loops and branches enclose it
     length: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Known:
-    key: str  # blind to axes of size 1, which come and go with the rank of the input
+class Expression:
+    """A node in the graph of constant values. Nothing is computed until an `Evaluator` asks."""
+
+    key: str  # it ignores axes of size 1, which come and go with the rank of the input
     shape: tuple[int, ...]
     dtype: DType
-    compute: Callable[..., Array] | None = None  # from the values of `inputs`
-    inputs: tuple["Known", ...] = ()
-    weights: frozenset[int] = frozenset()  # the leaves that it depends on
-    loops: frozenset[Scan] = frozenset()  # the scans whose step it depends on
+    compute: Callable[..., Array] | None = None  # from the values of `inputs`. A weight has none
+    inputs: tuple["Expression", ...] = ()
+    weights: frozenset[int] = frozenset()  # the indices of the weights that it depends on
+    loops: frozenset[ScanLoop] = frozenset()  # the scans whose iteration it depends on
     op: str = ""
-    takes_a_root: bool = False  # of some weights, as BatchNorm does of its variance
 
     @property
     def is_view(self) -> bool:
-        """It only picks or moves the elements of its first input, so it is not worth storing."""
+        """Whether it only picks or moves elements of its first input, so is not worth storing."""
         return self.op in _VIEWS
 
     def axis_key(self, axis: int) -> tuple[int, bool]:
-        """Names an axis in a key: blind, as keys are, to the axes of size 1 before it."""
+        """Names an axis for use in a key, without counting the axes of size 1 before it."""
         return sum(n != 1 for n in self.shape[:axis]), self.shape[axis] == 1
 
-    def without_layout(self) -> "Known":
+    def without_layout(self) -> "Expression":
+        """The value before any reshapes, transposes and reversals."""
         return self.inputs[0].without_layout() if self.op in _LAYOUTS else self
+
+
+def ancestors(
+    values: Sequence[Expression], stop: Callable[[Expression], bool] = lambda _: False
+) -> Iterator[Expression]:
+    """These values and all that lead to them from the weights, back to where `stop` holds."""
+    seen, todo = set(), list(reversed(values))
+    while todo:
+        if (value := todo.pop()) not in seen and value.weights:
+            seen.add(value)
+            yield value
+            todo += () if stop(value) else value.inputs
 
 
 def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
 
 
-def weight(index: int, aval: jax.ShapeDtypeStruct) -> Known:
-    return Known(_digest("weight", index), aval.shape, aval.dtype, weights=frozenset({index}))
+def weight(index: int, array: Array) -> Expression:
+    """The expression for one leaf of the weights. It does not keep the array."""
+    dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return Expression(_digest("weight", index), array.shape, dtype, weights=frozenset({index}))
 
 
-def constant(value: Any, atom: Atom) -> Known:
+def constant(value: Any, atom: Atom) -> Expression:
+    """The expression for a literal or a constant of the jaxpr. Its key hashes its value."""
     aval = equations.aval(atom)
-    return Known(_constant_key(value, aval.dtype), aval.shape, aval.dtype, lambda: value)
+    return Expression(_constant_key(value, aval.dtype), aval.shape, aval.dtype, lambda: value)
 
 
 def _constant_key(value: Any, dtype: DType) -> str:
@@ -78,40 +99,33 @@ def _constant_key(value: Any, dtype: DType) -> str:
     return _digest(dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
 
 
-def can_be_known(eqn: JaxprEqn) -> bool:
-    """Whether the results depend only on the operands and on what a key can say."""
-    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_known, calls.held_by(eqn)))
+def can_be_folded(eqn: JaxprEqn) -> bool:
+    """Whether an equation's results depend only on its operands and on what a key can say."""
+    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_folded, calls.held_by(eqn)))
 
 
 def derived(
     op: str,
     detail: object,
     compute: Callable[..., Array],
-    inputs: Sequence[Known],
+    inputs: Sequence[Expression],
     shape: Sequence[int],
-    dtype: DType,
-) -> Known:
-    """`op` and `detail` must say all that `compute` does."""
+    dtype: DType = FLOAT32,
+) -> Expression:
+    """An expression on others. `op` and `detail` make its key, so must say all `compute` does."""
+    key = _digest(op, detail, [each.key for each in inputs])
     weights = frozenset().union(*(each.weights for each in inputs))
-    return Known(
-        _digest(op, detail, [each.key for each in inputs]),
-        tuple(shape),
-        dtype,
-        compute,
-        tuple(inputs),
-        weights,
-        frozenset().union(*(each.loops for each in inputs)),
-        op,
-        bool(weights) and (op in _ROOTS or any(each.takes_a_root for each in inputs)),
-    )
+    loops = frozenset().union(*(each.loops for each in inputs))
+    return Expression(key, tuple(shape), dtype, compute, tuple(inputs), weights, loops, op)
 
 
-def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
+def equation_results(eqn: JaxprEqn, inputs: Sequence[Expression]) -> list[Expression]:
+    """The results of an equation whose operands are all expressions."""
     name, results = eqn.primitive.name, []
     for index, var in enumerate(eqn.outvars):
         aval = equations.aval(var)
-        detail: object = index, _described(eqn), [each.shape for each in inputs]
-        if name in _ELEMENTWISE:
+        detail: object = index, _params_for_key(eqn), [each.shape for each in inputs]
+        if name in _ELEMENTWISE:  # only the broadcasting matters, and not the rank
             axes = [axis for axis, n in enumerate(aval.shape) if n != 1]
             spans = [[each.shape[axis] for axis in axes if each.shape] for each in inputs]
             detail = aval.dtype, spans
@@ -123,17 +137,17 @@ def results_of(eqn: JaxprEqn, inputs: Sequence[Known]) -> list[Known]:
     return results
 
 
-def step_of(stacked: Known, loop: Scan) -> Known:
+def scan_slice(stacked: Expression, loop: ScanLoop) -> Expression:
     """What a scan's body sees of an array that it scans over."""
     item = derived("step", loop, operator.getitem, [stacked], stacked.shape[1:], stacked.dtype)
     return dataclasses.replace(item, loops=item.loops | {loop})
 
 
-def in_dtype(value: Known, dtype: DType) -> Known:
-    """Casts beneath any views, so that a tied table and its transpose are stored once."""
+def in_dtype(value: Expression, dtype: DType) -> Expression:
+    """Casts a value beneath its views, so that a tied table and its transpose are stored once."""
     if value.dtype == dtype:
         return value
-    if value.op == "widen":
+    if value.op == "upcast":
         return in_dtype(value.inputs[0], dtype)
     if not value.is_view and value.op != "step":
         return derived("cast", dtype, lambda x: x.astype(dtype), [value], value.shape, dtype)
@@ -142,57 +156,45 @@ def in_dtype(value: Known, dtype: DType) -> Known:
     return dataclasses.replace(value, key=key, dtype=dtype, inputs=(source, *value.inputs[1:]))
 
 
-def quantized(kernel: Known, order: Axes, quantizer: Quantizer) -> Iterator[Known]:
-    """Its values and its exponents, transposed. Each step of a scan has scales of its own."""
+def quantized(kernel: Expression, order: Axes, quantizer: Quantizer) -> Iterator[Expression]:
+    """A kernel's fp8 values and their exponents, transposed. In a scan, each slice has its own."""
 
     def part(index: int, value: Array) -> Array:
         return quantizer(value)[index].transpose(order)
 
-    sizes = [kernel.shape[n] if n in quantizer.axes else 1 for n in order]
-    types = (
-        ([kernel.shape[n] for n in order], quantizer.encoding.dtype),
-        (sizes, np.dtype(np.int32)),
-    )
-    axes = [kernel.axis_key(n) for n in order if kernel.shape[n] != 1]
-    for index, (shape, dtype) in enumerate(types):
+    axes = [(kernel.axis_key(n), n in quantizer.axes) for n in order if kernel.shape[n] != 1]
+    for index in range(2):
         compute = functools.partial(part, index)
-        yield derived(
-            "quantize",
-            (index, axes, [size for size in sizes if size != 1], dtype),
-            compute,
-            [kernel],
-            shape,
-            dtype,
-        )
+        out = jax.eval_shape(compute, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
+        yield derived("quantize", (index, axes, out.dtype), compute, [kernel], out.shape, out.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluator:
-    """Computes known values, taking those that it can from a table."""
+    """Computes expressions, starting from a table that has arrays for some of their keys."""
 
     _table: Mapping[str, Array]
-    _steps: Mapping[Scan, Array] = dataclasses.field(default_factory=dict)
-    _done: dict[Known, Array] = dataclasses.field(default_factory=dict)
+    _steps: Mapping[ScanLoop, Array] = dataclasses.field(default_factory=dict)
+    _done: dict[Expression, Array] = dataclasses.field(default_factory=dict)
 
-    def inside(self, steps: Mapping[Scan, Array]) -> "Evaluator":
-        """For the body of a loop or branch, whose values must not be used outside it."""
+    def inside(self, steps: Mapping[ScanLoop, Array]) -> "Evaluator":
+        """An evaluator for the body of a loop or branch, whose tracers must not escape it."""
         return Evaluator(self._table, {**self._steps, **steps}, dict(self._done))
 
-    def __call__(self, value: Known) -> Array:
+    def __call__(self, value: Expression) -> Array:
         if value not in self._done:
             self._done[value] = self._evaluate(value)
         return self._done[value]
 
-    def for_all_steps(self, value: Known) -> Array:
-        """The value with a leading axis for each of its loops."""
+    def for_all_steps(self, value: Expression) -> Array:
+        """Computes a value with a leading axis for each scan that it depends on."""
         loop = min(value.loops - self._steps.keys(), default=None)
         if loop is None:
             return self(value)
-        return jax.lax.map(
-            lambda step: self.inside({loop: step}).for_all_steps(value), np.arange(loop.length)
-        )
+        steps = np.arange(loop.length)
+        return jax.lax.map(lambda step: self.inside({loop: step}).for_all_steps(value), steps)
 
-    def _evaluate(self, value: Known) -> Array:
+    def _evaluate(self, value: Expression) -> Array:
         if value.key in self._table:
             stored = jax.numpy.asarray(self._table[value.key])
             for loop in sorted(value.loops):
@@ -214,7 +216,8 @@ def _apply(eqn: JaxprEqn, index: int, *operands: Array) -> Array:
     return jax_internals.apply_equation(eqn, operands)[index]
 
 
-def _described(eqn: JaxprEqn) -> list[tuple[str, object]]:
+def _params_for_key(eqn: JaxprEqn) -> list[tuple[str, object]]:
+    """An equation's parameters as text, without those that do not affect its results."""
     ignored = ("sharding", "out_sharding", *jax_internals.DERIVATIVE_RULES)
     params = sorted(item for item in eqn.params.items() if item[0] not in ignored)
     return [(name, (str(value), list(_constants_in(value)))) for name, value in params]

@@ -1,4 +1,4 @@
-"""Finding evaluation-mode BatchNorms in a program, and the kernels that could absorb them.
+"""Finds evaluation-mode BatchNorms in a program, and the kernels that could absorb them.
 
 Such a BatchNorm is a run of additions and multiplications by per-channel weights, one of which
 holds a square root. So it is found in any library's models, and in hand-written ones.
@@ -8,45 +8,45 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.inference import expressions
-from mpjax._src.inference.expressions import Known
+from mpjax._src.inference.expressions import ROOTS, Expression, ancestors, derived
 from mpjax._src.ir import dots, equations
-from mpjax._src.ir.dots import result_axes
 from mpjax._src.ir.view import View
 from mpjax._src.util.dtypes import FLOAT32, DType
+
+Values: TypeAlias = Mapping[Var, object]
 
 _STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """`source * scale + shift` along `axis`, after `moves`, is the result of the last equation."""
+    """A BatchNorm: its equations compute `source * scale + shift`, and then perhaps reshape it."""
 
     eqns: list[JaxprEqn]
     source: Var
-    axis: int  # from the end
-    scale: Known
-    shift: Known
+    axis: int  # that of the channels in `source`, counted from the end
+    scale: Expression
+    shift: Expression
     obstacle: str | None = None  # what rules out folding, whatever the values
-    matmul: JaxprEqn | None = None
+    matmul: JaxprEqn | None = None  # the layer that makes `source`, if there is one
     side: int = 1  # the operand of `matmul` that is the kernel
-    kernel_axis: int = 0
+    kernel_axis: int = 0  # that of the channels in the kernel
 
     @property
     def moves(self) -> list[JaxprEqn]:
+        """The transposes and reshapes among its equations."""
         return [eqn for eqn in self.eqns if eqn.primitive.name not in _STEPS]
 
 
-def find_norms(
-    view: View, eqns: Sequence[JaxprEqn], values: Mapping[Var, object]
-) -> Iterator[Norm]:
-    """`eqns` are those that depend on the input, and `values` holds the known ones."""
+def find_norms(view: View, eqns: Sequence[JaxprEqn], values: Values) -> Iterator[Norm]:
+    """Searches the equations that depend on the input. `values` has the constant expressions."""
     taken: set[JaxprEqn] = set()
     for eqn in eqns:
         if eqn not in taken and (norm := _norm_from(view, eqn, values)):
@@ -54,8 +54,10 @@ def find_norms(
             yield _with_kernel(view, norm, values)
 
 
-def _norm_from(view: View, first: JaxprEqn, values: Mapping[Var, object]) -> Norm | None:
-    inputs = [v for v in equations.variables(first.invars) if not isinstance(values.get(v), Known)]
+def _norm_from(view: View, first: JaxprEqn, values: Values) -> Norm | None:
+    """Follows per-channel arithmetic from an equation, and returns it if it is a BatchNorm."""
+    operands = equations.variables(first.invars)
+    inputs = [var for var in operands if not isinstance(values.get(var), Expression)]
     if len(inputs) != 1 or equations.dtype(inputs[0]) != FLOAT32:
         return None
     var, eqns, steps = inputs[0], [], []
@@ -76,12 +78,11 @@ def _norm_from(view: View, first: JaxprEqn, values: Mapping[Var, object]) -> Nor
         eqns.append(eqn)
         var = eqn.outvars[0]
         eqn = view.readers(var)[0] if len(view.readers(var)) == 1 else None
-    if not any(name in ("mul", "div") and vector.takes_a_root for name, vector in steps):
-        return None
     scaling = [step for step in steps if step[0] in ("mul", "div")]
-    return Norm(
-        eqns, inputs[0], next(iter(axes), None) or -1, _run_on(1, scaling), _run_on(0, steps)
-    )
+    if not any(x.op in ROOTS for x in ancestors([x for _, x in scaling])):
+        return None
+    axis = next(iter(axes), None) or -1
+    return Norm(eqns, inputs[0], axis, scale=_chained(1, scaling), shift=_chained(0, steps))
 
 
 def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None] | None:
@@ -101,9 +102,9 @@ def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None
 
 
 def _vector_operand(
-    view: View, eqn: JaxprEqn, var: Var, values: Mapping[Var, object]
-) -> tuple[Known, list[int]] | None:
-    """The weights that a step applies, and the axes along which they differ."""
+    view: View, eqn: JaxprEqn, var: Var, values: Values
+) -> tuple[Expression, list[int]] | None:
+    """If an equation adds or multiplies weights into `var`: those, and the axes they vary on."""
     name = eqn.primitive.name
     if name not in _STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
         return None
@@ -116,12 +117,14 @@ def _vector_operand(
     return vector, [axis for axis, size in zip(axes, vector.shape, strict=True) if size != 1]
 
 
-def _weights_in(atom: Atom, values: Mapping[Var, object]) -> Known | None:
+def _weights_in(atom: Atom, values: Values) -> Expression | None:
+    """A variable's expression, if it has one that depends on the weights."""
     value = values.get(atom) if isinstance(atom, Var) else None
-    return value if isinstance(value, Known) and value.weights else None
+    return value if isinstance(value, Expression) and value.weights else None
 
 
-def _run_on(start: int, steps: Sequence[tuple[str, Known]]) -> Known:
+def _chained(start: int, steps: Sequence[tuple[str, Expression]]) -> Expression:
+    """The vector that results from applying the steps to the number `start`."""
     names, vectors = zip(*steps, strict=True)
 
     def compute(*operands: Array) -> Array:
@@ -131,15 +134,16 @@ def _run_on(start: int, steps: Sequence[tuple[str, Known]]) -> Known:
         return result
 
     size = max(math.prod(vector.shape) for vector in vectors)
-    return expressions.derived("affine", (start, names), compute, vectors, (size,), FLOAT32)
+    return derived("affine", (start, names), compute, vectors, [size])
 
 
-def _with_kernel(view: View, norm: Norm, values: Mapping[Var, object]) -> Norm:
+def _with_kernel(view: View, norm: Norm, values: Values) -> Norm:
+    """Adds the layer that could absorb a BatchNorm, or the reason that there is none."""
     matmul = view.producer(norm.source)
     if len(view.readers(norm.source)) > 1:
         return dataclasses.replace(norm, obstacle="its input has a second reader")
     if matmul is not None and matmul.primitive.name in ("conv_general_dilated", "dot_general"):
-        for side, kernel_axis in _sources_of_axis(matmul, norm.axis):
+        for side, kernel_axis in _operand_axes(matmul, norm.axis):
             kernel = _weights_in(matmul.invars[side], values)
             if kernel and kernel.dtype == FLOAT32:
                 return dataclasses.replace(norm, matmul=matmul, side=side, kernel_axis=kernel_axis)
@@ -147,8 +151,8 @@ def _with_kernel(view: View, norm: Norm, values: Mapping[Var, object]) -> Norm:
     return dataclasses.replace(norm, obstacle=obstacle)
 
 
-def _sources_of_axis(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
-    """(operand, axis of it) that an axis of the result comes from."""
+def _operand_axes(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
+    """The operands from which an axis of a matmul's result comes, each with its own axis."""
     if not (rank := len(equations.shape(matmul.outvars[0]))):
         return []
     axis %= rank
@@ -156,21 +160,21 @@ def _sources_of_axis(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
         numbers = matmul.params["dimension_numbers"]
         return [(1, numbers.rhs_spec[0])] if axis == numbers.out_spec[1] else []
     ranks = (len(equations.shape(atom)) for atom in matmul.invars[:2])
-    places = result_axes(dots.dot_dimensions(matmul), *ranks)
+    places = dots.result_axes(dots.dot_dimensions(matmul), *ranks)
     return [(side, n) for side in (1, 0) for n, place in places[side].items() if place == axis]
 
 
-def scaled(kernel: Known, axis: int, factors: Known) -> Known:
+def scaled_kernel(kernel: Expression, axis: int, factors: Expression) -> Expression:
+    """A kernel with each channel along `axis` multiplied by its factor."""
     shape = [-1 if n == axis else 1 for n in range(len(kernel.shape))]
 
     def compute(kernel: Array, factors: Array) -> Array:
         return kernel * factors.reshape(shape)
 
-    detail = kernel.axis_key(axis)
-    return expressions.derived("fold", detail, compute, [kernel, factors], kernel.shape, FLOAT32)
+    return derived("fold", kernel.axis_key(axis), compute, [kernel, factors], kernel.shape)
 
 
-def split_scale(kernel: Known, axis: int, scale: Known) -> tuple[Known, Known]:
+def split_scale(kernel: Expression, axis: int, scale: Expression) -> tuple[Expression, Expression]:
     """For a fold that does not fit fp16: a power of two that the kernel can take, and the rest.
 
     It rounds no differently, and shrinks a result that would overflow before it is normalised.
@@ -183,15 +187,12 @@ def split_scale(kernel: Known, axis: int, scale: Known) -> tuple[Known, Known]:
         factor = jnp.clip(wanted, jnp.minimum(2.0**-7 / largest, 2.0**60), 2.0**15 / largest)
         return jnp.ldexp(1.0, jnp.frexp(factor)[1] - 1).astype(FLOAT32)
 
-    shape = (kernel.shape[axis],)
-    power = expressions.derived(
-        "power", kernel.axis_key(axis), compute, [kernel, scale], shape, FLOAT32
-    )
-    return power, expressions.derived("rest", (), jnp.divide, [scale, power], shape, FLOAT32)
+    power = derived("power", kernel.axis_key(axis), compute, [kernel, scale], [kernel.shape[axis]])
+    return power, derived("rest", (), jnp.divide, [scale, power], power.shape)
 
 
 def fits(folded: Array, kernel: Array, others: tuple[int, ...], half: DType) -> bool:
-    """Whether each channel keeps its digits in `half`. A channel spans the axes `others`."""
+    """Whether each channel of a folded kernel keeps its digits in `half`. One spans `others`."""
     # Weight decay leaves dead channels that vanish in fp16 with or without folding.
     is_dead = ~survives(kernel, others, half) & (jnp.abs(kernel).max(others) < 1)
     is_kept = survives(folded, others, half) | is_dead
@@ -199,6 +200,6 @@ def fits(folded: Array, kernel: Array, others: tuple[int, ...], half: DType) -> 
 
 
 def survives(exact: Array, axes: tuple[int, ...], half: DType) -> Array:
-    """For each slice that spans `axes`, whether `half` only rounds it."""
+    """For each slice that spans `axes`, whether it neither overflows nor vanishes in `half`."""
     error = jnp.abs(exact.astype(half).astype(FLOAT32) - exact).sum(axes)
     return error <= float(jnp.finfo(half).eps) * jnp.abs(exact).sum(axes)

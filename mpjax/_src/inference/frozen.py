@@ -1,10 +1,13 @@
-"""The result of `for_inference`.
+"""`for_inference` and its result, `Frozen`.
 
-Deciding what to fold and what to store, and computing it.
+Freezing takes two dry runs for each traced input shape. The first finds the BatchNorms and the
+embedding tables, and their values decide the plan. The second finds what to store under it.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,87 +19,14 @@ from jax import Array
 from mpjax._src import pipeline
 from mpjax._src.call import callables
 from mpjax._src.compat.jax_internals import AnyJaxpr
-from mpjax._src.inference import expressions, folding
-from mpjax._src.inference.expressions import Evaluator, Known
-from mpjax._src.inference.interpreter import Plan, Runner, Survey
-from mpjax._src.inference.model import Model, Skeleton, Weight
+from mpjax._src.inference import folding
+from mpjax._src.inference.expressions import Evaluator, Expression, ancestors, weight
+from mpjax._src.inference.interpreter import PartialEvaluator, Plan, Usage
+from mpjax._src.inference.model import Model, Skeleton, split_arrays
 from mpjax._src.ir import regions
-from mpjax._src.ir.graph import Place
 from mpjax._src.policy import PolicyLike, get_policy
 from mpjax._src.util.dtypes import HALF, PyTree
 from mpjax._src.util.text import table
-
-
-class BatchNormOutcome(NamedTuple):
-    path: str
-    folded: bool
-    reason: str | None  # why not
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All but the arrays. Its token stands for it in jit's cache and in exported functions."""
-
-    token: str
-    model: Any = dataclasses.field(default=None, compare=False)
-    plan: Plan = dataclasses.field(default=Plan(), compare=False)
-    keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    batch_norms: tuple[BatchNormOutcome, ...] = dataclasses.field(default=(), compare=False)
-
-
-class Frozen:
-    """A model ready to serve: a callable pytree whose leaves are the stored arrays."""
-
-    def __init__(self, recipe: Recipe, arrays: Sequence[Array]) -> None:
-        self._recipe, self._arrays = recipe, tuple(arrays)
-
-    @property
-    def batch_norms(self) -> tuple[BatchNormOutcome, ...]:
-        """For each BatchNorm: its `path`, whether it was `folded`, and if not, the `reason`."""
-        return self._recipe.batch_norms
-
-    def __call__(self, *args: object, **kwargs: object) -> PyTree:
-        call, arrays = Skeleton.of((args, kwargs))
-        return _run(self._recipe, call, self._arrays, arrays)
-
-    def __repr__(self) -> str:
-        size = sum(getattr(array, "nbytes", 0) for array in self._arrays)
-        kept = [(x.path, f"not folded: {x.reason}") for x in self.batch_norms if not x.folded]
-        total = len(self.batch_norms)
-        summary = (
-            f"Frozen model: {len(self._arrays)} arrays, {size / 2**20:.2f} MiB, "
-            f"{total - len(kept)} of {total} BatchNorms folded"
-        )
-        return f"{summary}\n{table(kept, '<<')}" if kept else summary
-
-
-def interpret(
-    interpreter: Runner, model: Model, jaxpr: AnyJaxpr, arrays: Sequence[Array]
-) -> list[Array]:
-    weights = [expressions.weight(index, shape) for index, shape in enumerate(model.shapes)]
-    return interpreter.run(jaxpr, [*weights, *arrays], Place())
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(
-    recipe: Recipe, call: Skeleton, stored: Sequence[Array], arrays: Sequence[Array]
-) -> object:
-    jaxpr, outputs = recipe.model.trace(call, arrays)
-
-    def run() -> list[Array]:
-        evaluator = expressions.Evaluator(dict(zip(recipe.keys, stored, strict=True)))
-        return interpret(Runner(recipe.plan, evaluator), recipe.model, jaxpr, arrays)
-
-    return outputs.unflatten(run() if regions.mode().deferred else pipeline.run(run))
-
-
-jax.tree_util.register_pytree_node(Frozen, lambda self: (self._arrays, self._recipe), Frozen)
-jax.export.register_pytree_node_serialization(
-    Frozen,
-    serialized_name="mpjax.Frozen",
-    serialize_auxdata=lambda recipe: recipe.token.encode(),
-    deserialize_auxdata=lambda token: Recipe(bytes(token).decode()),
-)
 
 Shapes: TypeAlias = list[jax.ShapeDtypeStruct]
 Trace: TypeAlias = tuple[AnyJaxpr, Shapes]
@@ -104,7 +34,7 @@ Trace: TypeAlias = tuple[AnyJaxpr, Shapes]
 
 def for_inference(
     fn: Callable[..., object], weights: PyTree, /, *example_args: object, policy: PolicyLike
-) -> Frozen:
+) -> "Frozen":
     """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
 
     All that depends on the weights alone is computed once, in fp32. BatchNorm is folded into the
@@ -127,130 +57,174 @@ def for_inference(
     (5, 4)
     """
     callables.require_function(fn, "for_inference")
-    model, leaves = Model.of(fn, weights, get_policy(policy))
-    if any(isinstance(leaf.value, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in leaves):
+    skeleton, values = split_arrays(weights)
+    chosen = get_policy(policy)
+    if any(isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) for value in values):
         raise TypeError(
             "for_inference reads the values of the weights, so they cannot be traced or abstract. "
             "Call it outside jax.jit, and jit its result."
         )
-    call, arrays = Skeleton.of((example_args, {}))
-    shapes = [jax.eval_shape(lambda x: x, array) for array in arrays]
-    traces = [(model.trace(call, shapes)[0], shapes), *_other_shapes(model, call, shapes)]
-    table = {
-        expressions.weight(n, model.shapes[n]).key: leaf.value for n, leaf in enumerate(leaves)
-    }
+    model = Model(fn, chosen, skeleton, [weight(n, value) for n, value in enumerate(values)])
+    call, arrays = split_arrays((example_args, {}))
+    traces = _traces(model, call, jax.eval_shape(lambda x: x, arrays))
+    by_key = {each.key: value for each, value in zip(model.weights, values, strict=True)}
 
-    def compute(value: Known) -> jax.Array:
-        return Evaluator(table).for_all_steps(value)
+    def compute(value: Expression) -> Array:
+        return Evaluator(by_key).for_all_steps(value)
 
-    plan, outcomes = _plan([_survey(model, Plan(), trace) for trace in traces], leaves, compute)
-    stored = _worth_storing([_survey(model, plan, trace).needed for trace in traces])
+    plan, outcomes = _make_plan(model, list(_dry_runs(model, Plan(), traces)), compute)
+    stored = _worth_storing([usage.needed for usage in _dry_runs(model, plan, traces)])
     # Copies, so that the caller may donate or delete the weights.
     arrays = [jnp.array(compute(value)) for value in stored.values()]
     return Frozen(Recipe(uuid.uuid4().hex, model, plan, tuple(stored), outcomes), arrays)
 
 
-def _other_shapes(model: Model, call: Skeleton, shapes: Shapes) -> Iterator[Trace]:
-    """Traces with each size changed in turn, which show what depends on the input's shape."""
-    places = [(n, axis) for n, each in enumerate(shapes) for axis in range(len(each.shape))]
-    groups = dict.fromkeys(
-        frozenset(
-            (m, a)
-            for m, a in places
-            if shapes[m].shape[a] == shapes[n].shape[axis] and (a == axis or any_axis)
+class BatchNormOutcome(NamedTuple):
+    """Whether one BatchNorm was folded into its layer."""
+
+    path: str
+    folded: bool
+    reason: str | None  # why not
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All of a `Frozen` but its arrays. The token stands for it in jit's cache and in exports."""
+
+    token: str
+    model: Any = dataclasses.field(default=None, compare=False)
+    plan: Plan = dataclasses.field(default=Plan(), compare=False)
+    keys: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    batch_norms: tuple[BatchNormOutcome, ...] = dataclasses.field(default=(), compare=False)
+
+
+class Frozen:
+    """A model ready to serve: a callable pytree whose leaves are the stored arrays."""
+
+    def __init__(self, recipe: Recipe, arrays: Sequence[Array]) -> None:
+        self._recipe, self._arrays = recipe, tuple(arrays)
+
+    @property
+    def batch_norms(self) -> tuple[BatchNormOutcome, ...]:
+        """For each BatchNorm: its `path`, whether it was `folded`, and if not, the `reason`."""
+        return self._recipe.batch_norms
+
+    def __call__(self, *args: object, **kwargs: object) -> PyTree:
+        call, arrays = split_arrays((args, kwargs))
+        return _run(self._recipe, call, self._arrays, arrays)
+
+    def __repr__(self) -> str:
+        size = sum(getattr(array, "nbytes", 0) for array in self._arrays)
+        kept = [(x.path, f"not folded: {x.reason}") for x in self.batch_norms if not x.folded]
+        total = len(self.batch_norms)
+        summary = (
+            f"Frozen model: {len(self._arrays)} arrays, {size / 2**20:.2f} MiB, "
+            f"{total - len(kept)} of {total} BatchNorms folded"
         )
-        for n, axis in places
+        return f"{summary}\n{table(kept, '<<')}" if kept else summary
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    recipe: Recipe, call: Skeleton, stored: Sequence[Array], arrays: Sequence[Array]
+) -> object:
+    """Traces the model for one input shape, and runs it on the stored arrays under its policy."""
+    jaxpr, outputs = recipe.model.trace(call, arrays)
+
+    def run() -> list[Array]:
+        evaluator = Evaluator(dict(zip(recipe.keys, stored, strict=True)))
+        return PartialEvaluator(jaxpr, recipe.plan, evaluator)([*recipe.model.weights, *arrays])
+
+    return outputs.unflatten(run() if regions.mode().deferred else pipeline.run(run))
+
+
+jax.tree_util.register_pytree_node(Frozen, lambda self: (self._arrays, self._recipe), Frozen)
+jax.export.register_pytree_node_serialization(
+    Frozen,
+    serialized_name="mpjax.Frozen",
+    serialize_auxdata=lambda recipe: recipe.token.encode(),
+    deserialize_auxdata=lambda token: Recipe(bytes(token).decode()),
+)
+
+
+def _traces(model: Model, call: Skeleton, shapes: Shapes) -> list[Trace]:
+    """Traces the model on the example's shapes, and then with each size doubled and halved.
+
+    What is the same in all these traces does not depend on the shape of the input.
+    """
+    traces = [(model.trace(call, shapes)[0], shapes)]
+    sizes = {(n, axis): size for n, x in enumerate(shapes) for axis, size in enumerate(x.shape)}
+    # Equal sizes may have to change together: those on one axis, or those on any.
+    groups = dict.fromkeys(
+        frozenset(at for at in sizes if sizes[at] == size and (any_axis or at[1] == axis))
+        for (_, axis), size in sizes.items()
         for any_axis in (False, True)
     )
-    for group in groups:
-        for resize in (lambda n: 2 * n, lambda n: n // 2):
-            sizes = [list(each.shape) for each in shapes]
-            for n, axis in group:
-                sizes[n][axis] = resize(sizes[n][axis])
-            other = [each.update(shape=tuple(new)) for each, new in zip(shapes, sizes, strict=True)]
-            if any(0 in each.shape for each in other):
-                continue
-            try:
-                jaxpr, _ = model.trace(call, other)
-            except Exception:  # the model does not take this shape, and may say so in any way
-                continue
-            yield jaxpr, other
+    for group, resize in itertools.product(groups, (lambda n: 2 * n, lambda n: n // 2)):
+        new = sizes | {at: resize(sizes[at]) for at in group}
+        other = [x.update(shape=[new[n, a] for a in range(x.ndim)]) for n, x in enumerate(shapes)]
+        if 0 not in new.values():
+            with contextlib.suppress(Exception):  # a model may refuse a shape in any way
+                traces.append((model.trace(call, other)[0], other))
+    return traces
 
 
-def _survey(model: Model, plan: Plan, trace: Trace) -> Survey:
-    interpreter = Runner(plan, None)
-    jax.eval_shape(functools.partial(interpret, interpreter, model, trace[0]), trace[1])
-    return interpreter.survey
+def _dry_runs(model: Model, plan: Plan, traces: Sequence[Trace]) -> Iterator[Usage]:
+    for jaxpr, shapes in traces:
+        run = PartialEvaluator(jaxpr, plan)
+        jax.eval_shape(lambda arrays, run=run: run([*model.weights, *arrays]), shapes)
+        yield run.usage
 
 
-def _plan(
-    surveys: Sequence[Survey], leaves: Sequence[Weight], compute: Callable[[Known], jax.Array]
+def _make_plan(
+    model: Model, usages: Sequence[Usage], compute: Callable[[Expression], Array]
 ) -> tuple[Plan, tuple[BatchNormOutcome, ...]]:
+    """Decides from the weights' values which BatchNorms fold, and which tables fit in half."""
+    modules, parameters = model.describe_weights()
     folded, rebalanced, outcomes = set(), set(), {}
-    for survey in surveys:
-        for norm, kernel, half in survey.norms:
-            scaled = kernel and folding.scaled(kernel, norm.kernel_axis, norm.scale)
-            identity = norm.scale.key, scaled and scaled.key, half, norm.obstacle
-            if identity in outcomes:
+    for usage in usages:
+        for norm, kernel, half in usage.norms:
+            reason, axis = norm.obstacle, norm.kernel_axis
+            scaled = kernel and folding.scaled_kernel(kernel, axis, norm.scale)
+            if (identity := (norm.scale.key, scaled and scaled.key, half, reason)) in outcomes:
                 continue
-            reason = norm.obstacle
             if kernel is not None and scaled is not None:
-                has_other_uses = len(survey.uses[kernel.without_layout().key]) > 1
+                # Counted from the end, since a scanned kernel is computed with leading axes.
+                others = tuple(n - len(kernel.shape) for n in range(len(kernel.shape)) if n != axis)
+                has_other_uses = len(usage.uses[kernel.without_layout().key]) > 1
                 if has_other_uses or norm.scale.loops - kernel.loops:
                     reason = "its kernel is shared"
                 elif half is not None and half not in HALF:
                     reason = "its kernel is quantised, as in fp8, with one scale for all channels"
-                elif half is None or folding.fits(
-                    compute(scaled), compute(kernel), _summed_axes(kernel, norm.kernel_axis), half
-                ):
+                elif half is None or folding.fits(compute(scaled), compute(kernel), others, half):
                     folded.add((scaled.key, half))
                 else:
                     reason = f"the folded kernel would not fit {half.name}"
                     rebalanced.add((scaled.key, half))
-            path = leaves[min(norm.scale.weights)].module
+            path = modules.get(min(norm.scale.weights), "")
             outcomes[identity] = BatchNormOutcome(path, reason is None, reason)
-    tables = {(table.key, half): table for survey in surveys for table, half in survey.tables}
+    tables = {(table.key, half): table for usage in usages for table, half in usage.tables}
     half_tables = frozenset(
         (key, half)
         for (key, half), table in tables.items()
-        if all(leaves[n].is_parameter for n in table.weights)
-        and folding.survives(compute(table), (-1,), half).all()
+        if table.weights <= parameters and folding.survives(compute(table), (-1,), half).all()
     )
     plan = Plan(frozenset(folded), frozenset(rebalanced), half_tables)
     return plan, tuple(dict.fromkeys(outcomes.values()))
 
 
-def _summed_axes(kernel: Known, channel_axis: int) -> tuple[int, ...]:
-    """Counted from the end, since a scanned kernel is computed with leading axes."""
-    rank = len(kernel.shape)
-    return tuple(axis - rank for axis in range(rank) if axis != channel_axis)
+def _worth_storing(needs: Sequence[list[Expression]]) -> dict[str, Expression]:
+    """On the way to each needed value, picks the last that is the same for every input shape."""
+    common = set.intersection(*({value.key for value in ancestors(needed)} for needed in needs))
+    stored: dict[str, Expression] = {}
 
-
-def _worth_storing(needs: Sequence[list[Known]]) -> dict[str, Known]:
-    """The last values, on the way to those needed, that are the same for every input shape."""
-    common = set.intersection(*({value.key for value in _ancestry(needed)} for needed in needs))
-    stored: dict[str, Known] = {}
-
-    def is_stored(value: Known) -> bool:
-        is_plain = not value.is_view and value.op not in ("step", "widen")
+    def is_stored(value: Expression) -> bool:
+        is_plain = not value.is_view and value.op not in ("step", "upcast")
         source = value.inputs[0] if value.op == "cast" else value
         return source.compute is None or (is_plain and value.key in common)
 
     for needed in needs:
-        for value in _ancestry(needed, stop=is_stored):
-            if is_stored(value):
-                stored.setdefault(value.key, value)
+        for value in filter(is_stored, ancestors(needed, stop=is_stored)):
+            stored.setdefault(value.key, value)
     # If an fp32 reader needs a kernel too, one copy serves both.
     return {key: x for key, x in stored.items() if x.op != "cast" or x.inputs[0].key not in stored}
-
-
-def _ancestry(
-    values: list[Known], stop: Callable[[Known], bool] = lambda _: False
-) -> Iterator[Known]:
-    seen, todo = set(), values[::-1]
-    while todo:
-        if (value := todo.pop()) not in seen and value.weights:
-            seen.add(value)
-            yield value
-            if not stop(value):
-                todo.extend(value.inputs)

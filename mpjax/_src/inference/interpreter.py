@@ -1,9 +1,15 @@
-"""Running a traced model on stored values, in place of its weights."""
+"""Partially evaluates a traced model, with expressions in place of its weights.
+
+An equation whose operands are all constant only extends an expression. Any other is run, on arrays
+that an `Evaluator` gets from the stored ones. Without an evaluator it is a dry run on zeros, which
+records the BatchNorms, tables and expressions that the model uses.
+"""
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, TypeGuard
 
 import jax
@@ -17,81 +23,77 @@ from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.inference import expressions, folding
-from mpjax._src.inference.expressions import Evaluator, Known, Scan
+from mpjax._src.inference.expressions import Evaluator, Expression, ScanLoop
 from mpjax._src.inference.folding import Norm
-from mpjax._src.ir import analysis, calls, dots, equations, evaluation, normal_form
+from mpjax._src.ir import analysis, dots, equations, evaluation, normal_form
+from mpjax._src.ir.calls import Body, bodies
 from mpjax._src.ir.graph import Graph, Place, Role
 from mpjax._src.ir.regions import MINIMAL, Origin, as_parameters, under_policy
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
-Value: TypeAlias = Known | Array
+Value: TypeAlias = Expression | Array
 
 
 class Plan(NamedTuple):
-    """The choices that depend on the values of the weights, each for a key and a half dtype."""
+    """The choices that depend on the weights' values. Each is a key and a half dtype."""
 
-    folded: frozenset[tuple[str, DType | None]] = frozenset()  # scaled kernels
-    rebalanced: frozenset[tuple[str, DType | None]] = frozenset()  # those that do not fit
-    half_tables: frozenset[tuple[str, DType | None]] = frozenset()
+    folded: frozenset[tuple[str, DType | None]] = frozenset()  # kernels that absorb a norm
+    rebalanced: frozenset[tuple[str, DType | None]] = frozenset()  # or only a power of two
+    half_tables: frozenset[tuple[str, DType | None]] = frozenset()  # embeddings stored in half
 
 
-class Survey:
-    """What a run met and needed."""
+class Usage:
+    """What a run of the model has met, for `frozen` to make its plan from."""
 
     def __init__(self) -> None:
-        self.norms: list[tuple[Norm, Known | None, DType | None]] = []
-        self.tables: list[tuple[Known, DType]] = []
+        # Each BatchNorm, with its layer's kernel and the dtype in which that is stored.
+        self.norms: list[tuple[Norm, Expression | None, DType | None]] = []
+        self.tables: list[tuple[Expression, DType]] = []
         # For each kernel, the scales that it is used with; `None` for a use without one.
         self.uses: dict[str, set[str | None]] = collections.defaultdict(set)
-        self.needed: list[Known] = []
-
-
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    """Without an evaluator it only surveys, and runs on zeros."""
-
-    plan: Plan
-    evaluator: Evaluator | None
-    survey: Survey = dataclasses.field(default_factory=Survey)
-    depth: int = 0
-
-    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[Value], place: Place) -> list[Array]:
-        form = normal_form.normalize_uncached(
-            jaxpr, place.region, normal_form.is_plain_when_not_differentiated
-        )
-        graph = analysis.analyze(form, place)
-        frame = _Frame(self.plan, self.evaluator, self.survey, self.depth, graph=graph)
-        return frame.evaluate(jax_internals.consts_of(jaxpr), inputs)
+        self.needed: list[Expression] = []  # the expressions that other equations read
 
 
 class _Values(evaluation.Environment):
-    def literal(self, atom: Literal) -> Known:
+    def literal(self, atom: Literal) -> Expression:
         return expressions.constant(atom.val, atom)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Frame(Runner):
-    """The run of one jaxpr. The engine's graph says which of its matmuls will be converted."""
+@dataclasses.dataclass(frozen=True)
+class PartialEvaluator:
+    """Runs one jaxpr. Each loop body and branch in it gets an instance of its own."""
 
-    graph: Graph
+    jaxpr: AnyJaxpr
+    plan: Plan
+    evaluator: Evaluator | None = None
+    usage: Usage = dataclasses.field(default_factory=Usage)
+    place: Place = dataclasses.field(default_factory=Place)
+    depth: int = 0
 
-    def evaluate(self, consts: Sequence[object], inputs: Sequence[Value]) -> list[Array]:
-        flat = self.graph.original
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The jaxpr with its calls inlined, and with the dtype that each matmul will get."""
+        inlines = normal_form.is_plain_when_not_differentiated
+        form = normal_form.normalize_uncached(self.jaxpr, self.place.region, inlines)
+        return analysis.analyze(form, self.place)
+
+    def __call__(self, inputs: Sequence[Value]) -> list[Array]:
+        flat, consts = self.graph.original, jax_internals.consts_of(self.jaxpr)
         values = _Values(flat.invars, inputs)
         for var, const in zip(flat.constvars, consts, strict=True):
             is_live = isinstance(const, jax.core.Tracer | jax.Ref)
             values[var] = const if is_live else expressions.constant(const, var)
         varying = []
         for eqn in flat.eqns:
-            is_known = (isinstance(values.get(v), Known) for v in equations.variables(eqn.invars))
-            if _is_pure(eqn) and all(is_known):
-                values.run([eqn], self._known_results)
+            operands = [values.get(var) for var in equations.variables(eqn.invars)]
+            if all(isinstance(x, Expression) for x in operands) and _is_pure(eqn):
+                values.run([eqn], self._constant_results)
             else:
                 varying.append(eqn)
         norms = {}
         for norm in folding.find_norms(self.graph, varying, values):
             if any(map(self.graph.is_minimal, filter(None, (*norm.eqns, norm.matmul)))):
-                self.survey.norms.append((dataclasses.replace(norm, obstacle=MINIMAL), None, None))
+                self.usage.norms.append((dataclasses.replace(norm, obstacle=MINIMAL), None, None))
             else:
                 norms[norm.eqns[-1]] = norm
         absorbed = {eqn for norm in norms.values() for eqn in (*norm.eqns, norm.matmul)}
@@ -100,82 +102,78 @@ class _Frame(Runner):
                 values[eqn.outvars[0]] = self._normalise(norms[eqn], values)
             elif eqn not in absorbed:
                 values.run([eqn], self._apply)
-        return list(map(self._array, values.read(flat.outvars)))
+        return list(map(self._to_array, values.read(flat.outvars)))
 
-    def _array(self, value: Value) -> Array:
-        if not isinstance(value, Known):
+    def _to_array(self, value: Value) -> Array:
+        """Turns a value into an array, for an equation that runs at every call."""
+        if not isinstance(value, Expression):
             return value
         if self.evaluator is not None:
             return self.evaluator(value)
         if not value.weights:
             return Evaluator({})(value)
-        self.survey.needed.append(value)
+        self.usage.needed.append(value)
         return jnp.zeros(value.shape, value.dtype)
 
-    def _known_results(self, eqn: JaxprEqn, operands: list[Known]) -> list[Known]:
+    def _constant_results(self, eqn: JaxprEqn, operands: list[Expression]) -> list[Expression]:
         if (table := self._half_table(eqn, operands)) is None:
-            return expressions.results_of(eqn, operands)
-        (rows,) = expressions.results_of(eqn, [table, *operands[1:]])
+            return expressions.equation_results(eqn, operands)
+        (rows,) = expressions.equation_results(eqn, [table, *operands[1:]])
         rows = dataclasses.replace(rows, dtype=table.dtype)
-        wide = expressions.derived(
-            "widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape, FLOAT32
-        )
-        return [wide]
+        return [expressions.derived("upcast", (), lambda x: x.astype(FLOAT32), [rows], rows.shape)]
 
-    def _half_table(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Known | None:
+    def _half_table(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Expression | None:
         """The half copy of an embedding table, if the equation looks up rows in one."""
         if eqn.primitive.name != "gather" or not _has_weights(table := operands[0]):
             return None
-        region = self.graph.region(eqn)
-        sizes = tuple(eqn.params["slice_sizes"])
+        region, sizes = self.graph.region(eqn), tuple(eqn.params["slice_sizes"])
         takes_rows = len(table.shape) == 2 and sizes == (1, table.shape[1])
         if not (takes_rows and region.is_half and table.dtype == FLOAT32) or region.is_minimal:
             return None
-        half = region.compute
-        if not _is_exact(eqn.params["fill_value"], half):
+        if not _is_exact(eqn.params["fill_value"], half := region.compute):
             return None
-        self.survey.tables.append((table, half))
-        return (
-            expressions.in_dtype(table, half)
-            if (table.key, half) in self.plan.half_tables
-            else None
-        )
+        self.usage.tables.append((table, half))
+        is_planned = (table.key, half) in self.plan.half_tables
+        return expressions.in_dtype(table, half) if is_planned else None
 
     def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
+        """Runs an equation that depends on the input."""
         if _can_enter(eqn) and any(map(_has_weights, operands)):
             enter = {"cond": self._cond, "scan": self._scan, "while": self._while}
             with jax_internals.context_of(eqn):
                 return enter[eqn.primitive.name](eqn, operands)
         for operand in filter(_has_weights, operands):
-            self.survey.uses[operand.without_layout().key].add(None)
+            self.usage.uses[operand.without_layout().key].add(None)
         if (table := self._half_table(eqn, operands)) is not None:
-            arrays = [self._array(each) for each in (table, *operands[1:])]
+            arrays = [self._to_array(each) for each in (table, *operands[1:])]
             return [jax_internals.apply_equation(eqn, arrays)[0].astype(FLOAT32)]
         return self._call(eqn, operands)
 
     def _call(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-        quantized, half = self._quantized_weight(eqn, operands), self._half_of(eqn)
+        """Binds an equation. A matmul gets its kernel from the half or fp8 copy."""
+        quantized, half = self._quantized_weight(eqn, operands), self._half_dtype(eqn)
 
         def array(index: int, operand: Value) -> Array:
             if index < 2 and _has_weights(operand) and operand.dtype in (*HALF, FLOAT32):
                 if index == quantized:
                     return as_parameters(self._dequantized(eqn, index, operand))
-                if half is not None:  # the engine takes the half array back out of this cast
-                    kernel = self._array(expressions.in_dtype(operand, half))
+                if half is not None:  # the rewrite cancels this upcast against its own cast
+                    kernel = self._to_array(expressions.in_dtype(operand, half))
                     return as_parameters(kernel.astype(operand.dtype))
-            return self._array(operand)
+            return self._to_array(operand)
 
         arrays, region = [array(*each) for each in enumerate(operands)], self.graph.region(eqn)
         if half and region.policy.format and quantized is None and any(map(_has_weights, operands)):
-            # Once it is stored, the engine could not tell that the kernel was made from several.
+            # Once it is stored, the rewrite could not tell that the kernel was made from several.
             policy = dataclasses.replace(region.policy, format=None)
             eqn = under_policy(eqn, policy, Origin.INFERENCE)
         return jax_internals.apply_equation(eqn, arrays)
 
     def _quantized_weight(self, eqn: JaxprEqn, operands: Sequence[Value]) -> int | None:
-        """The graph may not know which operand is a parameter, but the engine will."""
+        """The index of the operand that the rewrite will quantise as a weight, if any."""
         if not (self.graph.treatment(eqn) and self.graph.region(eqn).policy.format):
             return None
+        # The graph may not know which operand is a parameter, but the expressions do.
         roles = [
             (Role.PARAMETERS if _has_weights(each) else Role.DATA)
             | self.graph.role(atom) & Role.COMBINED
@@ -183,93 +181,94 @@ class _Frame(Runner):
         ]
         return fp8_rewrite.choose(self.graph, eqn, roles).weight
 
-    def _dequantized(self, eqn: JaxprEqn, side: int, kernel: Known) -> Array:
-        """It is stored with its summed axes last, or XLA would transpose it for every call."""
-        dimensions, rank = dots.dot_dimensions(eqn), len(kernel.shape)
-        order = (*(n for n in range(rank) if n not in dimensions[0][side]), *dimensions[0][side])
+    def _dequantized(self, eqn: JaxprEqn, side: int, kernel: Expression) -> Array:
+        """Reads an fp8 kernel. Its summed axes are stored last, or XLA would transpose it."""
+        summed = dots.dot_dimensions(eqn)[0][side]
+        order = (*(n for n in range(len(kernel.shape)) if n not in summed), *summed)
         quantizer = quantization.operand_quantizer(eqn, side, is_weight=True)
-        parts = map(self._array, expressions.quantized(kernel, order, quantizer))
+        parts = map(self._to_array, expressions.quantized(kernel, order, quantizer))
         back = (each.transpose(np.argsort(order)) for each in parts)
         return quantization.dequantize_p.bind(*back, dtype=kernel.dtype)
 
-    def _half_of(self, eqn: JaxprEqn) -> DType | None:
+    def _half_dtype(self, eqn: JaxprEqn) -> DType | None:
+        """The dtype in which the policy runs an equation, if it is a matmul that it converts."""
         treatment = self.graph.treatment(eqn)
         return treatment.half if treatment else None
 
     def _normalise(self, norm: Norm, values: _Values) -> Array:
-        scale: Known | None = norm.scale
+        """Runs a BatchNorm together with its layer, folded as far as the plan says."""
+        scale: Expression | None = norm.scale
         if norm.matmul is None:
-            self.survey.norms.append((norm, None, None))
+            self.usage.norms.append((norm, None, None))
             (result,) = values.read([norm.source])
         else:
             operands = values.read(norm.matmul.invars)
-            kernel, half = operands[norm.side], self._half_of(norm.matmul)
+            kernel, half = operands[norm.side], self._half_dtype(norm.matmul)
             if self._quantized_weight(norm.matmul, operands) is not None:
                 half = quantization.OPERANDS.dtype
-            self.survey.norms.append((norm, kernel, half))
-            self.survey.uses[kernel.without_layout().key].add(norm.scale.key)
-            folded = folding.scaled(kernel, norm.kernel_axis, norm.scale)
+            self.usage.norms.append((norm, kernel, half))
+            self.usage.uses[kernel.without_layout().key].add(norm.scale.key)
+            folded = folding.scaled_kernel(kernel, norm.kernel_axis, norm.scale)
             if (folded.key, half) in self.plan.folded:
                 operands[norm.side], scale = folded, None
             elif (folded.key, half) in self.plan.rebalanced:
                 power, scale = folding.split_scale(kernel, norm.kernel_axis, norm.scale)
-                operands[norm.side] = folding.scaled(kernel, norm.kernel_axis, power)
+                operands[norm.side] = folding.scaled_kernel(kernel, norm.kernel_axis, power)
             (result,) = self._call(norm.matmul, operands)
         shape = [-1 if axis == norm.axis else 1 for axis in range(-result.ndim, 0)]
         with jax_internals.context_of(norm.eqns[-1]):
             if scale is not None:
-                result = result * self._array(scale).reshape(shape)
-            result = result + self._array(norm.shift).reshape(shape)
+                result = result * self._to_array(scale).reshape(shape)
+            result = result + self._to_array(norm.shift).reshape(shape)
         for eqn in norm.moves:
             (result,) = jax_internals.apply_equation(eqn, [result])
         return result
 
     def _run_body(
-        self, eqn: JaxprEqn, jaxpr: AnyJaxpr, inputs: list[Value], steps: Mapping[Scan, Array]
+        self, eqn: JaxprEqn, body: Body, operands: list[Value], *steps: tuple[ScanLoop, Array]
     ) -> list[Array]:
-        body = next(body for body in calls.bodies(eqn) if body.jaxpr is jaxpr)
-        evaluator = self.evaluator and self.evaluator.inside(steps)
-        inner = Runner(self.plan, evaluator, self.survey, self.depth + 1)
-        return inner.run(jaxpr, inputs, analysis.place_inside(self.graph, eqn, body))
+        """Runs one of an equation's jaxprs, on those of `operands` that it takes."""
+        evaluator = self.evaluator and self.evaluator.inside(dict(steps))
+        place = analysis.place_inside(self.graph, eqn, body)
+        run = PartialEvaluator(body.jaxpr, self.plan, evaluator, self.usage, place, self.depth + 1)
+        return run([operands[n] for n in body.operands or ()])
 
     def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
+        """Scans over an index in place of stacked weights, so their slices stay expressions."""
         fixed, carried = jax_internals.scan_operand_counts(eqn)
-        first, loop = fixed + carried, Scan(self.depth, eqn.params["length"])
+        first, loop = fixed + carried, ScanLoop(self.depth, eqn.params["length"])
 
         def body(*given: Array) -> list[Array]:
             step, *sliced = given[first:]
             pairs = zip(operands[first:], sliced, strict=True)
-            items = [expressions.step_of(x, loop) if _has_weights(x) else item for x, item in pairs]
-            return self._run_body(eqn, eqn.params["jaxpr"], [*given[:first], *items], {loop: step})
+            items = [expressions.scan_slice(x, loop) if _has_weights(x) else y for x, y in pairs]
+            return self._run_body(eqn, next(bodies(eqn)), [*given[:first], *items], (loop, step))
 
-        start = [self._array(each) for each in operands[fixed:first]]
-        xs = [None if _has_weights(x) else self._array(x) for x in operands[first:]]
+        start = [self._to_array(each) for each in operands[fixed:first]]
+        xs = [None if _has_weights(x) else self._to_array(x) for x in operands[first:]]
         return evaluation.scan(eqn, body, [*operands[:fixed], *start, jnp.arange(loop.length), *xs])
 
     def _while(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-        params, first = eqn.params, eqn.params["cond_nconsts"]
-        second = first + params["body_nconsts"]
+        test, body = sorted(bodies(eqn), key=lambda each: each.gives_results)
+        count = len(operands) - len(eqn.outvars)
         return lax.while_loop(
-            lambda x: self._run_body(eqn, params["cond_jaxpr"], [*operands[:first], *x], {})[0],
-            lambda x: self._run_body(eqn, params["body_jaxpr"], [*operands[first:second], *x], {}),
-            [self._array(each) for each in operands[second:]],
+            lambda carry: self._run_body(eqn, test, [*operands[:count], *carry])[0],
+            lambda carry: self._run_body(eqn, body, [*operands[:count], *carry]),
+            [self._to_array(each) for each in operands[count:]],
         )
 
     def _cond(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
-        branches = [
-            lambda branch=branch: self._run_body(eqn, branch, operands[1:], {})
-            for branch in eqn.params["branches"]
-        ]
+        branches = [functools.partial(self._run_body, eqn, body, operands) for body in bodies(eqn)]
         if (platforms := eqn.params.get("branches_platforms")) is None:
-            return lax.switch(self._array(operands[0]), branches)
+            return lax.switch(self._to_array(operands[0]), branches)
         # A switch would lower every branch, also those that this platform cannot.
         pairs = zip(platforms, branches, strict=True)
-        return lax.platform_dependent(
-            **{name: branch for names, branch in pairs for name in names or ["default"]}
-        )
+        by_platform = {name: branch for names, branch in pairs for name in names or ["default"]}
+        return lax.platform_dependent(**by_platform)
 
 
 def _can_enter(eqn: JaxprEqn) -> bool:
+    """Whether an equation is control flow that can be rebuilt around new bodies."""
     if eqn.primitive.name == "while":
         # Under `vmap` each example has its own condition, which `lax.while_loop` does not take.
         return not eqn.params["cond_jaxpr"].out_avals[0].shape
@@ -277,19 +276,18 @@ def _can_enter(eqn: JaxprEqn) -> bool:
 
 
 def _is_exact(fill_value: float | None, half: DType) -> bool:
+    """Whether a gather's fill value is the same in `half`."""
     if fill_value is None or math.isnan(fill_value):
         return True
     with np.errstate(over="ignore"):
         return float(np.array(fill_value).astype(half)) == float(fill_value)
 
 
-def _has_weights(value: Value) -> TypeGuard[Known]:
-    return isinstance(value, Known) and bool(value.weights)
+def _has_weights(value: Value) -> TypeGuard[Expression]:
+    return isinstance(value, Expression) and bool(value.weights)
 
 
 def _is_pure(eqn: JaxprEqn) -> bool:
-    return (
-        all(map(equations.is_array, eqn.outvars))
-        and not eqn.effects
-        and expressions.can_be_known(eqn)
-    )
+    """Whether an equation may be computed once, ahead of time."""
+    gives_arrays = all(map(equations.is_array, eqn.outvars))
+    return gives_arrays and not eqn.effects and expressions.can_be_folded(eqn)

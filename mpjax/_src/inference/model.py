@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import jax
 import jmp
@@ -14,6 +13,7 @@ from mpjax._src.call.tracing import on_loan
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.frameworks import interface
 from mpjax._src.frameworks.interface import Training
+from mpjax._src.inference.expressions import Expression
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.util.dtypes import PyTree, is_array
@@ -30,26 +30,16 @@ _STATEFUL = _TRAINING + " A model that writes a cache cannot be frozen: serve it
 
 @dataclasses.dataclass(frozen=True)
 class _Hole:
+    """Stands for the array with this index."""
+
     index: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Skeleton:
-    """A tree with a hole for each array."""
+    """A tree with a hole for each array. It is hashable, and so can be a static argument."""
 
     template: PyTree
-
-    @classmethod
-    def of(cls, tree: PyTree) -> tuple["Skeleton", list[jax.Array]]:
-        arrays: list[jax.Array] = []
-
-        def taken(leaf: PyTree) -> object:
-            if not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
-                return leaf
-            arrays.append(leaf)
-            return _Hole(len(arrays) - 1)
-
-        return cls(interface.map_state(taken, tree)), arrays
 
     def fill(self, arrays: Sequence[object]) -> PyTree:
         return interface.map_state(
@@ -71,30 +61,48 @@ class Skeleton:
         return hash(self._key)
 
 
-class Weight(NamedTuple):
-    value: jax.Array
-    module: str = ""
-    is_parameter: bool = False
+def split_arrays(tree: PyTree) -> tuple[Skeleton, list[jax.Array]]:
+    """Takes the arrays out of a tree. `Skeleton.fill` puts them back."""
+    arrays: list[jax.Array] = []
+
+    def take(leaf: PyTree) -> object:
+        if not (is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)):
+            return leaf
+        arrays.append(leaf)
+        return _Hole(len(arrays) - 1)
+
+    return Skeleton(interface.map_state(take, tree)), arrays
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """The function given to `for_inference`, with the structure and shapes of its weights."""
+
     fn: Function
     policy: jmp.Policy
     skeleton: Skeleton
-    shapes: list[jax.ShapeDtypeStruct]
+    weights: list[Expression]  # one for each hole
 
-    @classmethod
-    def of(cls, fn: Function, weights: PyTree, policy: jmp.Policy) -> tuple["Model", list[Weight]]:
-        skeleton, arrays = Skeleton.of(weights)
-        canonical = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
-        shapes = [jax.ShapeDtypeStruct(array.shape, canonical(array.dtype)) for array in arrays]
-        described = dict(_described(skeleton))
-        leaves = [Weight(array, *described.get(n, ())) for n, array in enumerate(arrays)]
-        return cls(fn, policy, skeleton, shapes), leaves
+    def describe_weights(self) -> tuple[dict[int, str], set[int]]:
+        """Returns the path of each weight's module, and the weights that are parameters."""
+        variables = list(interface.variables(self.skeleton.template))
+        modules, parameters = dict[int, str](), set[int]()
+        has_collections = any(each.path[:1] == ("params",) for each in variables)
+        for path, value, is_parameter, _ in variables:
+            if is_parameter is None:
+                is_parameter = path[:1] == ("params",) or not has_collections
+            module = "/".join(path[path[0] in _COLLECTIONS : -1] or path) if path else ""
+            indices = [leaf.index for leaf in jax.tree.leaves(value) if isinstance(leaf, _Hole)]
+            modules.update(dict.fromkeys(indices, module))
+            parameters.update(indices if is_parameter else ())
+        return modules, parameters
 
     def trace(self, call: Skeleton, arrays: Sequence[object]) -> tuple[AnyJaxpr, PyTree]:
-        """The fp32 jaxpr of (*weights, *arrays), with its regions marked, and its output tree."""
+        """Returns the marked fp32 jaxpr of `(*weights, *arrays)`, and the structure of its result.
+
+        Raises:
+          ValueError: if the model changes its state or draws random numbers.
+        """
 
         def run(leaves: list[jax.Array], arrays: list[jax.Array]) -> object:
             weights, (args, kwargs) = self.skeleton.fill(leaves), call.fill(arrays)
@@ -106,8 +114,9 @@ class Model:
             return result
 
         def traced() -> tuple[AnyJaxpr, PyTree]:
+            shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in self.weights]
             with regions.deferring():
-                return jax.make_jaxpr(run, return_shape=True)(self.shapes, list(arrays))
+                return jax.make_jaxpr(run, return_shape=True)(shapes, list(arrays))
 
         try:
             with interface.entering(each.refusing_training() for each in interface.adapters()):
@@ -118,18 +127,5 @@ class Model:
         return jaxpr, jax.tree.structure(outputs)
 
     def _call(self, args: Args, kwargs: Kwargs) -> object:
-        return call_in_region(
-            self.fn, args, kwargs, self.policy, Origin.INFERENCE, self.policy.output_dtype
-        )
-
-
-def _described(weights: Skeleton) -> Iterator[tuple[int, tuple[str, bool]]]:
-    """For each hole: its module, and whether it is a parameter's."""
-    variables = list(interface.variables(weights.template))
-    has_collections = any(each.path[:1] == ("params",) for each in variables)
-    for path, value, is_parameter, _ in variables:
-        if is_parameter is None:
-            is_parameter = path[:1] == ("params",) or not has_collections
-        module = "/".join(path[path[0] in _COLLECTIONS : -1] or path) if path else ""
-        holes = (leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, _Hole))
-        yield from ((hole.index, (module, is_parameter)) for hole in holes)
+        policy = self.policy
+        return call_in_region(self.fn, args, kwargs, policy, Origin.INFERENCE, policy.output_dtype)
