@@ -1,4 +1,4 @@
-"""The private names of optax that we use."""
+"""The private names of optax that mpjax uses."""
 
 from optax._src.transform import ScaleByRmsWithCountState
 

@@ -1,15 +1,14 @@
-"""The groups of neighbouring elements that share a scale. It is a stored format.
+"""The 8-bit format of optimizer moments. Checkpoints hold it, so no bit of it may change.
 
-An array of scales has the shape of its codes, but for one axis. That axis is cut into as many equal
-blocks as divide both lengths, and each block into groups. So any sharding that fits both arrays
-keeps every group on one device, and a device's own parts of the two say where its groups are.
+Neighbouring elements form a group, which shares a 16-bit scale. An array of scales has the shape of
+its codes, but for one axis. That axis is cut into as many equal blocks as divide both lengths, and
+each block into groups. So any sharding that fits both arrays keeps every group on one device, and
+a device's own parts of the two say where its groups are.
 
-fp32 arrays as 8-bit floats, whose exponent and precision each group chooses. A stored format.
-
-A group's magnitudes lie in 2**depth segments of equally many levels. The first segment goes from
-zero to the `base`, a power of two, and each further one doubles that. So a group of like values is
-nearly linear and fine, and one of unlike values is logarithmic. All the arithmetic is exact, and a
-value that is on a level stays there.
+A code is an 8-bit float whose range and precision its group's scale sets. The magnitudes lie in
+2**depth segments of equally many levels. The first segment goes from zero to the `base`, a power of
+two, and each further one doubles that. So a group of like values is nearly linear and fine, and one
+of unlike values is logarithmic. All the arithmetic is exact, and a value on a level stays there.
 """
 
 import functools
@@ -27,48 +26,43 @@ from mpjax._src.util.dtypes import FLOAT32, DType
 
 Shape: TypeAlias = tuple[int, ...]
 
-_SIZE = 32
+_GROUP_SIZE = 32
 # Numbers of shards that the scales might allow, best first, each with its shortest block.
 _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
+_MANTISSA = 23
+_COARSEST_STEP = 2**21  # between two levels, in the bits of an fp32
+_LARGEST = 2.0**125
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 def shape_of_scales(shape: Shape) -> Shape:
-    """The last axis has the neighbours in memory, so it is taken if it is long enough."""
-    axis = max(range(len(shape)), key=lambda n: (min(shape[n], 8 * _SIZE), n))
+    """Lays out the scales of a new array. Groups lie along its last axis, if that is long."""
+    axis = max(range(len(shape)), key=lambda n: (min(shape[n], 8 * _GROUP_SIZE), n))
     length = shape[axis]
     blocks = next((n for n, least in _BLOCKS.items() if length % n == 0 and length >= n * least), 1)
-    return (*shape[:axis], blocks * math.ceil(length / blocks / _SIZE), *shape[axis + 1 :])
+    return (*shape[:axis], blocks * math.ceil(length / blocks / _GROUP_SIZE), *shape[axis + 1 :])
 
 
 class Groups(NamedTuple):
+    """How an array is cut into groups along one axis."""
+
     shape: Shape
     axis: int
     number: int  # along that axis
 
-    @classmethod
-    def of(cls, shape: Shape, scales: Shape) -> "Groups":
-        axes = [
-            n for n, sizes in enumerate(zip(shape, scales, strict=False)) if len(set(sizes)) > 1
-        ]
-        if len(shape) != len(scales) or len(axes) != 1 or scales[axes[0]] > shape[axes[0]]:
-            raise ValueError(
-                f"In the state of with_compact_state, codes of shape {shape} have scales of shape "
-                f"{scales}. Under shard_map, give both the PartitionSpec of their parameter."
-            )
-        return cls(shape, axes[0], scales[axes[0]])
-
     @property
     def _blocks(self) -> tuple[int, int, int, int]:
-        """How many there are, the length of one, the groups in one, and the size of those."""
+        """The number of blocks, the length of one, the groups in one, and the size of a group."""
         blocks = math.gcd(self.shape[self.axis], self.number)
         length, groups = self.shape[self.axis] // blocks, self.number // blocks
         return blocks, length, groups, math.ceil(length / groups)
 
-    def apart(self, x: Array) -> Array:
-        """With each group, filled up with zeros, along a new axis."""
+    def grouped(self, x: Array) -> Array:
+        """Puts the elements of each group along a new axis, padded with zeros."""
         blocks, length, groups, size = self._blocks
         sharding = jax.typeof(x).sharding
-        if self.number % math.prod(map(sharding.mesh.shape.get, _mesh_axes(x, self.axis))):
+        shards = math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(sharding.spec[self.axis])))
+        if self.number % shards:
             x = jax.reshard(x, sharding.update(spec=_spec(x, self.axis, 1, [None])))
         x = self._reshaped(x, 1, blocks, length)
         widths = [(0, (groups * size - length) * (n == self.axis + 1), 0) for n in range(x.ndim)]
@@ -76,17 +70,15 @@ class Groups(NamedTuple):
         return self._reshaped(x, 2, self.number, size)
 
     def spread(self, x: Array) -> Array:
-        """Each group's value, for each of its elements."""
+        """Repeats each group's value for all its elements."""
         blocks, length, groups, size = self._blocks
         x = jnp.expand_dims(x, self.axis + 1)
         x = jnp.broadcast_to(x, (*x.shape[: self.axis + 1], size, *x.shape[self.axis + 2 :]))
-        x = lax.slice_in_dim(
-            self._reshaped(x, 2, blocks, groups * size), 0, length, 1, self.axis + 1
-        )
-        return self._reshaped(x, 2, blocks * length)
+        x = self._reshaped(x, 2, blocks, groups * size)
+        return self._reshaped(lax.slice_in_dim(x, 0, length, 1, self.axis + 1), 2, blocks * length)
 
     def _reshaped(self, x: Array, old: int, *sizes: int) -> Array:
-        """With `old` axes replaced by these, of which the first keeps the sharding."""
+        """Reshapes `old` axes, from the grouped one on. The first new one keeps the sharding."""
         shape = *x.shape[: self.axis], *sizes, *x.shape[self.axis + old :]
         sharding = jax.typeof(x).sharding
         if not any(sharding.spec):
@@ -95,22 +87,26 @@ class Groups(NamedTuple):
         return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
-def _mesh_axes(x: Array, axis: int) -> list[str]:
-    return jax.tree.leaves(jax.typeof(x).sharding.spec[axis])
+def find_groups(shape: Shape, scales: Shape) -> Groups:
+    """Reads the layout of the groups off the shapes of an array and of its scales."""
+    axes = [n for n, (a, b) in enumerate(zip(shape, scales, strict=False)) if a != b]
+    if len(shape) != len(scales) or len(axes) != 1 or scales[axes[0]] > shape[axes[0]]:
+        raise ValueError(
+            f"In the state of with_compact_state, codes of shape {shape} have scales of shape "
+            f"{scales}. Under shard_map, give both the PartitionSpec of their parameter."
+        )
+    return Groups(shape, axes[0], scales[axes[0]])
 
 
 def _spec(x: Array, axis: int, old: int, new: list[object]) -> jax.P:
+    """The partition spec of `x`, with `old` entries from `axis` on replaced by `new`."""
     spec = tuple(jax.typeof(x).sharding.spec)
     return jax.P(*spec[:axis], *new, *spec[axis + old :])
 
 
-_MANTISSA = 23
-_COARSEST_STEP = 2**21  # between two levels, in the bits of an fp32
-_LARGEST = 2.0**125
-_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
-
-
 class CodeType(NamedTuple):
+    """One of the two kinds of code: for signed moments, and for variances."""
+
     dtype: DType
     bits: int  # of the magnitude
     most_depth: int
@@ -121,8 +117,10 @@ SIGNED = CodeType(jnp.dtype(jnp.int8), 7, 4, 0)
 POSITIVE = CodeType(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
 
 
-def scales_of(arrays: Sequence[Array], forms: Sequence[CodeType], groups: Groups) -> list[Array]:
-    """For arrays of one shape.
+def choose_scales(
+    arrays: Sequence[Array], forms: Sequence[CodeType], groups: Groups
+) -> list[Array]:
+    """Finds the scale of each group, for several arrays of one shape.
 
     XLA computes an array inside a reduction only if that has one operand and is the only reader.
     So the extreme exponents of two arrays are found together, as the bytes of one integer.
@@ -133,30 +131,32 @@ def scales_of(arrays: Sequence[Array], forms: Sequence[CodeType], groups: Groups
         own = fields[start : start + 4]
         word = functools.reduce(operator.or_, (x << 8 * n for n, x in enumerate(own)))
         combine = functools.partial(_largest_bytes, len(own))
-        word = lax.reduce(groups.apart(word), np.uint32(0), combine, [groups.axis + 1])
+        word = lax.reduce(groups.grouped(word), np.uint32(0), combine, [groups.axis + 1])
         found += [(word >> 8 * n & 0xFF).astype(jnp.int32) for n in range(len(own))]
     return list(map(_scales, forms, found[::2], (-x & 0xFF for x in found[1::2])))
 
 
 def _exponents(x: Array) -> tuple[Array, Array]:
-    """With room to round up; and negated, so that the smallest but for zero is the largest."""
+    """Each element's exponent with room to round up, and its exponent negated as a byte."""
     bits = _magnitude(x).view(jnp.uint32)
+    # The largest of the second is that of the smallest element that is not zero.
     return (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
 
 
 def _largest_bytes(count: int, x: Array, y: Array) -> Array:
+    """The maximum of two integers, taken separately for each of their low `count` bytes."""
     masks = (np.uint32(0xFF << 8 * n) for n in range(count))
     return functools.reduce(operator.or_, (lax.max(x & mask, y & mask) for mask in masks))
 
 
 def _magnitude(x: Array) -> Array:
-    """What is not finite, or nearly so, is stored as zero and spoils no neighbour."""
+    """The absolute value, or zero for what is (nearly) infinite, so that it spoils no group."""
     return jnp.where(abs(x) < _LARGEST, abs(x), 0)
 
 
 def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
     """Rounds up or down at random, so that a change of less than a level counts on average."""
-    magnitude, groups = _magnitude(x), Groups.of(x.shape, scales.shape)
+    magnitude, groups = _magnitude(x), find_groups(x.shape, scales.shape)
     base, shift = map(groups.spread, _unpacked(form, scales))
     place = (magnitude + jnp.maximum(magnitude, base.view(FLOAT32))).view(jnp.int32)
     noise = (_noise(form, x.shape, step) >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
@@ -167,8 +167,9 @@ def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
 
 
 def decode(codes: Array, scales: Array) -> Array:
+    """Turns codes back into fp32."""
     form = SIGNED if codes.dtype == SIGNED.dtype else POSITIVE
-    groups = Groups.of(codes.shape, scales.shape)
+    groups = find_groups(codes.shape, scales.shape)
     base, shift = map(groups.spread, _unpacked(form, jnp.asarray(scales)))
     level = codes.astype(jnp.int32)
     place = (base + ((abs(level) if form is SIGNED else level) << shift)).view(FLOAT32)
@@ -177,7 +178,7 @@ def decode(codes: Array, scales: Array) -> Array:
 
 
 def _scales(form: CodeType, largest: Array, smallest: Array) -> Array:
-    """From the exponents of a group. The high byte is the depth, the low the base's exponent."""
+    """Packs a group's depth (high byte) and base exponent (low), from its extreme exponents."""
     spread = largest - smallest
     depth = 1 + sum(
         (spread > 2**n - 2 + form.bits - n - form.least_level).astype(jnp.int32)
@@ -200,10 +201,10 @@ def _noise(form: CodeType, shape: tuple[int, ...], step: Array) -> Array:
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         along = jnp.arange(length, dtype=jnp.uint32) * stride
         index = index + lax.expand_dims(along, [n for n in range(len(shape)) if n != axis])
-    turn = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
+    offset = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
     # A variance decays by a small part of a level in a step. Evenly spread noise drops it by a
     # level at even intervals, where independent noise would make it wander.
-    return _hashed(index) + turn if form is POSITIVE else _hashed(index ^ _hashed(~turn))
+    return _hashed(index) + offset if form is POSITIVE else _hashed(index ^ _hashed(~offset))
 
 
 def _hashed(x: Array) -> Array:

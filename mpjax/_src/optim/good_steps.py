@@ -1,4 +1,8 @@
-"""Whether a step is good. It depends on the gradients alone, so `mpjax.grad` can foresee it."""
+"""Decides whether a step's gradients may be applied, and keeps the old values if not.
+
+The answer depends on the gradients alone. So `mpjax.grad`, which has to restore BatchNorm's
+statistics after a bad step, comes to the same one as the optimizer does later.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -19,7 +23,10 @@ _AXES = "mpjax_axes"
 
 
 def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
-    """The same on all devices along `axes`, and on all that share `scale`."""
+    """Whether the gradients are finite, and small enough to square.
+
+    All devices along `axes` get the same answer, and so do all that share the loss `scale`.
+    """
     shares = [_share_of_range(leaf) for leaf in jax.tree.leaves(grads) if _is_inexact(leaf)]
     is_in_range = sum(shares, jnp.zeros((), jnp.float32)) <= 1  # false for NaN
     # A checked `shard_map` says which devices share one scale.
@@ -29,6 +36,7 @@ def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
 
 
 def select(is_good: jax.Array, new: Any, old: Any) -> Any:
+    """Returns `new` after a good step, and otherwise `old` in the dtype and sharding of `new`."""
     if new is old:
         return new
     if hasattr(new, "dtype") and getattr(old, "dtype", new.dtype) != new.dtype:
@@ -39,7 +47,7 @@ def select(is_good: jax.Array, new: Any, old: Any) -> Any:
 
 
 def record_axes(update: object, axes: AxisNames) -> None:
-    """On the function, because the state is a stored format and holds no settings."""
+    """Notes a wrapper's `axis_name` on its `update` function, since states hold no settings."""
     setattr(update, _AXES, axes)
 
 
@@ -47,7 +55,7 @@ def axes_of(holder: object, scale: jax.Array) -> AxisNames:
     """The axes along which the wrapper whose state is in `holder` makes devices agree."""
     axes = getattr(getattr(getattr(holder, "tx", None), "update", None), _AXES, None)
     if axes is not None:
-        return tuple(filter(_is_bound, axes))
+        return tuple(axis for axis in axes if axis in jax_internals.axis_names())
     # A bare state does not say. Agreeing in vain costs one update of some statistics, where
     # failing to agree would let replicas drift apart.
     separate = jax_internals.varying_axes(scale)
@@ -63,15 +71,8 @@ def _is_inexact(leaf: ArrayLike) -> bool:
 
 
 def _share_of_range(leaf: ArrayLike) -> jax.Array:
+    """A gradient's squared norm, as a share of the largest that is allowed."""
     leaf = jnp.asarray(leaf)
     size = jnp.abs(leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf)
     share = jnp.square(size).sum() * (_HEADROOM / float(jnp.finfo(size.dtype).max))
     return share.astype(jnp.float32)
-
-
-def _is_bound(axis: Hashable) -> bool:
-    try:
-        jax.lax.axis_size(axis)
-    except NameError:
-        return False
-    return True

@@ -1,6 +1,5 @@
-"""The optax wrapper that owns the loss scale and skips bad steps."""
+"""`with_loss_scaling`: the optax wrapper that owns the loss scale and skips bad steps."""
 
-import dataclasses
 import functools
 import numbers
 import warnings
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from mpjax._src.optim import good_steps
-from mpjax._src.optim.master import adapted, remainders_in
-from mpjax._src.optim.states import LossScalingState, by_names, require_state
-from mpjax._src.util.dtypes import is_half
+from mpjax._src.optim.master import in_float32, remainders_in
+from mpjax._src.optim.states import LossScalingState, Step, by_names, require_state
+from mpjax._src.util.dtypes import PyTree, is_half
 
 # A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-126, 2.0**126
@@ -55,10 +54,12 @@ def with_loss_scaling(
     >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
     (True, 16384.0)
     """
-    inner = adapted(tx, "with_loss_scaling")
-    schedule = _Schedule(
-        initial_scale, dynamic, growth_interval, growth_factor, backoff_factor, min_scale, max_scale
-    )
+    inner = in_float32(tx, "with_loss_scaling")
+    _check_scales(initial_scale, min_scale, max_scale, dynamic)
+    steps = "a whole number of steps, 1 or more"
+    _require("growth_interval", growth_interval, lambda n: 1 <= n < 2**31 and n == int(n), steps)
+    _require("growth_factor", growth_factor, lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
+    _require("backoff_factor", backoff_factor, lambda x: 0 < x < 1, "a number between 0 and 1")
     axes = _axis_names(axis_name)
 
     def init(params: optax.Params) -> LossScalingState:
@@ -85,12 +86,7 @@ def with_loss_scaling(
             inner_state=inner_state,
         )
 
-    def update(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None = None,
-        **extra_args: object,
-    ) -> tuple[optax.Updates, LossScalingState]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         require_state(state, LossScalingState, "with_loss_scaling")
         _refuse_keys(params)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
@@ -99,58 +95,19 @@ def with_loss_scaling(
         updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
         select = functools.partial(good_steps.select, is_good)
         inner_state = jax.tree.map(select, inner_state, state.inner_state)
-        return updates, schedule.advance(state, is_good)._replace(inner_state=inner_state)
+        return updates, advance(state, is_good)._replace(inner_state=inner_state)
 
-    good_steps.record_axes(update, axes)
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Schedule:
-    initial_scale: float
-    dynamic: bool
-    growth_interval: int
-    growth_factor: float
-    backoff_factor: float
-    min_scale: float
-    max_scale: float
-
-    def __post_init__(self) -> None:
-        scale = "a positive number from 2**-126 to 2**126"
-        for name in ("initial_scale", "min_scale", "max_scale"):
-            self._require(name, lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE, scale)
-        steps = "a whole number of steps, 1 or more"
-        self._require("growth_interval", lambda n: 1 <= n < 2**31 and n == int(n), steps)
-        self._require("growth_factor", lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
-        self._require("backoff_factor", lambda x: 0 < x < 1, "a number between 0 and 1")
-        if self.dynamic not in (True, False):
-            raise ValueError(f"dynamic must be True or False, not {self.dynamic!r}.")
-        if self.min_scale > self.max_scale:
-            raise ValueError(
-                f"min_scale={self.min_scale} is above max_scale={self.max_scale}: lower it."
-            )
-        if self.dynamic and not self.min_scale <= self.initial_scale <= self.max_scale:
-            raise ValueError(
-                f"initial_scale={self.initial_scale} must lie between min_scale={self.min_scale} "
-                f"and max_scale={self.max_scale}: change it or them."
-            )
-
-    def _require(self, name: str, is_valid: Callable[[float], bool], wanted: str) -> None:
-        value = getattr(self, name)
-        is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
-        if isinstance(value, bool) or not is_number or not is_valid(float(value)):
-            raise ValueError(f"{name} must be {wanted}, not {value!r}.")
-
-    def advance(self, state: LossScalingState, is_good: jax.Array) -> LossScalingState:
+    def advance(state: LossScalingState, is_good: jax.Array) -> LossScalingState:
+        """Updates the scale and the counters after a good or a bad step."""
         scale = jnp.asarray(state.loss_scale)
         streak = jnp.where(is_good, optax.safe_increment(state.steps_since_change), 0)
         is_at_floor: jax.Array | bool = True
-        if self.dynamic:
-            is_at_floor = scale <= float(self.min_scale)
-            is_due = streak >= int(self.growth_interval)
-            grown = jnp.where(is_due, scale * float(self.growth_factor), scale)
-            scale = jnp.where(is_good, grown, scale * float(self.backoff_factor))
-            scale = jnp.clip(scale, float(self.min_scale), float(self.max_scale))
+        if dynamic:
+            is_at_floor = scale <= float(min_scale)
+            is_due = streak >= int(growth_interval)
+            grown = jnp.where(is_due, scale * float(growth_factor), scale)
+            scale = jnp.where(is_good, grown, scale * float(backoff_factor))
+            scale = jnp.clip(scale, float(min_scale), float(max_scale))
             streak = jnp.where(is_due, 0, streak)
         return state._replace(
             loss_scale=scale,
@@ -161,6 +118,32 @@ class _Schedule:
             consecutive_skips=jnp.where(is_good, 0, optax.safe_increment(state.consecutive_skips)),
             skips_at_floor=jnp.where(is_good, 0, _count(is_at_floor, state.skips_at_floor)),
         )
+
+    good_steps.record_axes(update, axes)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_scales(initial_scale: float, min_scale: float, max_scale: float, dynamic: bool) -> None:
+    wanted = "a positive number from 2**-126 to 2**126"
+    scales = {"initial_scale": initial_scale, "min_scale": min_scale, "max_scale": max_scale}
+    for name, value in scales.items():
+        _require(name, value, lambda x: _SMALLEST_SCALE <= x <= _LARGEST_SCALE, wanted)
+    if dynamic not in (True, False):
+        raise ValueError(f"dynamic must be True or False, not {dynamic!r}.")
+    if min_scale > max_scale:
+        raise ValueError(f"min_scale={min_scale} is above max_scale={max_scale}: lower it.")
+    if dynamic and not min_scale <= initial_scale <= max_scale:
+        raise ValueError(
+            f"initial_scale={initial_scale} must lie between min_scale={min_scale} "
+            f"and max_scale={max_scale}: change it or them."
+        )
+
+
+def _require(name: str, value: float, is_valid: Callable[[float], bool], wanted: str) -> None:
+    """Raises an error that names the setting, unless it is a valid number."""
+    is_number = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    if isinstance(value, bool) or not is_number or not is_valid(float(value)):
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def _refuse_keys(params: optax.Params) -> None:
@@ -173,6 +156,7 @@ def _refuse_keys(params: optax.Params) -> None:
 
 
 def _count(happened: jax.Array | bool, count: jax.Array) -> jax.Array:
+    """Adds one to a counter if something happened."""
     return jnp.where(happened, optax.safe_increment(count), count)
 
 
@@ -184,5 +168,6 @@ def _axis_names(axis_name: object) -> tuple[Hashable, ...]:
 
 
 def _or_no_change(is_good: jax.Array, update: jax.Array) -> jax.Array:
+    """Returns the update after a good step, and otherwise zeros."""
     # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
     return jnp.where(is_good, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))

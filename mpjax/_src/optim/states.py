@@ -1,6 +1,7 @@
-"""Matching the leaves of an optimizer's state with those of the parameters.
+"""The state of `with_loss_scaling`, and tools for searching and checking optimizer states.
 
-The state of `with_loss_scaling`, and finding it in whatever holds it.
+Leaves of a state are matched with parameters by path, since the two trees may differ in structure:
+a state has `optax.MaskedNode`s, and a framework may put each array in a box of its own.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -12,50 +13,14 @@ import optax
 from jax.tree_util import GetAttrKey, KeyPath
 
 from mpjax._src.util.dtypes import PyTree
+from mpjax._src.util.trees import path_of
 
-Names: TypeAlias = tuple[str, ...]
-
-
-def is_absent(node: object) -> bool:
-    return node is None or isinstance(node, optax.MaskedNode)
-
-
-def nodes_of(cls: type, tree: PyTree) -> list[PyTree]:
-    """The outermost nodes of that class."""
-    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, cls)) if isinstance(x, cls)]
-
-
-def _names(path: KeyPath) -> Names:
-    """The same for a model and for its state, whether or not each array is in a box."""
-    unboxed = path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in unboxed)
-
-
-def by_names(tree: PyTree) -> dict[Names, PyTree]:
-    return {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def map_with_names(fn: Callable[[Names, PyTree], PyTree], tree: PyTree) -> PyTree:
-    return jax.tree.map_with_path(lambda path, leaf: fn(_names(path), leaf), tree)
-
-
-def sharded_like(params: PyTree, state: PyTree) -> PyTree:
-    """Under `jax.jit`, zeros do not take the sharding of the array that they are like.
-
-    XLA spreads shardings through a `where` before it sees that one side is never chosen.
-    """
-    known = by_names(params)
-
-    def tie(names: Names, leaf: jax.Array) -> jax.Array:
-        owners = (known[names[n:]] for n in range(len(names) + 1) if names[n:] in known)
-        owner = next((x for x in owners if jnp.ndim(x) and x.shape == jnp.shape(leaf)), None)
-        return leaf if owner is None else jnp.where(True, leaf, owner.astype(leaf.dtype))
-
-    return map_with_names(tie, state)
+Names: TypeAlias = tuple[str, ...]  # the path of a leaf
+Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
 
 
 class LossScalingState(NamedTuple):
-    """Checkpoints hold these fields by name, so they are a stored format."""
+    """The state of `with_loss_scaling`. Checkpoints hold its fields by name."""
 
     loss_scale: jax.Array  # not `scale`, which `optax.tree.get` would confuse with a norm's
     steps_since_change: jax.Array
@@ -68,10 +33,12 @@ class LossScalingState(NamedTuple):
 
 
 class RestoredAsDictError(TypeError, ValueError):
-    """Both, since `update` refuses a state with the one and `grad` with the other."""
+    """A state has become a dict. `update` raises `TypeError`s, and `grad` `ValueError`s."""
 
 
 class ScalingMetrics(NamedTuple):
+    """The loss scaler's figures, as `scaling_metrics` describes them."""
+
     scale: jax.Array
     grads_finite: jax.Array
     applied_steps: jax.Array
@@ -97,21 +64,22 @@ def scaling_metrics(state: object) -> ScalingMetrics:
     >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
     32768.0
     """
-    found = find_state(state)
+    found = _find_state(state)
     fields = (found.loss_scale, *(getattr(found, name) for name in ScalingMetrics._fields[1:]))
-    # Its holder may keep each array in a box.
-    return ScalingMetrics(*(_array(field) for field in fields))
+    return ScalingMetrics(*map(_unboxed, fields))
 
 
-def _array(field: PyTree) -> jax.Array:
+def _unboxed(field: PyTree) -> jax.Array:
+    """The array in a field, which its holder may keep in a box or a Ref."""
     (leaf,) = jax.tree.leaves(field)
     return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
-def find_state(holder: object) -> LossScalingState:
-    found = list(_search(getattr(holder, "opt_state", holder)))
+def _find_state(holder: object) -> LossScalingState:
+    """Returns the one `LossScalingState` in a holder, or raises an error that says what to do."""
+    found = list(_scaling_states(getattr(holder, "opt_state", holder)))
     if not found and hasattr(holder, "opt_state"):
-        found = list(_search(holder))
+        found = list(_scaling_states(holder))
     if len(found) == 1:
         return found[0]
     if found:
@@ -119,7 +87,7 @@ def find_state(holder: object) -> LossScalingState:
             f"`state` holds {len(found)} states of with_loss_scaling, so several scales. Wrap each "
             "optimizer once, outermost; with several optimizers, pass the state of one."
         )
-    refuse_restored_dict(holder)
+    refuse_restored_dict(holder, "with_loss_scaling", "loss_scale")
     if isinstance(holder, optax.GradientTransformation):
         raise ValueError(
             "`state` is the with_loss_scaling transformation or another optimizer, not its state. "
@@ -135,7 +103,7 @@ def find_state(holder: object) -> LossScalingState:
 def require_state(
     state: object, cls: type[NamedTuple], wrapper: str, repair: str = "_replace(inner_state=state)"
 ) -> None:
-    """For a wrapper's `update`. The right state is a `cls`, which has the method `repair`."""
+    """Refuses a state that is no `cls`. `repair` is the call that puts a plain state into one."""
     if not isinstance(state, cls):
         refuse_restored_dict(state, wrapper, cls._fields[0])
         raise TypeError(
@@ -144,9 +112,9 @@ def require_state(
         )
 
 
-def refuse_restored_dict(
-    tree: PyTree, wrapper: str = "with_loss_scaling", field: str = "loss_scale"
-) -> None:
+def refuse_restored_dict(tree: PyTree, wrapper: str, field: str) -> None:
+    """Raises an error if the tree has a dict with this field of a wrapper's state."""
+
     def is_restored(node: object) -> bool:
         return isinstance(node, Mapping) and field in node and "inner_state" in node
 
@@ -160,15 +128,51 @@ def refuse_restored_dict(
         )
 
 
-def _search(tree: PyTree) -> Iterator[LossScalingState]:
-    wanted = LossScalingState | optax.MultiStepsState
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, wanted)):
+def _scaling_states(tree: PyTree) -> Iterator[LossScalingState]:
+    """Yields all `LossScalingState`s, nested ones too, and refuses one inside `MultiSteps`."""
+    for node in find_nodes((LossScalingState, optax.MultiStepsState), tree):
         if isinstance(node, LossScalingState):
             yield node
-            yield from _search(node.inner_state)
-        elif isinstance(node, optax.MultiStepsState) and any(_search(node.inner_opt_state)):
+            yield from _scaling_states(node.inner_state)
+        elif any(_scaling_states(node.inner_opt_state)):
             raise ValueError(
                 "optax.MultiSteps encloses with_loss_scaling, so one overflow would spoil its "
                 "accumulator for good. Put the wrapper outermost: "
                 "mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
             )
+
+
+def find_nodes(cls: type | tuple[type, ...], tree: PyTree) -> list[PyTree]:
+    """The outermost nodes in a tree that are instances of `cls`."""
+    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, cls)) if isinstance(x, cls)]
+
+
+def _names(path: KeyPath) -> Names:
+    """A path as strings, without the `.value` of a box around the array."""
+    return path_of(path[:-1] if path[-1:] == (GetAttrKey("value"),) else path)
+
+
+def by_names(tree: PyTree) -> dict[Names, PyTree]:
+    """The leaves of a tree, by their paths."""
+    return {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def map_with_names(fn: Callable[[Names, PyTree], PyTree], tree: PyTree) -> PyTree:
+    """As `jax.tree.map_with_path`, with the paths that `by_names` uses."""
+    return jax.tree.map_with_path(lambda path, leaf: fn(_names(path), leaf), tree)
+
+
+def sharded_like(params: PyTree, state: PyTree) -> PyTree:
+    """Gives each array of a new state the sharding of its parameter.
+
+    Under `jax.jit`, `zeros_like` does not. But XLA spreads shardings through a `where` before it
+    sees that one side is never chosen.
+    """
+    given = by_names(params)
+
+    def tie(names: Names, leaf: jax.Array) -> jax.Array:
+        owners = (given[names[n:]] for n in range(len(names) + 1) if names[n:] in given)
+        owner = next((x for x in owners if jnp.ndim(x) and x.shape == jnp.shape(leaf)), None)
+        return leaf if owner is None else jnp.where(True, leaf, owner.astype(leaf.dtype))
+
+    return map_with_names(tie, state)

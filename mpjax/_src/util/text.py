@@ -1,4 +1,4 @@
-"""Showing users' names and figures in a terminal."""
+"""Formats users' names and figures for a terminal."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ def printable(text: str) -> str:
 
 
 def percent(share: float) -> str:
-    """With two digits or more, however small it is."""
+    """Formats a share as a percentage with at least two digits, however small it is."""
     if not math.isfinite(share):
         return "infinity"
     decimals = max(1 - math.floor(math.log10(100 * share)), 0) if share else 0
@@ -18,7 +18,7 @@ def percent(share: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """Columns padded to one width. `alignments` has a `<` or `>` for each."""
+    """Pads cells into columns. `alignments` has a `<` or `>` for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
