@@ -44,11 +44,11 @@ def large_key_bias(w, x):
 
 
 def phase_in_a_loop(w, x):
-    def turn(state, _):
+    def step(state, _):
         phase = 300 * jnp.abs(x) @ jnp.abs(w)  # culprit
         return jnp.sin(phase) + jnp.tanh(state @ w), None
 
-    return lax.scan(turn, x, length=3)[0] @ w
+    return lax.scan(step, x, length=3)[0] @ w
 
 
 def through_a_library(w, x):
@@ -233,12 +233,12 @@ def after_harmless_ones(w, x):
 
 
 def late_in_a_loop(w, x):
-    def turn(state, gain):
+    def step(state, gain):
         state = jnp.tanh(state @ w)
         state = jnp.log1p(gain * state)  # culprit
         return state, None
 
-    return lax.scan(turn, x, jnp.array([0.1, 0.1, 99.0]))[0]
+    return lax.scan(step, x, jnp.array([0.1, 0.1, 99.0]))[0]
 
 
 def overflow(w, x):

@@ -255,7 +255,7 @@ def test_a_masks_fill_hides_nothing(fill):
 
 
 @pytest.mark.parametrize("w", [W, np.asarray(W)], ids=["JAX", "NumPy"])
-def test_an_array_that_stands_twice_has_two_gradients(w):
+def test_an_array_that_occurs_twice_has_two_gradients(w):
     report = mpjax.audit(mpjax.autocast(lambda p, _: two_branches(*p), BF16), [w, w], w)
     assert report.differentiated == "argument 0"
     assert report.advice[0].startswith("The gradient of argument 0/1 is off by")

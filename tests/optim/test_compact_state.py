@@ -43,7 +43,7 @@ def totals(tx, steps, kind):
     """The sum of the updates, that of their sizes, and the largest."""
     factors = [lambda *x, f=f: jnp.ones(SHAPE) * f(*x) for f in KINDS.values()]
 
-    def turn(carry, step):
+    def body(carry, step):
         state, total, size, largest = carry
         key = jax.random.fold_in(jax.random.key(0, impl="rbg"), step)
         grads = jax.random.normal(key, SHAPE) * lax.switch(kind, factors, key, step)
@@ -51,7 +51,7 @@ def totals(tx, steps, kind):
         return (state, total + x, size + abs(x), jnp.maximum(largest, abs(x).max())), None
 
     zeros = jnp.zeros(SHAPE)
-    return lax.scan(turn, (tx.init(zeros), zeros, zeros, 0.0), jnp.arange(steps))[0][1:]
+    return lax.scan(body, (tx.init(zeros), zeros, zeros, 0.0), jnp.arange(steps))[0][1:]
 
 
 def assert_follows(compact, plain, steps, kind):
@@ -109,13 +109,13 @@ def test_optimizers(name):
 
 @pytest.mark.slow
 def test_a_variance_decays():
-    def turn(state, _):
+    def body(state, _):
         return COMPACT_ADAM.update(jnp.zeros(SHAPE), state)[1], None
 
     _, start = COMPACT_ADAM.update(
         normal(0, *SHAPE) + 5 * COLUMNS, COMPACT_ADAM.init(normal(0, *SHAPE))
     )
-    end, _ = lax.scan(turn, start, length=2000)
+    end, _ = lax.scan(body, start, length=2000)
     sizes = np.sqrt(0.999**2000 * start.expanded()[0].nu / end.expanded()[0].nu)
     assert abs(sizes.mean(0) - 1).max() < 0.25  # rounded to nearest, they would be 0.37
 

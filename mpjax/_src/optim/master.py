@@ -9,7 +9,7 @@ recognise a `with_master_weights` inside that optimizer.
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
     """
     inner = in_float32(tx, "with_master_weights")
 
-    @jax.jit  # so that the widened parameters never exist
+    @jax.jit  # so that the fp32 parameters never exist
     def init(params: optax.Params) -> MasterWeightsState:
         def remainder(leaf: Array) -> PyTree:
             if not is_half(leaf):
@@ -130,7 +130,7 @@ def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
         raise ValueError(
             "with_master_weights needs the parameters: call tx.update(grads, state, params)."
         )
-    held, widened = by_names(state.remainders), []
+    held, promoted = by_names(state.remainders), []
     for names, leaf in by_names(params).items():
         expected = _parameter_dtype(held[names]) if names in held else None
         if is_half(leaf) and (expected is None or leaf.dtype != expected):
@@ -138,10 +138,10 @@ def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
                 f"The parameter {'/'.join(names)!r} is {leaf.dtype}, but was not when the state of "
                 "with_master_weights was made. Cast the parameters first, and then call tx.init."
             )
-        widened += [names] if expected is not None and not is_half(leaf) else []
-    if widened:
+        promoted += [names] if expected is not None and not is_half(leaf) else []
+    if promoted:
         jax_internals.warn(
-            f"The parameter {'/'.join(widened[0])!r} was half when the state of "
+            f"The parameter {'/'.join(promoted[0])!r} was half when the state of "
             "with_master_weights was made, and is no longer, so it saves no memory. "
             "eqx.apply_updates and `params + updates` do that. Use optax.apply_updates."
         )
@@ -234,7 +234,9 @@ def remainders_in(state: PyTree) -> dict[Names, Array]:
     return {k: x for each in masters_in(state) for k, x in by_names(each.remainders).items()}
 
 
-def in_float32(tx: Any, wrapper: str) -> optax.GradientTransformationExtraArgs:
+def in_float32(
+    tx: optax.GradientTransformation, wrapper: str
+) -> optax.GradientTransformationExtraArgs:
     """Makes the optimizer given to `wrapper` work in fp32 on half parameters, and skip integers.
 
     The gradients of half parameters are fp32, so a state that began in half would change its dtype
