@@ -99,7 +99,7 @@ def test_the_primitives_that_we_name_exist():
         eager._CONTROL_FLOW,
         folding._STEPS,
         interpreter._CHOICES | interpreter._PRINTS,
-        expressions._ELEMENTWISE | expressions._NEVER_KNOWN | expressions._VIEWS,
+        expressions._ELEMENTWISE | expressions._NEVER_CONSTANT | expressions._VIEWS,
         ir_constants._ARITHMETIC,
         kinds.COMMUTATIVE,
         reference._READ_BITS,

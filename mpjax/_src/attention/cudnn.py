@@ -9,15 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mpjax._src.attention import operands
-from mpjax._src.attention.operands import (
-    LEFT_OUT,
-    Attention,
-    Inputs,
-    KernelMask,
-    Window,
-    lowest_bias,
-)
+from mpjax._src.attention import signature
+from mpjax._src.attention.signature import Attention, Inputs, KernelMask, Window
 from mpjax._src.compat import jax_cudnn
 from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
@@ -65,7 +58,7 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
     call = _CudnnCall(attention, query, key, mask, bias_grad=bias_grad)
     result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
     logsumexp = logsumexp.reshape(len(result), -1, query.shape[-4])
-    logsumexp = _padded(logsumexp, -1, call.queries, LEFT_OUT)
+    logsumexp = _padded(logsumexp, -1, call.queries, signature.LEFT_OUT)
     run = functools.partial(jax_cudnn.backward, call.options, bias_grad)
     parts = _in_parts(run, *call.inputs(query, key, value), logsumexp, result, cotangent)
     pairs = zip(parts, (query, key, value), strict=False)
@@ -104,12 +97,12 @@ class _CudnnCall:
         if has_bias:
             bias = jnp.asarray(mask.dense if mask.has_bias else 0, query.dtype)
             for each in added:
-                bias = jnp.where(each, bias, lowest_bias(query.dtype))
+                bias = jnp.where(each, bias, signature.lowest_bias(query.dtype))
             # The form in which every version of cuDNN has a gradient for a bias.
-            bias = operands.flattened_mask(bias, query.shape, per_head=bias_grad)
+            bias = signature.flattened_mask(bias, query.shape, per_head=bias_grad)
             bias = jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys))
             bias = _padded(bias, -2, self.queries)
-            self._bias = _padded(bias, -1, self.keys, lowest_bias(query.dtype))
+            self._bias = _padded(bias, -1, self.keys, signature.lowest_bias(query.dtype))
         elif self.keys != keys and not own.is_causal:
             examples = math.prod(query.shape[:-4])
             self._lengths = jnp.full((examples, 2), jnp.array([self.queries, keys], jnp.int32))
@@ -124,7 +117,7 @@ class _CudnnCall:
         return [self.padded(query, self.queries), key, value, self._bias, self._lengths]
 
     def padded(self, x: Array, length: int) -> Array:
-        return _padded(operands.flattened(x, self._rank), 1, length)
+        return _padded(signature.flattened(x, self._rank), 1, length)
 
     def unpadded(self, x: Array, shape: Sequence[int]) -> Array:
         return x[:, : shape[self._rank]].reshape(shape)

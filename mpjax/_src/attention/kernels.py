@@ -17,16 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from mpjax._src.attention import cudnn, splash, unfused
-from mpjax._src.attention.operands import (
-    LEFT_OUT,
-    Attention,
-    Inputs,
-    KernelMask,
-    Scores,
-    Window,
-    for_each_query,
-)
+from mpjax._src.attention import cudnn, signature, splash, unfused
+from mpjax._src.attention.signature import Attention, Inputs, Scores, for_each_query
 from mpjax._src.compat import jax_cudnn
 from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.ir.define import to
@@ -91,12 +83,12 @@ class _Rerun(NamedTuple):
 
 def _reruns(attention: Attention, inputs: Inputs, empty: Array | None) -> Iterator[_Rerun]:
     """The further calls that some rows need. `empty` are the rows that keep no key."""
-    unlimited, mask = dataclasses.replace(attention, window=Window()), inputs.mask
+    unlimited, mask = dataclasses.replace(attention, window=signature.Window()), inputs.mask
     if (rows := mask.unwindowed) is not None:
         yield _Rerun(rows, unlimited, inputs._replace(mask=mask._replace(unwindowed=None)))
     if empty is not None and attention.when_empty is not Scores.REPLACED:
         lost = empty if attention.when_empty is Scores.LOST else None
-        yield _Rerun(empty, unlimited, inputs._replace(mask=KernelMask(lost=lost)))
+        yield _Rerun(empty, unlimited, inputs._replace(mask=signature.KernelMask(lost=lost)))
 
 
 def _first_run(inputs: Inputs) -> tuple[Inputs, Array | None]:
@@ -125,7 +117,8 @@ def run_forward(
         mean = to(value.mean(-3, FLOAT32, keepdims=True), value.dtype)
         result = jnp.where(for_each_query(mask.empty), mean[..., None, :], result)
     for rows in (mask.empty, mask.unwindowed):
-        logsumexp = logsumexp if rows is None else jnp.where(rows[..., 0], LEFT_OUT, logsumexp)
+        if rows is not None:
+            logsumexp = jnp.where(rows[..., 0], signature.LEFT_OUT, logsumexp)
     return [result, logsumexp]
 
 

@@ -20,7 +20,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.attention import matching
 from mpjax._src.attention.matching import Declined, MatchedAttention, Operand, Stage
-from mpjax._src.attention.operands import Scores, Window
+from mpjax._src.attention.signature import Scores, Window
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.axes import Axis

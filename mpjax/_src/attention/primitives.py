@@ -5,7 +5,7 @@
     attention_vjp      the same, result logsumexp, the result's cotangent -> their cotangents
 
 The second is the transpose of the third. Reverse mode runs only the first and the third, which are
-kernels. Forward mode and higher derivatives run the unfused form. `operands` has the shapes.
+kernels. Forward mode and higher derivatives run the unfused form. `signature` has the shapes.
 All three are also linear in the values.
 """
 
@@ -24,7 +24,7 @@ from jax.interpreters import ad, mlir
 
 from mpjax._src.attention import kernels, unfused
 from mpjax._src.attention.kernels import KEY, MASK, QUERY, ROWS, Kernel
-from mpjax._src.attention.operands import Attention, KernelMask
+from mpjax._src.attention.signature import Attention, KernelMask
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
 from mpjax._src.compat.jax_internals import AxisData
@@ -47,7 +47,7 @@ _VALUE = 2  # its place among the inputs
 def fused_attention(
     attention: Attention, query: Array, key: Array, value: Array, mask: KernelMask
 ) -> Array:
-    """Attention on half arrays, in the layouts that `operands.py` describes."""
+    """Attention on half arrays, in the layouts that `signature.py` describes."""
     given = {name: array for name, array in mask._asdict().items() if array is not None}
     operands = jax_internals.varying_alike(query, key, value, *given.values())
     attention = dataclasses.replace(attention, given=tuple(given))

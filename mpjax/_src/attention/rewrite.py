@@ -20,19 +20,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from mpjax._src.attention import kernels, matching
+from mpjax._src.attention import kernels, matching, signature
 from mpjax._src.attention.masking import MASKED, Masking, Parts, losing, plan_masking
 from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand, Stage
-from mpjax._src.attention.operands import (
-    Attention,
-    Inputs,
-    KernelMask,
-    Scores,
-    Window,
-    for_each_query,
-    lowest_bias,
-)
 from mpjax._src.attention.primitives import fused_attention
+from mpjax._src.attention.signature import Attention, KernelMask, Scores, for_each_query
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
@@ -200,7 +192,7 @@ def _attend(
         query = _replaced(for_each_query(rows.replaced), 0, query)
     if rows.hidden is not None:
         key = _replaced(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
-    inputs = Inputs(query, key, value, rows.mask)
+    inputs = signature.Inputs(query, key, value, rows.mask)
     halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs)
     if reason := kernels.obstacle(device, kernel, halves):
         raise Declined(reason)
@@ -246,7 +238,7 @@ def _all(masks: Sequence[Array]) -> Array:
 
 
 def _mask_from_parts(
-    parts: Parts, window: Window, array: BesideScores, rank: int, keys: int
+    parts: Parts, window: signature.Window, array: BesideScores, rank: int, keys: int
 ) -> Rows:
     """The kernel's mask, from the conditions that the model's masks were split into."""
 
@@ -302,7 +294,7 @@ def _mask_from_stages(
     names = [stage.name for stage in masking.stages]
     mask, replaced, hidden = KernelMask(shifted == 0), None, None
     if masking.has_bias:
-        mask = KernelMask(jnp.maximum(shifted, lowest_bias(attention.half)))
+        mask = KernelMask(jnp.maximum(shifted, signature.lowest_bias(attention.half)))
     if _ADDING.intersection(names):
         mask = mask._replace(lost=has_scores & (abs(top) >= losing(digits)) & ~is_void)
     if "keep" in names:
@@ -313,11 +305,9 @@ def _mask_from_stages(
             # That bias has a gradient in such a row too, so the kernel must run it, on all keys.
             mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
     if masking.window.is_limited:
-        unwindowed = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
-        unwindowed = unwindowed if mask.lost is None else unwindowed | mask.lost
-        mask = mask._replace(
-            unwindowed=unwindowed if mask.empty is None else unwindowed & ~mask.empty
-        )
+        outside = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
+        outside = outside if mask.lost is None else outside | mask.lost
+        mask = mask._replace(unwindowed=outside if mask.empty is None else outside & ~mask.empty)
     overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
     if attention.where:
         overrides.append((~array(attention.where).any(-1, keepdims=True), 0))

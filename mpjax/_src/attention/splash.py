@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Var
 
-from mpjax._src.attention import operands
-from mpjax._src.attention.operands import Attention, Inputs, KernelMask, Window
+from mpjax._src.attention import signature
+from mpjax._src.attention.signature import Attention, Inputs, KernelMask, Window
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir.define import to
@@ -69,7 +69,7 @@ def backward(
 
 
 def _heads_first(x: Array, batch_rank: int) -> Array:
-    return operands.flattened(x, batch_rank).swapaxes(1, 2)
+    return signature.flattened(x, batch_rank).swapaxes(1, 2)
 
 
 def _attend(
@@ -98,7 +98,7 @@ def _attend(
     query = to(to(query, FLOAT32) * attention.scale, query.dtype)
     if mask.dense is not None and math.prod(mask.dense.shape[-4:-1]) > 1:
         near = [window.kept(len(shape), keys)] if window.is_limited else []
-        kept = operands.flattened_mask(functools.reduce(operator.and_, mask.kept() + near), shape)
+        kept = signature.flattened_mask(functools.reduce(operator.and_, mask.kept() + near), shape)
         kept = jnp.broadcast_to(kept, (*kept.shape[:2], queries, keys))
         if len(kept) == 1:
             return jax.vmap(make(kept[0]))(query, key, value)
@@ -117,7 +117,7 @@ def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
     """The segment ids of the queries and keys. A key that is padding gets one that no query has."""
 
     def flat(x: Array) -> Array:
-        x = operands.flattened_mask(x, shape)
+        x = signature.flattened_mask(x, shape)
         return x.reshape(len(x), -1)
 
     ids = [flat(x) for x in (mask.query_ids, mask.key_ids) if x is not None]

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mpjax._src.attention.operands import Attention, Inputs, Scores
+from mpjax._src.attention.signature import Attention, Inputs, Scores
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.ir.define import to
 from mpjax._src.passes.half_matmul import half_dot

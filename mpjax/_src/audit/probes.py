@@ -31,7 +31,8 @@ from mpjax._src.ir import calls, dots, equations
 from mpjax._src.ir.define import as_stored, define
 from mpjax._src.ir.graph import Graph, Treatment
 from mpjax._src.ir.regions import Region
-from mpjax._src.passes.matmuls import Matmul, half_matmul
+from mpjax._src.passes import half_matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.rewrite.replacement import Replacement
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
@@ -234,7 +235,8 @@ def _exact_result_and_error(
         exponent = exponent_of_product(matmul, jax.typeof(result), *exponents)
         rounded = rescaled(matmul(*values), exponent)
     else:
-        rounded = half_matmul(matmul, half, lhs if prescale == 1 else lhs * prescale, rhs, *others)
+        scaled = lhs if prescale == 1 else lhs * prescale
+        rounded = half_matmul.bind(matmul, half, scaled, rhs, *others)
     result = result.astype(FLOAT32)
     unit = jnp.maximum(jnp.abs(result).max(initial=0), 1e-30)
     difference = (as_stored(rounded) / prescale - result) / unit

@@ -97,7 +97,7 @@ class Program:
             return []
 
         with self.context():
-            jax_internals.trace_on_types(measure, [var.aval for var in body.constvars], body)
+            jax_internals.trace_on_types(measure, [var.aval for var in body.constvars])
         return sum(x.size * x.dtype.itemsize for x in filter(is_array, residuals.values()))
 
     def _evaluate(self, consts: Sequence[jax.Array]) -> list[jax.Array]:

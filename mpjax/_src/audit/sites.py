@@ -26,8 +26,7 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp8.primitives import cotangent_quantizer
-from mpjax._src.fp8.quantization import Quantizer
+from mpjax._src.fp8.quantization import Quantizer, cotangent_quantizer
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import calls, dots, equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
@@ -264,11 +263,11 @@ def opaque_call_site(graph: Graph, eqn: JaxprEqn) -> Site | None:
     if not calls.is_closed(eqn) or not eqn.outvars:
         return None
     region, reason = graph.region(eqn), f"it is inside {kinds.name_of(eqn)}"
-    if found := list(calls.matmuls_out_of_reach(eqn, graph.original)):
+    if found := list(calls.matmuls_out_of_reach(eqn)):
         site = Site(region, locate(eqn, region), _widest_operand(x for x, _ in found), reason)
         site.flops_per_run = sum(dots.flops(matmul) * runs for matmul, runs in found)
         return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
-    if calls.reason_out_of_reach(eqn, graph.original):
+    if calls.reason_out_of_reach(eqn):
         return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED)
     return None
 

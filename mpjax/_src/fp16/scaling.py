@@ -34,8 +34,8 @@ class Scaler(enum.Enum):
     """Who scales the cotangents of the backward pass that is being traced."""
 
     NONE = enum.auto()  # plain `jax.grad`, or no backward pass: each matmul scales for itself
-    MATMULS = enum.auto()  # they still do, but the model's own fp16 values have been seen to
-    LOSS = enum.auto()  # `mpjax.grad` has scaled the loss, so no matmul need
+    MATMULS = enum.auto()  # as `NONE`, but no warning of unscaled values is due
+    LOSS = enum.auto()  # `mpjax.grad` has scaled the loss, so matmuls add no scale
 
 
 scaler = TraceContext(Scaler.NONE)

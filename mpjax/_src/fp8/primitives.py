@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from mpjax._src.compat import jax_internals
@@ -47,18 +47,6 @@ _refuse_transpose = define.refusal(
     "A quantised matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
     "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
 )
-
-
-def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> quantization.Quantizer:
-    """The quantizer for a matmul's cotangent. It has a scale wherever an operand has one."""
-    places = _Places(
-        eqn.params["dimension_numbers"], list(map(len, quantization.operand_shapes(eqn)))
-    )
-    owns = (
-        quantization.operand_quantizer(eqn, side, is_weight=side == weight).axes for side in (0, 1)
-    )
-    axes = {places.of[side][n] for side, own in enumerate(owns) for n in own}
-    return quantization.Quantizer(COTANGENTS, tuple(sorted(axes)))
 
 
 def exponent_of_product(matmul: Matmul, product: ShapedArray, lhs: Array, rhs: Array) -> Array:

@@ -15,8 +15,9 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from mpjax._src.fp16.scaling import EXPONENT_BIAS, MANTISSA_BITS, power_of_two
+from mpjax._src.ir import equations
 from mpjax._src.ir.define import batch_in_front, define, refusal, to
-from mpjax._src.ir.dots import free_axes
+from mpjax._src.ir.dots import free_axes, result_axes
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32, DType
 
@@ -117,13 +118,17 @@ def operand_quantizer(eqn: JaxprEqn, side: int, *, is_weight: bool) -> Quantizer
     An input has a scale for each token, and a weight one for each matrix of a stack. Of the axes
     that a weight gives to the result, the longest is taken for the features.
     """
-    dimensions = eqn.params["dimension_numbers"]
-    free = free_axes(dimensions, side, len(operand_shapes(eqn)[side]))
+    dimensions, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[side])
+    free = free_axes(dimensions, side, len(shape))
     if is_weight and free:
-        free.remove(max(reversed(free), key=operand_shapes(eqn)[side].__getitem__))
+        free.remove(max(reversed(free), key=shape.__getitem__))
     axes = *dimensions[1][side], *free
     return Quantizer(OPERANDS, tuple(sorted(axes)))
 
 
-def operand_shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
-    return [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> Quantizer:
+    """The quantizer for a matmul's cotangent. It has a scale wherever an operand has one."""
+    places = result_axes(eqn.params["dimension_numbers"], *map(equations.rank, eqn.invars))
+    owns = (operand_quantizer(eqn, side, is_weight=side == weight).axes for side in (0, 1))
+    axes = {places[side][n] for side, own in enumerate(owns) for n in own}
+    return Quantizer(COTANGENTS, tuple(sorted(axes)))

@@ -10,9 +10,9 @@ A tensor is quantised once, for all the layers that read it.
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax import Array, lax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
@@ -68,7 +68,8 @@ def run(graph: Graph, edit: Editor) -> None:
         matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
-        (exponent,) = new.call(functools.partial(_exponents, matmul, out.aval), exponents)
+        combine = functools.partial(exponent_of_product, matmul, equations.aval(out))
+        (exponent,) = new.call(combine, exponents)
         new.emit(rescale_p, [result, exponent], out, dtype=equations.dtype(out))
 
 
@@ -155,21 +156,17 @@ def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     return None
 
 
-def _exponents(matmul: Matmul, product: Any, *exponents: Array) -> list[Array]:
-    return [exponent_of_product(matmul, product, *exponents)]
-
-
 def _quantized(
     edit: Editor, new: Replacement, operand: Atom, quantizer: Quantizer, is_weight: bool
 ) -> list[Atom]:
     """Adds the equations that quantise an operand. Returns its values and its exponents."""
-    if (made := edit.graph.producer(operand)) and made.primitive is quantization.dequantize_p:
+    if made := edit.graph.made_by(operand, "dequantize"):
         return made.invars
     if not is_weight and equations.is_float32(operand):
         # It is read twice, for its scale and its values, so XLA may store it in between.
         half = new.copy(operand, BFLOAT16)
         operand = new.emit(lax.reduce_precision_p, [half], new.like(half), **pinning(BFLOAT16))
-    return new.call(lambda x: quantizer(x), [operand])
+    return new.call(quantizer.__call__, [operand])
 
 
 def fp8_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:

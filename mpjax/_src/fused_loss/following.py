@@ -74,7 +74,7 @@ class Follower:
     """
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn], derivatives: int) -> None:
-        self.graph, self.known = graph, Constants(graph, body)
+        self.graph, self.constants = graph, Constants(graph, body)
         self.derivatives = derivatives  # how many more orders of custom rules to trace
         self.steps: list[TokenStep] = []
         self.followed: dict[Atom, Followed] = {}
@@ -141,7 +141,7 @@ class Follower:
 
     def _made(self, var: Var, tokens: Tokens, depth: int) -> Slot | None:
         """Computes an operand for each token, from its own equations. `None` if it cannot."""
-        eqn = self.known.producer(var)
+        eqn = self.constants.producer(var)
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
         if eqn is None or not (is_plain and depth) or self.is_input(var, tokens):
             return None
@@ -167,7 +167,7 @@ class Follower:
         """Where an equation's results have the tokens that its operand at `side` has."""
         if eqn.primitive.name == "reshape":
             return _reshaped(eqn, tokens, eqn.invars[0], eqn.outvars[0])
-        places = parallel_axes(eqn, self.known).operands[side]
+        places = parallel_axes(eqn, self.constants).operands[side]
         if not places.keys() >= set(tokens.present):
             raise mixing(eqn)
         if move := _slice(eqn, tokens):
@@ -180,7 +180,7 @@ class Follower:
         """Where an equation's operands have the tokens that its results have."""
         if eqn.primitive.name == "reshape":
             return [_reshaped(eqn, tokens, eqn.outvars[0], eqn.invars[0])]
-        found = parallel_axes(eqn, self.known)
+        found = parallel_axes(eqn, self.constants)
         if not found.results >= set(tokens.present):
             raise mixing(eqn)
         if move := _slice(eqn, tokens):
@@ -233,14 +233,14 @@ def as_function(
     needed = needed_for(steps, results)
     kept = [step for step in steps if not needed.isdisjoint(step.results)]
 
-    def for_a_token(*arrays: Array) -> list[Array]:
+    def per_token(*arrays: Array) -> list[Array]:
         values = dict(zip(inputs, arrays, strict=True))
         with jax.numpy_rank_promotion("allow"):
             for fn, operands, made in kept:
                 values.update(zip(made, fn(*(values[x] for x in operands)), strict=True))
         return [values[slot] for slot in results]
 
-    return for_a_token
+    return per_token
 
 
 def _is_transparent(eqn: JaxprEqn) -> bool:

@@ -12,7 +12,7 @@ from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fused_loss import following
 from mpjax._src.fused_loss.following import Followed, Follower, Slot
 from mpjax._src.fused_loss.tokens import REDUCTIONS, Tokens, all_tokens
-from mpjax._src.ir import calls, dots, equations, kinds
+from mpjax._src.ir import calls, dots, equations, kinds, linearity
 from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
@@ -33,9 +33,8 @@ class Head(NamedTuple):
     @property
     def tokens(self) -> Tokens:
         """Where its logits have the tokens."""
-        places = dots.result_axes(
-            self.eqn.params["dimension_numbers"], *map(equations.rank, self.eqn.invars)
-        )
+        ranks = map(equations.rank, self.eqn.invars)
+        places = dots.result_axes(self.eqn.params["dimension_numbers"], *ranks)
         return all_tokens(equations.shape(self.eqn.outvars[0]), list(places[self.side].values()))
 
     @property
@@ -44,7 +43,6 @@ class Head(NamedTuple):
 
     @property
     def token_count(self) -> int:
-        """How many tokens it has."""
         return equations.size(self.eqn.outvars[0]) // self.vocab_size
 
 
@@ -96,7 +94,7 @@ class ChunkedPart(Follower):
                 if self.graph.region(eqn).origin is None:
                     raise Declined(OUTSIDE)
                 if not self.later.isdisjoint(read):
-                    raise Declined("a figure of several tokens changes its logits")
+                    raise Declined("a statistic of several tokens changes its logits")
                 if parts := self._split(eqn):
                     self.absorbed.append(eqn)
                     for part in parts:
@@ -111,7 +109,7 @@ class ChunkedPart(Follower):
             self.later.update(eqn.outvars)
         self.left.append(eqn)
 
-    def _give(self, atoms: Sequence[jax_internals.Atom], reason: str) -> None:
+    def _give(self, atoms: Sequence[Atom], reason: str) -> None:
         """Makes followed values results of the function. It declines if they are too large."""
         for var in (x for x in equations.variables(atoms) if x in self.followed):
             if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
@@ -136,10 +134,8 @@ class ChunkedPart(Follower):
         with jax_internals.as_when_traced(eqn):
             between = Var(eqn.primitive.abstract_eval(operand.aval, **params)[0])
         rest = {**eqn.params, "axes": tuple(kept.index(n) for n in sorted(axes - own))}
-        return [
-            eqn.replace(outvars=[between], params=params),
-            eqn.replace(invars=[between], params=rest),
-        ]
+        first = eqn.replace(outvars=[between], params=params)
+        return [first, eqn.replace(invars=[between], params=rest)]
 
     def is_input(self, var: Var, tokens: Tokens) -> bool:
         return not tokens.present or tokens.width(equations.shape(var)) <= self._widest
@@ -255,14 +251,11 @@ def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
 
 
 def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
-    """Whether an equation's fp32 results are affine in those of its operands that are `affine`."""
-    name, moves = eqn.primitive.name, [isinstance(x, Var) and x in affine for x in eqn.invars]
-    is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
-    if name == "stop_gradient" or not is_real:
-        return False
-    if any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars)):
-        return False  # a cotangent could underflow there, before the loss scale is known
-    if kinds.is_a(eqn, Kind.PRODUCT):
-        return not all(moves) and not (name == "div" and moves[1])
+    """Whether an equation is plain fp32 arithmetic, and affine in the `affine` variables."""
     is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
-    return is_plain and (kinds.is_a(eqn, Kind.LAYOUT | Kind.LINEAR) or name == "select_n")
+    is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
+    # In half, a cotangent could underflow before the loss scale is known.
+    has_half = any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars))
+    if has_half or not (is_plain and is_real) or eqn.primitive.name == "stop_gradient":
+        return False
+    return linearity.is_affine(eqn, [isinstance(x, Var) and x in affine for x in eqn.invars])

@@ -191,7 +191,7 @@ class Parallel(NamedTuple):
     operands: list[dict[int, int]]  # for each, from its dimensions to those
 
 
-def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
+def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
     """The parallel dimensions of an equation. It raises `Declined` for an unknown primitive.
 
     A reshape and a slice may move tokens as well, which the caller sees to.
@@ -235,13 +235,13 @@ def parallel_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
     if name == "dot_general":
         return placed(*result_axes(params["dimension_numbers"], *map(len, shapes)))
     if name == "gather":
-        return _gather_axes(eqn, known)
+        return _gather_axes(eqn, constants)
     if name == "scatter-add" or (name == "scatter" and params["update_jaxpr"] is None):
         return _scatter_axes(eqn)
     raise unknown
 
 
-def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
+def _gather_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
     """The parallel dimensions of a gather: its batch, and those that it takes whole."""
     numbers, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[0])
     batch = [n for n in range(equations.rank(eqn.outvars[0])) if n not in numbers.offset_dims]
@@ -250,18 +250,18 @@ def _gather_axes(eqn: JaxprEqn, known: Constants) -> Parallel:
     is_whole = [a == b for a, b in zip(shape, eqn.params["slice_sizes"], strict=True)]
     own = {n: place for n, place in offsets if is_whole[n] and n not in numbers.start_index_map}
     paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    own |= {n: batch[index] for n, index in (*paired, *_arange_axes(eqn, known))}
+    own |= {n: batch[index] for n, index in (*paired, *_arange_axes(eqn, constants))}
     return Parallel({*batch, *own.values()}, [own, dict(enumerate(batch))])
 
 
-def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
+def _arange_axes(gather: JaxprEqn, constants: Constants) -> list[tuple[int, int]]:
     """The dimensions that a gather indexes by an `arange`, as in `logits[arange(n), labels]`.
 
     Each comes with the dimension of the indices that the `arange` runs along.
     """
     numbers = gather.params["dimension_numbers"]
     shape, indices = map(equations.shape, gather.invars)
-    joined, parts = known.producer(gather.invars[1]), [gather.invars[1]]
+    joined, parts = constants.producer(gather.invars[1]), [gather.invars[1]]
     if joined and joined.primitive.name == "concatenate":
         parts = joined.invars if joined.params["dimension"] == len(indices) - 1 else []
     if len(parts) != len(numbers.start_index_map):
@@ -271,7 +271,7 @@ def _arange_axes(gather: JaxprEqn, known: Constants) -> list[tuple[int, int]]:
         for n, part in zip(numbers.start_index_map, parts, strict=True)
         for index, size in enumerate(indices[:-1])
         if n in numbers.collapsed_slice_dims and size == shape[n]
-        if isinstance(fact := known.fact(part), Ramp) and fact == Ramp(0, ((index, 1),))
+        if isinstance(fact := constants.fact(part), Ramp) and fact == Ramp(0, ((index, 1),))
     ]
 
 

@@ -28,7 +28,7 @@ _VIEWS = _LAYOUTS | {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "sp
 ROOTS = frozenset({"pow", "rsqrt", "sqrt"})
 _ELEMENTWISE = ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg", "sub"}
 # Their results may differ from call to call, even on constant operands.
-_NEVER_KNOWN = frozenset({"platform_index", "pure_callback", "rng_uniform"})
+_NEVER_CONSTANT = frozenset({"platform_index", "pure_callback", "rng_uniform"})
 
 
 class ScanLoop(NamedTuple):
@@ -101,7 +101,7 @@ def _constant_key(value: Any, dtype: DType) -> str:
 
 def can_be_folded(eqn: JaxprEqn) -> bool:
     """Whether an equation's results depend only on its operands and on what a key can say."""
-    return eqn.primitive.name not in _NEVER_KNOWN and all(map(can_be_folded, calls.held_by(eqn)))
+    return eqn.primitive.name not in _NEVER_CONSTANT and all(map(can_be_folded, calls.held_by(eqn)))
 
 
 def derived(

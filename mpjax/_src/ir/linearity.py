@@ -103,6 +103,17 @@ def linear_outputs(jaxpr: AnyJaxpr, constants: int, trusts_kernels: bool = False
     return [_Terms.CONSTANT not in terms for terms in found]
 
 
+def is_affine(eqn: JaxprEqn, active: Sequence[bool]) -> bool:
+    """Whether an equation is known to be affine in its `active` operands, taken together."""
+    if _is_product(eqn):
+        return not (active[1] and (active[0] or eqn.primitive.name == "div"))
+    return kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or eqn.primitive.name in _SUMS
+
+
+def _is_product(eqn: JaxprEqn) -> bool:
+    return kinds.is_a(eqn, Kind.PRODUCT | Kind.MATMUL) or eqn.primitive.name == "half_matmul"
+
+
 def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -> _Terms:
     """The terms of an equation's results, from the terms of its operands."""
     name = eqn.primitive.name
@@ -117,12 +128,12 @@ def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -
         return _Terms.OTHER
     if name in ("convert_element_type", "broadcast_in_dim"):
         return operands[0]
-    if kinds.is_a(eqn, Kind.PRODUCT | Kind.MATMUL) or name == "half_matmul":
-        if moves[1] and (moves[0] or name == "div"):
+    if _is_product(eqn):
+        if not is_affine(eqn, moves):
             return _Terms.OTHER
         if _Terms.ZERO in operands[: 1 if name == "div" else 2]:
             return _Terms.ZERO
-    elif values and (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR) or name in _SUMS):
+    elif values and is_affine(eqn, moves):
         return functools.reduce(operator.or_, values)
     elif any(moves) and not _may_be_linear(eqn, len(values), trusts_kernels):
         return _Terms.OTHER

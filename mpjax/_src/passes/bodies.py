@@ -20,7 +20,7 @@ from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import Graph, Place, Role, Use, union
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Rewriter
-from mpjax._src.util.trees import map_leaves
+from mpjax._src.util.trees import Function, map_leaves
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -65,21 +65,14 @@ def _around(graph: Graph, rewriter: Rewriter, eqn: JaxprEqn, name: str) -> Calla
     return functools.partial(rewrite, rewriter, place)
 
 
-def _rewrite_jaxpr_rule(
-    rewriter: Rewriter,
-    place: Place,
-    rule: Callable[..., tuple[AnyJaxpr, *tuple[object, ...]]],
-    *args: object,
-) -> tuple[object, ...]:
+def _rewrite_jaxpr_rule(rewriter: Rewriter, place: Place, rule: Function, *args: object) -> object:
     """Calls a rule that returns a jaxpr, as JAX stores a `custom_jvp`'s, and rewrites it."""
     with rewriter.resume():
         jaxpr, *rest = rule(*args)
     return rewriter(jaxpr, place).jaxpr, *rest
 
 
-def _rewrite_python_rule(
-    rewriter: Rewriter, place: Place, rule: Callable[..., object], *args: object
-) -> object:
+def _rewrite_python_rule(rewriter: Rewriter, place: Place, rule: Function, *args: object) -> object:
     """Traces a rule that JAX stores as a function, rewrites it, and evaluates it."""
     with rewriter.resume():
         traced = evaluation.trace(lambda: rule(*map_leaves(_as_array, args)))

@@ -19,17 +19,8 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp16.scaling import Scaler, scaler
-from mpjax._src.ir import equations, kinds, rounding
-from mpjax._src.ir.define import (
-    Linear,
-    Tangent,
-    as_stored,
-    batch_in_front,
-    define,
-    summed_to,
-    to,
-    unbroadcast,
-)
+from mpjax._src.ir import define, equations, kinds, rounding
+from mpjax._src.ir.define import Linear, Tangent, as_stored, to
 from mpjax._src.ir.graph import Graph, Role, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import Op, match
@@ -151,29 +142,31 @@ def _normalise_transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[
     """Sums the gradients of a norm's factor and bias, on a GPU in one reduction."""
     (x, mean, factor, _), whole = operands, ad.instantiate_zeros(cotangent)
     if not isinstance(factor, ad.UndefinedPrimal):
-        return unbroadcast(operands, [whole * factor, -whole * factor, whole, whole])
+        return define.unbroadcast(operands, [whole * factor, -whole * factor, whole, whole])
     if isinstance(x, ad.UndefinedPrimal) or isinstance(mean, ad.UndefinedPrimal):
         raise NotImplementedError("A norm cannot be transposed, as it is not linear. Use jax.vjp.")
 
     def together(*pair: Array) -> list[Array]:
         # XLA computes a cotangent inside the kernel of one reduction, but not of two.
-        both = summed_to(factor.aval, lax.complex(*pair))
+        both = define.summed_to(factor.aval, lax.complex(*pair))
         return [both.real, both.imag]
 
     def apart(*pair: Array) -> list[Array]:
-        return [summed_to(factor.aval, each) for each in pair]
+        return [define.summed_to(factor.aval, each) for each in pair]
 
     sums = lax.platform_dependent(whole * (x - mean), whole, cuda=together, default=apart)
-    return [None, None, *unbroadcast(operands[2:], sums)]
+    return [None, None, *define.unbroadcast(operands[2:], sums)]
 
 
 # The last steps of a norm, whose transpose takes both of its sums in one reduction on a GPU.
 # The operands are fp32 and of one rank.
 # `x` has the result's shape, and `mean` and `bias` fit into `factor`'s.
-normalise_p = define("normalise", lambda _, x, mean, factor, bias: (x - mean) * factor + bias)
+normalise_p = define.define(
+    "normalise", lambda _, x, mean, factor, bias: (x - mean) * factor + bias
+)
 ad.primitive_jvps[normalise_p] = _normalise_jvp
 ad.primitive_transposes[normalise_p] = _normalise_transpose
-batch_in_front(normalise_p)
+define.batch_in_front(normalise_p)
 
 
 def with_half_cotangent(
@@ -195,7 +188,7 @@ def _round_cotangent(ct: Tangent, _: object, *, half: DType, is_cotangent: bool)
 
 
 # Stores a cotangent in half. The sums that read it, a bias's or a norm's, are still fp32.
-half_cotangent_p = define(
+half_cotangent_p = define.define(
     "half_cotangent",
     lambda _, x, half, is_cotangent: as_stored(to(x, format_of(half))) if is_cotangent else x,
 )

@@ -44,7 +44,7 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.replace(eqn).call(pool, [x], [out])
 
 
-def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> list[Array]:
+def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> Array:
     """A max pool of this shape. As in JAX, the first of equal maxima wins, and a NaN beats all."""
     strides = window["window_strides"]
     x = lax.pad(x, np.float32(-np.inf), [(low, high, 0) for low, high in window["padding"]])
@@ -53,4 +53,4 @@ def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> list[Array]:
     best, *others = (lax.slice(x, start, (spans + start).tolist(), strides) for start in starts)
     for each in others:
         best = lax.select((each > best) | (each != each), each, best)
-    return [best]
+    return best

@@ -25,11 +25,9 @@ def run(graph: Graph, edit: Editor) -> None:
         if eqn.primitive.name == "gather" and (found := _axis_and_count(graph, eqn)):
             x, indices = eqn.invars
             new = edit.replace(eqn, ignores=[indices])
-            new.call(functools.partial(_repeated, *found), [x], eqn.outvars)
-
-
-def _repeated(axis: int, count: int, x: jax.Array) -> list[jax.Array]:
-    return [jnp.repeat(x, count, axis)]
+            new.call(
+                functools.partial(jnp.repeat, axis=found[0], repeats=found[1]), [x], eqn.outvars
+            )
 
 
 def _axis_and_count(graph: Graph, eqn: JaxprEqn) -> tuple[int, int] | None:

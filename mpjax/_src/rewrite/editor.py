@@ -19,7 +19,7 @@ from mpjax._src.ir import analysis, calls, equations, normal_form
 from mpjax._src.ir.graph import Graph, Place
 from mpjax._src.ir.regions import Region
 from mpjax._src.rewrite import replacement
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.replacement import Replacement, check_reordering
 from mpjax._src.util.dtypes import DType
 
 Context: TypeAlias = Callable[[], AbstractContextManager[object]]
@@ -36,7 +36,21 @@ class Note(NamedTuple):
     eqn: JaxprEqn
     region: Region
     reason: str | None
-    details: tuple[str, ...] = ()  # of how it fired, in the pass's own terms
+    details: tuple[str, ...] = ()  # more about how it fired, for `audit` or a warning
+
+
+class Pass(NamedTuple):
+    """One rewrite, and the jaxprs that it is run on."""
+
+    name: str  # as `audit` shows it
+    run: Callable[[Graph, Editor], None]
+    is_essential: bool = False  # it is no optimisation, and so runs under `passes=minimal` too
+    in_rules: bool = True  # whether it runs on custom derivative rules
+    when_eager: bool = True  # whether it runs on a call that nothing will differentiate
+
+    def runs_at(self, place: Place) -> bool:
+        is_ruled_out = place.in_derivative_rule and not self.in_rules
+        return not is_ruled_out and (self.when_eager or not place.is_eager)
 
 
 class Editor:
@@ -45,18 +59,16 @@ class Editor:
     A change that no pass may make is left out, and its note then gives the reason.
     """
 
-    def __init__(
-        self, name: str, graph: Graph, rewriter: Rewriter, *, is_essential: bool = False
-    ) -> None:
+    def __init__(self, rewriter: Rewriter, running: Pass, graph: Graph) -> None:
         self.graph, self.rewriter = graph, rewriter
         self.notes: list[Note] = []
-        self._name, self._is_essential = name, is_essential
+        self._name, self._is_essential = running.name, running.is_essential
         self._proposed: dict[Replacement, int] = {}  # with the place of its note
         self._eqns = graph.eqns
 
-    def note(self, eqn: JaxprEqn, reason: str | None = None) -> None:
+    def note(self, eqn: JaxprEqn, reason: str | None = None, details: tuple[str, ...] = ()) -> None:
         """Records that the pass fired at an equation, or the reason that it declined."""
-        self.notes.append(Note(self._name, eqn, self.graph.region(eqn), reason))
+        self.notes.append(Note(self._name, eqn, self.graph.region(eqn), reason, details))
 
     def replace(
         self,
@@ -77,8 +89,7 @@ class Editor:
         """
         new = Replacement(self.graph, eqn, absorbs, ignores)
         self._proposed[new] = len(self.notes)
-        self.note(noted or eqn)
-        self.notes[-1] = self.notes[-1]._replace(details=details)
+        self.note(noted or eqn, details=details)
         return new
 
     def replace_all(self, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn] = ()) -> None:
@@ -90,9 +101,8 @@ class Editor:
         """
         if len(eqns) == len(self._eqns) and all(map(lambda a, b: a is b, eqns, self._eqns)):
             return
-        if reason := replacement.check_reordering(
-            self.graph, eqns, rebuilt, is_essential=self._is_essential
-        ):
+        # The one essential pass that does so is `bodies`, whose changes have all been checked.
+        if not self._is_essential and (reason := check_reordering(self.graph, eqns, rebuilt)):
             self.notes = [note._replace(reason=note.reason or reason) for note in self.notes]
         else:
             self._eqns = eqns
@@ -169,16 +179,6 @@ def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) ->
     return kept
 
 
-class Pass(NamedTuple):
-    """One rewrite, and the jaxprs that it is run on."""
-
-    name: str  # as `audit` shows it
-    run: Callable[[Graph, Editor], None]
-    is_essential: bool = False  # it is no optimisation, and so runs under `passes=minimal` too
-    in_rules: bool = True  # whether it runs on custom derivative rules
-    when_eager: bool = True  # whether it runs on a call that nothing will differentiate
-
-
 class Rewritten(NamedTuple):
     jaxpr: AnyJaxpr  # in the form of the original, with the same types at its boundary
     notes: tuple[Note, ...]  # of nested jaxprs too
@@ -206,28 +206,22 @@ class Rewriter:
     def __call__(self, jaxpr: AnyJaxpr, place: Place) -> Rewritten:
         known, key = self._cache.setdefault(jaxpr, {}), (self._passes, place)
         if key not in known:
-            known[key] = self._rewrite(
-                jaxpr, analysis.analyze(normal_form.normalize(jaxpr, place.region), place)
-            )
+            graph = analysis.analyze(normal_form.normalize(jaxpr, place.region), place)
+            known[key] = self._rewrite(jaxpr, graph)
         new, notes = known[key]
         return Rewritten(jaxpr if new is None else new, notes)
 
     def _rewrite(self, jaxpr: AnyJaxpr, original: Graph) -> _Cached:
-        graph, place, notes = original, original.place, list[Note]()
+        graph, notes = original, list[Note]()
         may_optimise = any(
             region.origin is not None and not region.is_minimal
             for eqn in graph.eqns
             for region in calls.regions_in(graph.region(eqn), eqn)
         )
-        for name, run, is_essential, in_rules, when_eager in self._passes:
-            applies = (in_rules or not place.in_derivative_rule) and (
-                when_eager or not place.is_eager
-            )
-            if not (applies and (is_essential or may_optimise)):
-                continue
-            editor = Editor(name, graph, self, is_essential=is_essential)
-            run(graph, editor)
-            graph = editor.finish()
-            notes += editor.notes
+        for each in self._passes:
+            if each.runs_at(original.place) and (each.is_essential or may_optimise):
+                each.run(graph, editor := Editor(self, each, graph))
+                graph = editor.finish()
+                notes += editor.notes
         new = None if graph is original else jax_internals.with_body(jaxpr, graph.jaxpr)
         return new, tuple(notes)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
@@ -91,8 +92,9 @@ class Replacement:
     def call(
         self, fn: Callable[..., Any], inputs: Sequence[Atom], outs: Sequence[Var] = ()
     ) -> list[Atom]:
-        """Traces `fn` on the types of the inputs, and splices its equations in."""
-        traced = jax_internals.trace_like(self.original, fn, [x.aval for x in inputs])
+        """Traces `fn` on the types of the inputs, and splices it in. Returns its leaves."""
+        avals = [x.aval for x in inputs]
+        traced = jax_internals.trace_like(self.original, lambda *x: jax.tree.leaves(fn(*x)), avals)
         return self.splice(traced, inputs, outs)
 
     def scale(self, atom: Atom, factor: float) -> Atom:
@@ -132,11 +134,9 @@ def check_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> 
 
 
 def check_reordering(
-    graph: Graph, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn], *, is_essential: bool
+    graph: Graph, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn]
 ) -> str | None:
     """Why a whole new list of equations is refused, if it is."""
-    if is_essential:  # `bodies`, each of whose changes the editor of a nested jaxpr has checked
-        return None
     gone = {eqn for eqn in rebuilt if not eqn.effects}
     if calls.immovable(eqns) != calls.immovable(eqn for eqn in graph.eqns if eqn not in gone):
         return IMMOVABLE

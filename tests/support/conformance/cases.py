@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from mpjax._src.attention import primitives as attention_primitives
-from mpjax._src.attention.operands import Attention, KernelMask, Scores, Window, lowest_bias
+from mpjax._src.attention.signature import Attention, KernelMask, Scores, Window, lowest_bias
 from mpjax._src.audit import probes
 from mpjax._src.audit.sites import Site
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
