@@ -10,6 +10,7 @@ from mpjax._src.optim.compact import CompactState, with_compact_state
 from mpjax._src.optim.loss_scaling import with_loss_scaling
 from mpjax._src.optim.master import MasterWeightsState, master_weights, with_master_weights
 from mpjax._src.optim.states import LossScalingState, ScalingMetrics, scaling_metrics
+from mpjax._src.pickles import _restore_v1  # noqa: F401 (pickles call it by this name)
 from mpjax._src.policy import PolicyLike, get_policy
 
 __all__ = [

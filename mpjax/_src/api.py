@@ -1,7 +1,4 @@
-"""Policies on functions.
-
-Policies on the models of any framework.
-"""
+"""The public functions that put a policy on a function or on a model of any framework."""
 
 import contextlib
 import dataclasses
@@ -16,14 +13,16 @@ import jmp
 
 from mpjax._src.call import callables, tracing
 from mpjax._src.call.arguments import call_in_region
-from mpjax._src.call.callables import Callee, StandIn
+from mpjax._src.call.callables import Callee, WrappedPytree
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY, PolicyLike, policy_argument
-from mpjax._src.rules import RulesLike
+from mpjax._src.rules import GivenPolicy, RulesLike, parse_rules
 from mpjax._src.util.dtypes import HALF, PyTree, is_half
 from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
+
+M = TypeVar("M")
 
 
 @overload
@@ -64,51 +63,6 @@ def full_precision(fn: Function) -> Function:
     return _under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
 
 
-def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
-    callables.require_function(fn, origin.value)
-    runner = _UnderPolicy(policy, origin)
-    if is_tree_node(fn) or interface.is_lent(fn):
-        return StandIn(fn, runner)
-
-    def under_policy(*args: object, **kwargs: object) -> object:
-        return runner(fn, args, kwargs)
-
-    if interface.is_bound(fn):
-        return under_policy
-    # A function's attributes may be a framework's marks; an object's are its state.
-    updated = ["__dict__"] if inspect.isfunction(fn) else []
-    return functools.update_wrapper(under_policy, fn, updated=updated)
-
-
-@dataclasses.dataclass(frozen=True)
-class _UnderPolicy:
-    policy: jmp.Policy
-    origin: Origin
-
-    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
-        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
-        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
-            fn, args = operator.call, (fn, *args)
-        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
-        if regions.mode().deferred:
-            return tracing.on_loan(self._in_region, inputs, policy)
-        if policy.compute_dtype in HALF:
-            return tracing.converted(self._in_region, inputs, policy)
-        is_island = self.origin is Origin.ISLAND
-        with regions.untraced_island() if is_island else contextlib.nullcontext():
-            return tracing.untraced(
-                lambda: tracing.on_loan(self._in_region, inputs, policy), inputs
-            )
-
-    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
-        return call_in_region(
-            callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
-        )
-
-
-M = TypeVar("M")
-
-
 @overload
 def with_policy(module: M, policy: PolicyLike, *, rules: RulesLike | None = None) -> M: ...
 @overload
@@ -140,7 +94,10 @@ def with_policy(
     if type(module) is functools.partial and interface.owner_of(module.func):
         wrapped = with_policy(module.func, chosen, rules=rules)
         return functools.partial(wrapped, *module.args, **module.keywords)
-    return _owner_of(module, "with_policy").with_policy(module, chosen, rules)
+    adapter = _owner_of(module, "with_policy")
+    bridged = (cls for each in interface.adapters() if rules for cls in each.bridged_types(module))
+    parsed = parse_rules(rules, (adapter.module_type, *bridged))
+    return adapter.with_policy(module, GivenPolicy(chosen, parsed))
 
 
 def policy_of(module: object) -> jmp.Policy | None:
@@ -151,11 +108,56 @@ def policy_of(module: object) -> jmp.Policy | None:
     >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
     p=full,c=bf16,o=full None
     """
-    carried = _owner_of(module, "policy_of").carried_by(module)
-    return carried and carried.policy
+    given = _owner_of(module, "policy_of").given_policy(module)
+    return given and given.policy
+
+
+def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
+    callables.require_function(fn, origin.value)
+    runner = PolicyRunner(policy, origin)
+    if is_tree_node(fn) or interface.is_lent(fn):
+        return WrappedPytree(fn, runner)
+
+    def under_policy(*args: object, **kwargs: object) -> object:
+        return runner(fn, args, kwargs)
+
+    if interface.is_bound(fn):
+        return under_policy
+    # A function's attributes may be a framework's marks; an object's are its state.
+    updated = ["__dict__"] if inspect.isfunction(fn) else []
+    return functools.update_wrapper(under_policy, fn, updated=updated)
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyRunner:
+    """Calls any function under one policy, for `autocast` or `full_precision`."""
+
+    policy: jmp.Policy
+    origin: Origin
+
+    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
+        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
+            fn, args = operator.call, (fn, *args)
+        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        if regions.mode().deferred:
+            return tracing.on_loan(self._in_region, inputs, policy)
+        if policy.compute_dtype in HALF:
+            return tracing.converted(self._in_region, inputs, policy)
+        is_island = self.origin is Origin.ISLAND
+        with regions.untraced_island() if is_island else contextlib.nullcontext():
+            return tracing.untraced(
+                lambda: tracing.on_loan(self._in_region, inputs, policy), inputs
+            )
+
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+        return call_in_region(
+            callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
+        )
 
 
 def _owner_of(module: object, name: str) -> interface.Adapter:
+    """The adapter of a model, or a `TypeError` from the public function called `name`."""
     if adapter := interface.owner_of(module):
         return adapter
     if interface.owner_of(getattr(module, "module", None)):

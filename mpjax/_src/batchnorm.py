@@ -1,9 +1,9 @@
-"""Finding the running statistics among a loss function's results, and their values before it ran.
+"""What the BatchNorms of all frameworks share: fp32 arithmetic, and statistics that stay good.
 
-They may have passed through `jit`, `vmap`, a loop or a mean over devices on the way. So the
-equations that lead to them are staged again, with each update giving its old value.
-
-What the BatchNorms of all frameworks share under a policy.
+A statistic never takes a value that is not finite. And after a step whose gradients are bad,
+`mpjax.grad` gives back the old statistics among the loss function's results. Those may have passed
+through `jit`, `vmap`, a loop or a mean over devices. So each update is marked, and the equations
+that lead from it to a result are staged again, with the update giving its old value.
 """
 
 import enum
@@ -35,11 +35,56 @@ from mpjax._src.util.trees import Args, Function, Kwargs
 _SCOPE = "mpjax.statistic"
 _OUR_LAYERS = "attention", "half_matmul", "in_chunks", "quantized_matmul"
 
-frozen = TraceContext(False)
-_has_met_one = False  # in this process. Outside `jit`, nothing shows what a cached call has done
+frozen = TraceContext(False)  # whether each update gives its old value
+# For the whole process, since outside `jit` nothing shows what a cached call has done.
+_has_marked_any = False
+
+
+def call_in_float32(
+    method: Function,
+    args: Args,
+    kwargs: Kwargs,
+    dtype: DTypeLike | None,
+    own_dtypes: Sequence[DTypeLike],
+    is_state: Callable[[object], bool] = lambda _: False,
+) -> object:
+    """Calls a BatchNorm in an fp32 region. Its result takes the layer's `dtype`, if that is set.
+
+    Under `params=keep` the rest of the model must get the dtype that it gets without a policy:
+    that of the input, promoted with `own_dtypes`, which the layer's arrays had before wrapping.
+    """
+    first = next(filter(is_float, jax.tree.leaves((args, kwargs), is_state)), None)
+    if dtype is None and not widening.is_on() and first is not None:
+        dtype = functools.reduce(jnp.promote_types, own_dtypes, first.dtype)
+    return call_in_region(method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_state)
+
+
+def without_half(dtype: DTypeLike | None) -> DTypeLike | None:
+    """Returns float32 for a half dtype, and any other dtype or `None` as it is."""
+    return jnp.float32 if dtype is not None and jnp.dtype(dtype) in HALF else dtype
+
+
+def last_finite(new: PyTree, old: PyTree) -> PyTree:
+    """Returns the new statistic in fp32, with the old value wherever it is not finite."""
+    if not is_float(new) or jnp.shape(new) != jnp.shape(old):
+        return new
+    new = widen(new)
+    return jnp.where(jnp.isfinite(new), new, widen(old))
+
+
+def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
+    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old.
+
+    Each array is first replaced by `guard(new, old)`. A tree of another structure is left alone.
+    """
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
+        return new
+    return jax.tree.map(mark_statistic, jax.tree.map(guard, new, old), old)
 
 
 class _Ancestry(enum.Flag):
+    """What a value has been computed from."""
+
     NONE = 0
     STATISTIC = enum.auto()
     LAYER = enum.auto()  # a matmul, a kernel or an effect, which must not run again
@@ -47,10 +92,10 @@ class _Ancestry(enum.Flag):
 
 def mark_statistic(new: PyTree, old: PyTree) -> PyTree:
     """Marks the new value of an array of statistics. While they are `frozen`, it gives the old."""
-    global _has_met_one
+    global _has_marked_any
     if not (is_array(new) and is_array(old) and new.shape == old.shape):
         return new
-    _has_met_one = True
+    _has_marked_any = True
     with jax.named_scope(_SCOPE):
         return lax.select(not frozen.value, jnp.asarray(new), jnp.asarray(old, new.dtype))
 
@@ -62,7 +107,7 @@ def old_statistics(values: Sequence[object], start: int) -> list[Array | None] |
     """
     olds: list[Array | None] = [None] * len(values)
     if (staged := jax_internals.staged_equations()) is None:
-        return None if _has_met_one else olds
+        return None if _has_marked_any else olds
     if not _holds_an_update(eqns := staged[start:]):
         return olds
     if (atoms := jax_internals.staged_atoms(values)) is None:
@@ -97,7 +142,7 @@ def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
 
 
 def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """It declares no effect either, so that dead code elimination drops the callbacks too."""
+    """A jaxpr in which each update gives its old value, and no callback counts as an effect."""
     body, eqns = jax_internals.body_of(jaxpr), []
     for eqn in body.eqns:
         if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
@@ -108,44 +153,3 @@ def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
         eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
     effects = jax_internals.without_side_effects(body.effects)
     return jax_internals.with_body(jaxpr, body.replace(eqns=eqns, effects=effects))
-
-
-def without_half(dtype: DTypeLike | None) -> DTypeLike | None:
-    return jnp.float32 if dtype is not None and jnp.dtype(dtype) in HALF else dtype
-
-
-def result_dtype(
-    layer_dtype: DTypeLike | None, inputs: PyTree, own_dtypes: Sequence[DTypeLike]
-) -> DTypeLike | None:
-    """Under `params=keep`, the rest of the model must get what it gets without a policy."""
-    if layer_dtype is not None or widening.is_on():
-        return layer_dtype
-    first = next(filter(is_float, jax.tree.leaves(inputs)), None)
-    return None if first is None else functools.reduce(jnp.promote_types, own_dtypes, first.dtype)
-
-
-def call_in_float32(
-    method: Function,
-    args: Args,
-    kwargs: Kwargs,
-    dtype: DTypeLike | None,
-    is_held: Callable[[object], bool] = lambda _: False,
-) -> object:
-    return call_in_region(method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_held)
-
-
-def last_finite(new: PyTree, old: PyTree) -> PyTree:
-    if not is_float(new) or jnp.shape(new) != jnp.shape(old):
-        return new
-    new = widen(new)
-    return jnp.where(jnp.isfinite(new), new, widen(old))
-
-
-def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
-    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old.
-
-    Each array is first replaced by `guard(new, old)`. A tree of another structure is left alone.
-    """
-    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
-        return new
-    return jax.tree.map(mark_statistic, jax.tree.map(guard, new, old), old)

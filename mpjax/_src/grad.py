@@ -1,6 +1,11 @@
-"""Gradients computed with a scaled loss, and returned unscaled."""
+"""`grad` and `value_and_grad`, which scale the loss and return unscaled gradients.
+
+Around the framework's own `grad`, they also widen half parameters, so that their gradients are
+fp32, and give back the old running statistics after a step that the optimizer will skip.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Sequence
@@ -22,17 +27,8 @@ from mpjax._src.optim.master import masters_in
 from mpjax._src.optim.states import Names, by_names, map_with_names, scaling_metrics
 from mpjax._src.policy import parse
 from mpjax._src.rules import Path
-from mpjax._src.util.dtypes import (
-    BFLOAT16,
-    DType,
-    PyTree,
-    cast,
-    is_array,
-    is_float,
-    is_half,
-    is_inexact,
-    widen,
-)
+from mpjax._src.util import dtypes
+from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, is_half, widen
 from mpjax._src.util.trees import Args, Function, Kwargs
 
 _KEPT_NEW = (
@@ -49,7 +45,8 @@ class _Selection(Protocol):
 
 
 Argnums: TypeAlias = int | _Selection | Sequence[int | _Selection]
-_Dtypes: TypeAlias = dict[Path, DType]
+# For each argument that has half parameters, by its position: their dtypes, by their paths.
+_Halves: TypeAlias = dict[int, dict[Path, dtypes.DType]]
 
 
 def value_and_grad(
@@ -96,88 +93,7 @@ def value_and_grad(
     @functools.wraps(fn, updated=())
     def loss_and_grads(*args: object, **kwargs: object) -> PyTree:
         wanted = [n % len(args) for n in positions if -len(args) <= n < len(args)]
-        halves = {n: found for n in wanted if (found := _half_parameters(args[n]))}
-
-        def attempt(fn: Function) -> object:
-            with tracing.undoing_errors((args, kwargs)) if halves else contextlib.nullcontext():
-                return differentiate(fn, wanted, halves, args, kwargs)
-
-        try:
-            return attempt(fn)
-        except Exception as error:
-            if not (halves and widening.may_repeat(error, (fn, args, kwargs), runs=True)):
-                raise
-            first = error
-        if isinstance(first, widening.HiddenFromKeep):
-            with contextlib.suppress(Exception):  # outside `jit`, the loss may read values
-                return attempt(functools.partial(_on_stored_parameters, fn))
-            return differentiate(fn, wanted, {}, args, kwargs)
-        try:  # The model may need its parameters as they are stored.
-            return differentiate(fn, wanted, {}, args, kwargs)
-        except Exception as error:
-            widening.copy_advice(error, first)
-        raise first
-
-    def differentiate(
-        fn: Function, wanted: list[int], halves: dict[int, _Dtypes], args: Args, kwargs: Kwargs
-    ) -> object:
-        scale, adapters = scaling_metrics(state).scale, interface.adapters()
-        has_masters = any(masters_in(getattr(state, "opt_state", state)))
-        rounded = [_bfloat16_names(args[n]) if has_masters else set() for n in wanted]
-
-        backward, factors = contextlib.ExitStack(), []
-
-        def run(*args: object, **kwargs: object) -> tuple[jax.Array, PyTree]:
-            widened = [
-                widening.Widened(
-                    variable.value,
-                    dtypes[variable.path],
-                    set() if has_masters and dtypes[variable.path] == BFLOAT16 else None,
-                )
-                for n, dtypes in halves.items()
-                for variable in interface.variables(args[n])
-                if variable.path in dtypes and is_float(variable.value)
-            ]
-            with widening.done_by_grad(widened):
-                return _split_result(fn(*args, **kwargs), has_aux)
-
-        def scaled(*args: object, **kwargs: object) -> object:
-            loss, aux = run(*args, **kwargs)
-            is_scaled = loss_scale.may_scale_loss()
-            factors.append(scale if is_scaled else None)
-            # The backward pass follows at once, inside the framework's own `grad`.
-            backward.enter_context(scaler(Scaler.LOSS if is_scaled else Scaler.MATMULS))
-            return loss * jnp.asarray(scale, loss.dtype) if is_scaled else loss, (loss, aux)
-
-        def judge(grads: PyTree) -> jax.Array:
-            return good_steps.is_good(grads, good_steps.axes_of(state, scale), scale)
-
-        # In fp32, half parameters get fp32 gradients. Under `params=keep` the model sees them half.
-        args = [interface.map_arrays(widen, x) if n in halves else x for n, x in enumerate(args)]
-        primals = [args[n] for n in wanted]
-        guard = next(
-            filter(None, (a.guard(state, primals, (args, kwargs)) for a in adapters)), None
-        )
-        start = len(jax_internals.staged_equations() or ()) if has_aux else 0
-        with backward:
-            own = (
-                a.value_and_grad(scaled, argnums, args, kwargs, widens=bool(halves))
-                for a in adapters
-            )
-            if (result := next(filter(None, own), None)) is None:
-                # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
-                is_mixed = all(any(map(is_float, jax.tree.leaves(primal))) for primal in primals)
-                transform = jax.value_and_grad(scaled, argnums, has_aux=True, allow_int=is_mixed)  # type: ignore[arg-type]
-                result = transform(*args, **kwargs)
-        (_, (loss, aux)), found = result
-        is_single = not isinstance(argnums, Sequence)
-        found = (found,) if is_single else found
-        grads = jax.tree.map(functools.partial(_unscaled, factors[0]), found)
-        grads = tuple(map(_rounded, rounded, grads))
-        grads = guard(grads, judge) if guard else grads
-        if any(map(is_array, jax.tree.leaves(aux))):
-            aux = _with_old_statistics(aux, lambda: judge(grads), start, run, (args, kwargs))
-        return ((loss, aux) if has_aux else loss), (grads[0] if is_single else grads)
+        return _Step(state, argnums, wanted, has_aux, args, kwargs).run(fn)
 
     return loss_and_grads
 
@@ -199,6 +115,109 @@ def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = F
     return grads_only
 
 
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """One call of the function that `value_and_grad` returns."""
+
+    state: object
+    argnums: PyTree
+    wanted: list[int]  # the positions of the arguments that are differentiated
+    has_aux: bool
+    args: Args
+    kwargs: Kwargs
+
+    def run(self, fn: Function) -> object:
+        """Differentiates `fn` with its half parameters widened or, if that fails, as they are."""
+        inputs = self.args, self.kwargs
+        halves = {n: found for n in self.wanted if (found := _half_parameters(self.args[n]))}
+        if not halves:
+            return self._differentiate(fn, {})
+        try:
+            with tracing.undoing_errors(inputs):
+                return self._differentiate(fn, halves)
+        except Exception as error:
+            if not widening.may_repeat(error, (fn, *inputs), runs=True):
+                raise
+            first = error
+        if isinstance(first, widening.HiddenFromKeep):
+            # This traces the loss, which fails outside `jit` if it reads values.
+            with contextlib.suppress(Exception), tracing.undoing_errors(inputs):
+                return self._differentiate(functools.partial(_on_stored_parameters, fn), halves)
+            return self._differentiate(fn, {})
+        try:
+            return self._differentiate(fn, {})
+        except Exception as error:
+            widening.copy_advice(error, first)
+        raise first
+
+    def _differentiate(self, fn: Function, halves: _Halves) -> object:
+        state, kwargs, scale = self.state, self.kwargs, scaling_metrics(self.state).scale
+        has_masters = any(masters_in(getattr(state, "opt_state", state)))
+        rounded = [_bfloat16_names(self.args[n]) if has_masters else set() for n in self.wanted]
+        loss_fn = functools.partial(_call_loss, fn, self.has_aux, halves, has_masters)
+
+        def judge(grads: PyTree) -> jax.Array:
+            return good_steps.is_good(grads, good_steps.axes_of(state, scale), scale)
+
+        # In fp32, half parameters get fp32 gradients. Under `params=keep` the model sees them half.
+        args = [
+            interface.map_arrays(widen, x) if n in halves else x for n, x in enumerate(self.args)
+        ]
+        primals = [args[n] for n in self.wanted]
+        guards = (each.guard(state, primals, (args, kwargs)) for each in interface.adapters())
+        guard = next(filter(None, guards), None)
+        start = len(jax_internals.staged_equations() or ()) if self.has_aux else 0
+        loss, aux, grads = self._with_scaled_loss(loss_fn, args, scale, widens=bool(halves))
+        grads = tuple(map(_rounded, rounded, grads))
+        grads = guard(grads, judge) if guard else grads
+        if any(map(is_array, jax.tree.leaves(aux))):
+            aux = _with_old_statistics(aux, lambda: judge(grads), start, loss_fn, (args, kwargs))
+        value = (loss, aux) if self.has_aux else loss
+        return value, (grads if isinstance(self.argnums, Sequence) else grads[0])
+
+    def _with_scaled_loss(
+        self, loss_fn: Function, args: Args, scale: jax.Array, *, widens: bool
+    ) -> tuple[jax.Array, PyTree, PyTree]:
+        """The loss, `aux`, and the unscaled gradients of each wanted argument."""
+        backward, factors = contextlib.ExitStack(), []
+
+        def scaled(*args: object, **kwargs: object) -> object:
+            loss, aux = loss_fn(*args, **kwargs)
+            is_scaled = loss_scale.may_scale_loss()
+            factors.append(scale if is_scaled else None)
+            # The backward pass follows at once, inside the framework's own `grad`.
+            backward.enter_context(scaler(Scaler.LOSS if is_scaled else Scaler.MATMULS))
+            return loss * jnp.asarray(scale, loss.dtype) if is_scaled else loss, (loss, aux)
+
+        call = scaled, self.argnums, args, self.kwargs
+        with backward:
+            answers = (each.value_and_grad(*call, widens=widens) for each in interface.adapters())
+            if (result := next(filter(None, answers), None)) is None:
+                # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
+                is_mixed = all(any(map(is_float, jax.tree.leaves(args[n]))) for n in self.wanted)
+                transform = jax.value_and_grad(scaled, self.argnums, True, allow_int=is_mixed)
+                result = transform(*args, **self.kwargs)
+        (_, (loss, aux)), grads = result
+        grads = grads if isinstance(self.argnums, Sequence) else (grads,)
+        return loss, aux, jax.tree.map(functools.partial(_unscaled, factors[0]), grads)
+
+
+def _call_loss(
+    fn: Function, has_aux: bool, halves: _Halves, rounds: bool, /, *args: object, **kwargs: object
+) -> tuple[jax.Array, PyTree]:
+    """Returns the loss and `aux`, and tells the policies within which arrays were half."""
+    widened = [
+        widening.Widened(
+            value, stored[path], set() if rounds and stored[path] == BFLOAT16 else None
+        )
+        for n, stored in halves.items()
+        for path, value, *_ in interface.variables(args[n])
+        if path in stored and is_float(value)
+    ]
+    with widening.done_by_grad(widened):
+        return _split_result(fn(*args, **kwargs), has_aux)
+
+
 def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
     """Gives `fn` the widened parameters in half again, and sums their cotangents in fp32."""
     keep = parse("params=keep,compute=float32")
@@ -208,7 +227,11 @@ def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> P
 def _with_old_statistics(
     aux: PyTree, judge: Callable[[], jax.Array], start: int, run: Function, inputs: PyTree
 ) -> PyTree:
-    """`aux`, whose statistics stay as they were unless the step is good. `run` makes it again."""
+    """Returns `aux`, with each running statistic in it as it was unless the step is good.
+
+    Under `jit` the old values come from the equations staged since `start`. Otherwise they come
+    from calling `run` again with the updates switched off, which only a bad step pays for.
+    """
     leaves, tree = jax.tree.flatten(aux, interface.is_lent)
     olds = batchnorm.old_statistics(leaves, start)
     if olds is not None and all(old is None for old in olds):
@@ -231,7 +254,7 @@ def _with_old_statistics(
     return jax.tree.unflatten(tree, chosen)
 
 
-def _half_parameters(tree: PyTree) -> _Dtypes:
+def _half_parameters(tree: PyTree) -> dict[Path, dtypes.DType]:
     found = (each for each in interface.variables(tree) if each.is_parameter is not False)
     return {each.path: each.value.dtype for each in found if is_half(each.value)}
 
@@ -241,10 +264,12 @@ def _bfloat16_names(tree: PyTree) -> set[Names]:
 
 
 def _rounded(names: set[Names], grads: PyTree) -> PyTree:
+    """Rounds the gradients of the named parameters to bf16."""
     return map_with_names(lambda k, x: cast(x, BFLOAT16) if k in names else x, grads)
 
 
 def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    """Checks what a loss function returned, and gives the widened loss and `aux`."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError("With has_aux=True the function must return a pair, (loss, aux).")
@@ -262,7 +287,7 @@ def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
 
 
 def _unscaled(scale: jax.Array | None, leaf: jax.Array) -> jax.Array:
-    if scale is None or not is_inexact(leaf):
+    if scale is None or not dtypes.is_inexact(leaf):
         return widen(leaf)
     factor = jnp.asarray(scale, widen(leaf).dtype)
     if jax_internals.is_unreduced(jax.typeof(leaf)):  # JAX 0.10 cannot divide such a value

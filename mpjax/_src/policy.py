@@ -1,11 +1,14 @@
-"""Reading a policy from the ways people spell one."""
+"""Reads a policy from a string or a `jmp.Policy`, and writes one as a string.
+
+A policy is three dtypes, for parameters, computation and outputs, and any options. Its string is a
+preset or a dtype, followed by `key=value` pairs that override it.
+"""
 
 import dataclasses
 from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import jmp
-from jax.typing import DTypeLike
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.util.dtypes import HALF
@@ -19,6 +22,7 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "full"), jnp.float32),
     **dict.fromkeys(("f64", "fp64", "float64"), jnp.float64),
 }
+_DTYPE_NAMES = "bfloat16, float16, float32 or float64"
 _FLOAT8 = "float8", "fp8", "f8"  # its spellings
 _OPTIONS = {  # each spelling, with the field that it sets
     "activations=half": "half_activations",
@@ -34,7 +38,7 @@ _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTION_KEYS},
 }
-# They have fp32 parameters and outputs. Each stands with what it computes in.
+# Each preset, with its compute dtype. All have fp32 parameters and outputs.
 PRESETS = {f"mixed_{name}": name for name in ("bfloat16", "float16", "float8")}
 _SPELLINGS = (
     f"Valid policies: {', '.join(map(repr, PRESETS))}, 'float32', "
@@ -45,7 +49,7 @@ _SPELLINGS = (
 
 @dataclasses.dataclass(frozen=True)
 class PolicyWithOptions(jmp.Policy):
-    """A `param_dtype` or `output_dtype` of `None` means `keep`. Pickles name this class."""
+    """A policy that jmp cannot express. A `param_dtype` or `output_dtype` of `None` is `keep`."""
 
     half_activations: bool = False
     fused_attention: bool = False
@@ -60,11 +64,6 @@ class PolicyWithOptions(jmp.Policy):
 
     def cast_to_output(self, x: T) -> T:
         return x if self.output_dtype is None else super().cast_to_output(x)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        state = {"format": "float8" if state.get("float8") else None, **state}  # an earlier field
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     def __str__(self) -> str:
         return spelling(self)
@@ -109,7 +108,7 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
 
 
 def policy_argument(name: str, kind: str, first: object, policy: PolicyLike | None) -> jmp.Policy:
-    """The policy of the function `name`, whose first argument is a module or a function."""
+    """Reads the `policy` argument of the decorator `name`, whose `first` should be a `kind`."""
     if isinstance(first, PolicyLike) or policy is None:
         problem = f"takes the {kind} first" if isinstance(first, PolicyLike) else "needs a policy"
         raise TypeError(
@@ -120,22 +119,32 @@ def policy_argument(name: str, kind: str, first: object, policy: PolicyLike | No
 
 
 def options_of(policy: jmp.Policy) -> PolicyWithOptions:
+    """Returns any policy in the form that has a field for each option."""
     if isinstance(policy, PolicyWithOptions):
         return policy
     return PolicyWithOptions(policy.param_dtype, policy.compute_dtype, policy.output_dtype)
 
 
 def spelling(policy: jmp.Policy) -> str:
-    """Text from which `get_policy` makes an equal policy."""
-
-    def name(field: str) -> str:
-        dtype = getattr(policy, field)
-        may_keep = isinstance(policy, PolicyWithOptions) and field != "compute_dtype"
-        return "keep" if dtype is None and may_keep else _dtype_name(dtype, field)
-
-    compute = options_of(policy).format or name("compute_dtype")
-    dtypes = f"p={name('param_dtype')},c={compute},o={name('output_dtype')}"
+    """Returns the string from which `get_policy` makes an equal policy."""
+    fields = "param_dtype", "compute_dtype", "output_dtype"
+    params, compute, output = (_field_name(policy, field) for field in fields)
+    dtypes = f"p={params},c={options_of(policy).format or compute},o={output}"
     return ",".join([dtypes, *_options_set(policy)])
+
+
+def _field_name(policy: jmp.Policy, field: str) -> str:
+    """The full name of one of a policy's dtypes. A `jmp.Policy` may hold anything there."""
+    dtype = getattr(policy, field)
+    if dtype is None and isinstance(policy, PolicyWithOptions) and field != "compute_dtype":
+        return "keep"
+    try:
+        name = "None" if dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in _DTYPES:
+        raise ValueError(f"The policy's {field} is {name}: use {_DTYPE_NAMES}. {_SPELLINGS}")
+    return name
 
 
 def _options_set(policy: jmp.Policy) -> list[str]:
@@ -144,101 +153,74 @@ def _options_set(policy: jmp.Policy) -> list[str]:
 
 
 def parse(spec: str) -> jmp.Policy:
-    """As `get_policy`, without its warning."""
-    text = "".join(spec.lower().split()).removesuffix(",")
-    if not text:
-        raise ValueError(f"The policy {spec!r} is empty. {_SPELLINGS}")
-    parts = text.split(",")
-    preset = {} if "=" in parts[0] else _preset(parts.pop(0), spec)
-    keys = _assignments(parts, spec)
-    if keys.get("params") == "keep":
-        keys.setdefault("output", "keep")
-    chosen = {"params": "float32", **preset, **keys}
+    """As `get_policy` for a string, without its warnings."""
+    try:
+        return _from_settings(_settings(spec))
+    except ValueError as error:
+        raise ValueError(f"The policy {spec!r} {error}. {_SPELLINGS}") from None
+
+
+def _settings(spec: str) -> dict[str, str]:
+    """The value that a string gives each key, by its preset or by name."""
+    parts = "".join(spec.lower().split()).removesuffix(",").split(",")
+    if parts == [""]:
+        raise ValueError("is empty")
+    preset = {} if "=" in parts[0] else _preset(parts.pop(0))
+    named: dict[str, str] = {}
+    for key, value in map(_setting, parts):
+        if named.setdefault(key, value) != value:
+            raise ValueError(f"gives {key!r} two values, {named[key]} and {value}: keep one")
+    if named.get("params") == "keep":
+        named.setdefault("output", "keep")
+    return {"params": "float32", **preset, **named}
+
+
+def _preset(name: str) -> dict[str, str]:
+    if name in PRESETS:
+        return {"params": "float32", "compute": PRESETS[name], "output": "float32"}
+    return dict.fromkeys(("params", "compute", "output"), _full_name(name))
+
+
+def _setting(part: str) -> tuple[str, str]:
+    """Reads one `key=value`, and spells both in full."""
+    name, equals, value = part.partition("=")
+    if not equals:
+        raise ValueError(f"has {part!r}, which is not key=value. A preset must come first")
+    if (key := _KEYS.get(name)) is None:
+        keys = ", ".join(map(repr, dict.fromkeys(_KEYS.values())))
+        raise ValueError(f"has the unknown key {name!r}: the keys are {keys}")
+    if key in _OPTION_KEYS and part not in _OPTIONS:
+        valid = " or ".join(repr(x) for x in _OPTIONS if x.startswith(f"{key}="))
+        raise ValueError(f"gives {key!r} the unknown value {value!r}: write {valid}, or omit it")
+    if key in _OPTION_KEYS or (value == "keep" and key != "compute"):
+        return key, value
+    return key, "float8" if key == "compute" and value in _FLOAT8 else _full_name(value)
+
+
+def _full_name(dtype: str) -> str:
+    if dtype != "half" and dtype not in _DTYPES:
+        raise ValueError(f"has the unknown dtype {dtype!r}: use {_DTYPE_NAMES}, or compute=float8")
+    return jnp.dtype(_DTYPES.get(dtype) or jmp.half_dtype()).name
+
+
+def _from_settings(chosen: dict[str, str]) -> jmp.Policy:
     compute = chosen.get("compute", chosen["params"])
     if compute == "keep":
+        raise ValueError("needs a compute dtype: write 'params=keep,compute=bfloat16'")
+    wanted = " and ".join(f"{key}={chosen[key]}" for key in _OPTIMISATIONS if key in chosen)
+    if wanted and "passes" in chosen:
         raise ValueError(
-            f"The policy {spec!r} keeps the parameters' dtypes, so it needs a compute dtype: "
-            f"write 'params=keep,compute=bfloat16'. {_SPELLINGS}"
+            f"asks for {wanted}, but passes=minimal switches every optimisation off. Leave one of "
+            "them out"
         )
     format = compute if compute in _FLOAT8 else None
     output = chosen.get("output", "float32" if format else compute)
     names = chosen["params"], "bfloat16" if format else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    wanted = [f"{key}={chosen[key]}" for key in _OPTIMISATIONS if key in chosen]
-    if wanted and "passes" in chosen:
-        raise ValueError(
-            f"The policy {spec!r} asks for {' and '.join(wanted)}, but passes=minimal "
-            "switches every optimisation off. Leave one of them out."
-        )
     options = {_OPTIONS[f"{key}={chosen[key]}"]: True for key in _OPTION_KEYS if key in chosen}
     if "keep" in names or format or options:
         return dataclasses.replace(PolicyWithOptions(*dtypes), format=format, **options)
     return jmp.Policy(*dtypes)
-
-
-def _preset(name: str, spec: str) -> dict[str, str]:
-    if name in PRESETS:
-        return {"params": "float32", "compute": PRESETS[name], "output": "float32"}
-    return dict.fromkeys(("params", "compute", "output"), _named(name, spec))
-
-
-def _assignments(parts: list[str], spec: str) -> dict[str, str]:
-    chosen: dict[str, str] = {}
-    for part in parts:
-        key, equals, name = part.partition("=")
-        if not equals:
-            raise ValueError(
-                f"{part!r} in the policy {spec!r} is not key=value, and a preset must come "
-                f"first. {_SPELLINGS}"
-            )
-        if key not in _KEYS:
-            raise ValueError(
-                f"Unknown key {key!r} in the policy {spec!r}: the keys are 'params', 'compute', "
-                f"'output', {', '.join(map(repr, _OPTION_KEYS))}. {_SPELLINGS}"
-            )
-        role = _KEYS[key]
-        value = name if role in _OPTION_KEYS else _special(role, name) or _named(name, spec)
-        if role in _OPTION_KEYS and part not in _OPTIONS:
-            valid = " or ".join(repr(x) for x in _OPTIONS if x.startswith(f"{role}="))
-            raise ValueError(
-                f"Unknown value {name!r} for {role!r} in the policy {spec!r}: write {valid}, "
-                f"or leave the key out. {_SPELLINGS}"
-            )
-        if chosen.setdefault(role, value) != value:
-            raise ValueError(
-                f"The policy {spec!r} gives {role!r} two values, {chosen[role]} and {value}: "
-                f"keep one. {_SPELLINGS}"
-            )
-    return chosen
-
-
-def _special(role: str, name: str) -> str | None:
-    if role != "compute":
-        return name if name == "keep" else None
-    return "float8" if name in _FLOAT8 else None
-
-
-def _named(name: str, spec: str) -> str:
-    """The full name of a dtype."""
-    if name != "half" and name not in _DTYPES:
-        raise ValueError(
-            f"Unknown or unsupported dtype {name!r} in the policy {spec!r}: use bfloat16, "
-            f"float16, float32 or float64, or compute=float8. {_SPELLINGS}"
-        )
-    return jnp.dtype(_DTYPES.get(name) or jmp.half_dtype()).name
-
-
-def _dtype_name(dtype: DTypeLike | None, field: str) -> str:
-    try:
-        name = "None" if dtype is None else jnp.dtype(dtype).name
-    except TypeError:
-        name = repr(dtype)
-    if name not in _DTYPES:
-        raise ValueError(
-            f"The policy's {field} is {name}: use bfloat16, float16, float32 or float64. "
-            f"{_SPELLINGS}"
-        )
-    return name
 
 
 FLOAT32_POLICY = get_policy("float32")

@@ -1,4 +1,8 @@
-"""Rules: which module gets which policy."""
+"""Decides which module gets which policy, from the `rules` of `with_policy`.
+
+A rule pairs a selector, which is a path pattern or a module class, with a policy. Nothing here
+depends on a framework: an adapter supplies each module's path and class.
+"""
 
 import dataclasses
 import difflib
@@ -15,20 +19,38 @@ Selector = str | type
 RulesLike = Mapping[Any, PolicyLike]
 Rules = tuple[tuple[Selector, jmp.Policy], ...]
 Path = tuple[str, ...]
+Modules = Collection[tuple[Path, type | None]]  # each module's path, and its class if that is known
+
+_EXAMPLE = "For example: rules={'encoder/block_0': 'float32', Attention: 'float32'}."
 
 
-def is_within(path: Path, ancestor: Path) -> bool:
-    return path[: len(ancestor)] == ancestor
-
-
-def relative(path: Path, ancestor: Path) -> Path | None:
-    """The way from `ancestor` down to `path`, if there is one."""
-    return path[len(ancestor) :] if is_within(path, ancestor) else None
+def parse_rules(rules: RulesLike | None, module_types: tuple[type, ...]) -> Rules:
+    """Checks a user's `rules`, whose classes must derive from one of `module_types`."""
+    if not isinstance(rules, Mapping | None):
+        raise TypeError(
+            "`rules` must be a dict from path patterns or module classes to policies, not a "
+            f"{type(rules).__name__}. {_EXAMPLE}"
+        )
+    parsed = []
+    for key, policy in (rules or {}).items():
+        is_class = isinstance(key, type) and issubclass(key, module_types)
+        if not is_class and not isinstance(key, str):
+            name = module_types[0].__module__.partition("._")[0].removesuffix(".module")
+            shown = key if isinstance(key, type | tuple) else type(key)
+            raise TypeError(
+                f"A key of `rules` must be a path pattern or a subclass of {name}.Module, but one "
+                f"is {shown!r}. A pattern reaches modules of any kind. {_EXAMPLE}"
+            )
+        try:
+            parsed.append((subclasses.original(key) if is_class else key, get_policy(policy)))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In the rule for {key!r}: {error}") from None
+    return tuple(parsed)
 
 
 @dataclasses.dataclass(frozen=True)
-class Carried:
-    """What `with_policy` gives a module."""
+class GivenPolicy:
+    """The policy and the rules that a user passed to `with_policy`."""
 
     policy: jmp.Policy
     rules: Rules = ()
@@ -36,18 +58,24 @@ class Carried:
 
 @dataclasses.dataclass(frozen=True)
 class RuleSet:
-    """Rules in force, and the path from the module that was given them, if there is one."""
+    """One module's rules, as they apply to another module at `path` below it.
+
+    The path is `None` for a module that is not a descendant, which only a class can select.
+    """
 
     rules: Rules
     path: Path | None = ()
 
     def below(self, names: Path | None) -> "RuleSet":
-        return RuleSet(
-            self.rules, None if self.path is None or names is None else self.path + names
-        )
+        path = None if self.path is None or names is None else self.path + names
+        return RuleSet(self.rules, path)
+
+    def matches(self, cls: type | None) -> Iterable[tuple[Selector, jmp.Policy]]:
+        """Yields the rules that select the module, given its class."""
+        return (rule for rule in self.rules if _selects(rule[0], self.path, cls))
 
     def progress(self) -> Hashable:
-        """Equal for two paths if every pattern matches the same paths below them."""
+        """Returns a key that is equal for two paths if the patterns match alike below them."""
         if self.path is None:
             return self.rules
         text = "".join(f"{name}/" for name in self.path)
@@ -55,12 +83,20 @@ class RuleSet:
         starts = (pattern[:end] for pattern in texts for end in range(len(pattern) + 1))
         return self.rules, tuple(fnmatch.fnmatchcase(text, start) for start in starts)
 
-    def matches(self, cls: type | None) -> Iterable[tuple[Selector, jmp.Policy]]:
-        return (rule for rule in self.rules if selects(rule[0], self.path, cls))
+
+class Anchor(NamedTuple):
+    """A rule set tied to a path in the variable tree, for frameworks that build as they run."""
+
+    rule_set: RuleSet
+    path: Path
+
+    def at(self, path: Path) -> RuleSet:
+        """Returns the rule set as it applies to the module at another path of that tree."""
+        return self.rule_set.below(relative(path, self.path))
 
 
 class InForce(NamedTuple):
-    """The rules and the policy that hold at a path."""
+    """The rules and the policy that hold at a path, in a walk down a tree of modules."""
 
     path: Path = ()
     rule_sets: tuple[RuleSet, ...] = ()
@@ -70,97 +106,65 @@ class InForce(NamedTuple):
         rule_sets = tuple(rule_set.below(names) for rule_set in self.rule_sets)
         return InForce(self.path + names, rule_sets, self.policy)
 
-    def at(self, cls: type | None, carried: Carried | None) -> tuple["InForce", jmp.Policy | None]:
-        """What holds in the module there, and its own policy if it does not inherit one."""
-        given = (RuleSet(carried.rules),) if carried and carried.rules else ()
-        own = choose(self.rule_sets + given, cls, carried)
-        return InForce(self.path, self.rule_sets + given, own or self.policy), own
+    def enter(self, cls: type | None, given: GivenPolicy | None) -> tuple["InForce", bool]:
+        """Returns what holds inside the module at this path, and whether it inherits its policy."""
+        rule_sets = self.rule_sets + ((RuleSet(given.rules),) if given and given.rules else ())
+        own = choose(rule_sets, cls, given)
+        return InForce(self.path, rule_sets, own or self.policy), own is None
 
 
-def parse_rules(rules: RulesLike | None, module_types: tuple[type, ...]) -> Rules:
-    example = "rules={'encoder/block_0': 'float32', Attention: 'float32'}"
-    if rules is None:
-        return ()
-    if not isinstance(rules, Mapping):
-        raise TypeError(
-            f"`rules` must be a dict from path patterns or module classes to policies, not a "
-            f"{type(rules).__name__}. For example: {example}."
-        )
-    parsed = []
-    for key, policy in rules.items():
-        is_class = isinstance(key, type) and issubclass(key, module_types)
-        if not is_class and not isinstance(key, str):
-            name = module_types[0].__module__.partition("._")[0].removesuffix(".module")
-            shown = key if isinstance(key, type | tuple) else type(key)
-            raise TypeError(
-                f"A key of `rules` must be a path pattern or a subclass of {name}.Module, but one "
-                f"is {shown!r}. A pattern reaches modules of any kind. For example: {example}."
-            )
-        try:
-            parsed.append((subclasses.original(key) if is_class else key, get_policy(policy)))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"In the rule for {key!r}: {error}") from None
-    return tuple(parsed)
+def choose(
+    rule_sets: Iterable[RuleSet], cls: type | None, given: GivenPolicy | None
+) -> jmp.Policy | None:
+    """Returns a module's policy, or `None` if it inherits one. The outermost rule set wins."""
+    matching = (policy for rule_set in rule_sets for _, policy in rule_set.matches(cls))
+    return next(matching, given and given.policy)
 
 
-def selects(selector: Selector, path: Path | None, cls: type | None) -> bool:
+def _selects(selector: Selector, path: Path | None, cls: type | None) -> bool:
     if isinstance(selector, str):
         return bool(path) and fnmatch.fnmatchcase("/".join(path or ()), selector)
     return cls is not None and issubclass(cls, selector)
 
 
-def choose(
-    rule_sets: Iterable[RuleSet], cls: type | None, carried: Carried | None
-) -> jmp.Policy | None:
-    """A module's compute and param dtypes, or `None` if it inherits them. Outermost rules win."""
-    for rule_set in rule_sets:
-        for _, policy in rule_set.matches(cls):
-            return policy
-    return carried and carried.policy
+def is_within(path: Path, ancestor: Path) -> bool:
+    return path[: len(ancestor)] == ancestor
 
 
-def unmatched(rules: Rules, modules: Collection[tuple[Path, type | None]]) -> list[Selector]:
-    return [s for s, _ in rules if not any(selects(s, path, cls) for path, cls in modules)]
+def relative(path: Path, ancestor: Path) -> Path | None:
+    """Returns the way from `ancestor` down to `path`, if there is one."""
+    return path[len(ancestor) :] if is_within(path, ancestor) else None
 
 
 def patterns(rules: Rules) -> Rules:
-    """What can be checked in one call, where a branch not taken may hide the module of a class."""
+    """Returns the rules that one `apply` can check: a branch not taken may hide a class."""
     return tuple(rule for rule in rules if isinstance(rule[0], str))
 
 
-def require_matched(
-    rules: Rules, owner: str, modules: Collection[tuple[Path, type | None]]
-) -> None:
-    for selector in unmatched(rules, modules):
-        raise unmatched_error(selector, owner, modules)
+def unmatched(rules: Rules, modules: Modules) -> Rules:
+    return tuple(rule for rule in rules if not any(_selects(rule[0], *each) for each in modules))
 
 
-def unmatched_error(
-    selector: Selector, owner: str, modules: Collection[tuple[Path, type | None]]
-) -> ValueError:
-    if isinstance(selector, str):
-        wanted, hint = selector, "Patterns are case-sensitive, and join names with '/'."
-        known = {"/".join(path): "/".join(path) for path, _ in modules if path}
-    else:
-        wanted, hint = selector.__name__, "It has no module of that class."
-        known = {
-            f"{'/'.join(path)} ({cls.__name__})": cls.__name__
-            for path, cls in modules
-            if cls and path
-        }
-
-    def likeness(shown: str) -> float:
-        tail = "/".join(known[shown].split("/")[-wanted.lstrip("*/").count("/") - 1 :])
-        return max(
-            difflib.SequenceMatcher(None, wanted.lower(), text.lower()).ratio()
-            for text in (known[shown], tail)
+def require_matched(rules: Rules, owner: str, modules: Modules) -> None:
+    """Raises a `ValueError` that lists the nearest paths, if a rule selects none of the modules."""
+    for selector, _ in unmatched(rules, modules):
+        paths = [("/".join(path), cls) for path, cls in modules if path]
+        if isinstance(selector, str):
+            wanted, hint = selector, "Patterns are case-sensitive, and join names with '/'."
+            known = {path: path for path, _ in paths}
+        else:
+            wanted, hint = selector.__name__, "It has no module of that class."
+            known = {f"{path} ({cls.__name__})": cls.__name__ for path, cls in paths if cls}
+        nearest = sorted(known, key=lambda shown: (-_likeness(wanted, known[shown]), shown))[:5]
+        listing = f"Nearest paths: {', '.join(map(repr, nearest))}"
+        raise ValueError(
+            f"The rule for {wanted!r} matches no module in {owner}. {hint} "
+            f"{listing if nearest else 'It has no submodules'}. Correct the rule or remove it."
         )
 
-    nearest = sorted(sorted(known), key=likeness, reverse=True)[:5]
-    listing = (
-        f"Nearest paths: {', '.join(map(repr, nearest))}" if nearest else "It has no submodules"
-    )
-    return ValueError(
-        f"The rule for {wanted!r} matches no module in {owner}. {hint} {listing}. "
-        "Correct the rule or remove it."
-    )
+
+def _likeness(pattern: str, path: str) -> float:
+    """From 0 to 1, for the whole path or for as many of its last names as the pattern has."""
+    tail = "/".join(path.split("/")[-pattern.lstrip("*/").count("/") - 1 :])
+    matchers = (difflib.SequenceMatcher(None, pattern.lower(), x.lower()) for x in (path, tail))
+    return max(matcher.ratio() for matcher in matchers)

@@ -1,6 +1,7 @@
-"""Passing a call copies of its arguments, and carrying its writes back to the originals.
+"""Runs a function in a policy's region: its inputs are widened, and its outputs cast.
 
-Running a function in a policy's region: its inputs are widened, and its outputs cast.
+Widening an array inside a list or dict means copying that container. A function may write to its
+arguments, so `Arguments` applies what it wrote in the copies to the caller's originals.
 """
 
 import collections
@@ -14,27 +15,87 @@ from jax.typing import DTypeLike
 
 from mpjax._src.call import widening
 from mpjax._src.compat import jax_internals
-from mpjax._src.frameworks import interface
-from mpjax._src.frameworks.interface import is_bound, is_lent
+from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_lent
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
+from mpjax._src.util import objects
 from mpjax._src.util.dtypes import PyTree, is_array, is_float, is_half
-from mpjax._src.util.objects import (
-    Contents,
-    Key,
-    Search,
-    Snapshot,
-    contents,
-    is_data,
-    mapped,
-    reachable,
-    update,
-)
+from mpjax._src.util.objects import Contents, Search, contents, reachable
 from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, is_tree_node, map_leaves
 
 
+def call_in_region(
+    fn: Function,
+    args: Args,
+    kwargs: Kwargs,
+    policy: jmp.Policy,
+    origin: Origin,
+    output_dtype: DTypeLike | None = None,
+    is_held: Callable[[object], bool] = lambda _: False,
+) -> object:
+    """Calls `fn` with its equations marked for the policy.
+
+    `is_held` picks pytrees of parameters or state, which are neither inputs nor outputs.
+    """
+    require_available(policy)
+    read_input = widening.input_reader(policy, origin)
+
+    def is_leaf(value: object) -> bool:
+        return is_held(value) or is_lent(value)
+
+    def admit(leaf: object) -> object:
+        if not is_array(leaf):
+            return leaf
+        if isinstance(leaf, np.ndarray) and is_float(leaf):
+            leaf = jnp.asarray(leaf)  # or NumPy would compute with it, unseen
+        return read_input(leaf)
+
+    with regions.mark_policy(policy, origin), widening.under(policy):
+        arguments = Arguments(admit, (args, kwargs), callee=fn, is_leaf=is_leaf)
+        result = fn(*arguments.copied[0], **arguments.copied[1])
+        arguments.write_back()
+        arguments.recall_copies()
+        if output_dtype is None:
+            return result
+        return _outputs_in(output_dtype, result, (fn, args, kwargs), is_leaf)
+
+
+def _outputs_in(
+    dtype: DTypeLike, result: PyTree, inputs: object, is_leaf: Callable[[object], bool]
+) -> object:
+    """Casts a result, and the arrays in its plain objects unless the inputs hold those too."""
+    trace, others, kept = jax_internals.current_trace(), [], set[int]()
+
+    def cast_leaf(leaf: object) -> object:
+        others.extend([] if is_array(leaf) else [leaf])
+        return regions.stored(leaf, dtype)
+
+    def is_output(value: PyTree) -> bool:
+        return jax_internals.belongs_to(value, trace) and is_float(value) and value.dtype != dtype
+
+    def outputs_in(value: object) -> Contents:
+        return {} if id(value) in kept or is_leaf(value) else data_in(value)
+
+    result = map_leaves(cast_leaf, result, is_leaf)
+    if Search(others, is_output, outputs_in).targets:
+        kept.update(id(value) for value, _ in reachable(inputs))
+        search = Search(others, is_output, outputs_in)
+        search.replace({key: regions.stored(x, dtype) for key, x in search.targets.items()})
+    return result
+
+
+def require_available(policy: jmp.Policy) -> None:
+    """Raises if a policy asks for float64 and JAX would silently give float32."""
+    dtypes = policy.param_dtype, policy.compute_dtype, policy.output_dtype
+    if any(dtype is jnp.float64 for dtype in dtypes) and not jax.config.jax_enable_x64:
+        raise ValueError(
+            f"The policy '{policy}' uses float64, which JAX has turned off. Call "
+            "jax.config.update('jax_enable_x64', True), or use float32."
+        )
+
+
 class Arguments:
-    """`lent` is `tree` with `fn` applied to its leaves. Containers that this changes are copies."""
+    """A tree, `copied` with `fn` applied to its leaves. Unchanged containers are not copied."""
 
     def __init__(
         self,
@@ -46,30 +107,30 @@ class Arguments:
     ) -> None:
         """`fn` may record in `pairs` the containers that it copies itself."""
         self._pairs: Pairs = {} if pairs is None else pairs
-        self.lent = map_leaves(fn, tree, is_leaf, changed=self._pairs)
+        self.copied = map_leaves(fn, tree, is_leaf, changed=self._pairs)
         self._originals = {id(copy): original for original, copy in self._pairs.values()}
         self._copies = [copy for _, copy in self._pairs.values() if _is_container(copy)]
         self.containers = {id(copy): self._originals[id(copy)] for copy in self._copies}
-        self._before = Snapshot(self._copies, self._data_in)
-        self._given = [tree, callee]
+        self._snapshot = objects.Snapshot(self._copies, self._data_in)
+        self._holders = [tree, callee]
         has_halves = any(is_half(original) for original, _ in self._pairs.values())
-        found = reachable(self._given, _outside_running_models) if has_halves else ()
+        found = reachable(self._holders, _outside_running_models) if has_halves else ()
         self._existing = {id(value): value for value, _ in found}
 
     def write_back(self) -> None:
-        """What the call computed and wrote over a half array is stored in half."""
-        changed = set(map(id, self._before.changed()))
+        """Applies the call's writes to the originals. What replaces a half array is rounded."""
+        changed = set(map(id, self._snapshot.changed()))
         for copy in self._copies if changed else ():
             original = self._originals[id(copy)]
             is_plain = type(copy) in (dict, list)
             if id(copy) in changed or not (is_plain or isinstance(original, tuple)):
-                update(original, self._written(copy, original, changed))
+                objects.update(original, self._written(copy, original, changed))
 
     def recall_copies(self) -> None:
         """Puts the originals where the call left copies, in the holders that were not copied."""
         if self._originals:
             search = Search(
-                self._given, lambda x: id(x) in self._originals, _outside_running_models
+                self._holders, lambda x: id(x) in self._originals, _outside_running_models
             )
             search.replace(self._originals)
 
@@ -77,23 +138,25 @@ class Arguments:
         return contents(value) if id(value) in self.containers else data_in(value)
 
     def _written(self, copy: object, original: object, changed: set[int]) -> Contents:
-        old, lent, now = contents(original), self._before.of(copy), contents(copy)
+        """The contents that an original is to have, given what the call did to its copy."""
+        old, given, now = contents(original), self._snapshot.before(copy), contents(copy)
 
-        def is_written(key: Key, value: object) -> bool:
-            if key not in lent or lent[key] is not value:
+        def is_written(key: objects.Key, value: object) -> bool:
+            if key not in given or given[key] is not value:
                 return True
             # A pytree of the user's may have put its leaves into new containers of its own.
             is_own = id(value) not in self._originals and value is not old.get(key)
             return is_own and any(id(x) in changed for x, _ in reachable(value, data_in))
 
         under = self._overwritten(copy, old, now)
-        return {key: value for key, value in old.items() if key not in lent} | {
+        return {key: value for key, value in old.items() if key not in given} | {
             key: self.returned(value, under.get(key)) if is_written(key, value) else old[key]
             for key, value in now.items()
             if key in old or is_written(key, value)
         }
 
     def _overwritten(self, holder: object, old: Contents, now: Contents) -> Contents:
+        """As `overwritten`, with each copy in `now` counted as its original."""
         return overwritten(holder, old, {k: self._originals.get(id(x), x) for k, x in now.items()})
 
     def returned(self, new: PyTree, old: PyTree) -> object:
@@ -104,19 +167,22 @@ class Arguments:
             return new
         if _is_container(new):
             under = self._overwritten(new, contents(old), contents(new))
-            return mapped(lambda key, item: self.returned(item, under.get(key)), new)
+            return objects.mapped(lambda key, item: self.returned(item, under.get(key)), new)
         is_over_half = is_half(old) and id(old) in self._pairs and _may_be_computed(new)
         return regions.stored(new, old.dtype) if is_over_half else new
 
 
 def _may_be_computed(value: object) -> bool:
-    """In a trace, a concrete array can only have been moved, perhaps from a global."""
+    """False for a concrete array in a trace: it can only have been moved, say from a global."""
     is_traced = regions.mode().deferred and not jax_internals.is_eager()
     return not is_traced or isinstance(value, jax.core.Tracer)
 
 
 def overwritten(holder: object, old: Contents, now: Contents) -> Contents:
-    """`old`, or nothing if a sequence has shifted so that its indices say nothing of dtypes."""
+    """Returns what each key held before, or nothing if a sequence has shifted its items.
+
+    After such a shift, an index says nothing of the dtype that belongs there.
+    """
     if not isinstance(holder, list | tuple | collections.deque):
         return old
     ids = set(map(id, old.values()))
@@ -137,74 +203,6 @@ def _outside_running_models(value: object) -> Contents:
 
 
 def data_in(value: object) -> Contents:
-    is_closed = is_lent(value) or is_bound(value) or not is_data(value)
+    """As `contents`, but it does not enter functions, iterators or a framework's objects."""
+    is_closed = is_framework_object(value) or not objects.is_data(value)
     return {} if is_closed else contents(value)
-
-
-def call_in_region(
-    fn: Function,
-    args: Args,
-    kwargs: Kwargs,
-    policy: jmp.Policy,
-    origin: Origin,
-    output_dtype: DTypeLike | None = None,
-    is_held: Callable[[object], bool] = lambda _: False,
-) -> object:
-    """Calls `fn` with its equations marked for the policy.
-
-    `is_held` picks pytrees of parameters or state, which are neither inputs nor outputs.
-    """
-    require_available(policy)
-    of_input = widening.of_inputs(policy, origin)
-
-    def is_whole(value: object) -> bool:
-        return is_held(value) or interface.is_lent(value)
-
-    def admit(leaf: object) -> object:
-        if not is_array(leaf):
-            return leaf
-        if isinstance(leaf, np.ndarray) and is_float(leaf):
-            leaf = jnp.asarray(leaf)  # or NumPy would compute with it, unseen
-        return of_input(leaf)
-
-    with regions.mark_policy(policy, origin), widening.under(policy):
-        arguments = Arguments(admit, (args, kwargs), callee=fn, is_leaf=is_whole)
-        result = fn(*arguments.lent[0], **arguments.lent[1])
-        arguments.write_back()
-        arguments.recall_copies()
-        if output_dtype is None:
-            return result
-        return _outputs_in(output_dtype, result, (fn, args, kwargs), is_whole)
-
-
-def _outputs_in(
-    dtype: DTypeLike, result: PyTree, inputs: object, is_whole: Callable[[object], bool]
-) -> object:
-    """Also the arrays in plain objects, unless the module or the arguments hold those too."""
-    trace, objects, kept = jax_internals.current_trace(), [], set[int]()
-
-    def of_leaf(leaf: object) -> object:
-        objects.extend([] if is_array(leaf) else [leaf])
-        return regions.stored(leaf, dtype)
-
-    def is_output(value: PyTree) -> bool:
-        return jax_internals.belongs_to(value, trace) and is_float(value) and value.dtype != dtype
-
-    def outputs_in(value: object) -> Contents:
-        return {} if id(value) in kept or is_whole(value) else data_in(value)
-
-    result = map_leaves(of_leaf, result, is_whole)
-    if Search(objects, is_output, outputs_in).targets:
-        kept.update(id(value) for value, _ in reachable(inputs))
-        search = Search(objects, is_output, outputs_in)
-        search.replace({key: regions.stored(x, dtype) for key, x in search.targets.items()})
-    return result
-
-
-def require_available(policy: jmp.Policy) -> None:
-    dtypes = policy.param_dtype, policy.compute_dtype, policy.output_dtype
-    if any(dtype is jnp.float64 for dtype in dtypes) and not jax.config.jax_enable_x64:
-        raise ValueError(
-            f"The policy '{policy}' uses float64, which JAX has turned off. Call "
-            "jax.config.update('jax_enable_x64', True), or use float32."
-        )

@@ -1,13 +1,10 @@
-"""Checking and taking apart the functions that users pass.
-
-What `autocast` and `full_precision` make of a callable pytree.
-"""
+"""Checks and takes apart the functions that users pass, and wraps those that are pytrees."""
 
 import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jmp
@@ -25,6 +22,7 @@ _USAGE = {
 
 
 def require_function(fn: object, name: str) -> None:
+    """Raises a `TypeError` with the repair, if `fn` is no function for the API called `name`."""
     adapter = interface.owner_of(fn)
     if problem := adapter and adapter.why_not_callable(fn):
         repair = " For a policy on the model, use mpjax.with_policy." if name == "autocast" else ""
@@ -41,7 +39,7 @@ def require_function(fn: object, name: str) -> None:
 
 
 class Callee(NamedTuple):
-    """A function taken apart, which brings to light the lent objects that it is bound to."""
+    """A function taken apart, to expose the stateful objects that a method or partial holds."""
 
     fn: Function
     args: Args
@@ -60,10 +58,9 @@ class Callee(NamedTuple):
         return functools.partial(self.fn, *self.args, **self.kwargs)
 
 
-_SHOWN = "__name__", "__qualname__", "__doc__"
+class Runner(Protocol):
+    """Calls any function under one policy."""
 
-
-class Around(Protocol):
     @property
     def policy(self) -> jmp.Policy: ...
 
@@ -71,58 +68,55 @@ class Around(Protocol):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class StandIn:
-    """It has the leaves, key paths and attributes of `fn`, and runs its methods through `around`.
+class WrappedPytree:
+    """What `autocast` and `full_precision` make of a callable pytree, such as a layer.
 
-    A lent object is a child of its own, since its framework finds it by identity. Pickles name
-    this class.
+    It has the leaves, key paths and attributes of `fn`, and runs its methods through `runner`. A
+    stateful object is kept whole as its only child, since its framework finds it by identity.
     """
 
-    def __init__(self, fn: Function, around: Around) -> None:
-        self._fn, self._around = fn, around
+    def __init__(self, fn: Function, runner: Runner) -> None:
+        self._fn, self._runner = fn, runner
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        return self._around(self._fn, args, kwargs)
+        return self._runner(self._fn, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name not in _SHOWN:
+        if name.startswith("_") and name not in ("__name__", "__qualname__", "__doc__"):
             raise AttributeError(name)
         value = getattr(self._fn, name)
         if getattr(value, "__self__", None) is not self._fn or not hasattr(value, "__func__"):
             return value
-        return StandIn(jax.tree_util.Partial(value.__func__, self._fn), self._around)
+        return WrappedPytree(jax.tree_util.Partial(value.__func__, self._fn), self._runner)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A container may choose by `isinstance` how to call a layer, such as one with state."""
-        return StandIn if interface.is_lent(self._fn) else self._fn.__class__
+        return WrappedPytree if interface.is_lent(self._fn) else self._fn.__class__
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._fn)
 
-    def __reduce__(self) -> tuple[type, tuple[Function, Around]]:
-        return StandIn, (self._fn, self._around)
-
     def __repr__(self) -> str:
-        return f"StandIn({self._fn!r}, {self._around!r})"
+        return f"WrappedPytree({self._fn!r}, {self._runner!r})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], object]:
         if interface.is_lent(fn := self._fn):
-            return [(jax.tree_util.GetAttrKey("fn"), fn)], (None, self._around)
+            return [(jax.tree_util.GetAttrKey("fn"), fn)], (None, self._runner)
         children, treedef = jax.tree.flatten_with_path(fn, lambda node: node is not fn)
-        return [(key, child) for (key,), child in children], (treedef, self._around)
+        return [(key, child) for (key,), child in children], (treedef, self._runner)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, Around], children: Iterable[PyTree]) -> "StandIn":
-        treedef, around = static
-        return cls(next(iter(children)) if treedef is None else treedef.unflatten(children), around)
+    def tree_unflatten(cls, static: tuple[Any, Runner], children: Iterable[PyTree]) -> Self:
+        treedef, runner = static
+        return cls(next(iter(children)) if treedef is None else treedef.unflatten(children), runner)
 
 
-def mapped(stand_in: StandIn, fn: Callable[[Function, jmp.Policy], Function]) -> StandIn:
-    """For what `fn` makes of the pytree that it stands for, given the policy around that."""
-    new = fn(stand_in._fn, stand_in._around.policy)
-    return stand_in if new is stand_in._fn else StandIn(new, stand_in._around)
+def map_wrapped(fn: Callable[[Function, jmp.Policy], Function], wrapped: WrappedPytree) -> Function:
+    """Replaces the pytree inside a wrapper by `fn(pytree, the wrapper's policy)`."""
+    new = fn(wrapped._fn, wrapped._runner.policy)
+    return wrapped if new is wrapped._fn else WrappedPytree(new, wrapped._runner)

@@ -1,8 +1,9 @@
-"""Tracing a call and writing back what it changed: one sequence for functions and all frameworks.
+"""Traces a call and writes back what it changed: one sequence for functions and all frameworks.
 
-Inside the trace, the call runs on state that the frameworks lend. Every array of the trace that can
-then be reached from its result, its inputs or that state becomes an output of the jaxpr. Afterwards
-each is replaced by its value where it stands, so results and arguments need not be pytrees.
+Inside the trace, the call runs on copies of its mutable state, which each framework's `CallState`
+provides. Every array of the trace that can then be reached from its result, its inputs or that
+state becomes an output of the jaxpr. Afterwards each is replaced by its value where it stands, so
+results and arguments need not be pytrees.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import inspect
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jmp
@@ -21,7 +22,7 @@ from mpjax._src.call import widening
 from mpjax._src.call.arguments import Arguments, overwritten
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
-from mpjax._src.frameworks.interface import Loan
+from mpjax._src.frameworks.interface import CallState
 from mpjax._src.ir import evaluation, regions
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.util.dtypes import PyTree, is_half
@@ -29,6 +30,10 @@ from mpjax._src.util.objects import Contents, Search, Snapshot, contents, update
 from mpjax._src.util.trees import Args, Function, Pairs
 
 T = TypeVar("T")
+_UNTRACEABLE = (
+    "mpjax traces code under a policy as jax.jit does, so that code cannot read the values of "
+    "arrays. Use jax.lax control flow, or move that step outside the policy."
+)
 
 
 def converted(
@@ -45,30 +50,25 @@ def converted(
     Args:
       fn: runs the model. It must take all that is the user's through `inputs`.
       inputs: the user's function or module, and its arguments.
-      policy: says whether lent objects that have no policy of their own are widened.
+      policy: says whether stateful objects that have no policy of their own are widened.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
-      is_part: whether it is only a part of the model that carries the policy.
+      is_part: whether it is only a part of the model that was given the policy.
     """
     widening.require_visible(policy)
     calls: list[_Call] = []
 
     def attempt() -> object:
-        call, resume = _Call(fn, inputs, policy), widening.current_attempt()
-        calls[:] = [call]
-
-        @contextlib.contextmanager
-        def resumed() -> Iterator[None]:
-            with resume(), context():
-                yield
-
-        with _undone_on_error(call.undo), _explaining_trace_errors(repair):
-            values = pipeline.run(
-                call.in_trace,
-                context=resumed,
-                widened_by_grad=widening.with_rounded_gradients(),
-                is_part=is_part,
-            )
+        calls[:] = [call := _Call(fn, inputs, policy)]
+        resumed, rounded = widening.resuming(context), widening.with_rounded_gradients()
+        try:
+            with _undone_on_error(call.undo):
+                values = pipeline.run(
+                    call.in_trace, context=resumed, widened_by_grad=rounded, is_part=is_part
+                )
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            error.add_note(_UNTRACEABLE + repair)
+            raise
         return call.finish(values)
 
     return widening.trying_half_state(
@@ -76,29 +76,22 @@ def converted(
     )
 
 
-def converted_method(fn: Function, inputs: Args, policy: jmp.Policy, carries: bool) -> object:
-    """As `converted`, where the inputs begin with a module and its unbound method."""
-    method: Any = inputs[1]
-    repair = f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
-    is_part = not carries or method.__name__ != "__call__"
-    return converted(fn, inputs, policy, repair=repair, is_part=is_part)
-
-
 def inspected(fn: Function, inputs: Args, context: Context) -> tuple[evaluation.Traced, PyTree]:
-    """The trace of a call, and its abstract result. Nothing is changed."""
+    """Returns the trace of a call, and its abstract result. Nothing is changed."""
 
     def attempt() -> tuple[evaluation.Traced, PyTree]:
         call = _Call(fn, inputs, None)
-        with _undone_on_error(call.undo), context():
-            traced = evaluation.trace(call.in_trace)
-        call.undo()
-        return traced, call.results[0]
+        try:
+            with context():
+                return evaluation.trace(call.in_trace), call.results[0]
+        finally:
+            call.undo()
 
     return widening.trying_half_state(attempt, inputs)
 
 
 def untraced(fn: Callable[[], T], inputs: Args) -> T:
-    """`fn()`, for a call that converts nothing, but may have to try its half arrays another way."""
+    """Returns `fn()`, for a call that converts nothing but may need a retry in other dtypes."""
 
     def attempt() -> T:
         with undoing_errors(inputs):
@@ -108,87 +101,95 @@ def untraced(fn: Callable[[], T], inputs: Args) -> T:
 
 
 def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
-    """Puts the inputs back as they are now, if an error is raised."""
-    return _undone_on_error(Snapshot(inputs, _may_be_written).restore)
+    """Returns a context that puts the inputs back as they are now, if an error is raised."""
+    return _undone_on_error(Snapshot(inputs, _writable_contents).restore)
 
 
 def on_loan(fn: Function, inputs: Args, policy: jmp.Policy | None) -> object:
-    """`fn(*inputs)` on lent objects, at the current trace level."""
-    return with_loans(fn, inputs, _loans(inputs, policy, is_traced=False))
+    """Returns `fn(*inputs)`, run on copies of its stateful objects without a new trace."""
+    states = [each.call_state(inputs, policy, is_traced=False) for each in interface.adapters()]
+    return call_with_states(fn, inputs, states)
 
 
-def with_loans(fn: Function, inputs: Args, loans: Sequence[Loan]) -> object:
+def call_with_states(fn: Function, inputs: Args, states: Sequence[CallState]) -> object:
+    """Returns `fn(*inputs)`, run on the copies that these states make, without a new trace."""
     results: list[PyTree] = []
-    originals, written = _run(fn, inputs, loans, results)
+    originals, written = _run(fn, inputs, states, results)
     if originals:
-        roots = [results, inputs, written]
-        search = Search(roots, lambda x: id(x) in originals, interface.contents)
+        search = Search(
+            [results, inputs, written], lambda x: id(x) in originals, interface.contents
+        )
         _require_open(search)
         search.replace(originals)
-        for loan in loans:
-            loan.take_back()
+        for state in states:
+            state.write_back()
     return results[0]
 
 
-def _loans(inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> list[Loan]:
-    return [each.loan(inputs, policy, is_traced=is_traced) for each in interface.adapters()]
-
-
-def _run(
-    fn: Function, inputs: Args, loans: Sequence[Loan], results: list[PyTree]
-) -> tuple[dict[int, object], list[object]]:
-    """Adds the result to a list. Returns the original of each copy, and what holds the writes."""
-    pairs: Pairs = {}
-
-    def lend(leaf: object) -> object:
-        return functools.reduce(lambda value, loan: loan.lend(value, pairs), loans, leaf)
-
-    lent = Arguments(lend, inputs, pairs)
-    with interface.entering(loan.running() for loan in loans):
-        results.append(fn(*lent.lent))
-    lent.write_back()
-    originals = lent.containers | {key: x for loan in loans for key, x in loan.originals.items()}
-    return originals, [loan.collect(lent.returned) for loan in loans]
-
-
 class _Call:
+    """One attempt at tracing a call. `finish` or `undo` must follow `in_trace`."""
+
     def __init__(self, fn: Function, inputs: Args, policy: jmp.Policy | None) -> None:
-        self._fn, self._inputs = fn, inputs
-        self._keeps_dtypes = widening.keeps_dtypes(policy)
-        self._loans = _loans(inputs, policy, is_traced=True)
-        self._before = Snapshot(inputs, _may_be_written)
+        self._fn, self._inputs, self._policy = fn, inputs, policy
+        self._states: dict[interface.Adapter, CallState] = {}
+        self._begin_states()
+        self._snapshot = Snapshot(inputs, _writable_contents)
         self.results: list[PyTree] = []  # one, once the model's code has returned
+
+    def _begin_states(self) -> None:
+        for each in interface.adapters():
+            if each not in self._states:
+                self._states[each] = each.call_state(self._inputs, self._policy, is_traced=True)
 
     def in_trace(self) -> list[jax.Array]:
         """Runs the call, and returns the arrays that outlive it, those of its result first."""
-        trace, loans = jax_internals.current_trace(), self._loans
-        originals, written = _run(self._fn, self._inputs, loans, self.results)
+        trace, states = jax_internals.current_trace(), self._states.values()
+        originals, written = _run(self._fn, self._inputs, list(states), self.results)
         widening.end_probe()
-        for holder in self._before.changed() if self._keeps_dtypes else ():
-            _store_over_halves(holder, self._before.of(holder))
+        self._begin_states()  # the call may have imported a framework, and made objects of it
+        for holder in self._snapshot.changed() if widening.applies_to(self._policy) else ():
+            _store_over_halves(holder, self._snapshot.before(holder))
         self._search = search = Search(
             [self.results, self._inputs, written],
             lambda x: jax_internals.belongs_to(x, trace) or id(x) in originals,
-            lambda x: {} if any(loan.accounts_for(x) for loan in loans) else interface.contents(x),
+            lambda x: {} if any(s.accounts_for(x) for s in states) else interface.contents(x),
         )
         _require_open(search)
-        for loan in loans:
-            loan.note_reached(search.others)
+        for state in states:
+            state.note_reached(search.others)
         self._originals = originals
         self._tracers = [x for key, x in search.targets.items() if key not in originals]
         return list(self._tracers)
 
     def finish(self, values: Sequence[jax.Array]) -> object:
+        """Puts the values in the places of those arrays, and returns the call's result."""
         by_id = dict(zip(map(id, self._tracers), values, strict=True))
         self._search.replace({**by_id, **self._originals})
-        for loan in self._loans:
-            loan.take_back()
+        for state in self._states.values():
+            state.write_back()
         return self.results[0]
 
     def undo(self) -> None:
-        self._before.restore()
-        for loan in self._loans:
-            loan.roll_back()
+        self._snapshot.restore()
+        for state in self._states.values():
+            state.roll_back()
+
+
+def _run(
+    fn: Function, inputs: Args, states: Sequence[CallState], results: list[PyTree]
+) -> tuple[dict[int, object], list[object]]:
+    """Adds the result to a list. Returns the original of each copy, and what holds the writes."""
+    pairs: Pairs = {}
+
+    def copy_in(leaf: object) -> object:
+        return functools.reduce(lambda value, state: state.copy_in(value, pairs), states, leaf)
+
+    arguments = Arguments(copy_in, inputs, pairs)
+    with interface.entering(state.running() for state in states):
+        results.append(fn(*arguments.copied))
+    arguments.write_back()
+    originals = arguments.containers | {k: x for each in states for k, x in each.originals.items()}
+    return originals, [state.collect(arguments.returned) for state in states]
 
 
 @contextlib.contextmanager
@@ -201,7 +202,7 @@ def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
 
 
 def _store_over_halves(holder: object, before: Contents) -> None:
-    """For the objects among the arguments that are no pytrees, and so were not copied."""
+    """Rounds what a call wrote over half arrays in an argument that is no pytree, so no copy."""
     now, trace = contents(holder), jax_internals.current_trace()
     for key, old in overwritten(holder, before, now).items():
         if is_half(old) and jax_internals.belongs_to(now.get(key), trace):
@@ -209,9 +210,9 @@ def _store_over_halves(holder: object, before: Contents) -> None:
     update(holder, now)
 
 
-def _may_be_written(value: object) -> Contents:
-    """Without what a framework keeps, and without the callee, which may lead to a whole trainer."""
-    if interface.is_lent(value) or interface.is_bound(value):
+def _writable_contents(value: object) -> Contents:
+    """Leaves out what a framework keeps, and the callee, which may lead to a whole trainer."""
+    if interface.is_framework_object(value):
         return interface.contents(value, users_only=True)
     is_callee = callable(value) and not inspect.isbuiltin(value)
     return {} if is_callee or type(value) is queue.Queue else contents(value)
@@ -225,15 +226,3 @@ def _require_open(search: Search) -> None:
             "or modules of the traced call, and Python has no way to replace them. Return or store "
             "a list in its place, or make it outside the policy."
         )
-
-
-@contextlib.contextmanager
-def _explaining_trace_errors(repair: str) -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        error.add_note(
-            "mpjax traces code under a policy as jax.jit does, so that code cannot read the values "
-            f"of arrays. Use jax.lax control flow, or move that step outside the policy.{repair}"
-        )
-        raise

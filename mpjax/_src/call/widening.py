@@ -1,4 +1,4 @@
-"""Which half parameters, inputs and state a model sees as fp32.
+"""Decides which half parameters, inputs and state a model sees as fp32, which is to widen them.
 
 A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
 cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
@@ -26,10 +26,11 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
+from mpjax._src.rewrite.editor import Context
 from mpjax._src.util.context import TraceContext, setting
 from mpjax._src.util.dtypes import HALF, DType, PyTree, cast, is_float, is_half, widen
 from mpjax._src.util.objects import Contents, contents, reachable
-from mpjax._src.util.trees import is_tree_node, map_leaves, with_leaves
+from mpjax._src.util.trees import IsLeaf, is_tree_node, map_leaves, with_leaves
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
@@ -75,23 +76,26 @@ class _Inputs(enum.IntEnum):
 
 
 class _Attempt(NamedTuple):
+    """One way of choosing the dtypes for a trace."""
+
     inputs: _Inputs
     state: _WideState
     is_probe: bool = False  # it widens no parameter, and is never run
 
 
 @dataclasses.dataclass
-class _Met:
+class _Findings:
     """What the attempts at one call have come across."""
 
-    state: bool = False
+    state: bool = False  # half state
     inputs: set[_Inputs] = dataclasses.field(default_factory=set)
-    keep: bool = False
+    keep: bool = False  # a policy with `params=keep`
     # What the latest attempt has widened.
     widened: bool = False
     widened_for_float32: bool = False
 
-    def makes_new(self, attempt: _Attempt) -> bool:
+    def may_help(self, attempt: _Attempt) -> bool:
+        """Whether an attempt would differ from the earlier ones, given the half arrays found."""
         has_inputs = attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
         return has_inputs and (attempt.state is _WideState.NONE or self.state)
 
@@ -102,11 +106,13 @@ class _Met:
 
 
 class _ProbePassed(Exception):
+    """The model traces when nothing is widened."""
+
     pass
 
 
 class HiddenFromKeep(TypeError):
-    """`mpjax.grad` then starts again, and narrows the parameters before the loss gets them."""
+    """`params=keep` cannot tell which arrays `mpjax.grad` widened, so that must start again."""
 
 
 class Widened(NamedTuple):
@@ -114,25 +120,20 @@ class Widened(NamedTuple):
 
     value: jax.Array
     stored: DType
-    rounded_by: set[object] | None  # the calls that have, if its gradient is to be rounded
+    rounded_by: set[object] | None  # the calls that have rounded its gradient, if one is to
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
 _PROBE = _Attempt(max(_Inputs), _WideState.NONE, is_probe=True)
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
-_met = contextvars.ContextVar[_Met]("met")
+_findings = contextvars.ContextVar[_Findings]("findings")
 _widened_by_grad = contextvars.ContextVar[dict[int, Widened]]("widened_by_grad")
 
 
-def is_asked_by(policy: jmp.Policy) -> bool:
-    """False for `params=keep`."""
-    return policy.param_dtype is not None
-
-
-def keeps_dtypes(policy: jmp.Policy | None) -> bool:
-    """Whether what a call writes over its state is stored in that state's dtype."""
-    return policy is None or is_asked_by(policy)
+def applies_to(policy: jmp.Policy | None) -> bool:
+    """False under `params=keep`, which neither widens arrays nor rounds what a call stores."""
+    return policy is None or policy.param_dtype is not None
 
 
 def is_on() -> bool | None:
@@ -141,37 +142,42 @@ def is_on() -> bool | None:
 
 
 def under(policy: jmp.Policy) -> AbstractContextManager[object]:
-    _met.get(_Met()).keep |= not is_asked_by(policy)
-    return _is_on(is_asked_by(policy))
+    """Returns a context in which this is the innermost running policy."""
+    _findings.get(_Findings()).keep |= not applies_to(policy)
+    return _is_on(applies_to(policy))
 
 
-def of_inputs(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
-    """What gives each input as the model is to see it. Call it before the policy begins."""
-    if not is_asked_by(policy):
-        return functools.partial(of_parameter, widens=False)
-    met, attempt = _met.get(_Met()), _attempt.value or _ATTEMPTS[0]
+# Reading and writing a model's arrays
+
+
+def input_reader(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
+    """Returns a function that casts an input for the model. Call it before the policy begins."""
+    if not applies_to(policy):
+        return functools.partial(read_parameter, widens=False)
+    findings, attempt = _findings.get(_Findings()), _attempt.value or _ATTEMPTS[0]
     inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
     rank = _Inputs.OUTERMOST if is_on() is None else inner
 
-    def of_input(leaf: object) -> object:
+    def read_input(leaf: object) -> object:
         if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
-            met.widened_for_float32 = True
+            findings.widened_for_float32 = True
         elif is_half(leaf):
-            met.inputs.add(rank)
+            findings.inputs.add(rank)
             if rank <= attempt.inputs:
                 return leaf
-            met.widened = True
+            findings.widened = True
         return cast(leaf, jnp.float64) if policy.compute_dtype is jnp.float64 else widen(leaf)
 
-    return of_input
+    return read_input
 
 
 def note_parameter(was_widened: bool) -> None:
-    _met.get(_Met()).widened |= was_widened
+    """Records that a half parameter was widened, so that an error can suggest `params=keep`."""
+    _findings.get(_Findings()).widened |= was_widened
 
 
-def of_parameter(leaf: object, widens: bool) -> PyTree:
-    """A parameter as the model is to see it."""
+def read_parameter(leaf: object, widens: bool) -> PyTree:
+    """Returns a parameter as the model is to see it: widened, or else as it is stored."""
     if widens and _attempt.value != _PROBE:
         note_parameter(is_half(leaf))
         return widen(leaf)
@@ -179,36 +185,11 @@ def of_parameter(leaf: object, widens: bool) -> PyTree:
     return leaf if known is None else cast(leaf, known.stored)
 
 
-def undo_grad(tree: PyTree) -> PyTree:
-    """For `params=keep`, before a scan slices the arrays and so hides what `mpjax.grad` widened."""
-    return map_leaves(functools.partial(of_parameter, widens=False), tree)
-
-
-def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
-    """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
-    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
-
-
-def require_visible(policy: jmp.Policy) -> None:
-    """A `jit` or a loop hides from `params=keep` which arrays `mpjax.grad` has widened."""
-    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
-    traced = [x.value for x in widened if isinstance(x.value, jax.core.Tracer)]
-    is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
-    if not (is_visible or is_asked_by(policy)):
-        raise HiddenFromKeep(_HIDDEN)
-
-
-def with_rounded_gradients() -> dict[int, set[object]]:
-    """By their ids, those whose gradients it rounds to bf16."""
-    found = _widened_by_grad.get({}).items()
-    return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
-
-
-def of_state(leaf: object, widens: bool, owner: object) -> PyTree:
-    """An array of a module's state as the model is to see it."""
+def read_state_array(leaf: object, widens: bool, owner: object) -> PyTree:
+    """Returns an array of a module's state as the model is to see it in this attempt."""
     if not is_half(leaf):
         return leaf
-    _met.get(_Met()).state = True
+    _findings.get(_Findings()).state = True
     state = (_attempt.value or _ATTEMPTS[0]).state
     if state is _WideState.WHERE_KEYS_ARE_FLOAT32:
         return widen(leaf) if widens and not _has_half_dtype(owner) else leaf
@@ -216,19 +197,20 @@ def of_state(leaf: object, widens: bool, owner: object) -> PyTree:
 
 
 def read_parameters(tree: PyTree) -> PyTree:
-    """As the running policy is to see them, and marked."""
+    """Returns parameters as the running policy is to see them, marked as parameters."""
     widens = is_on() is not False
-    return map_leaves(lambda leaf: regions.as_parameters(of_parameter(leaf, widens)), tree)
+    return map_leaves(lambda leaf: regions.as_parameters(read_parameter(leaf, widens)), tree)
 
 
 def read_state(tree: PyTree, owner: object) -> PyTree:
+    """Returns a tree of a module's state as the running policy is to see it."""
     if not any(map(is_half, jax.tree.leaves(tree))):
         return tree
-    return map_leaves(lambda leaf: of_state(leaf, bool(is_on()), owner), tree)
+    return map_leaves(lambda leaf: read_state_array(leaf, bool(is_on()), owner), tree)
 
 
 def written_state(old: PyTree, new: PyTree, owner: object) -> PyTree:
-    """`new` as it is to be stored in the place of `old`."""
+    """Returns the value to store when a module writes `new` over its state `old`."""
     halves = [leaf for leaf in jax.tree.leaves(old) if is_half(leaf)]
     was_widened = halves and (is_on() or not is_half(read_state(halves[0], owner)))
     return stored_like(old, new) if was_widened else new
@@ -239,10 +221,8 @@ def _has_half_dtype(module: object) -> bool:
     return str(getattr(dtype, "__name__", dtype)) in ("bfloat16", "float16")
 
 
-def stored_like(
-    old: PyTree, new: PyTree, is_leaf: Callable[[object], bool] | None = None
-) -> object:
-    """The new value of some state in the old one's dtypes. What has only moved is not cast."""
+def stored_like(old: PyTree, new: PyTree, is_leaf: IsLeaf = None) -> object:
+    """Casts the new value of some state to the old one's dtypes, but for leaves that only moved."""
     if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
         return new
     own = set(map(id, jax.tree.leaves(old, is_leaf)))
@@ -255,6 +235,37 @@ def stored_like(
     return with_leaves(new, list(stored), is_leaf)
 
 
+# Parameters that `mpjax.grad` has widened
+
+
+def undo_grad(tree: PyTree) -> PyTree:
+    """Narrows what `mpjax.grad` widened, for `params=keep`, before a scan slices and hides it."""
+    return map_leaves(functools.partial(read_parameter, widens=False), tree)
+
+
+def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
+    """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
+    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
+
+
+def require_visible(policy: jmp.Policy) -> None:
+    """Raises if a `jit` or a loop hides from `params=keep` what `mpjax.grad` has widened."""
+    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
+    traced = [x.value for x in widened if isinstance(x.value, jax.core.Tracer)]
+    is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
+    if not (is_visible or applies_to(policy)):
+        raise HiddenFromKeep(_HIDDEN)
+
+
+def with_rounded_gradients() -> dict[int, set[object]]:
+    """Returns `rounded_by` for each parameter whose gradient is rounded to bf16, by its id."""
+    found = _widened_by_grad.get({}).items()
+    return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
+
+
+# Retrying a trace
+
+
 def trying_half_state(
     trace: Callable[[], T],
     inputs: object = (),
@@ -262,7 +273,7 @@ def trying_half_state(
     is_traced: Callable[[], bool] = lambda: False,
     runs: bool = False,
 ) -> T:
-    """Returns `trace()`, or raises its first error.
+    """Returns `trace()`, retried with half arrays in other dtypes, or raises its first error.
 
     Args:
       trace: must leave no mark on its inputs when it fails.
@@ -272,13 +283,13 @@ def trying_half_state(
     """
     if regions.mode().deferred and _attempt.value is not None:
         return trace()
-    met, errors = _Met(), list[Exception]()
-    for attempt in filter(met.makes_new, _ATTEMPTS):
+    findings, errors = _Findings(), list[Exception]()
+    for attempt in filter(findings.may_help, _ATTEMPTS):
         if errors and not may_repeat(errors[0], inputs, runs=runs):
             break
-        met.widened = met.widened_for_float32 = False
+        findings.widened = findings.widened_for_float32 = False
         try:
-            with setting(_met, met), _attempt(attempt):
+            with setting(_findings, findings), _attempt(attempt):
                 result = trace()
         except Exception as error:
             if is_traced() or (isinstance(error, _HOPELESS) and not errors):
@@ -286,10 +297,9 @@ def trying_half_state(
             errors.append(error)
             continue
         if attempt.inputs is not _Inputs.NONE:
-            message = _LEFT_IN_HALF.format(type(errors[0]).__name__)
-            jax_internals.warn(message)
+            jax_internals.warn(_LEFT_IN_HALF.format(type(errors[0]).__name__))
         return result
-    advice = met.advice()
+    advice = findings.advice()
     if advice == [_KEEP] and not runs and may_repeat(errors[0], inputs, runs=runs):
         advice = [] if _fails_alike_as_stored(trace, errors[0]) else advice
     _add_notes(errors[0], advice)
@@ -297,22 +307,24 @@ def trying_half_state(
 
 
 def _fails_alike_as_stored(trace: Callable[[], object], error: Exception) -> bool:
-    met = _Met()
+    """Whether the same error arises with nothing widened, so that `params=keep` would not help."""
+    findings = _Findings()
     try:
-        with setting(_met, met), _attempt(_PROBE):
+        with setting(_findings, findings), _attempt(_PROBE):
             trace()
     except Exception as again:
-        return not met.widened and _origin(again) == _origin(error)
+        return not findings.widened and _raised_at(again) == _raised_at(error)
     return False
 
 
-def _origin(error: Exception) -> tuple[object, ...]:
+def _raised_at(error: Exception) -> tuple[object, ...]:
+    """The type of an error, and the line that raised it."""
     frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     return type(error), frames[-1:]
 
 
 def end_probe() -> None:
-    """For a trace that has got past the model's code."""
+    """Stops the probe once it has got past the model's code, so that it is never run."""
     if _attempt.value == _PROBE:
         raise _ProbePassed
 
@@ -327,8 +339,8 @@ def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
 
 
 def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
-    """What a second call would find changed among its inputs, if anything."""
-    if any(isinstance(value, Iterator) for value, _ in reachable(inputs, _given)):
+    """Names what a second call would find changed among its inputs, or returns `None`."""
+    if any(isinstance(value, Iterator) for value, _ in reachable(inputs, _argument_contents)):
         return "iterator among its arguments"
     if runs and any(isinstance(value, jax.Ref) for value, _ in reachable(inputs)):
         return "Ref that it may have written"
@@ -336,6 +348,7 @@ def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
 
 
 def copy_advice(source: Exception, target: Exception) -> None:
+    """Gives one error the advice about dtypes that another has in its notes."""
     _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _WIDER_PART)])
 
 
@@ -345,23 +358,23 @@ def _add_notes(error: Exception, notes: list[str]) -> None:
             error.add_note(note)
 
 
-def _given(value: object) -> Contents:
+def _argument_contents(value: object) -> Contents:
     is_open = is_tree_node(value) or interface.is_lent(value)
     return contents(value) if is_open else {}
 
 
-def current_attempt() -> Callable[[], AbstractContextManager[object]]:
-    """A context that resumes it, for derivative rules that JAX traces later."""
-    attempt, met = _attempt.value, _met.get(_Met())
+def resuming(context: Context) -> Context:
+    """Adds the current attempt to a context, for derivative rules that JAX traces later."""
+    attempt, findings = _attempt.value, _findings.get(_Findings())
 
     @contextlib.contextmanager
     def resume() -> Iterator[None]:
         try:
-            with _attempt(attempt):
+            with _attempt(attempt), context():
                 yield
         except Exception as error:
-            if _met.get(None) is not met:  # the call is over, and cannot be tried again
-                _add_notes(error, met.advice())
+            if _findings.get(None) is not findings:  # the call is over, and cannot be tried again
+                _add_notes(error, findings.advice())
             raise
 
     return resume

@@ -1,12 +1,7 @@
-"""The path of each module that runs, as the outermost transform's parameters name it.
+"""The adapter for Haiku, whose modules exist only inside a transformed function.
 
-Keeping a running transform valid across a trace that Haiku does not know of.
-
-Running the methods of Haiku modules under their policies, and what they read and store.
-
-Giving a transformed Haiku function a policy.
-
-Haiku, whose modules exist only inside a transformed function.
+`with_policy` wraps that function's `init` and `apply`. While they run, Haiku's method interceptor
+gives each module its policy, and its hooks cast the parameters and state that are made and read.
 """
 
 import contextlib
@@ -14,7 +9,7 @@ import contextvars
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import haiku as hk
@@ -22,126 +17,70 @@ import jax
 import jax.numpy as jnp
 import jmp
 
-from mpjax._src import batchnorm
+from mpjax._src import batchnorm, rules
 from mpjax._src.call import tracing, widening
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import haiku_internals, jax_internals
-from mpjax._src.frameworks.interface import Adapter, Loan
+from mpjax._src.frameworks import common
+from mpjax._src.frameworks.interface import Adapter, CallState
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
-from mpjax._src.policy import FLOAT32_POLICY
-from mpjax._src.rules import (
-    Carried,
-    Path,
-    Rules,
-    RuleSet,
-    RulesLike,
-    choose,
-    is_within,
-    parse_rules,
-    patterns,
-    relative,
-    require_matched,
-)
+from mpjax._src.rules import Anchor, GivenPolicy, Path
 from mpjax._src.util.context import TraceContext, setting
-from mpjax._src.util.dtypes import PyTree, cast, widen
-from mpjax._src.util.objects import Snapshot
-from mpjax._src.util.subclasses import class_of
+from mpjax._src.util.dtypes import PyTree, widen
+from mpjax._src.util.objects import Snapshot, shadowing
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
 
-
-def split(name: str) -> Path:
-    return tuple(name.split("/")) if name else ()
-
-
-@dataclasses.dataclass
-class _Lift:
-    prefix: Path
-    names: frozenset[str]
-    arrays: list[weakref.ref[jax.Array]]  # which may be the tracers of a trace that ends sooner
-    was_applied: bool = False
+_WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
+_TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
+_WRAPPING = "mpjax_wrapping"  # the attribute of a wrapped `init` or `apply`
 
 
-class Census:
-    """The modules of one call.
+class HaikuAdapter(Adapter):
+    name = "a transformed Haiku function"
+    module_type = hk.Module
 
-    A transform inside it, as in `hk.layer_stack`, names its modules as if it stood alone. Their
-    parameters are kept under the name of the `hk.lift` that gave them.
-    """
+    def owns(self, model: object) -> bool:
+        return isinstance(model, _TRANSFORMED) or super().owns(model)
 
-    def __init__(self) -> None:
-        self.classes: dict[Path, type | None] = {}
-        self.reached: set[Path] = set()  # by a policy: they ran, or one of their submodules did
-        self.rules: list[tuple[Rules, Path]] = []
-        self._prefixes: dict[object, Path] = {}  # by transform
-        self._lifts: list[_Lift] = []
-        self._lifting: list[Path] = []
+    def with_policy(self, model: PyTree, given: GivenPolicy) -> object:
+        if super().owns(model):
+            raise TypeError(
+                "with_policy takes what hk.transform returns, not a Haiku module. Wrap that, and "
+                "name this module in a rule: with_policy(hk.transform(f), policy, "
+                "rules={hk.Linear: 'float32'})."
+            )
+        earlier = filter(None, (getattr(fn, _WRAPPING, None) for fn in jax.tree.leaves(model)))
+        wrapping = _Wrapping(given, frozenset(x for old in earlier for x in (old, *old.replaces)))
+        names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
+        is_part = not callable(model.apply)  # `multi_transform` has several
+        run_apply = functools.partial(_run_apply, given, names, is_part)
+        init = wrapping.wrap(functools.partial(_run_init, given), model.init)
+        return type(model)(init, jax.tree.map(lambda fn: wrapping.wrap(run_apply, fn), model.apply))
 
-    def path_of(self, module: hk.Module, caller: Path) -> Path:
-        """Notes it too, with the modules around it, which may still be in `__init__`."""
-        for each in (*haiku_internals.running_modules(), module):
-            if hasattr(each, "module_name"):
-                path = self._prefix(caller) + split(each.module_name)
-                self.classes[path] = type(each)
-        return path
+    def given_policy(self, model: object) -> GivenPolicy | None:
+        wrapping = getattr(getattr(model, "init", None), _WRAPPING, None)
+        return wrapping and wrapping.given
 
-    def prefix_for(self, params: Mapping[str, PyTree] | None, caller: Path) -> Path:
-        """Of a transform that is about to run on these parameters."""
-        if self._lifting:
-            return self._lifting[-1]
-        own, alike = set(map(id, jax.tree.leaves(params))), self._alike(frozenset(params or ()))
-        same = [lift for lift in alike if any(id(array()) in own for array in lift.arrays)]
-        candidates = same or [lift for lift in alike if not lift.was_applied] or alike
-        if not candidates:
-            return caller
-        self._require_same_rules(candidates)
-        candidates[-1].was_applied = True
-        return candidates[-1].prefix
+    def marking_paths(self) -> AbstractContextManager[object]:
+        return _intercepting()
 
-    def require_all_applied(self) -> None:
-        """One that `jit` answered from its cache ran under the rules of another."""
-        for lift in (lift for lift in self._lifts if not lift.was_applied):
-            self._require_same_rules(self._alike(lift.names))
-
-    def _alike(self, names: frozenset[str]) -> list[_Lift]:
-        return [lift for lift in self._lifts if names and lift.names == names]
-
-    def _require_same_rules(self, lifts: list[_Lift]) -> None:
-        for rules, root in self.rules:
-            sets = [RuleSet(rules, relative(lift.prefix, root)) for lift in lifts]
-            if len({(each.progress(), *each.matches(None)) for each in sets}) > 1:
-                names = " and ".join(repr("/".join(lift.prefix)) for lift in lifts)
-                raise ValueError(
-                    f"The rules treat {names} differently, but mpjax cannot tell which of them a "
-                    "lifted transform is applied to. Pass each lift's parameters straight to "
-                    "`apply`, outside jit, or give each inner transform its own with_policy."
-                )
-
-    def lift(self, name: str, caller: Path, run: Callable[[], PyTree]) -> object:
-        self._lifting.append(prefix := self._prefix(caller) + split(name))
-        try:
-            params, state = run()
-        finally:
-            self._lifting.pop()
-        arrays = (leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array))
-        self._lifts.append(_Lift(prefix, frozenset(params), list(map(weakref.ref, arrays))))
-        return params, state
-
-    def _prefix(self, caller: Path) -> Path:
-        if (transform := haiku_internals.running_transform()) not in self._prefixes:
-            self._prefixes[transform] = self.prefix_for(haiku_internals.parameters(), caller)
-            haiku_internals.when_transform_ends(lambda: self._prefixes.pop(transform))
-        return self._prefixes[transform]
+    def call_state(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> CallState:
+        is_needed = is_traced and haiku_internals.running_transform()
+        return _TransformState() if is_needed else CallState()
 
 
-class FrameLoan(Loan):
+ADAPTER = HaikuAdapter()
+
+
+class _TransformState(CallState):
     """For `autocast` inside a transform, where the call may add parameters, state and names."""
 
     def __init__(self) -> None:
         self._variables = haiku_internals.variables()
         self._before = Snapshot([self._variables, haiku_internals.names_taken()])
         self._first_keys = hk.maybe_get_rng_sequence_state()
-        self._last_keys = [self._first_keys]
+        self._last_keys = [self._first_keys]  # a list, so that its tracers can be replaced
 
     def running(self) -> AbstractContextManager[object]:
         return haiku_internals.allowing_this_trace()
@@ -150,118 +89,179 @@ class FrameLoan(Loan):
         self._last_keys[0] = hk.maybe_get_rng_sequence_state()
         return [self._variables, self._last_keys]
 
-    def take_back(self) -> None:
+    def write_back(self) -> None:
         if self._last_keys[0] is not None:
             hk.replace_rng_sequence_state(self._last_keys[0])
 
     def roll_back(self) -> None:
         self._before.restore()
         self._last_keys[0] = self._first_keys
-        self.take_back()
+        self.write_back()
+
+
+# Wrapping `init` and `apply`
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Wrapping:
+    """One call of `with_policy`, and the earlier ones on the same pair that it replaces.
+
+    A decorator may hide an earlier wrapper, so it cannot be removed. It is switched off instead.
+    """
+
+    given: GivenPolicy
+    replaces: frozenset["_Wrapping"]
+
+    def wrap(self, run: Function, original: Function) -> Function:
+        """Returns a function like `original` that calls `run(original, args, kwargs)`."""
+
+        @functools.wraps(original)
+        def under_policy(*args: object, **kwargs: object) -> object:
+            if self in _replaced.value:
+                return original(*args, **kwargs)
+            with _replaced(_replaced.value | self.replaces):
+                return run(original, args, kwargs)
+
+        setattr(under_policy, _WRAPPING, self)
+        return under_policy
+
+
+_replaced = TraceContext(frozenset[_Wrapping]())
+
+
+def _run_init(given: GivenPolicy, init: Function, args: Args, kwargs: Kwargs) -> object:
+    def run() -> object:
+        with _under_policy(given, None):
+            return call_in_region(init, args, kwargs, given.policy, Origin.MODULE)
+
+    return common.run_init(run, (args, kwargs))
+
+
+def _run_apply(given: GivenPolicy, names: Sequence[str], is_part: bool, *inputs: object) -> object:
+    """`names` are those of the leading arguments, and `inputs` the `apply`, args and kwargs."""
+    call = functools.partial(_call_apply, given, names)
+    if regions.mode().deferred:
+        return tracing.on_loan(call, inputs, given.policy)
+    return tracing.converted(call, inputs, given.policy, is_part=is_part)
+
+
+def _call_apply(
+    given: GivenPolicy, names: Sequence[str], apply: Function, args: Args, kwargs: Kwargs
+) -> object:
+    # Parameters and state are neither inputs nor outputs: the hooks cast them.
+    leading, rest, kwargs = list(args[: len(names)]), args[len(names) :], dict(kwargs)
+    leading += [kwargs.pop(name) for name in names[len(leading) :] if name in kwargs]
+    policy, states = given.policy, []
+    if leading and not widening.applies_to(policy):
+        leading[0] = widening.undo_grad(leading[0])
+
+    def outputs(*args: object, **kwargs: object) -> object:
+        result = apply(*leading, *args, **kwargs)
+        if "state" not in names:
+            return result
+        states.append(result[1])
+        return result[0]
+
+    with _under_policy(given, leading):
+        result = call_in_region(outputs, rest, kwargs, policy, Origin.MODULE, policy.output_dtype)
+    return (result, *states) if states else result
+
+
+@contextlib.contextmanager
+def _under_policy(given: GivenPolicy, variables: list[PyTree] | None) -> Iterator[None]:
+    """Goes around an `init`, or an `apply` on these variables. Then it checks the rules."""
+    is_outermost = haiku_internals.running_transform() is None
+    with _intercepting() as outer, setting(_log, _Log() if is_outermost else _log.get()) as log:
+        root = log.prefix_for(variables[0] if variables else None, outer.path)
+        own = (Anchor(rules.RuleSet(given.rules), root),) if given.rules else ()
+        log.anchors += own
+        with _level(dataclasses.replace(outer, policy=given.policy, anchors=outer.anchors + own)):
+            yield
+    if is_outermost and variables is not None:
+        log.require_all_applied()
+    found = ((rules.relative(path, root), log.classes[path]) for path in log.reached)
+    modules = {(path, cls) for path, cls in found if path}
+    if variables is not None:
+        # One `apply` need not run the whole model. A name that begins with `~` is a method's.
+        stored = (_split(name) for tree in variables for name in tree or ())
+        modules |= {(p[: n + 1], None) for p in stored for n, x in enumerate(p) if x[0] != "~"}
+        rules.require_matched(rules.patterns(given.rules), "the transformed function", modules)
+    elif log.classes:  # or it has no modules, or `jit` has answered from its cache
+        rules.require_matched(given.rules, "the transformed function", modules)
+
+
+# Running modules
 
 
 @dataclasses.dataclass(frozen=True)
 class _Level:
-    """The innermost running module."""
+    """The policy and the rules at the innermost running module."""
 
     policy: jmp.Policy | None = None
-    rules: tuple[tuple[Rules, Path], ...] = ()  # each with the path of the transform that has them
+    anchors: tuple[Anchor, ...] = ()
     in_batch_norm: bool = False
     path: Path = dataclasses.field(default=(), compare=False)
 
     def descend(self, module: hk.Module) -> tuple["_Level", jmp.Policy | None]:
-        """The level of a module, and the policy that begins on the way to it, if any."""
-        census, begun = _census.get(), None
-        path, classes = census.path_of(module, self.path), census.classes
+        """Returns the level of a module, and the policy that begins on the way to it, if any."""
+        log, begun = _log.get(), None
+        path = log.add(module, self.path)
         # A submodule that is called directly inherits from the modules that made it.
         for step in (path[:end] for end in range(1, len(path) + 1)):
-            if step in classes and not is_within(self.path, step):
-                census.reached.add(step)
-                sets = [RuleSet(rules, relative(step, root)) for rules, root in self.rules]
-                begun = regions.on_trial(step) or choose(sets, classes[step], None) or begun
+            if step in log.classes and not rules.is_within(self.path, step):
+                log.reached.add(step)
+                chosen = rules.choose([x.at(step) for x in self.anchors], log.classes[step], None)
+                begun = regions.on_trial(step) or chosen or begun
         begun = self.policy and begun
         in_batch_norm = self.in_batch_norm or isinstance(module, hk.BatchNorm)
-        return _Level(begun or self.policy, self.rules, in_batch_norm, path), begun
+        return _Level(begun or self.policy, self.anchors, in_batch_norm, path), begun
 
 
-# `None` while the hooks are not installed.
-_level = TraceContext[_Level | None](None)
-_census = contextvars.ContextVar[Census]("census")  # not in jit's key, which would keep its tracers
+_level = TraceContext(_Level())
+_is_intercepting = TraceContext(False)
+_log = contextvars.ContextVar["_Log"]("log")  # not in jit's key, which would keep its tracers
 
 
 @contextlib.contextmanager
-def intercepting() -> Iterator[_Level]:
-    if _level.value is not None:
+def _intercepting() -> Iterator[_Level]:
+    """Installs the interceptor and the hooks, unless an enclosing call has."""
+    if _is_intercepting.value:
         yield _level.value
         return
     hooks = haiku_internals.hooks(create=_create, get=_get, get_state=_read, set_state=_write)
-    with (
-        _level(level := _Level()),
-        setting(_census, Census()),
-        hk.intercept_methods(_intercept),
-        hooks,
-    ):
-        yield level
-
-
-@contextlib.contextmanager
-def carrying(carried: Carried, variables: list[Mapping[str, PyTree]] | None) -> Iterator[None]:
-    """Goes around an `init`, or around an `apply` on parameters and perhaps state."""
-    is_outermost = haiku_internals.running_transform() is None
-    with (
-        intercepting() as outer,
-        setting(_census, Census() if is_outermost else _census.get()) as census,
-    ):
-        root = census.prefix_for(variables[0] if variables else None, outer.path)
-        own = ((carried.rules, root),) if carried.rules else ()
-        census.rules += own
-        with _level(dataclasses.replace(outer, policy=carried.policy, rules=outer.rules + own)):
-            yield
-    if is_outermost and variables is not None:
-        census.require_all_applied()
-    found = ((relative(path, root), census.classes[path]) for path in census.reached)
-    modules = {(path, cls) for path, cls in found if path}
-    if variables is not None:
-        # One `apply` need not run the whole model. A name that begins with `~` is a method's.
-        stored = (split(name) for tree in variables for name in tree or ())
-        paths = {path[: n + 1] for path in stored for n, x in enumerate(path) if x[0] != "~"}
-        modules |= {(path, None) for path in paths}
-        require_matched(patterns(carried.rules), "the transformed function", modules)
-    elif census.classes:  # or it has no modules, or `jit` has answered from its cache
-        require_matched(carried.rules, "the transformed function", modules)
+    with _is_intercepting(True), setting(_log, _Log()), hk.intercept_methods(_intercept), hooks:
+        yield _level.value
 
 
 def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodContext) -> object:
     module, outer, run = context.module, _level.value, functools.partial(method, *args, **kwargs)
-    assert outer is not None
     if context.method_name == "__init__" or not hasattr(module, "module_name"):
         result = run()
         if hasattr(module, "module_name"):
-            _census.get().path_of(module, outer.path)
+            _log.get().add(module, outer.path)
         return result
     if (name := haiku_internals.lifted_name(module)) is not None:
-        return _census.get().lift(name, outer.path, run)
+        return _log.get().lift(name, outer.path, run)
     level, begun = outer.descend(module)
     if level.path == outer.path:
         return run()
+    is_average = level.in_batch_norm and isinstance(module, hk.ExponentialMovingAverage)
     if level.policy and isinstance(module, hk.BatchNorm):
-        method = functools.partial(_batch_norm, method)
-    elif level.policy and level.in_batch_norm and isinstance(module, hk.ExponentialMovingAverage):
-        is_update = context.method_name == "__call__"
-        method = functools.partial(_finite_average, method) if is_update else method
+        method = functools.partial(_call_batch_norm, method)
+    elif level.policy and is_average and context.method_name == "__call__":
+        method = functools.partial(_update_if_finite, method)
     with _level(level), regions.mark_path("/".join(level.path)):
         if begun is None:
             return method(*args, **kwargs)
         return call_in_region(method, args, kwargs, begun, Origin.MODULE)
 
 
-def _batch_norm(method: Function, /, *args: object, **kwargs: object) -> object:
-    # Without a policy its parameters take the dtype of its input.
-    dtype = batchnorm.result_dtype(None, (args, kwargs), ())
-    return batchnorm.call_in_float32(method, args, kwargs, dtype)
+def _call_batch_norm(method: Function, /, *args: object, **kwargs: object) -> object:
+    # It has no dtypes of its own: without a policy its parameters take that of its input.
+    return batchnorm.call_in_float32(method, args, kwargs, None, ())
 
 
-def _finite_average(method: Function, /, value: jax.Array, update_stats: bool = True) -> object:
+def _update_if_finite(method: Function, /, value: jax.Array, update_stats: bool = True) -> object:
     """Updates a moving average, whose channels keep their values if the batch's are not finite.
 
     All channels share the count by which it corrects for starting at zero. So a channel that skips
@@ -279,30 +279,26 @@ def _finite_average(method: Function, /, value: jax.Array, update_stats: bool = 
     return result
 
 
-def _governed() -> _Level | None:
-    level = _level.value
-    return level if level and level.policy else None
+# The hooks for parameters and state. Under `audit` they also run where there is no policy.
 
 
 def _create(
     create: Function, shape: object, dtype: object, init: object, context: hk.GetterContext
 ) -> object:
-    if not (level := _governed()):
-        return create(shape, dtype, init)
-    if context.module is not None:  # which may be in `__init__`
+    level = _level.value
+    if level.policy and context.module is not None:  # which may be in `__init__`
         level, _ = level.descend(context.module)
-    assert level.policy is not None
-    with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
-        drawn = create(shape, dtype, init)
-        if level.in_batch_norm:
-            return widen(drawn)
-        return drawn if level.policy.param_dtype is None else cast(drawn, level.policy.param_dtype)
+    if level.policy is None:
+        return create(shape, dtype, init)
+    if level.in_batch_norm:
+        return widen(common.initializer(create, None)(shape, dtype, init))
+    return common.initializer(create, level.policy.param_dtype)(shape, dtype, init)
 
 
 def _get(get: Function, value: object, context: hk.GetterContext) -> object:
-    if not (level := _governed()):
+    level, module = _level.value, context.module
+    if level.policy is None:
         return get(value)
-    module = context.module
     if module and haiku_internals.is_name_scope(module) and level.descend(module)[1]:
         jax_internals.warn(
             f"mpjax found a rule for the name scope {module.module_name!r}. It reaches the modules "
@@ -313,127 +309,105 @@ def _get(get: Function, value: object, context: hk.GetterContext) -> object:
 
 
 def _read(get: Function, value: object, context: hk.GetterContext) -> object:
-    if not (level := _governed()):
+    if _level.value.policy is None:
         return get(value)
-    return get(
-        map_leaves(widen, value)
-        if level.in_batch_norm
-        else widening.read_state(value, context.module)
-    )
+    if _level.value.in_batch_norm:
+        return get(map_leaves(widen, value))
+    return get(widening.read_state(value, context.module))
 
 
 def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
     old = haiku_internals.stored_state(context.module_name, context.name)
-    if not (level := _governed()) or old is None:
+    if _level.value.policy is None or old is None:
         return put(value)
-    if not level.in_batch_norm:
-        return put(widening.written_state(old, value, context.module))
-    return put(batchnorm.marked(value, old, batchnorm.last_finite))
+    if _level.value.in_batch_norm:
+        return put(batchnorm.marked(value, old, batchnorm.last_finite))
+    return put(widening.written_state(old, value, context.module))
 
 
-_WITH_STATE = hk.TransformedWithState, hk.MultiTransformedWithState
-TRANSFORMED = hk.Transformed, hk.MultiTransformed, *_WITH_STATE
-_MARK = "mpjax_mark"
-# Those of the pairs that a running one was made from. Decorators may hide them, so they stay in it.
-_replaced = TraceContext(frozenset["_Wrapping"]())
+# Paths
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Wrapping:
-    carried: Carried
-    replaces: frozenset["_Wrapping"]
+@dataclasses.dataclass
+class _Lift:
+    """The parameters that one `hk.lift` has handed out, to recognise them when they are applied."""
+
+    prefix: Path
+    names: frozenset[str]
+    arrays: list[weakref.ref[jax.Array]]  # which may be the tracers of a trace that ends sooner
+    was_applied: bool = False
 
 
-def with_policy(model: PyTree, carried: Carried) -> object:
-    names = ("params", "state") if isinstance(model, _WITH_STATE) else ("params",)
-    earlier = filter(None, (getattr(fn, _MARK, None) for fn in jax.tree.leaves(model)))
-    mark = _Wrapping(carried, frozenset(each for old in earlier for each in (old, *old.replaces)))
-    is_part = not callable(model.apply)  # `multi_transform` has several
-    return type(model)(
-        _marked(_initialising(model.init, carried), model.init, mark),
-        jax.tree.map(
-            lambda fn: _marked(_applying(fn, carried, names, is_part), fn, mark), model.apply
-        ),
-    )
+class _Log:
+    """The modules of one call, by the paths that the outermost transform's parameters give them.
+
+    A transform inside it, as in `hk.layer_stack`, names its modules as if it stood alone. Their
+    parameters are kept under the name of the `hk.lift` that gave them, which is their prefix.
+    """
+
+    def __init__(self) -> None:
+        self.classes: dict[Path, type | None] = {}
+        self.reached: set[Path] = set()  # by a policy: they ran, or one of their submodules did
+        self.anchors: list[Anchor] = []
+        self._prefixes: dict[object, Path] = {}  # by transform
+        self._lifts: list[_Lift] = []
+        self._lifting: Path | None = None  # the prefix of the lift that is running
+
+    def add(self, module: hk.Module, caller: Path) -> Path:
+        """Returns a module's path. Logs it and those around it, which may be in `__init__`."""
+        for each in (*haiku_internals.running_modules(), module):
+            if hasattr(each, "module_name"):
+                path = self._prefix(caller) + _split(each.module_name)
+                self.classes[path] = type(each)
+        return path
+
+    def lift(self, name: str, caller: Path, run: Callable[[], PyTree]) -> object:
+        """Runs an `hk.lift`, and logs the parameters that it returns."""
+        prefix = self._prefix(caller) + _split(name)
+        with shadowing(self, _lifting=prefix):
+            params, state = run()
+        arrays = (leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array))
+        self._lifts.append(_Lift(prefix, frozenset(params), list(map(weakref.ref, arrays))))
+        return params, state
+
+    def prefix_for(self, params: Mapping[str, PyTree] | None, caller: Path) -> Path:
+        """Returns the prefix of a transform that is about to run on these parameters."""
+        if self._lifting is not None:
+            return self._lifting
+        own, alike = set(map(id, jax.tree.leaves(params))), self._alike(frozenset(params or ()))
+        same = [lift for lift in alike if any(id(array()) in own for array in lift.arrays)]
+        candidates = same or [lift for lift in alike if not lift.was_applied] or alike
+        if not candidates:
+            return caller
+        self._require_same_rules(candidates)
+        candidates[-1].was_applied = True
+        return candidates[-1].prefix
+
+    def require_all_applied(self) -> None:
+        """Raises if `jit` may have answered a lift from its cache, under the rules of another."""
+        for lift in (lift for lift in self._lifts if not lift.was_applied):
+            self._require_same_rules(self._alike(lift.names))
+
+    def _prefix(self, caller: Path) -> Path:
+        if (transform := haiku_internals.running_transform()) not in self._prefixes:
+            self._prefixes[transform] = self.prefix_for(haiku_internals.parameters(), caller)
+            haiku_internals.when_transform_ends(lambda: self._prefixes.pop(transform))
+        return self._prefixes[transform]
+
+    def _alike(self, names: frozenset[str]) -> list[_Lift]:
+        return [lift for lift in self._lifts if names and lift.names == names]
+
+    def _require_same_rules(self, lifts: list[_Lift]) -> None:
+        for anchor in self.anchors:
+            rule_sets = [anchor.at(lift.prefix) for lift in lifts]
+            if len({(each.progress(), *each.matches(None)) for each in rule_sets}) > 1:
+                names = " and ".join(repr("/".join(lift.prefix)) for lift in lifts)
+                raise ValueError(
+                    f"The rules treat {names} differently, but mpjax cannot tell which of them a "
+                    "lifted transform is applied to. Pass each lift's parameters straight to "
+                    "`apply`, outside jit, or give each inner transform its own with_policy."
+                )
 
 
-def _carried_by(model: object) -> Carried | None:
-    mark = getattr(getattr(model, "init", None), _MARK, None)
-    return mark and mark.carried
-
-
-def _marked(converted: Function, original: Function, mark: _Wrapping) -> Function:
-    @functools.wraps(original)
-    def function(*args: object, **kwargs: object) -> object:
-        if mark in _replaced.value:
-            return original(*args, **kwargs)
-        with _replaced(_replaced.value | mark.replaces):
-            return converted(*args, **kwargs)
-
-    setattr(function, _MARK, mark)
-    return function
-
-
-def _initialising(init: Function, carried: Carried) -> Function:
-    def run(args: Args, kwargs: Kwargs) -> object:
-        # `init` drops the outputs. Converting nothing keeps data-dependent initial values exact.
-        with regions.deferring(), carrying(carried, None):
-            return call_in_region(init, args, kwargs, carried.policy, Origin.MODULE)
-
-    return lambda *args, **kwargs: tracing.untraced(lambda: run(args, kwargs), (args, kwargs))
-
-
-def _applying(apply: Function, carried: Carried, names: tuple[str, ...], is_part: bool) -> Function:
-    def run(apply: Function, args: Args, kwargs: Kwargs) -> object:
-        # Parameters and state are neither inputs nor outputs: the hooks see to them.
-        leading, rest = list(args[: len(names)]), args[len(names) :]
-        kwargs = dict(kwargs)
-        leading += [kwargs.pop(name) for name in names[len(leading) :] if name in kwargs]
-        if leading and not widening.is_asked_by(carried.policy):
-            leading[0] = widening.undo_grad(leading[0])
-        states = []
-
-        def outputs(*args: object, **kwargs: object) -> object:
-            result = apply(*leading, *args, **kwargs)
-            if "state" not in names:
-                return result
-            states.append(result[1])
-            return result[0]
-
-        policy = carried.policy
-        with carrying(carried, leading):
-            result = call_in_region(
-                outputs, rest, kwargs, policy, Origin.MODULE, policy.output_dtype
-            )
-        return (result, *states) if states else result
-
-    def under_policy(*args: object, **kwargs: object) -> object:
-        if regions.mode().deferred:
-            return tracing.on_loan(run, (apply, args, kwargs), carried.policy)
-        return tracing.converted(run, (apply, args, kwargs), carried.policy, is_part=is_part)
-
-    return under_policy
-
-
-class Haiku(Adapter):
-    name = "a transformed Haiku function"
-    carried_by = staticmethod(_carried_by)
-    marking_paths = staticmethod(intercepting)
-
-    def owns(self, model: object) -> bool:
-        return isinstance(model, TRANSFORMED) or issubclass(class_of(model), hk.Module)
-
-    def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
-        if not isinstance(model, TRANSFORMED):
-            raise TypeError(
-                "with_policy takes what hk.transform returns, not a Haiku module. Wrap that, and "
-                "name this module in a rule: with_policy(hk.transform(f), policy, "
-                "rules={hk.Linear: 'float32'})."
-            )
-        return with_policy(model, Carried(policy, parse_rules(rules, (hk.Module,))))
-
-    def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
-        return FrameLoan() if is_traced and haiku_internals.running_transform() else Loan()
-
-
-ADAPTERS = (Haiku(),)
+def _split(name: str) -> Path:
+    return tuple(name.split("/")) if name else ()

@@ -1,6 +1,8 @@
 """What a framework must tell mpjax, and how the rest of the package asks.
 
-Nothing here names a framework. `_adapters/<library>.py` is imported once `<library>` has been.
+A framework's objects are of three kinds. Most are plain pytrees. Stateful objects, such as NNX
+modules, hold mutable state by reference, so a call under a policy works on copies of them. Bound
+objects, such as Linen's scopes, belong to a model that is running, and are never copied.
 """
 
 import contextlib
@@ -15,41 +17,46 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jmp
 
-from mpjax._src.rules import Carried, Path, RulesLike
-from mpjax._src.util import objects as objects_lib
-from mpjax._src.util import subclasses
+from mpjax._src.frameworks import tags
+from mpjax._src.rules import GivenPolicy, Path
+from mpjax._src.util import objects, subclasses
 from mpjax._src.util.dtypes import PyTree
-from mpjax._src.util.objects import Contents
-from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, map_leaves, path_of
+from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, map_leaves, named_leaves
 
-# From the gradients, and a test of whether some are good, to the result.
+# Each has an adapter of the same name in this package. Where two could answer, the first does.
+_LIBRARIES = "equinox", "flax.nnx", "flax.linen", "haiku"
+
+# Takes the gradients and a test of whether some are good, and returns the gradients to use.
 Guard: TypeAlias = Callable[[PyTree, Callable[[PyTree], jax.Array]], PyTree]
 
 
 class Variable(NamedTuple):
+    """A parameter, a piece of state or any other leaf of a model."""
+
     path: Path
     value: PyTree
     is_parameter: bool | None = None  # `None` if its framework does not say
     is_state: bool = False  # whether a call that changes it has changed the model
 
 
-class Loan:
-    """A framework's mutable state, lent to one call that may run in a trace of ours.
+class CallState:
+    """Keeps a framework's mutable state right across one call, which may run in a trace of ours.
 
     The methods are called in this order. Only the last two are called outside that trace.
     """
 
-    originals: Mapping[int, object] = {}  # by the id of each copy that `lend` has made
+    originals: Mapping[int, object] = {}  # by the id of each copy that `copy_in` has made
 
-    def lend(self, leaf: object, pairs: Pairs) -> object:
-        """What the call gets for a leaf of its inputs. Containers that are copied go in `pairs`."""
+    def copy_in(self, leaf: object, pairs: Pairs) -> object:
+        """Returns what the call gets for a leaf of its inputs. Copied containers go in `pairs`."""
         return leaf
 
     def running(self) -> AbstractContextManager[object]:
+        """Returns a context to enter around the model's code."""
         return contextlib.nullcontext()
 
     def collect(self, returned: Callable[[object, object], object]) -> object:
-        """Whatever holds the call's writes. Its tracers and copies will be replaced in place.
+        """Returns whatever holds the call's writes. Its tracers and copies are replaced in place.
 
         `returned(new, old)` gives a value that was written over another as it is to be stored.
         """
@@ -59,64 +66,77 @@ class Loan:
         """Whether an object need not be searched for tracers, since `collect` has them all."""
         return False
 
-    def note_reached(self, objects: Sequence[object]) -> None:
-        """All the objects that outlive the trace."""
+    def note_reached(self, found: Sequence[object]) -> None:
+        """Receives all the objects that outlive the trace."""
 
-    def take_back(self) -> None:
+    def write_back(self) -> None:
         """Applies the writes to the originals."""
 
     def roll_back(self) -> None:
-        """Leaves no mark of the call."""
+        """Undoes what a failed call has changed."""
 
 
 class Adapter:
-    """The first three methods are required. The defaults suit a framework of plain pytrees."""
+    """One framework. It must set the first two attributes and define `with_policy`.
+
+    The other defaults suit a framework whose modules are plain pytrees.
+    """
 
     name: str  # of what `with_policy` takes, for error messages
+    module_type: type  # the base class of its modules
+    stateful_types: tuple[type, ...] = ()
+    bound_types: tuple[type, ...] = ()
+
+    # Policies
+
+    def with_policy(self, model: PyTree, given: GivenPolicy) -> object:
+        raise NotImplementedError
+
+    def subclass(self, cls: type, tag: tags.Tag) -> type:
+        """Returns the generated class with this tag, for loading a pickle that holds one."""
+        raise NotImplementedError
 
     def owns(self, model: object) -> bool:
-        raise NotImplementedError
+        return issubclass(subclasses.class_of(model), self.module_type)
 
-    def with_policy(self, model: object, policy: jmp.Policy, rules: RulesLike | None) -> object:
-        raise NotImplementedError
+    def given_policy(self, model: object) -> GivenPolicy | None:
+        return tags.given_policy(model)
 
-    def carried_by(self, model: object) -> Carried | None:
-        return subclasses.carried_by(model)
+    def bridged_types(self, model: object) -> tuple[type, ...]:
+        """Returns more base classes that rules may name, if a model mixes two frameworks."""
+        return ()
 
     def why_not_callable(self, fn: object) -> str | None:
-        """The cause and the repair, for an object that only looks like a function."""
+        """Returns the cause and the repair, for an object that only looks like a function."""
         return None
 
     # Paths and parameters
 
     def variables(self, node: object) -> Iterable[Variable] | None:
-        """What a node holds, if it is this framework's and its pytree would not say."""
+        """Returns what a node holds, if it is this framework's and its pytree would not say."""
         return None
 
     def with_paths(self, leaf: object) -> object:
-        """For audit: a lent object without a policy, made to mark its modules' paths."""
+        """For audit: makes a stateful object that has no policy mark its modules' paths."""
         return leaf
 
     def marking_paths(self) -> AbstractContextManager[object]:
-        """For audit: meanwhile, modules that run under no policy mark their paths."""
+        """For audit: returns a context in which modules under no policy mark their paths."""
         return contextlib.nullcontext()
 
-    # State
+    # Mutable state
 
-    lent_types: tuple[type, ...] = ()  # they hold state by reference, so a call gets copies
-    bound_types: tuple[type, ...] = ()  # they belong to a model that is running
-
-    def contents(self, value: object, *, users_only: bool) -> Contents:
-        """Where an object of those types may hold arrays, or only where its user may write."""
-        return {} if users_only else objects_lib.contents(value)
+    def contents(self, value: object, *, users_only: bool) -> objects.Contents:
+        """Where a stateful or bound object may hold arrays, or only where its user may write."""
+        return {} if users_only else objects.contents(value)
 
     def copier(self, fn: Callable[[PyTree], object]) -> Callable[[object], object]:
-        """Copies lent objects with `fn` applied to their leaves. What is shared stays so."""
+        """Returns a function that copies stateful objects, with `fn` applied to their leaves."""
         return lambda value: value
 
-    def loan(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> Loan:
-        """Without a policy, half arrays are lent as they are stored."""
-        return Loan()
+    def call_state(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> CallState:
+        """Begins a call. Without a policy, it gets half arrays as they are stored."""
+        return CallState()
 
     def refusing_training(self) -> AbstractContextManager[object]:
         """For `for_inference`: raises `Training` if a model changes its state or draws numbers."""
@@ -125,11 +145,11 @@ class Adapter:
     # Gradients
 
     def value_and_grad(
-        self, fn: Function, argnums: object, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
     ) -> PyTree | None:
         """As `jax.value_and_grad` with `has_aux`, if the arguments need the framework's own.
 
-        With `widens`, the half parameters in lent objects are differentiated in fp32.
+        With `widens`, the half parameters in stateful objects are differentiated in fp32.
         """
         return None
 
@@ -139,41 +159,26 @@ class Adapter:
 
 
 class Training(Exception):
-    """Its text says what a model did that it would not do in evaluation."""
+    """A model did something that it would not do in evaluation. The text says what."""
 
     def __init__(self, text: str, *, changes_state: bool) -> None:
         super().__init__(text)
         self.changes_state = changes_state
 
 
-class _Loaded(NamedTuple):
-    adapters: tuple[Adapter, ...]
-    lent_types: tuple[type, ...]
-    bound_types: tuple[type, ...]
-
-
-_LIBRARIES = {"equinox": "equinox", "flax": "flax.adapters", "haiku": "haiku"}
-
-
-@functools.cache
-def _load(*libraries: str) -> _Loaded:
-    modules = (importlib.import_module(f"{__package__}.{_LIBRARIES[name]}") for name in libraries)
-    found = tuple(adapter for module in modules for adapter in module.ADAPTERS)
-    lent = tuple(cls for adapter in found for cls in adapter.lent_types)
-    return _Loaded(found, lent, tuple(cls for adapter in found for cls in adapter.bound_types))
-
-
-def _loaded() -> _Loaded:
+def adapters() -> tuple[Adapter, ...]:
+    """Returns the adapter of each framework that has been imported so far."""
     return _load(*filter(sys.modules.get, _LIBRARIES))
 
 
-def adapters() -> tuple[Adapter, ...]:
-    return _loaded().adapters
+@functools.cache
+def _load(*libraries: str) -> tuple[Adapter, ...]:
+    return tuple(importlib.import_module(f"{__package__}.{name}").ADAPTER for name in libraries)
 
 
 def folders() -> tuple[str, ...]:
-    """Where the frameworks' own lines are, which a report skips on its way to the user's."""
-    libraries = filter(None, map(sys.modules.get, _LIBRARIES))
+    """Returns where the frameworks' source is, which a report skips on its way to the user's."""
+    libraries = filter(None, (sys.modules.get(name.partition(".")[0]) for name in _LIBRARIES))
     return tuple(os.path.join(folder, "") for each in libraries for folder in each.__path__)
 
 
@@ -182,23 +187,36 @@ def owner_of(model: object) -> Adapter | None:
 
 
 def is_lent(value: object) -> bool:
-    return issubclass(type(value), _loaded().lent_types)
+    """Whether an object holds mutable state by reference, so that a call must work on a copy."""
+    return issubclass(type(value), _types(adapters())[0])
 
 
 def is_bound(value: object) -> bool:
-    return issubclass(type(value), _loaded().bound_types)
+    """Whether an object belongs to a model that is running."""
+    return issubclass(type(value), _types(adapters())[1])
 
 
-def contents(value: object, *, users_only: bool = False) -> Contents:
-    """As `_objects.contents`, but a framework speaks for its own objects."""
+def is_framework_object(value: object) -> bool:
+    """Whether an object is stateful or bound, so that only its adapter should look inside."""
+    return issubclass(type(value), _types(adapters()))
+
+
+@functools.cache  # it is asked for every leaf
+def _types(loaded: tuple[Adapter, ...]) -> tuple[tuple[type, ...], tuple[type, ...]]:
+    return sum((a.stateful_types for a in loaded), ()), sum((a.bound_types for a in loaded), ())
+
+
+def contents(value: object, *, users_only: bool = False) -> objects.Contents:
+    """As `objects.contents`, but an adapter answers for its own objects."""
     for adapter in adapters():
-        if issubclass(type(value), (adapter.lent_types, adapter.bound_types)):
+        if issubclass(type(value), (adapter.stateful_types, adapter.bound_types)):
             return adapter.contents(value, users_only=users_only)
-    return objects_lib.contents(value)
+    return objects.contents(value)
 
 
 @contextlib.contextmanager
 def entering(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    """Enters several contexts, such as one from each adapter."""
     with contextlib.ExitStack() as stack:
         for context in contexts:
             stack.enter_context(context)
@@ -206,13 +224,13 @@ def entering(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[Non
 
 
 def map_arrays(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
-    """Maps over a tree without entering lent objects: what they hold is state."""
+    """Maps over a tree, in which each stateful object is one leaf."""
     return map_leaves(fn, tree, is_lent)
 
 
 def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
-    """Maps over a tree and over copies of the lent objects in it."""
-    copiers = [(adapter.lent_types, adapter.copier(fn)) for adapter in adapters()]
+    """Maps over a tree and over copies of the stateful objects in it."""
+    copiers = [(adapter.stateful_types, adapter.copier(fn)) for adapter in adapters()]
 
     def mapped(leaf: object) -> object:
         return next((copy for types, copy in copiers if isinstance(leaf, types)), fn)(leaf)
@@ -221,12 +239,12 @@ def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
 
 
 def variables(tree: PyTree) -> Iterator[Variable]:
-    """Those of every framework, and the other leaves, with the paths that their gradients have."""
+    """Yields every framework's variables and all other leaves, with their gradients' paths."""
 
     def held_by(node: object) -> Iterable[Variable] | None:
         answers = (adapter.variables(node) for adapter in adapters())
         return next((answer for answer in answers if answer is not None), None)
 
-    for keys, node in jax.tree.leaves_with_path(tree, lambda node: held_by(node) is not None):
+    for path, node in named_leaves(tree, lambda node: held_by(node) is not None):
         for variable in held_by(node) or [Variable((), node)]:
-            yield variable._replace(path=path_of(keys) + variable.path)
+            yield variable._replace(path=path + variable.path)

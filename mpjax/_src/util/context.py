@@ -17,7 +17,7 @@ _key = jax.make_user_context(frozenset[Hashable]())
 
 @contextlib.contextmanager
 def setting(variable: contextvars.ContextVar[V], value: V) -> Iterator[V]:
-    """By itself, only for notes within one call: jit's cache key does not see it."""
+    """Sets a context variable for a block. jit's cache key does not see it, so it is for logs."""
     token = variable.set(value)
     try:
         yield value
@@ -26,9 +26,10 @@ def setting(variable: contextvars.ContextVar[V], value: V) -> Iterator[V]:
 
 
 class TraceContext(Generic[T]):
-    """As `jax.make_user_context`, but JAX sees only the first of equal values.
+    """A per-thread value that is part of jit's cache key. Call it to set the value for a block.
 
-    Each call of a jitted function on concrete arrays inside a trace keeps that value alive.
+    As `jax.make_user_context`, but JAX sees only the first of equal values. That saves memory:
+    each call of a jitted function on concrete arrays inside a trace keeps the value alive.
     """
 
     def __init__(self, default: T) -> None:

@@ -1,4 +1,8 @@
-"""Looking into Python objects, whether or not they are pytrees, and changing what they hold."""
+"""Looks into Python objects, whether or not they are pytrees, and changes what they hold.
+
+A call under a policy is traced, and may leave tracers in any object that it can reach. `Search`
+finds and replaces them. `Snapshot` finds the objects that the call changed, and can undo that.
+"""
 
 import collections
 import contextlib
@@ -23,7 +27,8 @@ Contents: TypeAlias = dict[Key, Any]
 _SCALARS = frozenset[type]([str, bytes, bool, int, float, type(None)])
 _ATOMS: tuple[type, ...] = (*_SCALARS, type, types.ModuleType, jax.core.Tracer)
 _SEQUENCES = (list, collections.deque)
-_REBUILT = (tuple, types.MethodType)
+_REBUILT = (tuple, types.MethodType)  # immutable, but a changed copy can be made
+# Python can neither change nor rebuild these.
 _SEALED = (Iterator, MappingView, set, frozenset, types.MappingProxyType, types.BuiltinMethodType)
 _CODE = (types.FunctionType, types.MethodType, types.CellType, functools.partial)
 # Loggers, threads, meshes and their like lead to the whole process.
@@ -37,7 +42,7 @@ def contents(value: object) -> Contents:
     if issubclass(type(value), _ATOMS):
         return {}
     held = {(ITEM, key): item for key, item in _items(value)}
-    held.update({(ATTRIBUTE, name): item for name, item in _attributes(value).items()})
+    held.update({(ATTRIBUTE, name): item for name, item in attributes(value).items()})
     return held
 
 
@@ -63,7 +68,8 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
     return enumerate(gc.get_referents(value) if issubclass(cls, _SEALED) else ())
 
 
-def _attributes(value: object) -> dict[str, object]:
+def attributes(value: object) -> dict[str, object]:
+    """Returns an object's attributes and slots. Of a logger or its like, only a few."""
     cls: type = type(value)
     is_closed = str(cls.__module__).partition(".")[0] in _CLOSED_PACKAGES
     found = dict(dict_of(value))
@@ -99,7 +105,7 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 def _put(holder: Any, key: Key, value: object) -> None:
-    """Goes past `__setattr__` and `__setitem__`, which a frozen class refuses."""
+    """Sets one item or attribute, past the `__setattr__` with which a frozen class refuses."""
     kind, name = key
     if kind == ATTRIBUTE and name in dict_of(holder):
         dict_of(holder)[name] = value
@@ -155,7 +161,7 @@ def are_same(first: Contents, second: Contents) -> bool:
 
 
 def _without_scalars(held: Contents) -> Iterator[tuple[Key, object]]:
-    """At the speed of C, since a vocabulary has many."""
+    """The items that are not strings or numbers, at the speed of C: a vocabulary has many."""
     is_scalar = map(_SCALARS.__contains__, map(type, held.values()))
     return itertools.compress(held.items(), map(operator.not_, is_scalar))
 
@@ -177,27 +183,28 @@ class Snapshot:
 
     def __init__(self, root: object, contents_of: Callable[[object], Contents] = contents) -> None:
         self._contents_of = contents_of
-        self._before = {
+        self._held = {
             id(holder): (holder, held)
             for holder, held in reachable(root, contents_of)
             if is_data(holder)
         }
 
-    def of(self, holder: object) -> Contents:
-        return self._before[id(holder)][1] if id(holder) in self._before else {}
+    def before(self, holder: object) -> Contents:
+        """Returns what an object held when the snapshot was taken."""
+        return self._held[id(holder)][1] if id(holder) in self._held else {}
 
     def changed(self) -> list[object]:
-        return [h for h, held in self._before.values() if not are_same(held, self._contents_of(h))]
+        return [h for h, held in self._held.values() if not are_same(held, self._contents_of(h))]
 
     def restore(self) -> None:
         for holder in self.changed():
             now = self._contents_of(holder)
             unseen = {key: value for key, value in contents(holder).items() if key not in now}
-            update(holder, {**unseen, **self.of(holder)})
+            update(holder, {**unseen, **self.before(holder)})
 
 
 class Search:
-    """The objects that `is_target` picks among those reached from a list, and where they stand."""
+    """Finds the objects that `is_target` picks among those reached from a list, to replace them."""
 
     def __init__(
         self,
@@ -233,7 +240,22 @@ class Search:
                 _put(holder, key, after)
 
     def _is_stale(self, value: object) -> bool:
+        """Whether a value is a target, or a tuple or method that must be rebuilt to replace one."""
         if id(value) in self.targets:
             return True
         is_rebuilt = issubclass(type(value), _REBUILT)
         return is_rebuilt and any(self._is_stale(item) for _, item in _items(value))
+
+
+@contextlib.contextmanager
+def shadowing(holder: object, **attributes: object) -> Iterator[None]:
+    """Gives an object these attributes for the length of a block, even if its class is frozen."""
+    own = vars(holder)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            del own[name]
+        own.update(before)

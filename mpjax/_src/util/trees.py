@@ -1,4 +1,4 @@
-"""Mapping over pytrees without changing their order or copying them in vain."""
+"""Maps over pytrees without reordering their dicts or copying what does not change."""
 
 import collections
 import copy
@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 import jax
 
 from mpjax._src.util.dtypes import PyTree
+from mpjax._src.util.objects import attributes
 
+IsLeaf: TypeAlias = Callable[[object], bool] | None
 Function: TypeAlias = Callable[..., PyTree]
 Args: TypeAlias = Sequence[PyTree]
 Kwargs: TypeAlias = Mapping[str, PyTree]
@@ -19,7 +21,13 @@ _DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 
 
 def path_of(keys: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """Returns a key path as plain names, such as `("layers", "0")`."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def named_leaves(tree: PyTree, is_leaf: IsLeaf = None) -> list[tuple[tuple[str, ...], PyTree]]:
+    """As `jax.tree.leaves_with_path`, with each path as plain names."""
+    return [(path_of(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
 def is_tree_node(value: object) -> bool:
@@ -29,7 +37,7 @@ def is_tree_node(value: object) -> bool:
 def map_leaves(
     fn: Callable[[PyTree], object],
     tree: PyTree,
-    is_leaf: Callable[[object], bool] | None = None,
+    is_leaf: IsLeaf = None,
     *,
     keep_unchanged: bool = True,
     changed: Pairs | None = None,
@@ -84,9 +92,7 @@ def map_leaves(
     return visit(tree)
 
 
-def with_leaves(
-    tree: PyTree, leaves: Sequence[object], is_leaf: Callable[[object], bool] | None = None
-) -> PyTree:
+def with_leaves(tree: PyTree, leaves: Sequence[object], is_leaf: IsLeaf = None) -> PyTree:
     """`unflatten` that keeps the order of mappings, and the tree itself if no leaf is new."""
     if all(map(operator.is_, leaves, jax.tree.leaves(tree, is_leaf))):
         return tree
@@ -97,8 +103,8 @@ def with_leaves(
 
 def _copy_order(source: object, twin: object) -> None:
     """Gives a rebuilt pytree node, and the dicts in its attributes, the order of the original."""
-    own = _attributes(source)
-    for old, new in [(source, twin), *((own.get(n), x) for n, x in _attributes(twin).items())]:
+    own = attributes(source)
+    for old, new in [(source, twin), *((own.get(n), x) for n, x in attributes(twin).items())]:
         if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
             is_ordered = isinstance(new, collections.OrderedDict)
             base: Any = collections.OrderedDict if is_ordered else dict
@@ -107,11 +113,6 @@ def _copy_order(source: object, twin: object) -> None:
                 base.clear(new)  # past the subclass, which may be frozen
                 for key, item in items.items():
                     base.__setitem__(new, key, item)
-
-
-def _attributes(value: object) -> dict[str, object]:
-    state: Any = object.__getstate__(value)  # a pair, if it has slots
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
 
 
 def of_chosen(fn: Function, args: Sequence[object], chosen: Sequence[int]) -> Function:

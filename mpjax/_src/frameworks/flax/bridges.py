@@ -1,4 +1,7 @@
-"""Carrying policies and rules across Flax's two bridges, from one adapter to the other."""
+"""Passes policies and rules through Flax's two bridges, `ToLinen` and `ToNNX`.
+
+Importing this module registers each bridge with the adapter of the module that holds it.
+"""
 
 import dataclasses
 import functools
@@ -7,48 +10,39 @@ from collections.abc import Callable
 import flax.linen as nn
 from flax import nnx
 
-from mpjax._src.compat import flax_internals
-from mpjax._src.frameworks.flax import (
-    linen_modules,
-    linen_rules,
-    nnx_methods,
-    nnx_modules,
-    nnx_state,
-)
-from mpjax._src.frameworks.flax.linen_rules import Anchor, Position, Step
-from mpjax._src.frameworks.flax.linen_state import shadowing
-from mpjax._src.frameworks.flax.nnx_modules import Assignment
-from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
-from mpjax._src.policy import FLOAT32_POLICY
-from mpjax._src.rules import InForce
+from mpjax._src.compat import nnx_internals
+from mpjax._src.frameworks import common, tags
+from mpjax._src.frameworks.flax import linen_methods, linen_rules, nnx_methods, nnx_modules
+from mpjax._src.frameworks.flax.linen_rules import Position, Step
+from mpjax._src.frameworks.flax.linen_state import with_field_modules
+from mpjax._src.frameworks.flax.nnx_state import walk
+from mpjax._src.rules import Anchor, InForce
 from mpjax._src.util import subclasses
+from mpjax._src.util.objects import shadowing
 from mpjax._src.util.trees import Function
 
 
-def is_bridged(module: object) -> bool:
-    """Whether a module or class is known, before it runs, to hold modules of the other kind."""
-    if isinstance(module, type):
-        return issubclass(module, nnx.bridge.ToLinen | nnx.bridge.ToNNX)
-    if isinstance(module, nn.Module):
-        return any(
-            isinstance(each, nnx.bridge.ToLinen)
-            for each in flax_internals.with_field_modules(module)
-        )
-    return any(isinstance(each, nnx.bridge.ToNNX) for _, each in nnx_state.walk(module))
+def bridged_types(model: object) -> tuple[type, ...]:
+    """Returns both base classes, if a model is known before it runs to hold the other kind."""
+    held = [model]
+    if isinstance(model, nn.Module):
+        held += with_field_modules(model)
+    elif isinstance(model, nnx.Module):
+        held += [node for _, node in walk(model)]
+    bridges = nnx.bridge.ToLinen, nnx.bridge.ToNNX
+    is_bridged = any(issubclass(subclasses.class_of(each), bridges) for each in held)
+    return (nn.Module, nnx.Module) if is_bridged else ()
 
 
-@linen_modules.adapted.register
-def _to_linen(
-    module: nnx.bridge.ToLinen, name: str, method: Function, position: Position
-) -> Function:
-    """It builds its NNX module anew in each call."""
+@linen_methods.adapted.register
+def _to_linen(module: nnx.bridge.ToLinen, name: str, method: Function, here: Position) -> Function:
+    """`ToLinen` builds its NNX module anew in each call, so its constructor gives the policy."""
     if name != "__call__" or isinstance(module.nnx_class, _Builder):
         return method
 
     def run(*args: object, **kwargs: object) -> object:
-        builder = _Builder(module.nnx_class, module.path, position)
-        with shadowing(module, nnx_class=builder), nnx_methods.inheriting(position.policy):
+        builder = _Builder(module.nnx_class, module.path, here)
+        with shadowing(module, nnx_class=builder), nnx_methods.inheriting(here.policy):
             return method(*args, **kwargs)
 
     return run
@@ -56,30 +50,26 @@ def _to_linen(
 
 @dataclasses.dataclass(frozen=True)
 class _Builder:
+    """Builds an NNX module, and gives it the policy and rules of the `ToLinen` at `path`."""
+
     nnx_class: Callable[..., nnx.Module]
     path: tuple[str, ...]
-    position: Position
+    here: Position
 
     def __call__(self, *args: object, **kwargs: object) -> nnx.Module:
-        with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
-            model = self.nnx_class(*args, **kwargs)
-        position = self.position
-        start = InForce(position.label, position.rule_sets(self.path), position.policy)
-        assignment = Assignment(model, subclasses.carried_by(model), start)
-        for path, cls in () if position.is_separate else assignment.modules:
-            linen_rules.note_run(Step(path, cls or object))
-        return assignment.copy(nnx_modules.subclass)
+        model, here = common.initializer(self.nnx_class, None)(*args, **kwargs), self.here
+        start = InForce(here.label, here.rule_sets(self.path), here.policy)
+        assignment = nnx_modules.Assignment(model, tags.given_policy(model), start)
+        for path, cls in () if here.is_separate else assignment.modules:
+            linen_rules.log_run(Step(path, cls or object))
+        return assignment.apply()
 
 
 @nnx_methods.adapted.register
 def _to_nnx(module: nnx.bridge.ToNNX, method: Function) -> Function:
-    """It applies its Linen module."""
-    tag, label = subclasses.tag_of(module), flax_internals.label_of(module).names
+    """`ToNNX` applies its Linen module, which runs under the interceptor from this position."""
+    tag, bound = subclasses.tag_of(module), functools.partial(method, module)
     anchors = tuple(Anchor(rule_set, ()) for rule_set in tag.rule_sets)
-
-    def run(*args: object, **kwargs: object) -> object:
-        start = Position(tag.policy, tag.rule_sets, anchors, prefix=label)
-        with linen_modules.intercepting(start):
-            return method(module, *args, **kwargs)
-
-    return run if method.__name__ == "__call__" else functools.partial(method, module)
+    prefix = nnx_internals.label_of(module).names
+    start = Position(tag.policy, tag.rule_sets, anchors, prefix=prefix)
+    return linen_methods.intercepting(start)(bound) if method.__name__ == "__call__" else bound

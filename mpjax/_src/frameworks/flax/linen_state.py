@@ -1,8 +1,8 @@
-"""Changing a bound module or its scope, which `apply` made, for the length of one call.
+"""Casts what Linen modules read and store, and keeps their scopes valid across our trace.
 
-What a Linen module reads and stores through `param` and `variable`.
-
-Keeping Linen's variables valid across a trace that Linen does not know of.
+A module reaches its variables through `param` and `variable`, which are replaced on the bound
+module while one of its methods runs. Its writes go into the nested dicts of its scope. Linen does
+not know of our trace, so `ScopeState` finds those writes and replaces their tracers afterwards.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 import flax.linen as nn
 import jax
@@ -21,52 +22,35 @@ from jax.typing import DTypeLike
 
 from mpjax._src import batchnorm
 from mpjax._src.call import widening
-from mpjax._src.compat import flax_internals
-from mpjax._src.frameworks.interface import Loan
-from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
-from mpjax._src.policy import FLOAT32_POLICY
+from mpjax._src.compat import linen_internals
+from mpjax._src.compat.linen_internals import model_id
+from mpjax._src.frameworks import common, interface
 from mpjax._src.rules import Path, is_within
 from mpjax._src.util.context import setting
-from mpjax._src.util.dtypes import PyTree, cast, widen
+from mpjax._src.util.dtypes import PyTree, widen
+from mpjax._src.util.objects import shadowing
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
-
-
-@contextlib.contextmanager
-def shadowing(bound: object, **attributes: object) -> Iterator[None]:
-    own = vars(bound)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
-
 
 # The paths of new parameters that are yet to be rounded, and the dtype for each.
 _unrounded = contextvars.ContextVar[dict[Path, DTypeLike | None]]("unrounded")
 
 
-def governing(
-    module: nn.Module, param_dtype: DTypeLike | None
-) -> contextlib.AbstractContextManager[None]:
-    """New parameters are stored in `param_dtype`. Half parameters and state may be read as fp32."""
+def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractContextManager[None]:
+    """Meanwhile new parameters are stored in `dtype`, and half variables may be read as fp32."""
     cls = type(module)
 
     def param(name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
-        draw = _drawing(module, name, init_fn, param_dtype)
+        draw = _initializer(module, name, init_fn, dtype)
         return widening.read_parameters(cls.param(module, name, draw, *args, **kwargs))
 
     def variable(
         col: str, name: str, init_fn: Function | None = None, *args: object, **kwargs: object
     ) -> object:
         if col == "params" and init_fn is not None:
-            init_fn = _drawing(module, name, init_fn, param_dtype)
+            init_fn = _initializer(module, name, init_fn, dtype)
         found = cls.variable(module, col, name, init_fn, *args, **kwargs)
         if type(found) is Variable and col != "params":
-            found.__class__, vars(found)["owner"] = _State, module
+            found.__class__, vars(found)["owner"] = _CastingVariable, module
         return found
 
     def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> object:
@@ -77,54 +61,58 @@ def governing(
         old: PyTree = cls.get_variable(module, col, name)
         cls.put_variable(module, col, name, _written(module, col, old, value))
 
-    return shadowing(
-        module,
-        param=param,
-        variable=variable,
-        get_variable=get_variable,
-        put_variable=put_variable,
-    )
+    accessors = param, variable, get_variable, put_variable
+    return shadowing(module, **{accessor.__name__: accessor for accessor in accessors})
 
 
 @contextlib.contextmanager
 def rounding_afterwards(module: nn.Module) -> Iterator[None]:
-    """For a module that transforms the new parameters of its layers before they are stored."""
+    """Postpones rounding, for a module that transforms its layers' new parameters in `init`."""
     with setting(_unrounded, dict[Path, DTypeLike | None]()) as dtypes:
         yield
-    layers = flax_internals.with_field_modules(module)
+    layers = with_field_modules(module)
     for (*path, name), dtype in dtypes.items():
         layer = next(each for each in layers if is_within(tuple(path), each.path))
-        tree: PyTree = flax_internals.scope_of(layer).variables()["params"]
+        tree: PyTree = linen_internals.scope_of(layer).variables()["params"]
         for step in path[len(layer.path) :]:
             tree = tree[step]
-        tree[name] = _rounded(tree[name], (*path, name), dtype)
+        tree[name] = common.rounded(tree[name], _unless_postponed((*path, name), dtype))
 
 
-def _rounded(tree: PyTree, path: Path, dtype: DTypeLike | None) -> object:
-    if (waiting := _unrounded.get(None)) is not None:
-        waiting[path] = dtype
-        return tree
-    return tree if dtype is None else map_leaves(lambda leaf: cast(leaf, dtype), tree)
+def with_field_modules(module: nn.Module) -> list[nn.Module]:
+    """Returns the module, and those in its fields at any depth, each once."""
+    found, seen = [module], {id(module)}
+    for each in found:
+        fields = list(linen_internals.fields_of(each).values())
+        for leaf in jax.tree.leaves(fields, interface.is_framework_object):
+            if isinstance(leaf, nn.Module) and id(leaf) not in seen:
+                seen.add(id(leaf))
+                found.append(leaf)
+    return found
 
 
-def _drawing(module: nn.Module, name: str, init_fn: Function, dtype: DTypeLike | None) -> Function:
+def _initializer(module: nn.Module, name: str, init: Function, dtype: DTypeLike | None) -> Function:
     is_new = not module.has_variable("params", name)  # or Linen only asks for the shape
+    now = _unless_postponed((*module.path, name), dtype) if is_new else None
+    return common.initializer(init, now)
 
-    def draw(*args: object, **kwargs: object) -> object:
-        with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
-            drawn = init_fn(*args, **kwargs)
-            return _rounded(drawn, (*module.path, name), dtype) if is_new else drawn
 
-    return draw
+def _unless_postponed(path: Path, dtype: DTypeLike | None) -> DTypeLike | None:
+    """The dtype to round a new parameter to now, or `None` within `rounding_afterwards`."""
+    if (waiting := _unrounded.get(None)) is None:
+        return dtype
+    waiting[path] = dtype
+    return None
 
 
 def _is_state(module: nn.Module, collection: str) -> bool:
-    """Running averages are left to become fp32, since half ones would stall."""
+    """False for parameters, and for running averages, which become fp32: half ones would stall."""
     is_average = collection == "batch_stats" and not isinstance(module, nn.SpectralNorm)
     return collection != "params" and not is_average
 
 
 def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
+    """The value to store when a module writes `new` over `old`."""
     if _is_state(module, collection):
         new = widening.written_state(old, new, module)
     elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
@@ -132,7 +120,9 @@ def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> Py
     return batchnorm.marked(new, old) if collection == "batch_stats" else new
 
 
-class _State(Variable[PyTree]):
+class _CastingVariable(Variable[PyTree]):
+    """What `self.variable` returns under a policy: it casts on reading and on writing."""
+
     owner: nn.Module
 
     @property
@@ -140,7 +130,7 @@ class _State(Variable[PyTree]):
         value = Variable.value.fget(self)  # type: ignore[attr-defined]
         if _is_state(self.owner, self.collection):
             return widening.read_state(value, self.owner)
-        # Even those of a checkpoint in half.
+        # A checkpoint may hold half statistics.
         return map_leaves(widen, value) if isinstance(self.owner, nn.BatchNorm) else value
 
     @value.setter
@@ -149,61 +139,59 @@ class _State(Variable[PyTree]):
         Variable.value.fset(self, _written(self.owner, self.collection, old, new))  # type: ignore[attr-defined]
 
 
+# Keeping scopes valid across a trace
+
 _Dict = dict[str, PyTree]
 _ABSENT = object()
 _ABSENTS = itertools.repeat(_ABSENT)
 
 
-class ScopeLoan(Loan):
+class ScopeState(interface.CallState):
     """Finds the scopes that a traced call uses, so that their tracers can be replaced afterwards.
 
     It watches every module that runs, so a sibling or parent that the call closes over is safe too.
     """
 
     def __init__(self, inputs: Args, policy: jmp.Policy | None) -> None:
-        self._keeps_dtypes = widening.keeps_dtypes(policy)
-        self._trees: dict[int, _Tree] = {}
-        self._undo_setups: list[Callable[[], None]] = []
+        self._keeps_dtypes = widening.applies_to(policy)
+        self._models: dict[int, _ModelSnapshot] = {}
+        self._undo_setups = contextlib.ExitStack()
         self._undo_names: dict[int, tuple[nn.Module, Callable[[], None]]] = {}
-        self._places: list[tuple[_Dict, str]] = []
-        self._values: list[object] = []
-        for known in (*inputs, flax_internals.running_module()):
+        self._places: list[tuple[_Dict, str]] = []  # the dict and key of each write
+        self._values: list[object] = []  # what was written there
+        for known in (*inputs, linen_internals.running_module()):
             if isinstance(known, nn.Module):
                 self._watch(known)
-        self._watched_throughout = set(self._trees)
+        self._watched_throughout = set(self._models)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        try:
-            with nn.intercept_methods(self._intercept):
-                yield
-        finally:
-            # What `setup` left on a module holds tracers, perhaps inside closures.
-            for undo in reversed(self._undo_setups):
-                undo()
+        # What `setup` leaves on a module holds tracers, perhaps inside closures.
+        with self._undo_setups, nn.intercept_methods(self._intercept):
+            yield
 
     def roll_back(self) -> None:
-        for tree in self._trees.values():
-            tree.roll_back()
+        for model in self._models.values():
+            model.roll_back()
         for _, undo in self._undo_names.values():
             undo()
 
     def accounts_for(self, value: PyTree) -> bool:
-        """A search of a scope would take in the whole model."""
-        return issubclass(type(value), Scope) and _key(value) in self._watched_throughout
+        """True for the model's own scopes, a search of which would take in all its variables."""
+        return issubclass(type(value), Scope) and model_id(value) in self._watched_throughout
 
     def collect(self, returned: Callable[[object, object], object]) -> object:
-        found: list[object] = [self._values, flax_internals.interceptors()]
-        for key, tree in self._trees.items():
-            for collection, parent, name, old in tree.changes():
+        found: list[object] = [self._values, linen_internals.interceptors()]
+        for key, model in self._models.items():
+            for collection, parent, name, old in model.changes():
                 if self._keeps_dtypes and collection != "batch_stats" and old is not _ABSENT:
                     parent[name] = widening.stored_like(old, parent[name])
                 self._places.append((parent, name))
                 self._values.append(parent[name])
-            found += tree.lists() if key in self._watched_throughout else tree.mutable().values()
+            found += model.lists() if key in self._watched_throughout else model.mutable().values()
         return found
 
-    def take_back(self) -> None:
+    def write_back(self) -> None:
         for (parent, name), value in zip(self._places, self._values, strict=True):
             parent[name] = value
 
@@ -211,24 +199,20 @@ class ScopeLoan(Loan):
         if module.scope is None:
             return
         if id(module) not in self._undo_names:
-            self._undo_names[id(module)] = module, flax_internals.names_undoer(module)
-        if (key := _key(module.scope)) not in self._trees:
-            self._trees[key] = _Tree(flax_internals.top_scope(module.scope))
+            self._undo_names[id(module)] = module, linen_internals.names_undoer(module)
+        if (key := model_id(module.scope)) not in self._models:
+            self._models[key] = _ModelSnapshot(linen_internals.top_scope(module.scope))
 
     def _intercept(
         self, method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
     ) -> object:
         self._watch(context.module)
         if context.method_name == "setup":
-            self._undo_setups.append(flax_internals.setup_undoer(context.module))
+            self._undo_setups.callback(linen_internals.setup_undoer(context.module))
         return method(*args, **kwargs)
 
 
-def _key(scope: Scope) -> int:
-    return id(flax_internals.variables_of(flax_internals.top_scope(scope)))
-
-
-class _Tree:
+class _ModelSnapshot:
     """The mutable variables and the random counters of a whole model, as they were."""
 
     def __init__(self, scope: Scope) -> None:
@@ -237,7 +221,8 @@ class _Tree:
         self._collections = {name: _Dicts(tree) for name, tree in self.mutable().items()}
 
     def mutable(self) -> _Dict:
-        collections = flax_internals.variables_of(self._scope).items()
+        """Returns the live collections that the call may write to."""
+        collections = linen_internals.variables_of(self._scope).items()
         is_mutable = self._scope.is_mutable_collection
         return {n: tree for n, tree in collections if is_mutable(n) and isinstance(tree, dict)}
 

@@ -1,16 +1,14 @@
-"""Choosing the policy of each module in an NNX graph, and the dtype of each parameter.
+"""Gives each module of an NNX graph its policy, and each parameter its dtype.
 
-`nnx.bridge.Module`, which makes its parameters and submodules as it runs, as Linen does.
-
-Giving an NNX module or class a policy.
+An `Assignment` walks the graph and chooses them. It then copies the graph into generated classes,
+whose methods run under those policies (`nnx_methods`). Variables that keep their dtype are shared.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeGuard
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -19,141 +17,101 @@ import jmp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from mpjax._src.call import tracing, widening
+from mpjax._src import pickles
+from mpjax._src.call import widening
 from mpjax._src.call.arguments import require_available
-from mpjax._src.compat import flax_internals
-from mpjax._src.frameworks.flax import nnx_state
-from mpjax._src.frameworks.flax.nnx_methods import Label, Resolved, covered
-from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
-from mpjax._src.policy import FLOAT32_POLICY
-from mpjax._src.rules import (
-    Carried,
-    InForce,
-    Path,
-    patterns,
-    require_matched,
-    unmatched,
-    unmatched_error,
-)
+from mpjax._src.compat import nnx_internals
+from mpjax._src.frameworks import common, tags
+from mpjax._src.frameworks.flax import nnx_methods, nnx_state
+from mpjax._src.frameworks.tags import Label, Tag
+from mpjax._src.rules import GivenPolicy, InForce, Path, patterns, require_matched
 from mpjax._src.util import subclasses
 from mpjax._src.util.context import setting
-from mpjax._src.util.dtypes import HALF, PyTree, cast, is_half, stored_as
+from mpjax._src.util.dtypes import HALF, PyTree, is_half, stored_as
 from mpjax._src.util.trees import Function, map_leaves
 
-CONTAINERS = (nnx.List, nnx.Dict)
-# These make their submodules as they run, so they keep the rules that are in force.
-_LAZY = (nnx.bridge.ToNNX, nnx.bridge.Module)
+_CONTAINERS = (nnx.List, nnx.Dict)
+_LIBRARY = (nnx.Module, nnx.bridge.Module, *_CONTAINERS)  # whose own methods compute nothing
+_Variable = nnx.Variable[PyTree]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Visit:
-    node: nnx.Pytree
+def with_policy(model: PyTree, given: GivenPolicy) -> object:
+    """Returns a copy of a module, or a subclass of a class, that has the policy."""
+    if isinstance(model, type):
+        return subclass(model, Tag(given.policy, False, given))
+    if isinstance(model, nnx.bridge.Module) and model.scope is not None:
+        raise TypeError(
+            f"This {type(model).__name__} belongs to its parent already, which would not store "
+            "the variables of a copy. Wrap its class: with_policy(cls, policy)(...)."
+        )
+    return _checked_assignment(model, given).apply()
+
+
+def with_paths(leaf: PyTree) -> object:
+    """For audit: makes an NNX module that has no policy report its paths."""
+    is_plain = isinstance(leaf, nnx.Module) and subclasses.tag_of(leaf) is None
+    return Assignment(leaf, None, InForce()).apply() if is_plain else leaf
+
+
+def _checked_assignment(module: nnx.Module, given: GivenPolicy) -> "Assignment":
+    """Raises if a rule matches nothing."""
+    assignment = Assignment(module, given, InForce())
+    if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
+        return assignment
+    # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
+    rules = tuple(rule for rule in given.rules if not _is_linen_class(rule[0]))
+    try:
+        require_matched(rules, type(module).__name__, assignment.modules)
+    except ValueError as error:
+        if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in assignment.modules):
+            error.add_note(
+                "Inside a ToNNX, a pattern must name a module that has variables: call "
+                "lazy_init first."
+            )
+        raise
+    return assignment
+
+
+# Choosing policies and dtypes
+
+
+class _Choice(NamedTuple):
     path: Path
-    tag: Resolved
+    tag: Tag
 
 
 class Assignment:
-    """`modules` has the path and class of each module; of Linen's, the class is not known."""
+    """The policy of each module below `root`, and the dtype of each parameter.
 
-    def __init__(self, root: nnx.Pytree, carried: Carried | None, start: InForce) -> None:
+    `modules` lists the path and class of each. For a Linen module in a `ToNNX` the class is `None`.
+    """
+
+    def __init__(self, root: nnx.Pytree, given: GivenPolicy | None, start: InForce) -> None:
         self.modules: list[tuple[Path, type | None]] = []
         self._root = root
-        self._chosen: dict[int, _Visit] = {}
-        self._dtypes: dict[int, DTypeLike | None] = {}
+        self._chosen: dict[int, _Choice] = {}  # by the id of a node
+        self._dtypes: dict[int, DTypeLike | None] = {}  # by the id of a Variable
         self._revisits: set[Hashable] = set()
-        self._ancestors: set[int] = set()
         self._has_widened = False
-        self._visit(root, carried, start)
+        self._visit(root, given, start, frozenset())
 
-    def copy(self, subclass: Callable[[type, Resolved], type], *, in_place: bool = False) -> PyTree:
-        """With `in_place` the root itself is changed, and only what it holds is copied."""
-
-        def class_of(node: nnx.Pytree) -> type:
-            if not _is_covered(node):
-                return type(node)
-            return subclass(type(node), self._chosen[id(node)].tag)
-
-        root = self._root
-        copier = nnx_state.Copier(self._variable, class_of)
-        copy = copier.into_itself(root) if in_place else copier(root)
-        for visit in self._chosen.values():
-            if _is_covered(visit.node):
-                label = Label("/".join(visit.path), self._has_widened)
-                flax_internals.set_label(copier.copies[id(visit.node)], label)
+    def apply(self, *, in_place: bool = False) -> PyTree:
+        """Returns a copy of the graph. With `in_place`, the root is changed instead of copied."""
+        copier = nnx_state.Copier(self._stored, self._class_for)
+        copy = copier.into_itself(self._root) if in_place else copier(self._root)
+        for key, (_, node) in copier.copies.items():
+            if _has_methods(node):
+                label = Label("/".join(self._chosen[key].path), self._has_widened)
+                nnx_internals.set_label(node, label)
         return copy
 
-    def _visit(self, node: nnx.Pytree, carried: Carried | None, above: InForce) -> None:
-        here, own = above.at(type(node), carried)
-        self.modules.append((here.path, type(node)))
-        # A module at several paths is one object: the first path that gives it a policy decides.
-        earlier = self._chosen.get(id(node))
-        decides = earlier is None or (earlier.tag.is_inherited and own is not None)
-        if decides:
-            self._chosen[id(node)] = _Visit(node, here.path, _tag(node, here, own, carried))
-        elif self._is_nothing_new(node, here):
-            return
-        variables = {}
-        self._ancestors.add(id(node))
-        for names, child in nnx_state.children(node):
-            if isinstance(child, nnx.Variable):
-                variables[names] = child
-            elif id(child) not in self._ancestors:
-                self._visit(child, subclasses.carried_by(child), here.below(names))
-        self._ancestors.remove(id(node))
-        overrules = decides and earlier is not None
-        if isinstance(node, nnx.bridge.ToNNX):
-            self._visit_linen(flax_internals.bridged_module(node), variables, here, overrules)
-        else:
-            for variable in variables.values():
-                self._choose(variable, here.policy, isinstance(node, nnx.BatchNorm), overrules)
+    def _class_for(self, node: nnx.Pytree) -> type:
+        return (
+            subclass(type(node), self._chosen[id(node)].tag) if _has_methods(node) else type(node)
+        )
 
-    def _is_nothing_new(self, node: nnx.Pytree, here: InForce) -> bool:
-        """Whether the rules stand as on an earlier path to it. There may be very many paths."""
-        key = id(node), here.policy, tuple(rule_set.progress() for rule_set in here.rule_sets)
-        is_known = key in self._revisits
-        self._revisits.add(key)
-        return is_known
-
-    def _visit_linen(
-        self,
-        module: nn.Module,
-        variables: dict[Path, nnx.Variable[PyTree]],
-        start: InForce,
-        overrules: bool,
-    ) -> None:
-        """Its submodules exist only while it runs, but its variables have their paths."""
-        tag = subclasses.tag_of(module)
-        top, _ = start.at(type(module), tag if isinstance(tag, Carried) else None)
-        self.modules.append((top.path, type(module)))
-        for (*names, _), variable in variables.items():
-            here = top
-            for name in names:
-                here, _ = here.below((name,)).at(None, None)
-                self.modules.append((here.path, None))
-            statistics = (variables.get((*names, name)) for name in ("mean", "var"))
-            is_batchnorm = all(isinstance(each, nnx.BatchStat) for each in statistics)
-            self._choose(variable, here.policy, is_batchnorm, overrules)
-            if names and isinstance(variable, nnx.Param) and not is_batchnorm and here.policy:
-                _require_same_storage(here, here.policy)
-
-    def _choose(
-        self,
-        variable: nnx.Variable[PyTree],
-        policy: jmp.Policy | None,
-        in_batchnorm: bool,
-        overrules: bool,
-    ) -> None:
-        if policy is None:
-            return
-        require_available(policy)
-        if in_batchnorm and isinstance(variable, nnx.Param | nnx.BatchStat):
-            is_double = getattr(variable.get_raw_value(), "dtype", None) == jnp.float64
-            self._dtypes[id(variable)] = jnp.float64 if is_double else jnp.float32
-        elif isinstance(variable, nnx.Param) and (overrules or id(variable) not in self._dtypes):
-            self._dtypes[id(variable)] = policy.param_dtype
-
-    def _variable(self, variable: nnx.Variable[PyTree]) -> object:
+    def _stored(self, variable: _Variable) -> object:
+        """The Variable in its chosen dtype: a copy, unless it has that already."""
         if (dtype := self._dtypes.get(id(variable))) is None:
             return variable
         raw, old = variable.get_raw_value(), nnx_state.read(variable)
@@ -162,175 +120,121 @@ class Assignment:
             self._has_widened |= any(map(is_half, jax.tree.leaves(old)))
         if new is old:
             return variable
-        return flax_internals.copy_variable(variable, new) if old is raw else variable.copy(new)
+        return nnx_internals.copy_variable(variable, new) if old is raw else variable.copy(new)
+
+    def _visit(
+        self, node: nnx.Pytree, given: GivenPolicy | None, above: InForce, ancestors: frozenset[int]
+    ) -> None:
+        here, is_inherited = above.enter(type(node), given)
+        self.modules.append((here.path, type(node)))
+        # A module at several paths is one object: the first path that gives it a policy decides.
+        earlier = self._chosen.get(id(node))
+        overrules = earlier is not None and earlier.tag.is_inherited and not is_inherited
+        if earlier is None or overrules:
+            self._chosen[id(node)] = _Choice(here.path, _tag(node, here, is_inherited, given))
+        else:  # There may be very many paths to it, so skip those on which the rules stand alike.
+            key = id(node), here.policy, tuple(rule_set.progress() for rule_set in here.rule_sets)
+            if key in self._revisits:
+                return
+            self._revisits.add(key)
+        variables, ancestors = {}, ancestors | {id(node)}
+        for names, child in nnx_state.children(node):
+            if isinstance(child, nnx.Variable):
+                variables[names] = child
+            elif id(child) not in ancestors:
+                self._visit(child, tags.given_policy(child), here.below(names), ancestors)
+        if isinstance(node, nnx.bridge.ToNNX):
+            self._visit_linen(nnx_internals.bridged_module(node), variables, here, overrules)
+        else:
+            for variable in variables.values():
+                self._choose(variable, here.policy, isinstance(node, nnx.BatchNorm), overrules)
+
+    def _visit_linen(
+        self, module: nn.Module, variables: dict[Path, _Variable], start: InForce, overrules: bool
+    ) -> None:
+        """Its submodules exist only while it runs, but its variables have their paths."""
+        top, _ = start.enter(type(module), tags.given_policy(module))
+        self.modules.append((top.path, type(module)))
+        for (*names, _), variable in variables.items():
+            here = top
+            for name in names:
+                here, _ = here.below((name,)).enter(None, None)
+                self.modules.append((here.path, None))
+            statistics = (variables.get((*names, name)) for name in ("mean", "var"))
+            is_batch_norm = all(isinstance(each, nnx.BatchStat) for each in statistics)
+            self._choose(variable, here.policy, is_batch_norm, overrules)
+            if names and isinstance(variable, nnx.Param) and not is_batch_norm and here.policy:
+                _require_same_param_dtype(here, here.policy)
+
+    def _choose(
+        self, variable: _Variable, policy: jmp.Policy | None, in_batch_norm: bool, overrules: bool
+    ) -> None:
+        if policy is None:
+            return
+        require_available(policy)
+        if in_batch_norm and isinstance(variable, nnx.Param | nnx.BatchStat):
+            is_double = getattr(variable.get_raw_value(), "dtype", None) == jnp.float64
+            self._dtypes[id(variable)] = jnp.float64 if is_double else jnp.float32
+        elif isinstance(variable, nnx.Param) and (overrules or id(variable) not in self._dtypes):
+            self._dtypes[id(variable)] = policy.param_dtype
 
 
-def _tag(
-    node: nnx.Pytree, here: InForce, own: jmp.Policy | None, carried: Carried | None
-) -> Resolved:
-    tag = Resolved(here.policy, own is None, carried)
-    if isinstance(node, _LAZY):
+def _tag(node: nnx.Pytree, here: InForce, is_inherited: bool, given: GivenPolicy | None) -> Tag:
+    tag = Tag(here.policy, is_inherited, given)
+    if isinstance(node, nnx.bridge.ToNNX | nnx.bridge.Module):  # they make submodules as they run
         return dataclasses.replace(tag, rule_sets=here.rule_sets)
-    if isinstance(node, nnx.BatchNorm) and here.policy and not widening.is_asked_by(here.policy):
-        held = (v.get_raw_value() for v in vars(node).values() if isinstance(v, nnx.Variable))
-        dtype = jnp.result_type(*(value.dtype for value in held if hasattr(value, "dtype")))
-        earlier = subclasses.tag_of(node)
+    if isinstance(node, nnx.BatchNorm) and here.policy and not widening.applies_to(here.policy):
+        dtype, earlier = jnp.result_type(*nnx_state.variable_dtypes(node)), subclasses.tag_of(node)
         return dataclasses.replace(tag, half=dtype if dtype in HALF else earlier and earlier.half)
     return tag
 
 
-def is_linen_class(selector: object) -> TypeGuard[type]:
-    return isinstance(selector, type) and issubclass(selector, nn.Module)
+def _has_methods(node: object) -> bool:
+    return isinstance(node, nnx.Module) and type(node) not in _CONTAINERS
 
 
-def _require_same_storage(here: InForce, policy: jmp.Policy) -> None:
-    for rule_set in here.rule_sets:
-        for selector, rule in rule_set.rules:
-            if not is_linen_class(selector) or issubclass(selector, nn.BatchNorm):
-                continue
-            if rule.param_dtype != policy.param_dtype:
-                raise ValueError(
-                    f"The rule for {selector} has another param dtype than {'/'.join(here.path)!r}"
-                    ", and the classes inside a ToNNX are not known until it runs. Use a path "
-                    "pattern for that rule, or wrap the Linen module before you bridge it."
-                )
+def _is_linen_class(selector: object, base: type = nn.Module) -> bool:
+    return isinstance(selector, type) and issubclass(selector, base)
 
 
-def _is_covered(node: nnx.Pytree) -> bool:
-    return isinstance(node, nnx.Module) and type(node) not in CONTAINERS
-
-
-_made = contextvars.ContextVar[list[tuple[Path, type | None]]]("made")
-
-
-def populate(cls: Any, base: Any, subclass: Callable[[type, Resolved], type]) -> None:
-    tag: Resolved = subclasses.tag_of(cls)
-
-    def attach(parent: nnx.bridge.Module, name: str, value: object) -> None:
-        if (label := flax_internals.label_of(parent)) is None or parent.scope is None:
-            return
-        here = InForce(label.names, tag.rule_sets, tag.policy)
-        for names, child in nnx_state.held_as(name, value):
-            if isinstance(child, nnx.Module):
-                assignment = Assignment(child, subclasses.carried_by(child), here.below(names))
-                assignment.copy(subclass, in_place=True)
-                _made.get([]).extend(assignment.modules)
-
-    def param(
-        self: nnx.bridge.Module, name: str, init_fn: Function, *args: object, **kwargs: object
-    ) -> PyTree:
-        def draw(*args: object, **kwargs: object) -> object:
-            with regions.mark_policy(FLOAT32_POLICY, Origin.INITIALIZER):
-                drawn, dtype = init_fn(*args, **kwargs), tag.policy and tag.policy.param_dtype
-                return drawn if dtype is None else jax.tree.map(lambda x: cast(x, dtype), drawn)
-
-        variable = base.param(self, name, draw, *args, **kwargs)
-        # The loan has widened those that the module had when the call began.
-        if widening.is_on() and is_half(raw := variable.get_raw_value()) and _is_set_up(self):
-            return flax_internals.copy_variable(variable, widening.of_parameter(raw, True))
-        return variable
-
-    def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> object:
-        is_init = flax_internals.is_initialising(kwargs)
-
-        def run() -> object:
-            with regions.deferring() if is_init else contextlib.nullcontext():
-                return base.apply(self, *args, **kwargs)
-
-        with _checking_rules(self, is_init, kwargs.get("method", "__call__") == "__call__"):
-            return tracing.untraced(run, (args, kwargs)) if is_init else run()
-
-    flax_internals.before_setattr(cls, attach)
-    cls.param, cls.apply = param, apply
-
-
-def require_own_name(module: nnx.Module) -> None:
-    """Flax counts automatic names for each class, and ours has the name of its base."""
-    cls = type(module)
-    if isinstance(module, nnx.bridge.Module) and not flax_internals.share_automatic_names(
-        cls, subclasses.original(cls)
-    ):
-        raise ValueError(
-            f"This {cls.__name__} would share its automatic name, and so its variables, with "
-            "one that has another policy. Give it a `name=`."
-        )
-
-
-def _is_set_up(module: nnx.bridge.Module) -> bool:
-    return not hasattr(module, "setup") or flax_internals.has_run_setup(module)
-
-
-@contextlib.contextmanager
-def _checking_rules(
-    module: nnx.bridge.Module, is_init: bool, is_whole_call: bool
-) -> Iterator[None]:
-    with setting(_made, Assignment(module, None, InForce()).modules) as made:
-        yield
-    carried = subclasses.carried_by(module)
-    if carried and is_whole_call:
-        rules = carried.rules if is_init else patterns(carried.rules)
-        require_matched(rules, type(module).__name__, made)
-
-
-_LIBRARY = (nnx.Module, nnx.bridge.Module, *CONTAINERS)
-_NOT_COMPUTING = frozenset({"set_view", "set_mode"})
-
-
-def with_policy(module: nnx.Module | type, carried: Carried) -> object:
-    if isinstance(module, type):
-        return subclass(module, Resolved(carried.policy, False, carried))
-    if isinstance(module, nnx.bridge.Module) and module.scope is not None:
-        raise TypeError(
-            f"This {type(module).__name__} belongs to its parent already, which would not store "
-            "the variables of a copy. Wrap its class: with_policy(cls, policy)(...)."
-        )
-    return _checked(module, carried).copy(subclass)
-
-
-def with_paths(leaf: PyTree) -> object:
-    """For audit: an NNX module without a policy, made to report its paths."""
-    is_plain = isinstance(leaf, nnx.Module) and subclasses.tag_of(leaf) is None
-    return Assignment(leaf, None, InForce()).copy(subclass) if is_plain else leaf
-
-
-def _checked(module: nnx.Module, carried: Carried) -> Assignment:
-    assignment = Assignment(module, carried, InForce())
-    if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
-        return assignment
-    # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
-    rules = tuple(rule for rule in carried.rules if not is_linen_class(rule[0]))
-    for selector in unmatched(rules, assignment.modules):
-        error = unmatched_error(selector, type(module).__name__, assignment.modules)
-        if any(cls and issubclass(cls, nnx.bridge.ToNNX) for _, cls in assignment.modules):
-            error.add_note(
-                "Inside a ToNNX, a pattern must name a module that has variables: call "
-                "lazy_init first."
+def _require_same_param_dtype(here: InForce, policy: jmp.Policy) -> None:
+    """Raises if a rule for a Linen class might store the parameter at this path differently."""
+    for selector, rule in (rule for rule_set in here.rule_sets for rule in rule_set.rules):
+        may_match = _is_linen_class(selector) and not _is_linen_class(selector, nn.BatchNorm)
+        if may_match and rule.param_dtype != policy.param_dtype:
+            raise ValueError(
+                f"The rule for {selector} has another param dtype than {'/'.join(here.path)!r}, "
+                "and the classes inside a ToNNX are not known until it runs. Use a path pattern "
+                "for that rule, or wrap the Linen module before you bridge it."
             )
-        raise error
-    return assignment
 
 
-def subclass(cls: type, tag: Resolved) -> type:
-    return subclasses.subclass(cls, tag, _populate, **flax_internals.pytree_class_kwargs(cls))
+# The generated classes
+
+
+def subclass(cls: type, tag: Tag) -> type:
+    """Returns the generated class with this tag."""
+    return subclasses.subclass(cls, tag, _populate, **nnx_internals.pytree_class_kwargs(cls))
 
 
 def _populate(cls: Any, base: Any) -> None:
-    if issubclass(base, nnx.bridge.Module):
-        cls.__init__, cls.__eq__ = base.__init__, base.__eq__  # it has made a dataclass of `cls`
-        populate(cls, base, subclass)
-    _cover_methods(cls)
-
     def init_subclass(derived: Any, **kwargs: object) -> None:
         super(cls, derived).__init_subclass__(**kwargs)
-        _cover_methods(derived)
+        _wrap_methods(derived)
 
+    if issubclass(base, nnx.bridge.Module):
+        _populate_bridge_module(cls, base)
+    _wrap_methods(cls)
     cls.__init_subclass__ = classmethod(init_subclass)
+    pickles.make_picklable(cls)
 
 
-def _cover_methods(cls: Any) -> None:
-    for name, method in subclasses.model_methods(cls, _library_names(cls)):
-        if not hasattr(method, "mpjax_covers"):
-            setattr(cls, name, covered(method))
+def _wrap_methods(cls: Any) -> None:
+    """Makes the model's own methods run under its policy, and `__init__` assign the policies."""
+    library = (base for base in _LIBRARY if issubclass(cls, base))
+    excluded = {"set_view", "set_mode", *(name for base in library for name in dir(base))}
+    excluded |= {"setup"} if issubclass(cls, nnx.bridge.Module) else set()
+    common.wrap_methods(cls, subclasses.model_methods(cls, excluded), nnx_methods.run, ["__dict__"])
     construct = cls.__init__
 
     @functools.wraps(construct)
@@ -338,13 +242,59 @@ def _cover_methods(cls: Any) -> None:
         construct(self, *args, **kwargs)
         tag = subclasses.tag_of(self)
         if type(self) is cls and tag.policy:  # the outermost `__init__` has ended
-            require_own_name(self)
-            assignment = _checked(self, tag.carried or Carried(tag.policy))
-            assignment.copy(subclass, in_place=True)
+            _require_own_name(self)
+            _checked_assignment(self, tag.given or GivenPolicy(tag.policy)).apply(in_place=True)
 
     cls.__init__ = init
 
 
-def _library_names(cls: type) -> set[str]:
-    names = {name for base in _LIBRARY if issubclass(cls, base) for name in dir(base)}
-    return names | _NOT_COMPUTING | ({"setup"} if issubclass(cls, nnx.bridge.Module) else set())
+# `nnx.bridge.Module`, which makes its parameters and submodules as it runs, as Linen does
+
+_made = contextvars.ContextVar[list[tuple[Path, type | None]]]("made")  # during one `apply`
+
+
+def _populate_bridge_module(cls: Any, base: Any) -> None:
+    tag: Tag = subclasses.tag_of(cls)
+
+    def attach(parent: nnx.bridge.Module, name: str, value: object) -> None:
+        if (label := nnx_internals.label_of(parent)) is None or parent.scope is None:
+            return
+        here = InForce(label.names, tag.rule_sets, tag.policy)
+        for names, child in nnx_state.objects_in_attribute(name, value):
+            if isinstance(child, nnx.Module):
+                assignment = Assignment(child, tags.given_policy(child), here.below(names))
+                assignment.apply(in_place=True)
+                _made.get([]).extend(assignment.modules)
+
+    def param(self: Any, name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
+        draw = common.initializer(init_fn, tag.policy and tag.policy.param_dtype)
+        variable = base.param(self, name, draw, *args, **kwargs)
+        # Those that it had when the call began were widened as it was copied.
+        is_set_up = not hasattr(self, "setup") or nnx_internals.has_run_setup(self)
+        if widening.is_on() and is_half(raw := variable.get_raw_value()) and is_set_up:
+            return nnx_internals.copy_variable(variable, widening.read_parameter(raw, True))
+        return variable
+
+    def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> object:
+        run = functools.partial(base.apply, self, *args, **kwargs)
+        is_init = nnx_internals.is_initialising(kwargs)
+        with setting(_made, Assignment(self, None, InForce()).modules) as made:
+            result = common.run_init(run, (args, kwargs)) if is_init else run()
+        if (given := tags.given_policy(self)) and kwargs.get("method", "__call__") == "__call__":
+            rules = given.rules if is_init else patterns(given.rules)
+            require_matched(rules, type(self).__name__, made)
+        return result
+
+    cls.__init__, cls.__eq__ = base.__init__, base.__eq__  # Flax has made a dataclass of `cls`
+    cls.param, cls.apply = param, apply
+    nnx_internals.before_setattr(cls, attach)
+
+
+def _require_own_name(module: nnx.Module) -> None:
+    """Flax counts automatic names for each class, and ours has the name of its base."""
+    cls, is_named = type(module), isinstance(module, nnx.bridge.Module)
+    if is_named and not nnx_internals.share_automatic_names(cls, subclasses.original(cls)):
+        raise ValueError(
+            f"This {cls.__name__} would share its automatic name, and so its variables, with "
+            "one that has another policy. Give it a `name=`."
+        )

@@ -1,0 +1,227 @@
+"""The adapter for Flax Linen, and the classes that `with_policy` generates for it.
+
+Only the module that is given a policy changes its class. Its submodules get their policies from an
+interceptor as they run (`linen_methods`). One that a user takes out of a bound model, to call it
+directly, is outside that interceptor. So it is handed out as a copy whose class has its policy.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import flax.linen as nn
+import jmp
+from flax import errors
+
+from mpjax._src import pickles
+from mpjax._src.call import widening
+from mpjax._src.compat import linen_internals
+from mpjax._src.frameworks import common, interface
+from mpjax._src.frameworks.flax import linen_methods, linen_rules, linen_state
+from mpjax._src.frameworks.flax.float8 import Float8State
+from mpjax._src.frameworks.flax.linen_rules import Position, descend
+from mpjax._src.frameworks.interface import CallState, Training, Variable
+from mpjax._src.frameworks.tags import Tag
+from mpjax._src.rules import GivenPolicy, is_within
+from mpjax._src.util import subclasses
+from mpjax._src.util.dtypes import PyTree
+from mpjax._src.util.objects import ATTRIBUTE, Contents, Search, dict_of
+from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves, named_leaves
+
+_HANDED_OUT = "_mpjax_handed_out"  # where a bound module keeps the copies of its submodules
+
+
+class LinenAdapter(interface.Adapter):
+    name = "a Flax Linen or NNX module"
+    module_type = nn.Module
+    bound_types = linen_internals.BOUND_TYPES
+
+    def with_policy(self, model: PyTree, given: GivenPolicy) -> object:
+        tag = Tag(given.policy, False, given)
+        return self.subclass(model, tag) if isinstance(model, type) else _with_tag(model, tag)
+
+    def subclass(self, cls: type, tag: Tag) -> type:
+        return subclasses.subclass(cls, tag, _populate)
+
+    def why_not_callable(self, fn: object) -> str | None:
+        problem = "an unbound Linen module cannot be called. Pass `model.apply`."
+        return problem if isinstance(fn, nn.Module) and fn.scope is None else None
+
+    def variables(self, node: object) -> Iterable[Variable] | None:
+        return [Variable((), node)] if isinstance(node, nn.meta.AxisMetadata) else None
+
+    def marking_paths(self) -> AbstractContextManager[object]:
+        return linen_methods.marking_paths()
+
+    def contents(self, value: object, *, users_only: bool) -> Contents:
+        """Of a module, only its fields and scope, since its `setup` will run again."""
+        if not isinstance(value, nn.Module):
+            return super().contents(value, users_only=users_only)
+        names = linen_internals.field_names(value) + ([] if users_only else ["scope"])
+        return {(ATTRIBUTE, name): vars(value)[name] for name in names if name in vars(value)}
+
+    def call_state(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> CallState:
+        return linen_state.ScopeState(inputs, policy) if is_traced else CallState()
+
+    @contextlib.contextmanager
+    def refusing_training(self) -> Iterator[None]:
+        try:
+            with nn.intercept_methods(_refuse_updated_statistics):
+                yield
+        except errors.InvalidRngError as error:
+            text = "it draws random numbers, as dropout does"
+            raise Training(text, changes_state=False) from error
+        except (errors.ModifyScopeVariableError, errors.TraceContextError) as error:
+            raise Training("the call changes its state", changes_state=True) from error
+
+    def guard(self, state: object, primals: Args, inputs: PyTree) -> interface.Guard | None:
+        fp8 = Float8State(named_leaves(primals))
+
+        def guard(grads: PyTree, judge: Function) -> object:
+            return fp8.old_unless(judge([leaf for _, leaf in fp8.true_gradients(grads)]), grads)
+
+        return guard if fp8.old else None
+
+
+ADAPTER = LinenAdapter()
+
+
+def _refuse_updated_statistics(
+    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+) -> object:
+    module = context.module
+    if not (isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean")):
+        return method(*args, **kwargs)
+    before: object = module.get_variable("batch_stats", "mean")
+    result = method(*args, **kwargs)
+    if module.get_variable("batch_stats", "mean") is not before:
+        raise Training(f"{'/'.join(module.path)!r} updates its statistics", changes_state=False)
+    return result
+
+
+# The generated classes
+
+
+def _with_tag(module: nn.Module, tag: Tag) -> nn.Module:
+    new = linen_internals.copy_as(module, ADAPTER.subclass(type(module), tag))
+    vars(new).pop(_HANDED_OUT, None)
+    return new
+
+
+def _populate(cls: Any, base: type[nn.Module]) -> None:
+    # Linen has just generated these anew, over any that the model's author wrote.
+    for name in ("__init__", "__eq__", "__hash__"):
+        setattr(cls, name, getattr(base, name))
+    linen_internals.route_method_calls(cls, _run_method)
+    cls.__getattribute__ = _getattribute
+    cls.__getattr__ = lambda self, name: _handed_out(self, name, base.__getattr__(self, name))
+    if base.init is nn.Module.init:
+        cls.init = _init
+    if base.apply is nn.Module.apply and not widening.applies_to(subclasses.tag_of(cls).policy):
+        cls.apply = _apply_as_stored
+    for name, method in inspect.getmembers(base, inspect.isfunction):
+        is_static = isinstance(inspect.getattr_static(base, name), staticmethod)
+        if linen_internals.escapes_interceptors(method) and not is_static:
+            setattr(cls, name, _intercepted(name, method))
+    pickles.make_picklable(cls)
+
+
+@functools.wraps(nn.Module.init)
+def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> object:
+    return common.run_init(lambda: nn.Module.init(self, *args, **kwargs), (self, args, kwargs))
+
+
+@functools.wraps(nn.Module.apply)
+def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> object:
+    return nn.Module.apply(self, widening.undo_grad(variables), *args, **kwargs)
+
+
+def _intercepted(name: str, method: Function) -> Function:
+    """Passes a method that Linen does not show to interceptors through ours."""
+
+    @functools.wraps(method)
+    def under_policy(self: nn.Module, *args: object, **kwargs: object) -> object:
+        context = nn.module.InterceptorContext(self, name, bound := functools.partial(method, self))
+        return _run_method(
+            self, name, lambda *a, **k: linen_methods.intercept(bound, a, k, context), args, kwargs
+        )
+
+    return under_policy
+
+
+def _run_method(
+    owner: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs
+) -> object:
+    """Calls a method under its policy, and makes the submodules in its result inherit that."""
+    result = linen_methods.run(owner, name, method, args, kwargs)
+    if not _is_used_from_outside(owner):
+        return result
+
+    def inheriting(leaf: PyTree) -> object:
+        return _set_up_anew(owner, leaf) or _inheriting(owner, leaf) if _is_bound(leaf) else leaf
+
+    results = [interface.map_arrays(inheriting, result)]
+    search = Search(results, interface.is_framework_object)
+    if not search.sealed():
+        search.replace({key: inheriting(target) for key, target in search.targets.items()})
+    return results[0]
+
+
+# Submodules that are taken out of a bound model
+
+
+def _getattribute(self: nn.Module, name: str) -> object:
+    value = object.__getattribute__(self, name)
+    return _handed_out(self, name, value) if name in dict_of(self) else value
+
+
+def _handed_out(owner: nn.Module, name: str, value: object) -> object:
+    """An attribute of a bound module, with its submodules made to inherit when called directly."""
+    is_link = name in (*linen_internals.LINKS, _HANDED_OUT)
+    may_hold_modules = isinstance(value, nn.Module | tuple | list | dict | nn.FrozenDict)
+    if is_link or not may_hold_modules or not _is_used_from_outside(owner):
+        return value
+    return map_leaves(functools.partial(_inheriting, owner), value)
+
+
+def _is_used_from_outside(owner: nn.Module) -> bool:
+    """False within a call, where the interceptor gives submodules their policies."""
+    is_idle = dict_of(owner).get("scope") is not None and linen_methods.position.value is None
+    return is_idle and not linen_internals.is_in_setup(owner)
+
+
+def _is_bound(value: object) -> bool:
+    return isinstance(value, nn.Module) and value.scope is not None
+
+
+def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
+    """A copy of a bound submodule, whose class has the policy and rules that hold for it."""
+    if not _is_bound(child) or subclasses.tag_of(child):
+        return child
+    # The owner keeps the copy alive, since its own submodules hold it only weakly.
+    made = dict_of(owner).setdefault(_HANDED_OUT, {})
+    if child.path not in made or made[child.path][0] is not child:
+        is_own = is_within(child.path, owner.path)
+        position, _ = descend(descend(Position(), owner)[0] if is_own else Position(), child)
+        if position.policy is None:
+            return child
+        tag = Tag(position.policy, rule_sets=position.rule_sets(child.path))
+        made[child.path] = child, _with_tag(child, tag)
+    return made[child.path][1]
+
+
+def _set_up_anew(owner: nn.Module, old: nn.Module) -> nn.Module | None:
+    """The module in the place of one that a traced `setup` made, and so has lost its parents."""
+    models = {linen_internals.model_id(linen_internals.scope_of(each)) for each in (owner, old)}
+    above = [each for each in linen_rules.ancestors(owner) if is_within(old.path, each.path)]
+    if len(models) > 1 or not above:
+        return None
+    found = above[-1]
+    for name in old.path[len(found.path) :]:
+        if (child := linen_internals.children(found, run_setup=True).get(name)) is None:
+            return None
+        found = _inheriting(found, child)
+    return found if issubclass(type(found), subclasses.original(type(old))) else None
