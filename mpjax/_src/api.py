@@ -1,26 +1,17 @@
 """The public functions that put a policy on a function or on a model of any framework."""
 
-import contextlib
-import dataclasses
 import functools
-import inspect
-import operator
 from collections.abc import Callable
 from typing import TypeVar, overload
 
-import jax
 import jmp
 
-from mpjax._src.call import callables, tracing
-from mpjax._src.call.arguments import call_in_region
-from mpjax._src.call.callables import Callee, WrappedPytree
+from mpjax._src.call import callables
 from mpjax._src.frameworks import interface
-from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY, PolicyLike, policy_argument
 from mpjax._src.rules import GivenPolicy, RulesLike, parse_rules
-from mpjax._src.util.dtypes import HALF, PyTree, is_half
-from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
+from mpjax._src.util.trees import Function
 
 M = TypeVar("M")
 
@@ -46,7 +37,7 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
     chosen = policy_argument("autocast", "function", fn, policy)
     if fn is None:
         return functools.partial(autocast, policy=chosen)
-    return _under_policy(fn, chosen, Origin.FUNCTION)
+    return callables.under_policy(fn, chosen, Origin.FUNCTION)
 
 
 def full_precision(fn: Function) -> Function:
@@ -60,7 +51,7 @@ def full_precision(fn: Function) -> Function:
     >>> float(square(jnp.full(2, 300.0, jnp.float16)))
     180000.0
     """
-    return _under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
+    return callables.under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
 
 
 @overload
@@ -70,11 +61,11 @@ def with_policy(*, policy: PolicyLike, rules: RulesLike | None = None) -> Callab
 def with_policy(
     module: object = None, policy: PolicyLike | None = None, *, rules: RulesLike | None = None
 ) -> object:
-    """Returns a model that carries a policy.
+    """Returns a model that runs under a policy.
 
     The original is unchanged, and the variable tree is the same. An NNX result shares the
     original's Variables, except those whose dtype changes. A policy and rules that the module
-    already carries are replaced. Without `module` it is a class decorator.
+    already has are replaced. Without `module` it is a class decorator.
 
     Args:
       module: a Linen, NNX or Equinox module or module class, or a transformed Haiku function.
@@ -103,57 +94,13 @@ def with_policy(
 def policy_of(module: object) -> jmp.Policy | None:
     """Returns the policy that `with_policy` gave a module or class, or `None`.
 
-    A submodule that only inherits a policy, or takes one from a rule, carries none.
+    A submodule that only inherits a policy, or takes one from a rule, has none of its own.
 
     >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
     p=full,c=bf16,o=full None
     """
     given = _owner_of(module, "policy_of").given_policy(module)
     return given and given.policy
-
-
-def _under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
-    callables.require_function(fn, origin.value)
-    runner = PolicyRunner(policy, origin)
-    if is_tree_node(fn) or interface.is_lent(fn):
-        return WrappedPytree(fn, runner)
-
-    def under_policy(*args: object, **kwargs: object) -> object:
-        return runner(fn, args, kwargs)
-
-    if interface.is_bound(fn):
-        return under_policy
-    # A function's attributes may be a framework's marks; an object's are its state.
-    updated = ["__dict__"] if inspect.isfunction(fn) else []
-    return functools.update_wrapper(under_policy, fn, updated=updated)
-
-
-@dataclasses.dataclass(frozen=True)
-class PolicyRunner:
-    """Calls any function under one policy, for `autocast` or `full_precision`."""
-
-    policy: jmp.Policy
-    origin: Origin
-
-    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
-        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
-        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
-            fn, args = operator.call, (fn, *args)
-        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
-        if regions.mode().deferred:
-            return tracing.on_loan(self._in_region, inputs, policy)
-        if policy.compute_dtype in HALF:
-            return tracing.converted(self._in_region, inputs, policy)
-        is_island = self.origin is Origin.ISLAND
-        with regions.untraced_island() if is_island else contextlib.nullcontext():
-            return tracing.untraced(
-                lambda: tracing.on_loan(self._in_region, inputs, policy), inputs
-            )
-
-    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
-        return call_in_region(
-            callee.joined(), args, kwargs, self.policy, self.origin, self.policy.output_dtype
-        )
 
 
 def _owner_of(module: object, name: str) -> interface.Adapter:

@@ -15,9 +15,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from mpjax._src import api, policy, rules
+from mpjax._src import policy, rules
 from mpjax._src.audit import comparison, non_finite, probes, report, sites
-from mpjax._src.call.callables import WrappedPytree
+from mpjax._src.call.callables import PolicyRunner, WrappedPytree
 from mpjax._src.frameworks import interface, tags
 from mpjax._src.inference import frozen, interpreter, model
 from mpjax._src.ir.regions import Origin
@@ -36,7 +36,7 @@ _RECORDS: dict[str, type] = {
     "Address": tags.Address,
     "GivenPolicy": rules.GivenPolicy,
     "RuleSet": rules.RuleSet,
-    "PolicyRunner": api.PolicyRunner,
+    "PolicyRunner": PolicyRunner,
     "Moment": compact.Moment,
     "Loop": comparison.Loop,
     "Choices": comparison.Choices,
@@ -145,7 +145,7 @@ _OLD_NAMES: dict[str, object] = {
     "PolicyWithOptions": policy.PolicyWithOptions,
     "Carried": rules.GivenPolicy,
     "StandIn": WrappedPytree,
-    "_UnderPolicy": api.PolicyRunner,
+    "_UnderPolicy": PolicyRunner,
     "Origin": Origin,
     "_Hole": model._Hole,
     "_restore_class": _module_class,

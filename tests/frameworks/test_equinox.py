@@ -147,7 +147,7 @@ def test_bad_rules_are_refused():
         mpjax.with_policy(Net(), BF16, rules={dict: "float32"})
 
 
-def test_submodules_and_other_methods_are_covered():
+def test_submodules_and_other_methods_have_the_policy():
     model = mpjax.with_policy(Net(), BF16, rules={"blocks/1/up": FP16})
     assert dtypes(model.head) == ["bf16"]
     assert dtypes(model.blocks[1]) == ["f16", "bf16"]
@@ -337,7 +337,7 @@ def test_an_nnx_layer_inside_keeps_its_statistics():
     assert relative_error(model.norm.mean[...], 0.01 * X.mean(0)) < 1e-4
 
 
-def test_methods_that_are_no_plain_functions_are_covered():
+def test_methods_that_are_no_plain_functions_have_the_policy():
     class Partly(eqx.Module):
         weight: jax.Array
 

@@ -14,13 +14,13 @@ import flax
 import numpy as np
 import pytest
 from support import pickled
+from support.pickled import NOT_STORED
 
 import mpjax
 
 TESTS = pathlib.Path(__file__).parents[1]
-RELEASES = "517f8fa", "c86c4e8", "506a5a5"
-# `Frozen` is no stored format. cloudpickle stores a class that it cannot import as its code.
-NOT_STORED = {"frozen"}
+RELEASES = "517f8fa", "c86c4e8", "506a5a5", "v1"  # the last is the first to use `_restore_v1`
+# cloudpickle stores a class that it cannot import as its code.
 BARE_CLASSES = {"linen_class", "nnx_class", "nnx_split", "equinox_class"}
 NEW = [
     pytest.param(name, library, id=f"{name}-{library.__name__}")
@@ -71,10 +71,11 @@ def test_a_report_keeps_all_its_parts():
 
 
 @pytest.mark.slow
-def test_new_pickles_run_in_a_fresh_process(tmp_path):
+@pytest.mark.parametrize("library", [pickle, cloudpickle])
+def test_new_pickles_run_in_a_fresh_process(library, tmp_path):
     stored = {}
     for name, (make, run) in pickled.CASES.items():
-        stored[name] = pickle.dumps(make()), np.asarray(run(make()))
+        stored[name] = library.dumps(make()), np.asarray(run(make()))
     (tmp_path / "stored").write_bytes(pickle.dumps(stored))
     code = """
 import pickle, sys, numpy as np
@@ -83,6 +84,7 @@ with open(sys.argv[1], "rb") as file:
 for name, (data, expected) in stored.items():
     loaded = pickle.loads(data)
     from support import pickled
+from support.pickled import NOT_STORED
     np.testing.assert_array_equal(pickled.CASES[name][1](loaded), expected, err_msg=name)
 """
     command = [sys.executable, "-c", code, tmp_path / "stored"]

@@ -129,6 +129,7 @@ def read(report):
     return report.half_share
 
 
+NOT_STORED = {"frozen"}  # it pickles, but a later release need not load it
 # For each name, what makes the object and what runs it.
 CASES = {
     "policy": (
@@ -178,7 +179,7 @@ def store(path):
     """Writes the pickles of each case that this release can make, load and run."""
     stored = {}
     for name, (make, run) in CASES.items():
-        for library in (pickle, cloudpickle):
+        for library in () if name in NOT_STORED else (pickle, cloudpickle):
             try:
                 data = library.dumps(make())
                 run(pickle.loads(data))

@@ -3,5 +3,5 @@
 - `tracing`: traces the outermost call, has it converted, and writes its changes back.
 - `arguments`: runs a function in a policy's region, on widened copies of its arguments.
 - `widening`: decides which half arrays a model sees as fp32, and retries a trace that fails.
-- `callables`: checks the functions that users pass, and wraps those that are pytrees.
+- `callables`: checks the functions that users pass, and wraps them and callable pytrees.
 """

@@ -1,17 +1,24 @@
-"""Checks and takes apart the functions that users pass, and wraps those that are pytrees."""
+"""Checks the functions that users pass, and wraps them for `autocast` and `full_precision`."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jmp
 
+from mpjax._src.call import tracing
+from mpjax._src.call.arguments import call_in_region
 from mpjax._src.frameworks import interface
-from mpjax._src.util.dtypes import PyTree
-from mpjax._src.util.trees import Args, Function, Kwargs
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.util.dtypes import HALF, PyTree, is_half
+from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
 
 _USAGE = {
     "autocast": "autocast(fn, policy)(x)",
@@ -19,6 +26,23 @@ _USAGE = {
     "audit": "audit(fn, x)",
     "for_inference": "for_inference(fn, weights, x, policy=policy)",
 }
+
+
+def under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
+    """Returns `fn` under a policy: a function, or a `WrappedPytree` if `fn` holds arrays."""
+    require_function(fn, origin.value)
+    runner = PolicyRunner(policy, origin)
+    if is_tree_node(fn) or interface.is_lent(fn):
+        return WrappedPytree(fn, runner)
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return runner(fn, args, kwargs)
+
+    if interface.is_bound(fn):
+        return wrapper
+    # A function's attributes may be a framework's marks; an object's are its state.
+    updated = ["__dict__"] if inspect.isfunction(fn) else []
+    return functools.update_wrapper(wrapper, fn, updated=updated)
 
 
 def require_function(fn: object, name: str) -> None:
@@ -55,16 +79,35 @@ class Callee(NamedTuple):
         return cls(fn, (), {})
 
     def joined(self) -> Function:
+        """Returns the function put together again."""
         return functools.partial(self.fn, *self.args, **self.kwargs)
 
 
-class Runner(Protocol):
-    """Calls any function under one policy."""
+@dataclasses.dataclass(frozen=True)
+class PolicyRunner:
+    """Calls any function under one policy, for `autocast` or `full_precision`."""
 
-    @property
-    def policy(self) -> jmp.Policy: ...
+    policy: jmp.Policy
+    origin: Origin
 
-    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree: ...
+    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
+        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
+            fn, args = operator.call, (fn, *args)
+        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        if regions.mode().deferred:
+            return tracing.on_loan(self._in_region, inputs, policy)
+        if policy.compute_dtype in HALF:
+            return tracing.converted(self._in_region, inputs, policy)
+        # A policy that converts nothing needs no trace, so `fn` may read the values of arrays.
+        run = functools.partial(tracing.on_loan, self._in_region, inputs, policy)
+        is_island = self.origin is Origin.ISLAND
+        with regions.untraced_island() if is_island else contextlib.nullcontext():
+            return tracing.untraced(run, inputs)
+
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+        fn, policy = callee.joined(), self.policy
+        return call_in_region(fn, args, kwargs, policy, self.origin, policy.output_dtype)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -75,7 +118,7 @@ class WrappedPytree:
     stateful object is kept whole as its only child, since its framework finds it by identity.
     """
 
-    def __init__(self, fn: Function, runner: Runner) -> None:
+    def __init__(self, fn: Function, runner: PolicyRunner) -> None:
         self._fn, self._runner = fn, runner
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
@@ -111,7 +154,7 @@ class WrappedPytree:
         return [(key, child) for (key,), child in children], (treedef, self._runner)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, Runner], children: Iterable[PyTree]) -> Self:
+    def tree_unflatten(cls, static: tuple[Any, PolicyRunner], children: Iterable[PyTree]) -> Self:
         treedef, runner = static
         return cls(next(iter(children)) if treedef is None else treedef.unflatten(children), runner)
 

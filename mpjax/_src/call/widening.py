@@ -1,4 +1,4 @@
-"""Decides which half parameters, inputs and state a model sees as fp32, which is to widen them.
+"""Decides which half parameters, inputs and state are widened, that is upcast to fp32.
 
 A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
 cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
@@ -108,8 +108,6 @@ class _Findings:
 class _ProbePassed(Exception):
     """The model traces when nothing is widened."""
 
-    pass
-
 
 class HiddenFromKeep(TypeError):
     """`params=keep` cannot tell which arrays `mpjax.grad` widened, so that must start again."""
@@ -120,7 +118,7 @@ class Widened(NamedTuple):
 
     value: jax.Array
     stored: DType
-    rounded_by: set[object] | None  # the calls that have rounded its gradient, if one is to
+    rounded_by: set[object] | None  # the calls that round its gradient; `None` if it stays fp32
 
 
 _ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))

@@ -97,7 +97,7 @@ def is_jitted(method: Function) -> bool:
 
 
 def copy_as(module: nn.Module, cls: type) -> nn.Module:
-    """A module of class `cls` with the same fields, name and variables, not yet set up."""
+    """Returns a module of class `cls` with the same fields, name and variables, not set up."""
     new: nn.Module = object.__new__(cls)
     attributes = vars(module)
     if module.scope is not None and module._state.setup_called:
@@ -132,7 +132,7 @@ def setup_undoer(module: nn.Module) -> Callable[[], None]:
 
 
 def names_undoer(module: nn.Module) -> Callable[[], None]:
-    """The result frees the names that a module has since given to submodules and variables."""
+    """Returns a function that frees the names which the module gives out from now on."""
     scope, state = scope_of(module), module._state
     taken = dict(zip(scope.reservations, map(set.copy, scope.reservations.values()), strict=True))
     cursor, children = dict(state.autoname_cursor), dict(state.children)
@@ -151,7 +151,7 @@ def top_scope(scope: linen_scope.Scope) -> linen_scope.Scope:
 
 
 def variables_of(scope: linen_scope.Scope) -> dict[str, PyTree]:
-    """The live collections of a scope without a parent, which its rewound copies share."""
+    """Returns the live collections of a root scope, which its rewound copies share."""
     return scope._variables
 
 

@@ -175,7 +175,9 @@ def _under_policy(given: GivenPolicy, variables: list[PyTree] | None) -> Iterato
         root = log.prefix_for(variables[0] if variables else None, outer.path)
         own = (Anchor(rules.RuleSet(given.rules), root),) if given.rules else ()
         log.anchors += own
-        with _level(dataclasses.replace(outer, policy=given.policy, anchors=outer.anchors + own)):
+        level = dataclasses.replace(outer, policy=given.policy, anchors=outer.anchors + own)
+        hooks = haiku_internals.hooks(create=_create, get=_get, get_state=_read, set_state=_write)
+        with _level(level), contextlib.nullcontext() if outer.policy else hooks:
             yield
     if is_outermost and variables is not None:
         log.require_all_applied()
@@ -224,12 +226,11 @@ _log = contextvars.ContextVar["_Log"]("log")  # not in jit's key, which would ke
 
 @contextlib.contextmanager
 def _intercepting() -> Iterator[_Level]:
-    """Installs the interceptor and the hooks, unless an enclosing call has."""
+    """Installs the interceptor, unless an enclosing call has."""
     if _is_intercepting.value:
         yield _level.value
         return
-    hooks = haiku_internals.hooks(create=_create, get=_get, get_state=_read, set_state=_write)
-    with _is_intercepting(True), setting(_log, _Log()), hk.intercept_methods(_intercept), hooks:
+    with _is_intercepting(True), setting(_log, _Log()), hk.intercept_methods(_intercept):
         yield _level.value
 
 
@@ -279,17 +280,16 @@ def _update_if_finite(method: Function, /, value: jax.Array, update_stats: bool 
     return result
 
 
-# The hooks for parameters and state. Under `audit` they also run where there is no policy.
+# The hooks for parameters and state, which the outermost policy installs
 
 
 def _create(
     create: Function, shape: object, dtype: object, init: object, context: hk.GetterContext
 ) -> object:
     level = _level.value
-    if level.policy and context.module is not None:  # which may be in `__init__`
+    if context.module is not None:  # which may be in `__init__`
         level, _ = level.descend(context.module)
-    if level.policy is None:
-        return create(shape, dtype, init)
+    assert level.policy is not None
     if level.in_batch_norm:
         return widen(common.initializer(create, None)(shape, dtype, init))
     return common.initializer(create, level.policy.param_dtype)(shape, dtype, init)
@@ -297,8 +297,6 @@ def _create(
 
 def _get(get: Function, value: object, context: hk.GetterContext) -> object:
     level, module = _level.value, context.module
-    if level.policy is None:
-        return get(value)
     if module and haiku_internals.is_name_scope(module) and level.descend(module)[1]:
         jax_internals.warn(
             f"mpjax found a rule for the name scope {module.module_name!r}. It reaches the modules "
@@ -309,8 +307,6 @@ def _get(get: Function, value: object, context: hk.GetterContext) -> object:
 
 
 def _read(get: Function, value: object, context: hk.GetterContext) -> object:
-    if _level.value.policy is None:
-        return get(value)
     if _level.value.in_batch_norm:
         return get(map_leaves(widen, value))
     return get(widening.read_state(value, context.module))
@@ -318,7 +314,7 @@ def _read(get: Function, value: object, context: hk.GetterContext) -> object:
 
 def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
     old = haiku_internals.stored_state(context.module_name, context.name)
-    if _level.value.policy is None or old is None:
+    if old is None:
         return put(value)
     if _level.value.in_batch_norm:
         return put(batchnorm.marked(value, old, batchnorm.last_finite))

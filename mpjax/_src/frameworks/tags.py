@@ -65,8 +65,8 @@ class Label:
         return tuple(self.path.split("/")) if self.path else ()
 
     def __eq__(self, other: object) -> bool:
-        is_label = isinstance(other, Label)
-        return is_label and (not regions.mode().inspecting or self.path == vars(other)["path"])
+        is_audit = regions.mode().inspecting
+        return isinstance(other, Label) and (not is_audit or self.path == other.path)
 
     def __hash__(self) -> int:
         return 0

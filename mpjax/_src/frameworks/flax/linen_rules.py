@@ -51,7 +51,7 @@ class Position:
     """
 
     policy: jmp.Policy | None = None
-    rules: tuple[RuleSet, ...] = ()
+    rules: tuple[RuleSet, ...] = ()  # those of the anchors, without the paths
     anchors: tuple[Anchor, ...] = dataclasses.field(default=(), compare=False)
     path: Path | None = dataclasses.field(default=None, compare=False)
     cls: type = dataclasses.field(default=object, compare=False)
@@ -69,11 +69,12 @@ class Position:
         return self.path is not None and is_within(self.path, path)
 
     def rule_sets(self, path: Path) -> tuple[RuleSet, ...]:
+        """Returns the rules in force, as they apply to the module at `path`."""
         return tuple(anchor.at(path) for anchor in self.anchors)
 
 
 def descend(start: Position, module: nn.Module) -> tuple[Position, jmp.Policy | None]:
-    """The position of `module`, and the policy that begins on the way to it, if any."""
+    """Returns the position of `module`, and the policy that begins on the way to it, if any."""
     *above, own = steps_to(module)
     steps = [step for step in above if not start.has_entered(step.path)] + [own]
     position, begun = start, None
