@@ -84,7 +84,6 @@ with open(sys.argv[1], "rb") as file:
 for name, (data, expected) in stored.items():
     loaded = pickle.loads(data)
     from support import pickled
-from support.pickled import NOT_STORED
     np.testing.assert_array_equal(pickled.CASES[name][1](loaded), expected, err_msg=name)
 """
     command = [sys.executable, "-c", code, tmp_path / "stored"]
