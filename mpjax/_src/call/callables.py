@@ -1,20 +1,24 @@
-"""Checking and taking apart the functions that users pass.
+"""Checks the functions that users pass, and wraps them for `autocast` and `full_precision`."""
 
-What `autocast` and `full_precision` make of a callable pytree.
-"""
-
+import contextlib
+import dataclasses
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 import jax
 import jmp
 
+from mpjax._src.call import tracing
+from mpjax._src.call.arguments import call_in_region
 from mpjax._src.frameworks import interface
-from mpjax._src.util.dtypes import PyTree
-from mpjax._src.util.trees import Args, Function, Kwargs
+from mpjax._src.ir import regions
+from mpjax._src.ir.regions import Origin
+from mpjax._src.util.dtypes import HALF, PyTree, is_half
+from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
 
 _USAGE = {
     "autocast": "autocast(fn, policy)(x)",
@@ -24,7 +28,25 @@ _USAGE = {
 }
 
 
+def under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
+    """Returns `fn` under a policy: a function, or a `WrappedPytree` if `fn` holds arrays."""
+    require_function(fn, origin.value)
+    runner = PolicyRunner(policy, origin)
+    if is_tree_node(fn) or interface.is_lent(fn):
+        return WrappedPytree(fn, runner)
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return runner(fn, args, kwargs)
+
+    if interface.is_bound(fn):
+        return wrapper
+    # A function's attributes may be a framework's marks; an object's are its state.
+    updated = ["__dict__"] if inspect.isfunction(fn) else []
+    return functools.update_wrapper(wrapper, fn, updated=updated)
+
+
 def require_function(fn: object, name: str) -> None:
+    """Raises a `TypeError` with the repair, if `fn` is no function for the API called `name`."""
     adapter = interface.owner_of(fn)
     if problem := adapter and adapter.why_not_callable(fn):
         repair = " For a policy on the model, use mpjax.with_policy." if name == "autocast" else ""
@@ -41,7 +63,7 @@ def require_function(fn: object, name: str) -> None:
 
 
 class Callee(NamedTuple):
-    """A function taken apart, which brings to light the lent objects that it is bound to."""
+    """A function taken apart, to expose the stateful objects that a method or partial holds."""
 
     fn: Function
     args: Args
@@ -57,72 +79,87 @@ class Callee(NamedTuple):
         return cls(fn, (), {})
 
     def joined(self) -> Function:
+        """Returns the function put together again."""
         return functools.partial(self.fn, *self.args, **self.kwargs)
 
 
-_SHOWN = "__name__", "__qualname__", "__doc__"
+@dataclasses.dataclass(frozen=True)
+class PolicyRunner:
+    """Calls any function under one policy, for `autocast` or `full_precision`."""
 
+    policy: jmp.Policy
+    origin: Origin
 
-class Around(Protocol):
-    @property
-    def policy(self) -> jmp.Policy: ...
+    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
+        # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
+        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
+            fn, args = operator.call, (fn, *args)
+        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        if regions.mode().deferred:
+            return tracing.on_loan(self._in_region, inputs, policy)
+        if policy.compute_dtype in HALF:
+            return tracing.converted(self._in_region, inputs, policy)
+        # A policy that converts nothing needs no trace, so `fn` may read the values of arrays.
+        run = functools.partial(tracing.on_loan, self._in_region, inputs, policy)
+        is_island = self.origin is Origin.ISLAND
+        with regions.untraced_island() if is_island else contextlib.nullcontext():
+            return tracing.untraced(run, inputs)
 
-    def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree: ...
+    def _in_region(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
+        fn, policy = callee.joined(), self.policy
+        return call_in_region(fn, args, kwargs, policy, self.origin, policy.output_dtype)
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class StandIn:
-    """It has the leaves, key paths and attributes of `fn`, and runs its methods through `around`.
+class WrappedPytree:
+    """What `autocast` and `full_precision` make of a callable pytree, such as a layer.
 
-    A lent object is a child of its own, since its framework finds it by identity. Pickles name
-    this class.
+    It has the leaves, key paths and attributes of `fn`, and runs its methods through `runner`. A
+    stateful object is kept whole as its only child, since its framework finds it by identity.
     """
 
-    def __init__(self, fn: Function, around: Around) -> None:
-        self._fn, self._around = fn, around
+    def __init__(self, fn: Function, runner: PolicyRunner) -> None:
+        self._fn, self._runner = fn, runner
 
     def __call__(self, /, *args: object, **kwargs: object) -> PyTree:
-        return self._around(self._fn, args, kwargs)
+        return self._runner(self._fn, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and name not in _SHOWN:
+        if name.startswith("_") and name not in ("__name__", "__qualname__", "__doc__"):
             raise AttributeError(name)
         value = getattr(self._fn, name)
         if getattr(value, "__self__", None) is not self._fn or not hasattr(value, "__func__"):
             return value
-        return StandIn(jax.tree_util.Partial(value.__func__, self._fn), self._around)
+        return WrappedPytree(jax.tree_util.Partial(value.__func__, self._fn), self._runner)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A container may choose by `isinstance` how to call a layer, such as one with state."""
-        return StandIn if interface.is_lent(self._fn) else self._fn.__class__
+        return WrappedPytree if interface.is_lent(self._fn) else self._fn.__class__
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._fn)
 
-    def __reduce__(self) -> tuple[type, tuple[Function, Around]]:
-        return StandIn, (self._fn, self._around)
-
     def __repr__(self) -> str:
-        return f"StandIn({self._fn!r}, {self._around!r})"
+        return f"WrappedPytree({self._fn!r}, {self._runner!r})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], object]:
         if interface.is_lent(fn := self._fn):
-            return [(jax.tree_util.GetAttrKey("fn"), fn)], (None, self._around)
+            return [(jax.tree_util.GetAttrKey("fn"), fn)], (None, self._runner)
         children, treedef = jax.tree.flatten_with_path(fn, lambda node: node is not fn)
-        return [(key, child) for (key,), child in children], (treedef, self._around)
+        return [(key, child) for (key,), child in children], (treedef, self._runner)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Any, Around], children: Iterable[PyTree]) -> "StandIn":
-        treedef, around = static
-        return cls(next(iter(children)) if treedef is None else treedef.unflatten(children), around)
+    def tree_unflatten(cls, static: tuple[Any, PolicyRunner], children: Iterable[PyTree]) -> Self:
+        treedef, runner = static
+        return cls(next(iter(children)) if treedef is None else treedef.unflatten(children), runner)
 
 
-def mapped(stand_in: StandIn, fn: Callable[[Function, jmp.Policy], Function]) -> StandIn:
-    """For what `fn` makes of the pytree that it stands for, given the policy around that."""
-    new = fn(stand_in._fn, stand_in._around.policy)
-    return stand_in if new is stand_in._fn else StandIn(new, stand_in._around)
+def map_wrapped(fn: Callable[[Function, jmp.Policy], Function], wrapped: WrappedPytree) -> Function:
+    """Replaces the pytree inside a wrapper by `fn(pytree, the wrapper's policy)`."""
+    new = fn(wrapped._fn, wrapped._runner.policy)
+    return wrapped if new is wrapped._fn else WrappedPytree(new, wrapped._runner)
