@@ -232,7 +232,7 @@ def _with_old_statistics(
     Under `jit` the old values come from the equations staged since `start`. Otherwise they come
     from calling `run` again with the updates switched off, which only a bad step pays for.
     """
-    leaves, tree = jax.tree.flatten(aux, interface.is_lent)
+    leaves, tree = jax.tree.flatten(aux, interface.is_stateful)
     olds = batchnorm.old_statistics(leaves, start)
     if olds is not None and all(old is None for old in olds):
         return aux
@@ -245,7 +245,7 @@ def _with_old_statistics(
         args, kwargs = interface.map_state(lambda x: x, inputs)
         try:
             with batchnorm.frozen(True):
-                olds = jax.tree.leaves(run(*args, **kwargs)[1], interface.is_lent)
+                olds = jax.tree.leaves(run(*args, **kwargs)[1], interface.is_stateful)
         except Exception as error:  # it may have emptied a dict
             jax_internals.warn(_KEPT_NEW.format(f"that raised {error!r}"))
             return aux

@@ -35,7 +35,7 @@ from mpjax._src.ir import define
 from mpjax._src.ir.define import Dims, Linear, Tangent, to
 from mpjax._src.util.devices import Device, default_device
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32
-from mpjax._src.util.trees import of_chosen
+from mpjax._src.util.trees import partial_at
 
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
@@ -192,7 +192,7 @@ def _jvp_through(
 ) -> tuple[list[Array], list[Array]]:
     """The derivative of a derivative primitive, which is that of its unfused `form`."""
     active = list(define.nonzero(tangents))
-    fn = of_chosen(functools.partial(form, **params), primals, active)
+    fn = partial_at(functools.partial(form, **params), primals, active)
     return jax.jvp(fn, [primals[n] for n in active], [tangents[n] for n in active])
 
 
@@ -228,7 +228,7 @@ def _transposed_in_values(
     tangent = count + 2 + _VALUE
     known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
     wanted = [n for n, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    _, pullback = jax.vjp(of_chosen(unfused_form, known, wanted), *(known[n] for n in wanted))
+    _, pullback = jax.vjp(partial_at(unfused_form, known, wanted), *(known[n] for n in wanted))
     gradients = dict(zip(wanted, pullback([*map(ad.instantiate_zeros, cotangents)]), strict=True))
     return [None if n in (count, count + 1) else gradients.get(n) for n in range(len(operands))]
 

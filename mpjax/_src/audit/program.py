@@ -114,7 +114,7 @@ class AuditedCall:
     """
 
     def __init__(self, fn: Function, args: Args, kwargs: Kwargs) -> None:
-        inputs = _without_aliases((Callee.of(fn), args, kwargs))
+        inputs = _without_aliases((Callee.split(fn), args, kwargs))
         for adapter in interface.adapters():
             inputs = interface.map_arrays(adapter.with_paths, inputs)
         self.is_abstract = bool(_leaves(inputs, _is_shape))
@@ -214,7 +214,7 @@ def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], 
     result = callee.joined()(*args, **kwargs)
     numbers: list[PyTree] = []
     paths: list[str] = []
-    for keys, leaf in jax.tree.leaves_with_path(result, interface.is_lent):
+    for keys, leaf in jax.tree.leaves_with_path(result, interface.is_stateful):
         arrays: list[PyTree] = [*Search([leaf], is_array, data_in).targets.values()]
         numbers += [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
         paths += [jax.tree_util.keystr(keys)] * (len(numbers) - len(paths))
@@ -281,7 +281,7 @@ def _without_aliases(tree: PyTree) -> PyTree:
             return copy.copy(leaf)
         return seen.setdefault(id(leaf), leaf)
 
-    return map_leaves(own, tree, interface.is_lent)
+    return map_leaves(own, tree, interface.is_stateful)
 
 
 def _leaves(tree: PyTree, is_wanted: Callable[[PyTree], bool]) -> list[PyTree]:

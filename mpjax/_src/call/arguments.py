@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from mpjax._src.call import widening
 from mpjax._src.compat import jax_internals
-from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_lent
+from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_stateful
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.util import objects
@@ -41,7 +41,7 @@ def call_in_region(
     read_input = widening.input_reader(policy, origin)
 
     def is_leaf(value: object) -> bool:
-        return is_held(value) or is_lent(value)
+        return is_held(value) or is_stateful(value)
 
     def admit(leaf: object) -> object:
         if not is_array(leaf):
@@ -103,7 +103,7 @@ class Arguments:
         tree: PyTree,
         pairs: Pairs | None = None,
         callee: object = None,
-        is_leaf: Callable[[object], bool] = is_lent,
+        is_leaf: Callable[[object], bool] = is_stateful,
     ) -> None:
         """`fn` may record in `pairs` the containers that it copies itself."""
         self._pairs: Pairs = {} if pairs is None else pairs
@@ -195,7 +195,7 @@ def _dtypes_in(value: object) -> list[object]:
 
 
 def _is_container(value: object) -> bool:
-    return not is_lent(value) and is_tree_node(value)
+    return not is_stateful(value) and is_tree_node(value)
 
 
 def _outside_running_models(value: object) -> Contents:

@@ -32,7 +32,7 @@ def under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
     """Returns `fn` under a policy: a function, or a `WrappedPytree` if `fn` holds arrays."""
     require_function(fn, origin.value)
     runner = PolicyRunner(policy, origin)
-    if is_tree_node(fn) or interface.is_lent(fn):
+    if is_tree_node(fn) or interface.is_stateful(fn):
         return WrappedPytree(fn, runner)
 
     def wrapper(*args: object, **kwargs: object) -> object:
@@ -70,11 +70,11 @@ class Callee(NamedTuple):
     kwargs: Kwargs
 
     @classmethod
-    def of(cls, fn: Function) -> "Callee":
+    def split(cls, fn: Function) -> "Callee":
         if type(fn) is functools.partial:
-            inner, args, kwargs = cls.of(fn.func)
+            inner, args, kwargs = cls.split(fn.func)
             return cls(inner, (*args, *fn.args), {**kwargs, **fn.keywords})
-        if inspect.ismethod(fn) and interface.is_lent(fn.__self__):
+        if inspect.ismethod(fn) and interface.is_stateful(fn.__self__):
             return cls(fn.__func__, (fn.__self__,), {})
         return cls(fn, (), {})
 
@@ -92,15 +92,17 @@ class PolicyRunner:
 
     def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
         # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
-        if not interface.is_lent(fn) and any(map(is_half, jax.tree.leaves(fn, interface.is_lent))):
+        if not interface.is_stateful(fn) and any(
+            map(is_half, jax.tree.leaves(fn, interface.is_stateful))
+        ):
             fn, args = operator.call, (fn, *args)
-        inputs, policy = (Callee.of(fn), args, kwargs), self.policy
+        inputs, policy = (Callee.split(fn), args, kwargs), self.policy
         if regions.mode().deferred:
-            return tracing.on_loan(self._in_region, inputs, policy)
+            return tracing.call_on_copies(self._in_region, inputs, policy)
         if policy.compute_dtype in HALF:
             return tracing.converted(self._in_region, inputs, policy)
         # A policy that converts nothing needs no trace, so `fn` may read the values of arrays.
-        run = functools.partial(tracing.on_loan, self._in_region, inputs, policy)
+        run = functools.partial(tracing.call_on_copies, self._in_region, inputs, policy)
         is_island = self.origin is Origin.ISLAND
         with regions.untraced_island() if is_island else contextlib.nullcontext():
             return tracing.untraced(run, inputs)
@@ -138,7 +140,7 @@ class WrappedPytree:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A container may choose by `isinstance` how to call a layer, such as one with state."""
-        return WrappedPytree if interface.is_lent(self._fn) else self._fn.__class__
+        return WrappedPytree if interface.is_stateful(self._fn) else self._fn.__class__
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -148,7 +150,7 @@ class WrappedPytree:
         return f"WrappedPytree({self._fn!r}, {self._runner!r})"
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], object]:
-        if interface.is_lent(fn := self._fn):
+        if interface.is_stateful(fn := self._fn):
             return [(jax.tree_util.GetAttrKey("fn"), fn)], (None, self._runner)
         children, treedef = jax.tree.flatten_with_path(fn, lambda node: node is not fn)
         return [(key, child) for (key,), child in children], (treedef, self._runner)

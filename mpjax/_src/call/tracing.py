@@ -71,7 +71,7 @@ def converted(
             raise
         return call.finish(values)
 
-    return widening.trying_half_state(
+    return widening.retrying_dtypes(
         attempt, inputs, is_traced=lambda: any(call.results for call in calls)
     )
 
@@ -87,7 +87,7 @@ def inspected(fn: Function, inputs: Args, context: Context) -> tuple[evaluation.
         finally:
             call.undo()
 
-    return widening.trying_half_state(attempt, inputs)
+    return widening.retrying_dtypes(attempt, inputs)
 
 
 def untraced(fn: Callable[[], T], inputs: Args) -> T:
@@ -97,7 +97,7 @@ def untraced(fn: Callable[[], T], inputs: Args) -> T:
         with undoing_errors(inputs):
             return fn()
 
-    return widening.trying_half_state(attempt, inputs, runs=True)
+    return widening.retrying_dtypes(attempt, inputs, runs=True)
 
 
 def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
@@ -105,7 +105,7 @@ def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
     return _undone_on_error(Snapshot(inputs, _writable_contents).restore)
 
 
-def on_loan(fn: Function, inputs: Args, policy: jmp.Policy | None) -> object:
+def call_on_copies(fn: Function, inputs: Args, policy: jmp.Policy | None) -> object:
     """Returns `fn(*inputs)`, run on copies of its stateful objects without a new trace."""
     states = [each.call_state(inputs, policy, is_traced=False) for each in interface.adapters()]
     return call_with_states(fn, inputs, states)

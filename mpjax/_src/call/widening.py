@@ -264,7 +264,7 @@ def with_rounded_gradients() -> dict[int, set[object]]:
 # Retrying a trace
 
 
-def trying_half_state(
+def retrying_dtypes(
     trace: Callable[[], T],
     inputs: object = (),
     *,
@@ -357,7 +357,7 @@ def _add_notes(error: Exception, notes: list[str]) -> None:
 
 
 def _argument_contents(value: object) -> Contents:
-    is_open = is_tree_node(value) or interface.is_lent(value)
+    is_open = is_tree_node(value) or interface.is_stateful(value)
     return contents(value) if is_open else {}
 
 

@@ -55,7 +55,7 @@ class EquinoxAdapter(interface.Adapter):
     ) -> PyTree | None:
         """As `eqx.filter_value_and_grad`, for any of the arguments."""
         positions = argnums if isinstance(argnums, Sequence) else [argnums]
-        if any(map(interface.is_lent, jax.tree.leaves((args, kwargs), interface.is_lent))):
+        if any(map(interface.is_stateful, jax.tree.leaves((args, kwargs), interface.is_stateful))):
             return None  # their own framework must write their state back
         chosen = {n: x for n, x in enumerate(args) if n in positions or n - len(args) in positions}
         parts = {n: _partition(x) for n, x in chosen.items() if _holds_a_module(x)}
@@ -410,7 +410,7 @@ def _is_held(value: object) -> bool:
 
 
 def _is_opaque(value: object) -> bool:
-    return _is_held(value) or interface.is_lent(value)
+    return _is_held(value) or interface.is_stateful(value)
 
 
 def _owns_its_arrays(value: object) -> bool:

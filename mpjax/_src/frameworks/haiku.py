@@ -141,7 +141,7 @@ def _run_apply(given: GivenPolicy, names: Sequence[str], is_part: bool, *inputs:
     """`names` are those of the leading arguments, and `inputs` the `apply`, args and kwargs."""
     call = functools.partial(_call_apply, given, names)
     if regions.mode().deferred:
-        return tracing.on_loan(call, inputs, given.policy)
+        return tracing.call_on_copies(call, inputs, given.policy)
     return tracing.converted(call, inputs, given.policy, is_part=is_part)
 
 

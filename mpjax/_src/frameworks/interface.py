@@ -186,7 +186,7 @@ def owner_of(model: object) -> Adapter | None:
     return next((adapter for adapter in adapters() if adapter.owns(model)), None)
 
 
-def is_lent(value: object) -> bool:
+def is_stateful(value: object) -> bool:
     """Whether an object holds mutable state by reference, so that a call must work on a copy."""
     return issubclass(type(value), _types(adapters())[0])
 
@@ -225,7 +225,7 @@ def entering(contexts: Iterable[AbstractContextManager[object]]) -> Iterator[Non
 
 def map_arrays(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
     """Maps over a tree, in which each stateful object is one leaf."""
-    return map_leaves(fn, tree, is_lent)
+    return map_leaves(fn, tree, is_stateful)
 
 
 def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
@@ -235,7 +235,7 @@ def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
     def mapped(leaf: object) -> object:
         return next((copy for types, copy in copiers if isinstance(leaf, types)), fn)(leaf)
 
-    return map_leaves(mapped, tree, is_lent, keep_unchanged=False)
+    return map_leaves(mapped, tree, is_stateful, keep_unchanged=False)
 
 
 def variables(tree: PyTree) -> Iterator[Variable]:

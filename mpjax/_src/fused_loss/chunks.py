@@ -24,7 +24,7 @@ from mpjax._src.ir import calls, define
 from mpjax._src.ir.define import Dims, Tangent, to
 from mpjax._src.util.devices import is_model_axis
 from mpjax._src.util.dtypes import DType, is_inexact
-from mpjax._src.util.trees import of_chosen
+from mpjax._src.util.trees import partial_at
 
 # With fewer rows, a weight's gradient takes longer to read and write than to compute.
 _MOST_ROWS, _LEAST_CHUNKS, _ALIGNMENT = 2048, 4, 128
@@ -139,7 +139,7 @@ def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
 
 def _linearized(work: TokenFunction, active: Sequence[int], arrays: Sequence[Array]) -> Any:
     """`jax.linearize` in some operands. Unlike `jax.jvp`, that takes a `custom_vjp`."""
-    return jax.linearize(of_chosen(work.fn, arrays, active), *(arrays[n] for n in active))
+    return jax.linearize(partial_at(work.fn, arrays, active), *(arrays[n] for n in active))
 
 
 def result_tangents(

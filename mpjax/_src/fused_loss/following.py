@@ -26,7 +26,7 @@ from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import HALF
-from mpjax._src.util.trees import of_chosen
+from mpjax._src.util.trees import partial_at
 
 Function: TypeAlias = Callable[..., list[Array]]
 
@@ -335,7 +335,7 @@ def _with_rule(
 
     def derivative(*arrays: Array) -> list[Array]:
         primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
-        in_active = of_chosen(lambda *x: jax_internals.apply_equation(eqn, x), primals, active)
+        in_active = partial_at(lambda *x: jax_internals.apply_equation(eqn, x), primals, active)
         if is_forward:
             results, tangents = jax.jvp(in_active, [primals[n] for n in active], linear)
             return [*results, *tangents]

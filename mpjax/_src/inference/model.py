@@ -9,7 +9,7 @@ import jmp
 
 from mpjax._src.call import widening
 from mpjax._src.call.arguments import call_in_region
-from mpjax._src.call.tracing import on_loan
+from mpjax._src.call.tracing import call_on_copies
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.frameworks import interface
 from mpjax._src.frameworks.interface import Training
@@ -107,7 +107,7 @@ class Model:
         def run(leaves: list[jax.Array], arrays: list[jax.Array]) -> object:
             weights, (args, kwargs) = self.skeleton.fill(leaves), call.fill(arrays)
             before = [each for each in interface.variables(weights) if each.is_state]
-            result = on_loan(self._call, [(weights, *args), kwargs], self.policy)
+            result = call_on_copies(self._call, [(weights, *args), kwargs], self.policy)
             after = {each.path: each.value for each in before and interface.variables(weights)}
             for path in (each.path for each in before if after.get(each.path) is not each.value):
                 raise Training(f"the call changes {'/'.join(path)!r}", changes_state=True)
@@ -120,7 +120,7 @@ class Model:
 
         try:
             with interface.entering(each.refusing_training() for each in interface.adapters()):
-                jaxpr, outputs = widening.trying_half_state(traced)
+                jaxpr, outputs = widening.retrying_dtypes(traced)
         except Training as error:
             message = (_STATEFUL if error.changes_state else _TRAINING).format(error)
             raise ValueError(message) from error.__cause__

@@ -115,7 +115,7 @@ def _copy_order(source: object, twin: object) -> None:
                     base.__setitem__(new, key, item)
 
 
-def of_chosen(fn: Function, args: Sequence[object], chosen: Sequence[int]) -> Function:
+def partial_at(fn: Function, args: Sequence[object], chosen: Sequence[int]) -> Function:
     """`fn(*args)`, as a function of the arguments at the chosen positions alone."""
 
     def partial(*values: object) -> object:

@@ -35,7 +35,11 @@ def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> obj
     inputs, policy = (module, method, args, kwargs), tag_of(module).policy
     if policy and not regions.mode().deferred:
         return common.convert_method(_call, *inputs)
-    return _call(*inputs) if _running.value.on_copies else tracing.on_loan(_call, inputs, policy)
+    return (
+        _call(*inputs)
+        if _running.value.on_copies
+        else tracing.call_on_copies(_call, inputs, policy)
+    )
 
 
 def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
