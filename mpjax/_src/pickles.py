@@ -8,6 +8,7 @@ Earlier releases named private modules that no longer exist. One alias module an
 """
 
 import copyreg
+import dataclasses
 import functools
 import importlib
 import sys
@@ -29,20 +30,15 @@ _Fields = dict[str, Any]
 _PUBLIC: list[type] = [report.Report, sites.Row, non_finite.NonFinite, frozen.Frozen]
 _PUBLIC += [states.LossScalingState, states.ScalingMetrics]
 _PUBLIC += [master.MasterWeightsState, compact.CompactState]
-# Dataclasses and named tuples, by their kinds. Each is stored as its fields.
+# Dataclasses and named tuples, each stored as its fields. Its name is its kind, so must not change.
 _RECORDS: dict[str, type] = {
-    "Tag": tags.Tag,
-    "Label": tags.Label,
-    "Address": tags.Address,
-    "GivenPolicy": rules.GivenPolicy,
-    "RuleSet": rules.RuleSet,
-    "PolicyRunner": PolicyRunner,
-    "Moment": compact.Moment,
-    "Loop": comparison.Loop,
-    "Choices": comparison.Choices,
-    "PassOutcome": probes.PassOutcome,
-    "AttentionOutcome": probes.AttentionOutcome,
-    "SavedBytes": report.SavedBytes,
+    cls.__name__: cls
+    for cls in (
+        *(tags.Tag, tags.Label, tags.Address, rules.GivenPolicy, rules.RuleSet, PolicyRunner),
+        *(comparison.Loop, comparison.Choices, probes.PassOutcome, probes.AttentionOutcome),
+        *(report.SavedBytes, compact.Moment, frozen.Recipe, frozen.BatchNormOutcome),
+        *(interpreter.Plan, model.Model, model.Skeleton, model._Hole),
+    )
 }
 
 
@@ -74,7 +70,7 @@ def _map_policies(fn: Callable[[Any], object], fields: _Fields) -> _Fields:
 def _reduce_record(kind: str, record: Any) -> tuple[Any, ...]:
     if hasattr(record, "_asdict"):  # a subclass of a named tuple may have attributes too
         return *_stored(kind, **record._asdict()), getattr(record, "__dict__", None) or None
-    return _stored(kind, **vars(record))
+    return _stored(kind, **{f.name: getattr(record, f.name) for f in dataclasses.fields(record)})
 
 
 def make_picklable(cls: Any) -> None:
@@ -136,10 +132,9 @@ _OLD_MODULES = """
     _audit.report _audit.findings _audit.outcomes _audit.comparison _audit.non_finite
     _inference.frozen _inference.interpreter _inference.model
 """
-_FROZEN_PARTS = frozen.Recipe, frozen.BatchNormOutcome, interpreter.Plan
 _OLD_NAMES: dict[str, object] = {
     **_RECORDS,
-    **{cls.__name__: cls for cls in (*_PUBLIC, *_FROZEN_PARTS, model.Model, model.Skeleton)},
+    **{cls.__name__: cls for cls in _PUBLIC},
     **dict.fromkeys(("Resolved", "Standing", "Inherited"), tags.Tag),
     **dict.fromkeys(("_populate", "_Placed")),  # which `_module_class` ignores
     "PolicyWithOptions": policy.PolicyWithOptions,
@@ -147,7 +142,6 @@ _OLD_NAMES: dict[str, object] = {
     "StandIn": WrappedPytree,
     "_UnderPolicy": PolicyRunner,
     "Origin": Origin,
-    "_Hole": model._Hole,
     "_restore_class": _module_class,
     "_new_instance": lambda *recipe: object.__new__(_module_class(*recipe)),
 }

@@ -14,7 +14,6 @@ import flax
 import numpy as np
 import pytest
 from support import pickled
-from support.pickled import NOT_STORED
 
 import mpjax
 
@@ -26,7 +25,7 @@ NEW = [
     pytest.param(name, library, id=f"{name}-{library.__name__}")
     for name in pickled.CASES
     for library in (pickle, cloudpickle)
-    if name not in NOT_STORED and not (library is cloudpickle and name in BARE_CLASSES)
+    if not (library is cloudpickle and name in BARE_CLASSES)
 ]
 
 
@@ -105,7 +104,7 @@ def old_pickles():
 def test_a_pickle_of_an_earlier_release_runs_and_can_be_stored_again(name, forms):
     for data in forms:
         loaded = pickle.loads(data)
-        for each in [loaded] if name in NOT_STORED else [loaded, load_public(pickle.dumps(loaded))]:
+        for each in [loaded, load_public(pickle.dumps(loaded))]:
             if name.endswith("report"):  # whose figures are those of its own release
                 assert 0 < pickled.read(each) <= 1
             else:

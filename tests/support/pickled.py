@@ -4,6 +4,7 @@ To store a release's pickles, run this file with that release and `tests` on the
 `python -m support.pickled tests/data/objects_<release>.pickle`.
 """
 
+import operator
 import pickle
 import sys
 
@@ -129,7 +130,6 @@ def read(report):
     return report.half_share
 
 
-NOT_STORED = {"frozen"}  # it pickles, but a later release need not load it
 # For each name, what makes the object and what runs it.
 CASES = {
     "policy": (
@@ -164,7 +164,7 @@ CASES = {
         lambda: mpjax.full_precision(jax.tree_util.Partial(matmul, X[:8].astype(jnp.float16))),
         call,
     ),
-    "frozen": (lambda: mpjax.for_inference(matmul, X[:8], X, policy="mixed_float16"), call),
+    "frozen": (lambda: mpjax.for_inference(operator.call, NNX(), X, policy="mixed_float16"), call),
     "optimizer_state": (optimizer_state, update),
     "metrics": (
         lambda: mpjax.scaling_metrics(mpjax.with_loss_scaling(optax.sgd(1)).init(X)),
@@ -179,7 +179,7 @@ def store(path):
     """Writes the pickles of each case that this release can make, load and run."""
     stored = {}
     for name, (make, run) in CASES.items():
-        for library in () if name in NOT_STORED else (pickle, cloudpickle):
+        for library in (pickle, cloudpickle):
             try:
                 data = library.dumps(make())
                 run(pickle.loads(data))

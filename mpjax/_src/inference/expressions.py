@@ -2,7 +2,8 @@
 
 Each has a key that says how it is computed. The model is traced again for every input shape, when
 the weights are gone, and the keys tell which stored array is which. So two expressions may share a
-key only if they have the same elements.
+key only if they have the same elements. Pickles hold these keys, so how they are made is a stored
+format.
 """
 
 import dataclasses
@@ -31,8 +32,8 @@ _ELEMENTWISE = ROOTS | {"add", "convert_element_type", "div", "max", "mul", "neg
 _NEVER_CONSTANT = frozenset({"platform_index", "pure_callback", "rng_uniform"})
 
 
-class ScanLoop(NamedTuple):
-    """One of the scans around a value."""
+class Scan(NamedTuple):
+    """One of the scans around a value. Its `repr` goes into keys."""
 
     depth: int  # how many loops and branches enclose it
     length: int
@@ -48,7 +49,7 @@ class Expression:
     compute: Callable[..., Array] | None = None  # from the values of `inputs`. A weight has none
     inputs: tuple["Expression", ...] = ()
     weights: frozenset[int] = frozenset()  # the indices of the weights that it depends on
-    loops: frozenset[ScanLoop] = frozenset()  # the scans whose iteration it depends on
+    loops: frozenset[Scan] = frozenset()  # the scans whose iteration it depends on
     op: str = ""
 
     @property
@@ -81,8 +82,8 @@ def _digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=10).hexdigest()
 
 
-def weight(index: int, array: Array) -> Expression:
-    """The expression for one leaf of the weights. It does not keep the array."""
+def weight(index: int, array: jax.ShapeDtypeStruct) -> Expression:
+    """The expression for one leaf of the weights."""
     dtype: Any = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return Expression(_digest("weight", index), array.shape, dtype, weights=frozenset({index}))
 
@@ -137,7 +138,7 @@ def equation_results(eqn: JaxprEqn, inputs: Sequence[Expression]) -> list[Expres
     return results
 
 
-def scan_slice(stacked: Expression, loop: ScanLoop) -> Expression:
+def scan_slice(stacked: Expression, loop: Scan) -> Expression:
     """What a scan's body sees of an array that it scans over."""
     item = derived("step", loop, operator.getitem, [stacked], stacked.shape[1:], stacked.dtype)
     return dataclasses.replace(item, loops=item.loops | {loop})
@@ -147,7 +148,7 @@ def in_dtype(value: Expression, dtype: DType) -> Expression:
     """Casts a value beneath its views, so that a tied table and its transpose are stored once."""
     if value.dtype == dtype:
         return value
-    if value.op == "upcast":
+    if value.op == "widen":
         return in_dtype(value.inputs[0], dtype)
     if not value.is_view and value.op != "step":
         return derived("cast", dtype, lambda x: x.astype(dtype), [value], value.shape, dtype)
@@ -162,11 +163,13 @@ def quantized(kernel: Expression, order: Axes, quantizer: Quantizer) -> Iterator
     def part(index: int, value: Array) -> Array:
         return quantizer(value)[index].transpose(order)
 
-    axes = [(kernel.axis_key(n), n in quantizer.axes) for n in order if kernel.shape[n] != 1]
+    long = [n for n in order if kernel.shape[n] != 1]
+    axes = list(map(kernel.axis_key, long)), [kernel.shape[n] for n in long if n in quantizer.axes]
     for index in range(2):
         compute = functools.partial(part, index)
         out = jax.eval_shape(compute, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
-        yield derived("quantize", (index, axes, out.dtype), compute, [kernel], out.shape, out.dtype)
+        detail = index, *axes, out.dtype
+        yield derived("quantize", detail, compute, [kernel], out.shape, out.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -174,10 +177,10 @@ class Evaluator:
     """Computes expressions, starting from a table that has arrays for some of their keys."""
 
     _table: Mapping[str, Array]
-    _steps: Mapping[ScanLoop, Array] = dataclasses.field(default_factory=dict)
+    _steps: Mapping[Scan, Array] = dataclasses.field(default_factory=dict)
     _done: dict[Expression, Array] = dataclasses.field(default_factory=dict)
 
-    def inside(self, steps: Mapping[ScanLoop, Array]) -> "Evaluator":
+    def inside(self, steps: Mapping[Scan, Array]) -> "Evaluator":
         """An evaluator for the body of a loop or branch, whose tracers must not escape it."""
         return Evaluator(self._table, {**self._steps, **steps}, dict(self._done))
 

@@ -20,7 +20,7 @@ from mpjax._src import pipeline
 from mpjax._src.call import callables
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.inference import folding
-from mpjax._src.inference.expressions import Evaluator, Expression, ancestors, weight
+from mpjax._src.inference.expressions import Evaluator, Expression, ancestors
 from mpjax._src.inference.interpreter import PartialEvaluator, Plan, Usage
 from mpjax._src.inference.model import Model, Skeleton, split_arrays
 from mpjax._src.ir import regions
@@ -64,7 +64,7 @@ def for_inference(
             "for_inference reads the values of the weights, so they cannot be traced or abstract. "
             "Call it outside jax.jit, and jit its result."
         )
-    model = Model(fn, chosen, skeleton, [weight(n, value) for n, value in enumerate(values)])
+    model = Model(fn, chosen, skeleton, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values])
     call, arrays = split_arrays((example_args, {}))
     traces = _traces(model, call, jax.eval_shape(lambda x: x, arrays))
     by_key = {each.key: value for each, value in zip(model.weights, values, strict=True)}
@@ -219,7 +219,7 @@ def _worth_storing(needs: Sequence[list[Expression]]) -> dict[str, Expression]:
     stored: dict[str, Expression] = {}
 
     def is_stored(value: Expression) -> bool:
-        is_plain = not value.is_view and value.op not in ("step", "upcast")
+        is_plain = not value.is_view and value.op not in ("step", "widen")
         source = value.inputs[0] if value.op == "cast" else value
         return source.compute is None or (is_plain and value.key in common)
 

@@ -23,7 +23,7 @@ from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.inference import expressions, folding
-from mpjax._src.inference.expressions import Evaluator, Expression, ScanLoop
+from mpjax._src.inference.expressions import Evaluator, Expression, Scan
 from mpjax._src.inference.folding import Norm
 from mpjax._src.ir import analysis, dots, equations, evaluation, normal_form
 from mpjax._src.ir.calls import Body, bodies
@@ -120,7 +120,7 @@ class PartialEvaluator:
             return expressions.equation_results(eqn, operands)
         (rows,) = expressions.equation_results(eqn, [table, *operands[1:]])
         rows = dataclasses.replace(rows, dtype=table.dtype)
-        return [expressions.derived("upcast", (), lambda x: x.astype(FLOAT32), [rows], rows.shape)]
+        return [expressions.derived("widen", (), lambda x: x.astype(FLOAT32), [rows], rows.shape)]
 
     def _half_table(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Expression | None:
         """The half copy of an embedding table, if the equation looks up rows in one."""
@@ -225,7 +225,7 @@ class PartialEvaluator:
         return result
 
     def _run_body(
-        self, eqn: JaxprEqn, body: Body, operands: list[Value], *steps: tuple[ScanLoop, Array]
+        self, eqn: JaxprEqn, body: Body, operands: list[Value], *steps: tuple[Scan, Array]
     ) -> list[Array]:
         """Runs one of an equation's jaxprs, on those of `operands` that it takes."""
         evaluator = self.evaluator and self.evaluator.inside(dict(steps))
@@ -236,7 +236,7 @@ class PartialEvaluator:
     def _scan(self, eqn: JaxprEqn, operands: list[Value]) -> list[Array]:
         """Scans over an index in place of stacked weights, so their slices stay expressions."""
         fixed, carried = jax_internals.scan_operand_counts(eqn)
-        first, loop = fixed + carried, ScanLoop(self.depth, eqn.params["length"])
+        first, loop = fixed + carried, Scan(self.depth, eqn.params["length"])
 
         def body(*given: Array) -> list[Array]:
             step, *sliced = given[first:]

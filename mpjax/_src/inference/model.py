@@ -13,7 +13,7 @@ from mpjax._src.call.tracing import call_on_copies
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.frameworks import interface
 from mpjax._src.frameworks.interface import Training
-from mpjax._src.inference.expressions import Expression
+from mpjax._src.inference.expressions import Expression, weight
 from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.util.dtypes import PyTree, is_array
@@ -81,7 +81,11 @@ class Model:
     fn: Function
     policy: jmp.Policy
     skeleton: Skeleton
-    weights: list[Expression]  # one for each hole
+    shapes: list[jax.ShapeDtypeStruct]  # one for each hole
+
+    @property
+    def weights(self) -> list[Expression]:
+        return [weight(n, shape) for n, shape in enumerate(self.shapes)]
 
     def describe_weights(self) -> tuple[dict[int, str], set[int]]:
         """Returns the path of each weight's module, and the weights that are parameters."""
