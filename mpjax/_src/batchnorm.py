@@ -24,8 +24,8 @@ from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.define import with_tangent_p
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import with_tangent_p
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY
 from mpjax._src.util.context import TraceContext

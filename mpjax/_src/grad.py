@@ -14,12 +14,11 @@ from typing import Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from mpjax._src import batchnorm
+from mpjax._src import batchnorm, fp16
 from mpjax._src.call import tracing, widening
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
-from mpjax._src.fp16 import loss_scale
-from mpjax._src.fp16.scaling import Scaler, scaler
+from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
 from mpjax._src.ir.regions import Origin
 from mpjax._src.optim import good_steps
@@ -183,7 +182,7 @@ class _Step:
 
         def scaled(*args: object, **kwargs: object) -> object:
             loss, aux = loss_fn(*args, **kwargs)
-            is_scaled = loss_scale.may_scale_loss()
+            is_scaled = fp16.may_scale_loss()
             factors.append(scale if is_scaled else None)
             # The backward pass follows at once, inside the framework's own `grad`.
             backward.enter_context(scaler(Scaler.LOSS if is_scaled else Scaler.MATMULS))

@@ -20,7 +20,7 @@ from mpjax._src import policy, rules
 from mpjax._src.audit import comparison, non_finite, probes, report, sites
 from mpjax._src.call.callables import PolicyRunner, WrappedPytree
 from mpjax._src.frameworks import interface, tags
-from mpjax._src.inference import frozen, interpreter, model
+from mpjax._src.inference import frozen, interpreter
 from mpjax._src.ir.regions import Origin
 from mpjax._src.optim import compact, master, states
 from mpjax._src.util import subclasses
@@ -37,7 +37,7 @@ _RECORDS: dict[str, type] = {
         *(tags.Tag, tags.Label, tags.Address, rules.GivenPolicy, rules.RuleSet, PolicyRunner),
         *(comparison.Loop, comparison.Choices, probes.PassOutcome, probes.AttentionOutcome),
         *(report.SavedBytes, compact.Moment, frozen.Recipe, frozen.BatchNormOutcome),
-        *(interpreter.Plan, model.Model, model.Skeleton, model._Hole),
+        *(interpreter.Plan, frozen.Model, frozen.Skeleton, frozen._Hole),
     )
 }
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import jax
 
+from mpjax._src import fp16
 from mpjax._src.attention import masks_in_calls
 from mpjax._src.attention import rewrite as attention_rewrite
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp16 import loss_scale
 from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.ir import evaluation, regions
 from mpjax._src.ir.graph import Place
@@ -122,7 +122,7 @@ def run(
     def evaluate(*consts: object) -> list[jax.Array]:
         return jax_internals.evaluate(jaxpr, consts=consts)
 
-    return traced.result(loss_scale.protected(evaluate, inputs, model, region))
+    return traced.result(fp16.protected(evaluate, inputs, model, region))
 
 
 @jax.custom_jvp

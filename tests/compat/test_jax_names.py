@@ -24,7 +24,7 @@ from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.inference import expressions, folding
 from mpjax._src.ir import axes, calls, kinds, normal_form, view
 from mpjax._src.ir import constants as ir_constants
-from mpjax._src.ir import dots as ir_dots
+from mpjax._src.ir import equations as ir_dots
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite import eager
 

@@ -12,7 +12,7 @@ from support.helpers import make_mesh, normal, relative_error, residuals
 from support.oracle.comparison import Reference, check, on_grid
 
 import mpjax
-from mpjax._src.rewrite import replacement
+from mpjax._src.rewrite import editor
 
 FUSED = "mixed_bfloat16,attention=fused"
 ROWS = jax.P("d")
@@ -143,7 +143,7 @@ def test_one_matmul_between_two_softmaxes():
 
     assert outcomes("attention", mpjax.autocast(fn, FUSED), Q, K, V, B) == [
         None,
-        replacement.CLAIMED,
+        editor.CLAIMED,
     ]
     follows_float32(FUSED, fn, Q, K, V, B)
 

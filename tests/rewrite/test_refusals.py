@@ -12,7 +12,7 @@ import mpjax
 from mpjax._src import pipeline
 from mpjax._src.ir import equations, regions
 from mpjax._src.passes import boundaries
-from mpjax._src.rewrite import replacement
+from mpjax._src.rewrite import editor
 from mpjax._src.rewrite.editor import Pass
 from mpjax._src.util.dtypes import BFLOAT16
 
@@ -98,7 +98,7 @@ def recomputes(graph, edit):
 def test_rules_and_effects_stay_where_they_are(reasons, careless):
     assert reasons(careless, lambda _, x: jnp.tanh(x)) == [None]
     for name, step in IMMOVABLE.items():
-        assert reasons(careless, lambda _, x, step=step: step(x)) == [replacement.IMMOVABLE], name
+        assert reasons(careless, lambda _, x, step=step: step(x)) == [editor.IMMOVABLE], name
 
 
 def rounds(graph, edit):
@@ -128,13 +128,13 @@ def test_a_value_is_rounded_only_if_all_its_readers_would(reasons):
     assert reasons(rounds, lambda w, x: abs(x) @ w) == [None]
     for careless in (rounds, rounds_in_place, rounds_while_reordering):
         found = reasons(careless, lambda w, x: (h := abs(x)) @ w + h)
-        assert found == [replacement.OTHER_READERS], careless
+        assert found == [editor.OTHER_READERS], careless
 
 
 def test_a_rule_counts_as_a_reader(reasons):
     layer = jax.custom_vjp(lambda w, x: x @ w)
     layer.defvjp(lambda w, x: (x @ w, x), lambda x, _: (None, jnp.sin(x)))
-    assert reasons(rounds, lambda w, x: layer(w, abs(x))) == [replacement.OTHER_READERS]
+    assert reasons(rounds, lambda w, x: layer(w, abs(x))) == [editor.OTHER_READERS]
 
 
 def narrows_a_carry(graph, edit):
@@ -147,7 +147,7 @@ def test_the_next_turn_counts_as_a_reader(reasons):
         return lambda w, x: lax.scan(lambda h, _: (cell(h, w), None), x, length=2)[0] @ w
 
     assert reasons(narrows_a_carry, loop(lambda h, w: jnp.tanh(h @ w))) == [None]
-    assert reasons(narrows_a_carry, loop(lambda h, w: h + h @ w)) == [replacement.OTHER_READERS]
+    assert reasons(narrows_a_carry, loop(lambda h, w: h + h @ w)) == [editor.OTHER_READERS]
 
 
 def keeps(graph, edit):
@@ -160,7 +160,7 @@ def test_an_equation_is_claimed_once(reasons, order):
         for each in order:
             each(graph, edit)
 
-    assert reasons(both, lambda _, x: jnp.tanh(x)) == [None, replacement.CLAIMED]
+    assert reasons(both, lambda _, x: jnp.tanh(x)) == [None, editor.CLAIMED]
 
 
 def test_every_dropped_step_is_accounted_for(reasons):
@@ -168,9 +168,9 @@ def test_every_dropped_step_is_accounted_for(reasons):
         cos = named(graph, "cos")
         edit.replace(cos).add(cos.replace(invars=before_cos(graph).invars))
 
-    assert reasons(forgets_a_step, lambda _, x: jnp.tanh(x)) == [replacement.UNACCOUNTED]
+    assert reasons(forgets_a_step, lambda _, x: jnp.tanh(x)) == [editor.UNACCOUNTED]
     assert reasons(absorbs, lambda _, x: x * 2) == [None]
-    assert reasons(absorbs, lambda w, x: x * w[:4]) == [replacement.UNACCOUNTED]
+    assert reasons(absorbs, lambda w, x: x * w[:4]) == [editor.UNACCOUNTED]
 
 
 def test_a_change_that_leaves_a_value_unmade(reasons):
@@ -182,7 +182,7 @@ def test_a_change_that_leaves_a_value_unmade(reasons):
         edit.replace(eqn).emit(lax.max_p, [*eqn.invars, *cos.outvars], eqn.outvars[0])
 
     for careless in (makes_nothing, reads_a_later_value):
-        assert reasons(careless, lambda _, x: jnp.tanh(x)) == [replacement.UNMADE]
+        assert reasons(careless, lambda _, x: jnp.tanh(x)) == [editor.UNMADE]
 
 
 @pytest.mark.parametrize("careless", [keeps, absorbs, recomputes])

@@ -23,8 +23,7 @@ from mpjax._src.ir.constants import MOST_STEPS, Constants, Diagonals, Ramp
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.rewrite.editor import Editor
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Replacement
 
 _ENTERED = "cond", "jit", "scan", "while"
 _MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"

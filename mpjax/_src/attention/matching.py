@@ -16,10 +16,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import axes, equations, kinds, treatments
+from mpjax._src.ir import axes, equations, kinds, rounding
 from mpjax._src.ir.axes import Axis, Layout
 from mpjax._src.ir.constants import Constants
-from mpjax._src.ir.dots import free_axes
+from mpjax._src.ir.equations import free_axes
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import View
@@ -291,7 +291,7 @@ def _half_dtype(graph: Graph, found: Candidate) -> DType:
     halves: set[DType] = set()
     for eqn in (found.scores, found.result.eqn):
         treatment = graph.treatment(eqn)
-        if treatment and treatment.reason == treatments.ALREADY_HALF:
+        if treatment and treatment.reason == rounding.ALREADY_HALF:
             halves.update(map(equations.dtype, eqn.invars))
         elif treatment and treatment.half is not None:
             halves.add(treatment.half)

@@ -22,6 +22,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
+from mpjax._src import fp16
 from mpjax._src.attention import kernels, unfused
 from mpjax._src.attention.kernels import KEY, MASK, QUERY, ROWS, Kernel
 from mpjax._src.attention.signature import Attention, KernelMask
@@ -29,8 +30,7 @@ from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.compat.jax_rules import Devices
-from mpjax._src.fp16 import scaling
-from mpjax._src.fp16.scaling import LossScale, exponent_for, largest, magnitudes, times
+from mpjax._src.fp16 import LossScale, exponent_for, largest, magnitudes, times
 from mpjax._src.ir import define
 from mpjax._src.ir.define import Dims, Linear, Tangent, to
 from mpjax._src.util.devices import Device, default_device
@@ -268,7 +268,7 @@ def _batch(
     mapped = functools.partial(primitive.bind, **params)
     is_scaled = args[0].dtype is STORED_FLOAT16 and not params["attention"].loss_scale
     if primitive is _vjp_p and is_scaled:
-        results = scaling.in_each_lane(mapped, args, len(args) - 1, 0)
+        results = fp16.in_each_lane(mapped, args, len(args) - 1, 0)
     else:
         results = mapped(*args)
     return results, [0] * len(results)

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mpjax._src.compat.jax_dtypes import format_of
-from mpjax._src.fp16.scaling import LossScale
+from mpjax._src.fp16 import LossScale
 from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType

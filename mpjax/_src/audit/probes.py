@@ -25,16 +25,14 @@ from mpjax._src.audit.sites import Magnitudes, Site, Source
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp8.primitives import exponent_of_product
-from mpjax._src.fp8.quantization import Quantizer, rescaled
-from mpjax._src.ir import calls, dots, equations
+from mpjax._src.fp8.quantization import Quantizer, exponent_of_product, rescaled
+from mpjax._src.ir import calls, equations
 from mpjax._src.ir.define import as_stored, define
 from mpjax._src.ir.graph import Graph, Treatment
 from mpjax._src.ir.regions import Region
 from mpjax._src.passes import half_matmul
 from mpjax._src.passes.half_matmul import Matmul
-from mpjax._src.rewrite.editor import Editor, Note
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
 
 
@@ -155,7 +153,7 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
         if site.quantizers:
             mark = Mark(site.source, rounds_cotangent=False, quantizer=site.quantizers[side + 1])
         elif isinstance(operands[side], Var) and equations.is_inexact(operands[side]):
-            has_half_gradient = not is_weight or dots.is_convolution(eqn)
+            has_half_gradient = not is_weight or equations.is_convolution(eqn)
             gradients = site.gradients[side + 1] if has_half_gradient else None
             mark = Mark(site.source, is_converted, is_converted and has_half_gradient, gradients)
         else:

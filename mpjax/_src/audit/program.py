@@ -18,14 +18,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
+from mpjax._src import fp16
 from mpjax._src.audit.sites import locate
 from mpjax._src.call import tracing
 from mpjax._src.call.arguments import data_in
 from mpjax._src.call.callables import Callee
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr
-from mpjax._src.fp16 import loss_scale
-from mpjax._src.fp16.scaling import Scaler, scaler
+from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import calls, equations, kinds, regions
 from mpjax._src.ir.kinds import Kind
@@ -68,7 +68,7 @@ class Program:
             new = dict(zip(map(id, self.weights), weights, strict=True))
             consts = [new.get(id(old), old) for old in jax_internals.consts_of(self.jaxpr)]
             value = widen(self._evaluate(consts)[0])
-            return value, loss_scale.may_scale_loss(even_without_float16=True)
+            return value, fp16.may_scale_loss(even_without_float16=True)
 
         def gradients(scale: jax.Array) -> list[jax.Array]:
             value, pullback, is_linear = jax.vjp(loss, self.weights, has_aux=True)

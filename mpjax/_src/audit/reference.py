@@ -19,7 +19,7 @@ from mpjax._src.audit.sites import Cause, Location, Source, source_at
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp8.quantization import Quantizer
-from mpjax._src.ir import calls, equations, kinds, treatments
+from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.define import as_stored, to
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType, is_float
@@ -171,7 +171,7 @@ def _is_half(atom: Atom) -> bool:
 def _has_plain_precision(matmul: JaxprEqn) -> bool:
     """Whether a matmul is of half or fp32 operands, and asks for no special algorithm."""
     is_real = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in matmul.invars[:2])
-    return is_real and all(x in treatments.PLAIN_PRECISIONS for x in treatments.precisions(matmul))
+    return is_real and all(x in rounding.PLAIN_PRECISIONS for x in rounding.precisions(matmul))
 
 
 def _takes_any_float(eqn: JaxprEqn) -> bool:

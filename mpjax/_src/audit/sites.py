@@ -28,11 +28,11 @@ from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.fp8.quantization import Quantizer, cotangent_quantizer
 from mpjax._src.frameworks import interface
-from mpjax._src.ir import calls, dots, equations, kinds, rounding
+from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
-from mpjax._src.ir.treatments import ALREADY_HALF
+from mpjax._src.ir.rounding import ALREADY_HALF
 from mpjax._src.passes import boundaries, streams
 from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.policy import PolicyWithOptions
@@ -233,7 +233,10 @@ def matmul_or_cast_site(graph: Graph, eqn: JaxprEqn, is_fused: bool) -> Site:
         site.dtype = treatment.half
         result = FLOAT32 if treatment.has_float32_result else treatment.half
     site.matmul = Matmul.from_eqn(eqn, FLOAT32 if is_fused else result, (False, False))
-    site.flops_per_run, site.prescale = dots.flops(eqn), 1.0 if is_fused else treatment.prescale
+    site.flops_per_run, site.prescale = (
+        equations.flops(eqn),
+        1.0 if is_fused else treatment.prescale,
+    )
     if site.reason == ALREADY_HALF and region.policy.param_dtype is None:
         producers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(each and is_cast_to_float16(each) for each in producers)
@@ -265,7 +268,7 @@ def opaque_call_site(graph: Graph, eqn: JaxprEqn) -> Site | None:
     region, reason = graph.region(eqn), f"it is inside {kinds.name_of(eqn)}"
     if found := list(calls.matmuls_out_of_reach(eqn)):
         site = Site(region, locate(eqn, region), _widest_operand(x for x, _ in found), reason)
-        site.flops_per_run = sum(dots.flops(matmul) * runs for matmul, runs in found)
+        site.flops_per_run = sum(equations.flops(matmul) * runs for matmul, runs in found)
         return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
     if calls.reason_out_of_reach(eqn):
         return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED)

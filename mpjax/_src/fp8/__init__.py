@@ -1,6 +1,5 @@
 """`compute=float8`: running the matmuls of wide layers in fp8, with scales from their own values.
 
 - `rewrite` decides which matmuls qualify, and is the pass.
-- `quantization` has the formats, the scales, and the devices that have fp8 units.
-- `primitives` has the matmul and its gradients.
+- `quantization` has the formats and scales, and the matmul with its gradients.
 """

@@ -1,25 +1,55 @@
-"""Quantising tensors to fp8, with scales that are taken from the tensor itself.
+"""Quantising tensors to fp8, and the primitive for a matmul whose three products run in fp8.
 
-A scale is a power of two. So scaling rounds nothing, and a tensor's elements round alike however it
-is batched or sharded, except for those that underflow.
+A scale is a power of two that is taken from the tensor itself. So scaling rounds nothing, and a
+tensor's elements round alike however it is batched or sharded, except for those that underflow.
+
+The operands of `quantized_matmul` are
+
+    lhs, rhs, lhs_values, rhs_values, lhs_exponent, rhs_exponent
+
+As with `half_matmul`, values come from the copies, and derivatives flow through `lhs` and `rhs`.
+Its tangent is a second primitive, with tangents in their place. That one's transpose gives both
+gradients, and its residuals are the copies alone.
+
+Its result lacks the scales, which `rescale` must apply next. So the backward pass can keep what the
+matmul's kernel wrote, and no scaled copy. Its tangent has them already, since a row of zeros has a
+tangent but no useful scale.
 """
 
 import functools
+import operator
 import re
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from mpjax._src.fp16.scaling import EXPONENT_BIAS, MANTISSA_BITS, power_of_two
+from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_internals import AxisData
+from mpjax._src.fp16 import EXPONENT_BIAS, MANTISSA_BITS, power_of_two
 from mpjax._src.ir import equations
-from mpjax._src.ir.define import batch_in_front, define, refusal, to
-from mpjax._src.ir.dots import free_axes, result_axes
+from mpjax._src.ir.define import (
+    Dims,
+    Tangent,
+    batch_in_front,
+    batch_with,
+    define,
+    no_tangent,
+    pinned,
+    refusal,
+    to,
+)
+from mpjax._src.ir.equations import free_axes, result_axes
+from mpjax._src.passes import half_matmul
+from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.util.devices import Device
-from mpjax._src.util.dtypes import FLOAT32, DType
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType
 
 ZERO_EXPONENT = -EXPONENT_BIAS  # the exponent of a row of zeros, and of no other
 
@@ -132,3 +162,203 @@ def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> Quantizer:
     owns = (operand_quantizer(eqn, side, is_weight=side == weight).axes for side in (0, 1))
     axes = {places[side][n] for side, own in enumerate(owns) for n in own}
     return Quantizer(COTANGENTS, tuple(sorted(axes)))
+
+
+_TRITON_HEEDS_PRECISION = jax.__version_info__ >= (0, 12, 1)
+
+Sides = tuple[int, ...]  # 0 is the left operand
+_refuse = refusal(
+    "A quantised matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
+    "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
+    "or use the policy 'mixed_bfloat16'."
+)
+_refuse_transpose = refusal(
+    "A quantised matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
+    "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
+)
+
+
+def exponent_of_product(matmul: Matmul, product: ShapedArray, lhs: Array, rhs: Array) -> Array:
+    """The exponent of a matmul's result, from the exponents of its operands."""
+    places = _Places(dict(matmul.params)["dimension_numbers"], (lhs.ndim, rhs.ndim))
+    lhs, rhs = (_sharded_like(places.in_result(x, n), product) for n, x in enumerate((lhs, rhs)))
+    return lhs + rhs
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)  # so that each is traced once
+def _gradients(
+    matmul: Matmul,
+    avals: Sequence[tuple[int, ShapedArray]],
+    cotangent: Array,
+    copies: Sequence[Scaled],
+) -> list[Array]:
+    """The gradients of an fp8 matmul. `avals` has the side and the type of each that is wanted."""
+    places = _Places(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
+    exponents = [
+        _sharded_like(places.in_result(each.exponent, side), jax.typeof(cotangent))
+        for side, each in enumerate(copies)
+    ]
+    axes = tuple(n for n in range(cotangent.ndim) if any(e.shape[n] != 1 for e in exponents))
+    shared, gradients = COTANGENTS.quantize(cotangent, axes), []
+    for side, aval in avals:
+        values, other = shared.values, exponents[1 - side]
+        exponent = shared.exponent + other
+        if summed := [n for n in places.free(1 - side) if n in axes]:
+            # The sum runs over tokens or experts with scales of their own, so those go into its
+            # terms. A term of zeros must not decide their common scale.
+            is_zero = (shared.exponent == ZERO_EXPONENT) | (other == ZERO_EXPONENT)
+            each = jnp.where(is_zero, 4 * ZERO_EXPONENT, exponent)
+            exponent = each.max(summed, keepdims=True, initial=2 * ZERO_EXPONENT)
+            values = COTANGENTS.values(cotangent, shared.exponent + exponent - each)
+        like = aval.update(dtype=FLOAT32 if matmul.weights[side] else BFLOAT16, weak_type=False)
+        gradient = _transposed(matmul, side, like, values, copies[1 - side].values)
+        exponent = _sharded_like(places.in_operand(exponent, side), aval)
+        gradients.append(to(rescaled(gradient, exponent), aval.dtype))
+    return gradients
+
+
+def _transposed(matmul: Matmul, side: int, like: ShapedArray, *values: Array) -> Array:
+    """The product of a cotangent's values and the other operand's, summed at full precision."""
+    exact = matmul.with_params(precision=(lax.Precision.HIGHEST,) * 2)
+    direct = functools.partial(half_matmul.jax_transpose, exact, side, like)
+    if _TRITON_HEEDS_PRECISION:
+        return direct(*values)
+
+    # Triton sums fp8 operands in fewer bits, whatever it is asked. So it gets the same values in
+    # bf16. For cuBLASLt, XLA takes these casts off again.
+    def widened(*values: Array) -> Array:
+        return direct(*(x.astype(BFLOAT16) for x in values))
+
+    return lax.platform_dependent(*values, cuda=widened, default=direct)
+
+
+class _Places:
+    """Moves arrays of exponents between the axes of a dot's operands and those of its result."""
+
+    def __init__(self, dimensions: lax.DotDimensionNumbers, ranks: Sequence[int]) -> None:
+        (self._summed, self._batch), self.of = dimensions, result_axes(dimensions, *ranks)
+
+    def free(self, side: int) -> tuple[int, ...]:
+        """The axes of the result that come from one operand alone."""
+        return tuple(self.of[side].values())[len(self._batch[0]) :]
+
+    def in_result(self, exponent: Array, side: int) -> Array:
+        order, kept = self._order(side)
+        own = lax.squeeze(lax.transpose(exponent, order), range(kept, len(order)))
+        return lax.expand_dims(own, self.free(1 - side))
+
+    def in_operand(self, exponent: Array, side: int) -> Array:
+        order, kept = self._order(side)
+        own = lax.expand_dims(lax.squeeze(exponent, self.free(1 - side)), range(kept, len(order)))
+        return lax.transpose(own, np.argsort(order).tolist())
+
+    def _order(self, side: int) -> tuple[list[int], int]:
+        return [*self.of[side], *self._summed[side]], len(self.of[side])
+
+
+def _sharded_like(exponent: Array, scaled: ShapedArray) -> Array:
+    """Shards exponents as the array that they scale, which may differ from its operands."""
+    pairs = zip(scaled.sharding.spec, exponent.shape, strict=True)
+    spec = jax.P(*(None if size == 1 else axis for axis, size in pairs))
+    if tuple(spec) == tuple(jax.typeof(exponent).sharding.spec):
+        return exponent
+    return jax.reshard(exponent, scaled.sharding.update(spec=spec))
+
+
+def _copies(operands: Sequence[Array]) -> tuple[Scaled, Scaled]:
+    """The two quantised operands, from the last four operands of either primitive."""
+    return Scaled(*operands[-4::2]), Scaled(*operands[-3::2])
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, matmul: Matmul, sides: Sides
+) -> tuple[Array, Tangent]:
+    exponents = list(map(_last_derivative_p.bind, primals[4:], primals[:2]))
+    copies = *primals[2:4], *exponents
+    # JAX's own primitive, which checkpoint policies recognise
+    out = functools.reduce(_last_derivative_p.bind, primals[:2], matmul(*copies[:2]))
+    if not (active := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
+        return out, no_tangent(out)
+    changes = [tangents[n] for n in active]
+    return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=active)
+
+
+def _tangent(_platform: str, *operands: Array, matmul: Matmul, sides: Sides) -> Array:
+    """The lowering for forward mode. It runs in bf16, which keeps it linear."""
+    known = [dequantize(*each, BFLOAT16) for each in _copies(operands)]
+    terms = [
+        matmul(*known[:side], to(tangent, BFLOAT16), *known[side + 1 :])
+        for side, tangent in zip(sides, operands, strict=False)
+    ]
+    return functools.reduce(operator.add, terms)
+
+
+def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> list[Array | None]:
+    """The gradients of both operands at once, since they share the quantised cotangent."""
+    if any(map(ad.is_undefined_primal, args[-4:])):
+        _refuse_transpose()
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    avals = tuple((sides[n], x.aval) for n, x in enumerate(args) if ad.is_undefined_primal(x))
+    gradients = iter(_gradients(matmul, avals, stored := pinned(cotangent), _copies(args)))
+    return [
+        _last_derivative_p.bind(next(gradients), stored) if ad.is_undefined_primal(x) else None
+        for x in args
+    ]
+
+
+def _batch(
+    op: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, matmul: Matmul, sides: Sides
+) -> tuple[Array, int]:
+    """The batching rule. A mapped operand takes its values and its exponents with it."""
+    owners = (*sides, 0, 1, 0, 1)
+    mapped = {side for side, dim in zip(owners, dims, strict=True) if dim is not None}
+    args = [
+        jax_internals.batched_in_front(axis, arg, dim) if side in mapped else arg
+        for side, arg, dim in zip(owners, args, dims, strict=True)
+    ]
+    (summed, batch), lhs = dict(matmul.params)["dimension_numbers"], args[-4]
+    # Where JAX's own rule leaves the axis, so that its trace is one equation.
+    place = 0 if len(mapped) == 2 else len(batch[0]) if 0 in mapped else lhs.ndim - len(summed[0])
+    in_axes = tuple(0 if side in mapped else None for side in (0, 1))
+    (eqn,) = jax.make_jaxpr(jax.vmap(matmul, in_axes, place))(*args[-4:-2]).eqns
+    return op.bind(*args, matmul=matmul.with_params(**eqn.params), sides=sides), place
+
+
+def _abstract_eval(*avals: ShapedArray, matmul: Matmul, sides: Sides) -> ShapedArray:
+    return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
+
+
+quantized_matmul_p = define(
+    "quantized_matmul", lambda _, *args, matmul, sides: matmul(*args[2:4]), _abstract_eval
+)
+_tangent_p = define("quantized_tangent", _tangent, _abstract_eval)
+ad.primitive_jvps[quantized_matmul_p] = _jvp
+ad.primitive_transposes[quantized_matmul_p] = _refuse_transpose
+ad.primitive_jvps[_tangent_p] = _refuse
+ad.primitive_transposes[_tangent_p] = _transpose
+for _each in (quantized_matmul_p, _tangent_p):
+    batch_with(_each, functools.partial(_batch, _each))
+
+
+def _rescale_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, dtype: DType
+) -> tuple[Array, Array]:
+    return rescale_p.bind(*primals, dtype=dtype), to(tangents[0], dtype)
+
+
+rescale_p = define(
+    "rescale",
+    lambda _, x, exponent, dtype: to(rescaled(to(x, FLOAT32), exponent), dtype),
+    lambda x, _, dtype: x.update(dtype=dtype),
+)
+ad.primitive_jvps[rescale_p] = _rescale_jvp
+ad.primitive_transposes[rescale_p] = _refuse_transpose
+batch_in_front(rescale_p)
+
+# Returns its first operand, which comes from quantising the second. The values carry no
+# tangent, so if that tensor were differentiated again, a term would be silently missing.
+_last_derivative_p = define("last_derivative", lambda _, x, __: x)
+ad.primitive_jvps[_last_derivative_p] = _refuse
+ad.primitive_transposes[_last_derivative_p] = _refuse_transpose
+batch_with(_last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0]))

@@ -18,19 +18,22 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp8 import quantization
-from mpjax._src.fp8.primitives import exponent_of_product, quantized_matmul_p, rescale_p
-from mpjax._src.fp8.quantization import Quantizer
-from mpjax._src.ir import dots, equations, kinds, treatments
+from mpjax._src.fp8.quantization import (
+    Quantizer,
+    exponent_of_product,
+    quantized_matmul_p,
+    rescale_p,
+)
+from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.define import pinning
-from mpjax._src.ir.dots import free_axes
+from mpjax._src.ir.equations import free_axes
 from mpjax._src.ir.graph import Graph, Role, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
-from mpjax._src.ir.treatments import ALREADY_HALF
+from mpjax._src.ir.rounding import ALREADY_HALF
 from mpjax._src.ir.view import View
 from mpjax._src.passes.half_matmul import Matmul
-from mpjax._src.rewrite.editor import Editor, Note
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Note, Replacement
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF
 
@@ -64,7 +67,7 @@ def run(graph: Graph, edit: Editor) -> None:
             pairs.append(copies[key])
         values, exponents = zip(*pairs, strict=True)
         result = equations.retyped(out, BFLOAT16)
-        weights = treatments.weight_operands(eqn, *map(graph.role, eqn.invars))
+        weights = rounding.weight_operands(eqn, *map(graph.role, eqn.invars))
         matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
         operands = [*eqn.invars, *values, *exponents]
         new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
@@ -82,7 +85,7 @@ def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> 
     use = graph.use(eqn.outvars[0])
     roles = roles or list(map(graph.role, eqn.invars))
     roles = _with_merged_weight(graph.unedited or graph, eqn, roles)
-    reason = treatments.why_full_precision(eqn, region, use) or _obstacle(eqn, region, roles, use)
+    reason = rounding.why_full_precision(eqn, region, use) or _obstacle(eqn, region, roles, use)
     return Choice(why_not=reason) if reason else Choice(_weight_operand(eqn, roles))
 
 
@@ -94,7 +97,7 @@ def _weight_operand(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
     if lhs.is_activation or rhs.is_activation:
         return None if lhs.is_activation == rhs.is_activation else int(lhs.is_activation)
     # The first layer of a function, whose parameters are not marked.
-    (_, summed), _ = dots.dot_dimensions(eqn)
+    (_, summed), _ = equations.dot_dimensions(eqn)
     ranks = [equations.rank(operand) for operand in eqn.invars[:2]]
     if ranks.count(2) == 1 and len(summed) == 1 and 1 in ranks:
         return ranks.index(2)
@@ -118,11 +121,11 @@ def _with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Seq
 def _obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) -> str | None:
     """Why a matmul that may run in bf16 may not run in fp8."""
     if eqn.primitive is not lax.dot_general_p:
-        return "it is a convolution" if dots.is_convolution(eqn) else "it is a ragged_dot"
+        return "it is a convolution" if equations.is_convolution(eqn) else "it is a ragged_dot"
     side = _weight_operand(eqn, roles)
-    must_be_marked = region.knows_parameters or dots.is_batched(eqn)
+    must_be_marked = region.knows_parameters or equations.is_batched(eqn)
     if side is None or (must_be_marked and not roles[side].is_parameter):
-        is_attention = dots.is_batched(eqn) and not any(role.is_parameter for role in roles)
+        is_attention = equations.is_batched(eqn) and not any(role.is_parameter for role in roles)
         return "it is attention or a like product" if is_attention else "it has no one weight"
     if Use.LAYER not in use:
         return "it is the output layer"
@@ -146,7 +149,7 @@ def _obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) ->
 
 def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     """Why a weight's shape rules out fp8, if it does."""
-    dimensions, shape = dots.dot_dimensions(eqn), equations.shape(eqn.invars[side])
+    dimensions, shape = equations.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
     outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
     if not inputs * outputs or 2 * inputs * outputs < quantization.LEAST_WIDTH * (inputs + outputs):

@@ -7,6 +7,5 @@ token by itself, up to where the vocabulary is summed away.
 - `following` iterations equations on all tokens into a function of one token.
 - `matching` finds output layers, and how far after them that function reaches.
 - `rewrite` is the pass.
-- `chunks` is the primitive that runs such a function in a loop, and `output_layers` puts the
-  layers in front of it.
+- `chunks` is the primitive that runs the output layers and that function in a loop.
 """

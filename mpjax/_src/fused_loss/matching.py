@@ -12,7 +12,7 @@ from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fused_loss import following
 from mpjax._src.fused_loss.following import Followed, Follower, Slot
 from mpjax._src.fused_loss.tokens import REDUCTIONS, Tokens, all_tokens
-from mpjax._src.ir import calls, dots, equations, kinds, linearity
+from mpjax._src.ir import calls, equations, kinds, linearity
 from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
@@ -34,7 +34,7 @@ class Head(NamedTuple):
     def tokens(self) -> Tokens:
         """Where its logits have the tokens."""
         ranks = map(equations.rank, self.eqn.invars)
-        places = dots.result_axes(self.eqn.params["dimension_numbers"], *ranks)
+        places = equations.result_axes(self.eqn.params["dimension_numbers"], *ranks)
         return all_tokens(equations.shape(self.eqn.outvars[0]), list(places[self.side].values()))
 
     @property
@@ -192,7 +192,10 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
                 return False
             if kinds.is_a(reader, Kind.MATMUL):
                 # A product with the labels has a batch, and another layer has none.
-                if not dots.is_batched(reader) and min(map(equations.rank, reader.invars[:2])) > 1:
+                if (
+                    not equations.is_batched(reader)
+                    and min(map(equations.rank, reader.invars[:2])) > 1
+                ):
                     return Use.LOGITS in graph.use(out)
             elif calls.holds_a_matmul(reader):
                 return False

@@ -18,16 +18,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.fused_loss import chunks, following, matching
-from mpjax._src.fused_loss.chunks import ChunkOperand, Result
+from mpjax._src.fused_loss.chunks import ChunkOperand, Layer, OutputLayers, Result
 from mpjax._src.fused_loss.matching import ChunkedPart, Head, Input, Total
-from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
 from mpjax._src.fused_loss.tokens import widened
-from mpjax._src.ir import calls, equations, treatments
+from mpjax._src.ir import calls, equations, rounding
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
-from mpjax._src.rewrite.editor import Declined, Editor, Note
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Declined, Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
 LEAST_LOGITS = 2**24
@@ -212,7 +210,7 @@ def _layer(graph: Graph, head: Head) -> Layer:
     """An output layer's matmul, in the form that runs on a chunk."""
     treatment, dtypes = graph.treatment(head.eqn), set(map(equations.dtype, head.eqn.invars))
     half = treatment and treatment.half
-    if treatment and treatment.reason == treatments.ALREADY_HALF and len(dtypes) == 1:
+    if treatment and treatment.reason == rounding.ALREADY_HALF and len(dtypes) == 1:
         half = dtypes.pop()
     summed = head.eqn.params["dimension_numbers"][0][1 - head.side]
     return Layer(

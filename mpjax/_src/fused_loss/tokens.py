@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.ir import equations, kinds
 from mpjax._src.ir.constants import Constants, Ramp
-from mpjax._src.ir.dots import result_axes
+from mpjax._src.ir.equations import result_axes
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType

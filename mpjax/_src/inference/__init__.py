@@ -11,6 +11,5 @@ expressions arise with the same keys, and so find their stored arrays.
 - `expressions`: the constant expressions, their keys, and their evaluation.
 - `folding`: finds BatchNorms in a jaxpr, and the kernels that can absorb them.
 - `interpreter`: runs a jaxpr on expressions in place of weights.
-- `model`: a function and the structure of its weights, to be traced without their values.
 - `frozen`: `for_inference` itself, which decides what to fold and to store, and its result.
 """

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.inference.expressions import ROOTS, Expression, ancestors, derived
-from mpjax._src.ir import dots, equations
+from mpjax._src.ir import equations
 from mpjax._src.ir.view import View
 from mpjax._src.util.dtypes import FLOAT32, DType
 
@@ -156,11 +156,11 @@ def _operand_axes(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
     if not (rank := len(equations.shape(matmul.outvars[0]))):
         return []
     axis %= rank
-    if dots.is_convolution(matmul):
+    if equations.is_convolution(matmul):
         numbers = matmul.params["dimension_numbers"]
         return [(1, numbers.rhs_spec[0])] if axis == numbers.out_spec[1] else []
     ranks = (len(equations.shape(atom)) for atom in matmul.invars[:2])
-    places = dots.result_axes(dots.dot_dimensions(matmul), *ranks)
+    places = equations.result_axes(equations.dot_dimensions(matmul), *ranks)
     return [(side, n) for side in (1, 0) for n, place in places[side].items() if place == axis]
 
 

@@ -25,7 +25,7 @@ from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.inference import expressions, folding
 from mpjax._src.inference.expressions import Evaluator, Expression, Scan
 from mpjax._src.inference.folding import Norm
-from mpjax._src.ir import analysis, dots, equations, evaluation, normal_form
+from mpjax._src.ir import analysis, equations, evaluation, normal_form
 from mpjax._src.ir.calls import Body, bodies
 from mpjax._src.ir.graph import Graph, Place, Role
 from mpjax._src.ir.regions import MINIMAL, Origin, as_parameters, under_policy
@@ -183,7 +183,7 @@ class PartialEvaluator:
 
     def _dequantized(self, eqn: JaxprEqn, side: int, kernel: Expression) -> Array:
         """Reads an fp8 kernel. Its summed axes are stored last, or XLA would transpose it."""
-        summed = dots.dot_dimensions(eqn)[0][side]
+        summed = equations.dot_dimensions(eqn)[0][side]
         order = (*(n for n in range(len(kernel.shape)) if n not in summed), *summed)
         quantizer = quantization.operand_quantizer(eqn, side, is_weight=True)
         parts = map(self._to_array, expressions.quantized(kernel, order, quantizer))

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import calls, dots, equations, kinds, regions, treatments
+from mpjax._src.ir import calls, equations, kinds, regions, rounding
 from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import (
     HELD_IN,
@@ -199,7 +199,7 @@ def _use_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
 def _later_use(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
     """Whether an operand reaches another layer, and whether it reaches a softmax before that."""
     if kinds.is_a(eqn, Kind.MATMUL):
-        return result & Use.LAYER if dots.only_sums(eqn, index) else Use.LAYER
+        return result & Use.LAYER if equations.only_sums(eqn, index) else Use.LAYER
     if not kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT):
         return result & Use.LAYER
     begins = Use.LOGITS in _own_use(graph, eqn)
@@ -243,8 +243,8 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
     own = Use.BY_FLOAT32_REGION if region.wants_float32 else Use.NONE
     if Kind.MATMUL in kind:
         # Roles may yet keep a short contraction in fp32.
-        is_short = dots.contraction_length(eqn) <= treatments.FEW_TERMS
-        if treatments.obstacle(eqn, region, result) is None:
+        is_short = equations.contraction_length(eqn) <= rounding.FEW_TERMS
+        if rounding.obstacle(eqn, region, result) is None:
             is_exact = is_short or region.scales_operands
             reading = Use.AS_FLOAT32 if is_exact else READ_AS[region.compute]
             return Use.MATMUL | Use.UNSCALED | reading
@@ -350,7 +350,7 @@ def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     operands = [graph.role(atom) for atom in eqn.invars]
     role = union(operands, Role.CONSTANT) & _INHERITED
     if kinds.is_a(eqn, Kind.MATMUL):
-        treatment = graph.treatments[eqn.outvars[0]] = treatments.decide(graph, eqn, operands)
+        treatment = graph.treatments[eqn.outvars[0]] = rounding.decide(graph, eqn, operands)
         role |= Role.LAYERS | _matmul_role(graph, eqn, treatment)
         role |= Role.COMBINED if role.is_parameter else Role.CONSTANT
     else:

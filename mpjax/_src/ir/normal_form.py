@@ -17,8 +17,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import calls, equations, kinds, regions
+from mpjax._src.ir.define import relu_p
 from mpjax._src.ir.kinds import COMMUTATIVE, Kind
-from mpjax._src.ir.primitives import relu_p
 from mpjax._src.ir.regions import Region
 
 _SCOPE = "jit("

@@ -18,8 +18,7 @@ from mpjax._src.ir import analysis, calls, equations, kinds, rounding
 from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import Graph, Port
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.rewrite.editor import Editor
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import DType
 
 Halves = dict[int, DType]  # by the index of an operand or result

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.fp16.scaling import Scaler, scaler
+from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.ir import define, equations, kinds, rounding
 from mpjax._src.ir.define import Linear, Tangent, as_stored, to
 from mpjax._src.ir.graph import Graph, Role, Use

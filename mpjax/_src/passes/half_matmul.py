@@ -26,15 +26,14 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
+from mpjax._src import fp16
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import AnyJaxpr
-from mpjax._src.fp16 import scaling
-from mpjax._src.fp16.scaling import LossScale, exponent_for, exponent_of, largest, times
+from mpjax._src.fp16 import LossScale, exponent_for, exponent_of, largest, times
 from mpjax._src.ir import evaluation
-from mpjax._src.ir.define import Dims, as_stored, batch_with, define, no_tangent, to
-from mpjax._src.ir.dots import free_axes
-from mpjax._src.ir.primitives import with_tangent_p
+from mpjax._src.ir.define import Dims, as_stored, batch_with, define, no_tangent, to, with_tangent_p
+from mpjax._src.ir.equations import free_axes
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 
 Copies: TypeAlias = tuple[DType, DType]
@@ -355,7 +354,7 @@ def _batch(
     side = int(half[0] != FLOAT32)
     is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.loss_scale
     if is_scaled and (dim := dims[side]) is not None:
-        return scaling.in_each_lane(mapped, operands, side, dim)[0], 0
+        return fp16.in_each_lane(mapped, operands, side, dim)[0], 0
     return mapped(*operands)[0], 0
 
 

@@ -27,13 +27,12 @@ from jax.interpreters import ad, batching
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, tangent_dtype
-from mpjax._src.fp16.scaling import Scaler, scaler
+from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.ir import calls, equations, evaluation, kinds
-from mpjax._src.ir.define import define, nonzero, to
+from mpjax._src.ir.define import computed_as, define, nonzero, to
 from mpjax._src.ir.evaluation import Environment, evaluate
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import computed_as
 from mpjax._src.ir.view import View
 from mpjax._src.passes import half_matmul
 from mpjax._src.passes.half_matmul import half_matmul_p

@@ -17,13 +17,12 @@ import numpy as np
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import equations, kinds, treatments
+from mpjax._src.ir import equations, kinds, rounding
+from mpjax._src.ir.define import scale_p
 from mpjax._src.ir.graph import Graph, Role, Treatment
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import scale_p
 from mpjax._src.passes.half_matmul import Matmul, half_matmul_p
-from mpjax._src.rewrite.editor import Editor, Note
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
 CONVERTING = "attention", "loss", "matmuls", "quantize"
@@ -101,7 +100,7 @@ def matmul_warnings(notes: Sequence[Note]) -> Iterator[str]:
             "A kernel computes in the dtypes that it is given, so cast its operands to "
             f"{kernels[0].region.compute} where it is called ({', '.join(places)}). "
         )
-    if outcomes and not (outcomes[None] or outcomes[treatments.ALREADY_HALF]):
+    if outcomes and not (outcomes[None] or outcomes[rounding.ALREADY_HALF]):
         reasons = " or ".join(map(str, outcomes))
         repair = "Remove `precision=` from the model and unset jax_default_matmul_precision. "
         yield (

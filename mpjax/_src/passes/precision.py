@@ -8,7 +8,7 @@ That is for `full_precision`. An fp32 module within a half policy asks for at le
 import jax.numpy as jnp
 from jax import lax
 
-from mpjax._src.ir import equations, kinds, treatments
+from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor
@@ -18,11 +18,11 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if not kinds.is_a(eqn, Kind.MATMUL):
             continue
-        region, asked = graph.region(eqn), treatments.precisions(eqn)
+        region, asked = graph.region(eqn), rounding.precisions(eqn)
         is_wide = any(equations.dtype(x) in (jnp.float32, jnp.complex64) for x in eqn.invars[:2])
         if region.is_half or region.least_precision is None or not is_wide:
             continue
-        if not all(each in (*treatments.PLAIN_PRECISIONS, lax.Precision.HIGHEST) for each in asked):
+        if not all(each in (*rounding.PLAIN_PRECISIONS, lax.Precision.HIGHEST) for each in asked):
             edit.note(eqn, "it names an algorithm")
             continue
         least = lax.Precision.HIGHEST if lax.Precision.HIGHEST in asked else region.least_precision

@@ -19,11 +19,10 @@ from jax.interpreters import ad, batching, partial_eval
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, rounding
-from mpjax._src.ir.define import define
+from mpjax._src.ir.define import define, with_tangent_p
 from mpjax._src.ir.equations import Readers
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import with_tangent_p
 from mpjax._src.ir.view import View
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import FLOAT32, HALF

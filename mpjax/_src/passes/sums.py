@@ -17,11 +17,10 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, evaluation, kinds
+from mpjax._src.ir.define import with_tangent_p
 from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.primitives import with_tangent_p
-from mpjax._src.rewrite.editor import Editor
-from mpjax._src.rewrite.replacement import Replacement
+from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
 

@@ -1,0 +1,1 @@
+"""Tools that know nothing of policies: dtypes, pytrees, devices, text and Python objects."""

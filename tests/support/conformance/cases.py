@@ -15,13 +15,12 @@ from mpjax._src.audit import probes
 from mpjax._src.audit.sites import Site
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.compat.jax_internals import varying_alike
-from mpjax._src.fp8 import primitives, quantization
-from mpjax._src.fp8.primitives import quantized_matmul_p, rescale_p
-from mpjax._src.fp16.loss_scale import unscaled_p
+from mpjax._src.fp8 import quantization
+from mpjax._src.fp8.quantization import quantized_matmul_p, rescale_p
+from mpjax._src.fp16 import unscaled_p
 from mpjax._src.fused_loss import chunks
-from mpjax._src.fused_loss.output_layers import Layer, OutputLayers
-from mpjax._src.ir.define import to
-from mpjax._src.ir.primitives import computed_as, relu_p, scale_p, with_tangent_p
+from mpjax._src.fused_loss.chunks import Layer, OutputLayers
+from mpjax._src.ir.define import computed_as, relu_p, scale_p, to, with_tangent_p
 from mpjax._src.ir.regions import Region
 from mpjax._src.passes import half_matmul, loop_weights
 from mpjax._src.passes.cotangents import half_cotangent_p, normalise_p
@@ -89,7 +88,7 @@ def _float8_matmul(plain, args, weights):
         result = quantized_matmul_p.bind(*operands, *values, *exponents, **params)
         return rescale_p.bind(
             result,
-            primitives.exponent_of_product(matmul, jax.typeof(result), *exponents),
+            quantization.exponent_of_product(matmul, jax.typeof(result), *exponents),
             dtype=FLOAT32,
         )
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from mpjax._src.compat import nnx_internals
 from mpjax._src.frameworks import common, tags
-from mpjax._src.frameworks.flax import linen_methods, linen_rules, nnx_methods, nnx_modules
+from mpjax._src.frameworks.flax import linen, linen_rules, nnx_modules
 from mpjax._src.frameworks.flax.linen_rules import Position, Step
 from mpjax._src.frameworks.flax.linen_state import with_field_modules
 from mpjax._src.frameworks.flax.nnx_state import walk
@@ -34,7 +34,7 @@ def bridged_types(model: object) -> tuple[type, ...]:
     return (nn.Module, nnx.Module) if is_bridged else ()
 
 
-@linen_methods.adapted.register
+@linen.adapted.register
 def _to_linen(module: nnx.bridge.ToLinen, name: str, method: Function, here: Position) -> Function:
     """`ToLinen` builds its NNX module anew in each call, so its constructor gives the policy."""
     if name != "__call__" or isinstance(module.nnx_class, _Builder):
@@ -42,7 +42,7 @@ def _to_linen(module: nnx.bridge.ToLinen, name: str, method: Function, here: Pos
 
     def run(*args: object, **kwargs: object) -> object:
         builder = _Builder(module.nnx_class, module.path, here)
-        with shadowing(module, nnx_class=builder), nnx_methods.inheriting(here.policy):
+        with shadowing(module, nnx_class=builder), nnx_modules.inheriting(here.policy):
             return method(*args, **kwargs)
 
     return run
@@ -65,11 +65,11 @@ class _Builder:
         return assignment.apply()
 
 
-@nnx_methods.adapted.register
+@nnx_modules.adapted.register
 def _to_nnx(module: nnx.bridge.ToNNX, method: Function) -> Function:
     """`ToNNX` applies its Linen module, which runs under the interceptor from this position."""
     tag, bound = subclasses.tag_of(module), functools.partial(method, module)
     anchors = tuple(Anchor(rule_set, ()) for rule_set in tag.rule_sets)
     prefix = nnx_internals.label_of(module).names
     start = Position(tag.policy, tag.rule_sets, anchors, prefix=prefix)
-    return linen_methods.intercepting(start)(bound) if method.__name__ == "__call__" else bound
+    return linen.intercepting(start)(bound) if method.__name__ == "__call__" else bound
