@@ -47,7 +47,7 @@ def language_task(steps=600, width=64, length=32):
 
 def float8_task(steps=2500):
     """No layer that a CPU can train is wide enough for fp8, so here every layer counts as wide."""
-    quantization.LEAST_WIDTH = 0
+    quantization.MIN_WIDTH = 0
     task = language_task(steps, width=128, length=64)
     model, tokens = mpjax.with_policy(task[0](), "mixed_float8"), task[4][0]
     report = mpjax.audit(model.apply, jax.eval_shape(model.init, jax.random.key(0), tokens), tokens)

@@ -32,7 +32,7 @@ def load():
 
 
 def main():
-    quantization.LEAST_WIDTH = 0
+    quantization.MIN_WIDTH = 0
     module, params, tokenizer = load()
     tokens = tokenizer(text.load(), verbose=False).input_ids
     windows = np.reshape(tokens[: WINDOWS * (LENGTH + 1)], (WINDOWS, -1))

@@ -136,7 +136,7 @@ def print_timed(args):
     size = "full size"
     if device.platform == "cpu":
         size = "the small sizes and with fp8 emulated"
-        quantization.LEAST_WIDTH //= 4  # as the models' widths are
+        quantization.MIN_WIDTH //= 4  # as the models' widths are
     print(f"On {device.device_kind}, at {size}, with {versions}.")
     print(f"Times are by the clock (median of {args.rounds}). Memory is the compiler's figure.")
     print("fp32 has JAX's default precision: TF32 from Ampere on, and one bf16 pass on a TPU.\n")

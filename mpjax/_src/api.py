@@ -43,7 +43,7 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
 def full_precision(fn: Function) -> Function:
     """Returns `fn` as an fp32 island under any outer policy.
 
-    Half inputs are widened, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
+    Half inputs are upcast, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
     Use it for a loss, or for one matmul that half precision cannot hold. If `fn` is a pytree, the
     result is one with the same leaves.
 

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval
 from jax.typing import DTypeLike
 
-from mpjax._src.call import widening
+from mpjax._src.call import upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr
@@ -29,7 +29,7 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY
 from mpjax._src.util.context import TraceContext
-from mpjax._src.util.dtypes import HALF, PyTree, is_array, is_float, widen
+from mpjax._src.util.dtypes import HALF, PyTree, is_array, is_float, upcast
 from mpjax._src.util.trees import Args, Function, Kwargs
 
 _SCOPE = "mpjax.statistic"
@@ -54,7 +54,7 @@ def call_in_float32(
     that of the input, promoted with `own_dtypes`, which the layer's arrays had before wrapping.
     """
     first = next(filter(is_float, jax.tree.leaves((args, kwargs), is_state)), None)
-    if dtype is None and not widening.is_on() and first is not None:
+    if dtype is None and not upcasting.is_on() and first is not None:
         dtype = functools.reduce(jnp.promote_types, own_dtypes, first.dtype)
     return call_in_region(method, args, kwargs, FLOAT32_POLICY, Origin.BATCHNORM, dtype, is_state)
 
@@ -68,8 +68,8 @@ def last_finite(new: PyTree, old: PyTree) -> PyTree:
     """Returns the new statistic in fp32, with the old value wherever it is not finite."""
     if not is_float(new) or jnp.shape(new) != jnp.shape(old):
         return new
-    new = widen(new)
-    return jnp.where(jnp.isfinite(new), new, widen(old))
+    new = upcast(new)
+    return jnp.where(jnp.isfinite(new), new, upcast(old))
 
 
 def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
@@ -146,9 +146,9 @@ def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
     body, eqns = jax_internals.body_of(jaxpr), []
     for eqn in body.eqns:
         if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
-            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
+            eqn = equations.new_eqn(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
         elif eqn.primitive is with_tangent_p:  # whose second operand may come from a layer
-            eqn = equations.beside(eqn, lax.copy_p, eqn.invars[:1], *eqn.outvars)
+            eqn = equations.new_eqn(eqn, lax.copy_p, eqn.invars[:1], *eqn.outvars)
         eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
         eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))
     effects = jax_internals.without_side_effects(body.effects)

@@ -27,7 +27,7 @@ from mpjax._src.ir import calls, equations, linearity
 from mpjax._src.ir.define import computed_as, define, to, with_tangent_p
 from mpjax._src.ir.regions import Region
 from mpjax._src.util.context import TraceContext
-from mpjax._src.util.dtypes import FLOAT16, FLOAT32, is_inexact, widen
+from mpjax._src.util.dtypes import FLOAT16, FLOAT32, is_inexact, upcast
 
 EXPONENT_BIAS, MANTISSA_BITS = 127, 23  # of fp32
 
@@ -122,7 +122,7 @@ def in_each_lane(
 
 def times(value: Array, exponent: Array) -> Array:
     """`value * 2**exponent`, in its own dtype."""
-    wide = widen(value)
+    wide = upcast(value)
     factor = jax_internals.reduced_for(to(power_of_two(exponent), wide.dtype), wide)
     return to(wide * factor, value.dtype)
 
@@ -248,7 +248,7 @@ def _pulled_back(
             jax_internals.warn(_TOO_LATE.format(*_SCALAR_RESULT))
         sizes = [_HEADROOM * largest(x) for x in given.values() if x.ndim]
         total = sum(
-            _HEADROOM_OF_SUM * magnitudes(widen(x)).sum().astype(FLOAT32) for x in given.values()
+            _HEADROOM_OF_SUM * magnitudes(upcast(x)).sum().astype(FLOAT32) for x in given.values()
         )
         size = lax.stop_gradient(functools.reduce(jnp.maximum, sizes, total))
         exponent = exponent_for(lax.pmax(size, jax_internals.axis_names()))

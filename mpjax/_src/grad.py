@@ -1,6 +1,6 @@
 """`grad` and `value_and_grad`, which scale the loss and return unscaled gradients.
 
-Around the framework's own `grad`, they also widen half parameters, so that their gradients are
+Around the framework's own `grad`, they also upcast half parameters, so that their gradients are
 fp32, and give back the old running statistics after a step that the optimizer will skip.
 """
 
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._src import batchnorm, fp16
-from mpjax._src.call import tracing, widening
+from mpjax._src.call import tracing, upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp16 import Scaler, scaler
@@ -27,7 +27,7 @@ from mpjax._src.optim.states import Names, by_names, map_with_names, scaling_met
 from mpjax._src.policy import parse
 from mpjax._src.rules import Path
 from mpjax._src.util import dtypes
-from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, is_half, widen
+from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, is_half, upcast
 from mpjax._src.util.trees import Args, Function, Kwargs
 
 _KEPT_NEW = (
@@ -126,7 +126,7 @@ class _Step:
     kwargs: Kwargs
 
     def run(self, fn: Function) -> object:
-        """Differentiates `fn` with its half parameters widened or, if that fails, as they are."""
+        """Differentiates `fn` with its half parameters upcast or, if that fails, as they are."""
         inputs = self.args, self.kwargs
         halves = {n: found for n in self.wanted if (found := _half_parameters(self.args[n]))}
         if not halves:
@@ -135,10 +135,10 @@ class _Step:
             with tracing.undoing_errors(inputs):
                 return self._differentiate(fn, halves)
         except Exception as error:
-            if not widening.may_repeat(error, (fn, *inputs), runs=True):
+            if not upcasting.may_repeat(error, (fn, *inputs), runs=True):
                 raise
             first = error
-        if isinstance(first, widening.HiddenFromKeep):
+        if isinstance(first, upcasting.HiddenFromKeep):
             # This traces the loss, which fails outside `jit` if it reads values.
             with contextlib.suppress(Exception), tracing.undoing_errors(inputs):
                 return self._differentiate(functools.partial(_on_stored_parameters, fn), halves)
@@ -146,7 +146,7 @@ class _Step:
         try:
             return self._differentiate(fn, {})
         except Exception as error:
-            widening.copy_advice(error, first)
+            upcasting.copy_advice(error, first)
         raise first
 
     def _differentiate(self, fn: Function, halves: _Halves) -> object:
@@ -160,13 +160,13 @@ class _Step:
 
         # In fp32, half parameters get fp32 gradients. Under `params=keep` the model sees them half.
         args = [
-            interface.map_arrays(widen, x) if n in halves else x for n, x in enumerate(self.args)
+            interface.map_arrays(upcast, x) if n in halves else x for n, x in enumerate(self.args)
         ]
         primals = [args[n] for n in self.wanted]
         guards = (each.guard(state, primals, (args, kwargs)) for each in interface.adapters())
         guard = next(filter(None, guards), None)
         start = len(jax_internals.staged_equations() or ()) if self.has_aux else 0
-        loss, aux, grads = self._with_scaled_loss(loss_fn, args, scale, widens=bool(halves))
+        loss, aux, grads = self._with_scaled_loss(loss_fn, args, scale, upcasts=bool(halves))
         grads = tuple(map(_rounded, rounded, grads))
         grads = guard(grads, judge) if guard else grads
         if any(map(is_array, jax.tree.leaves(aux))):
@@ -175,7 +175,7 @@ class _Step:
         return value, (grads if isinstance(self.argnums, Sequence) else grads[0])
 
     def _with_scaled_loss(
-        self, loss_fn: Function, args: Args, scale: jax.Array, *, widens: bool
+        self, loss_fn: Function, args: Args, scale: jax.Array, *, upcasts: bool
     ) -> tuple[jax.Array, PyTree, PyTree]:
         """The loss, `aux`, and the unscaled gradients of each wanted argument."""
         backward, factors = contextlib.ExitStack(), []
@@ -190,7 +190,7 @@ class _Step:
 
         call = scaled, self.argnums, args, self.kwargs
         with backward:
-            answers = (each.value_and_grad(*call, widens=widens) for each in interface.adapters())
+            answers = (each.value_and_grad(*call, upcasts=upcasts) for each in interface.adapters())
             if (result := next(filter(None, answers), None)) is None:
                 # An integer leaf among the parameters gets a float0 gradient, as with `allow_int`.
                 is_mixed = all(any(map(is_float, jax.tree.leaves(args[n]))) for n in self.wanted)
@@ -205,20 +205,20 @@ def _call_loss(
     fn: Function, has_aux: bool, halves: _Halves, rounds: bool, /, *args: object, **kwargs: object
 ) -> tuple[jax.Array, PyTree]:
     """Returns the loss and `aux`, and tells the policies within which arrays were half."""
-    widened = [
-        widening.Widened(
+    wide = [
+        upcasting.Upcast(
             value, stored[path], set() if rounds and stored[path] == BFLOAT16 else None
         )
         for n, stored in halves.items()
         for path, value, *_ in interface.variables(args[n])
         if path in stored and is_float(value)
     ]
-    with widening.done_by_grad(widened):
+    with upcasting.done_by_grad(wide):
         return _split_result(fn(*args, **kwargs), has_aux)
 
 
 def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
-    """Gives `fn` the widened parameters in half again, and sums their cotangents in fp32."""
+    """Gives `fn` the upcast parameters in half again, and sums their cotangents in fp32."""
     keep = parse("params=keep,compute=float32")
     return tracing.converted(call_in_region, (fn, args, kwargs, keep, Origin.FUNCTION), keep)
 
@@ -238,7 +238,7 @@ def _with_old_statistics(
     if not isinstance(is_good := judge(), jax.core.Tracer) and is_good:
         return aux
     if olds is None:
-        if obstacle := widening.not_repeatable((run, inputs)):
+        if obstacle := upcasting.not_repeatable((run, inputs)):
             jax_internals.warn(_KEPT_NEW.format(f"it cannot rewind the {obstacle}"))
             return aux
         args, kwargs = interface.map_state(lambda x: x, inputs)
@@ -268,7 +268,7 @@ def _rounded(names: set[Names], grads: PyTree) -> PyTree:
 
 
 def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
-    """Checks what a loss function returned, and gives the widened loss and `aux`."""
+    """Checks what a loss function returned, and gives the upcast loss and `aux`."""
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
         raise TypeError("With has_aux=True the function must return a pair, (loss, aux).")
@@ -282,13 +282,13 @@ def _split_result(result: PyTree, has_aux: bool) -> tuple[jax.Array, PyTree]:
             f"The loss must be a floating scalar, but it has shape {loss.shape} and dtype "
             f"{loss.dtype}. Reduce it, for example with .mean()."
         )
-    return widen(loss), aux
+    return upcast(loss), aux
 
 
 def _unscaled(scale: jax.Array | None, leaf: jax.Array) -> jax.Array:
     if scale is None or not dtypes.is_inexact(leaf):
-        return widen(leaf)
-    factor = jnp.asarray(scale, widen(leaf).dtype)
+        return upcast(leaf)
+    factor = jnp.asarray(scale, upcast(leaf).dtype)
     if jax_internals.is_unreduced(jax.typeof(leaf)):  # JAX 0.10 cannot divide such a value
-        return widen(leaf) * jax_internals.reduced_for(1 / factor, leaf)
-    return widen(leaf) / factor
+        return upcast(leaf) * jax_internals.reduced_for(1 / factor, leaf)
+    return upcast(leaf) / factor

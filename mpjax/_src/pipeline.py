@@ -69,7 +69,7 @@ def run(
     call: Callable[[], T],
     *,
     context: editor.Context = contextlib.nullcontext,
-    widened_by_grad: Mapping[int, set[object]] = MappingProxyType({}),
+    upcast_by_grad: Mapping[int, set[object]] = MappingProxyType({}),
     is_part: bool = False,
 ) -> T:
     """Returns `call()`, with every region that it marks converted.
@@ -77,7 +77,7 @@ def run(
     Args:
       call: runs the model. Any array it makes and does not return is lost.
       context: entered around `call`, and again around derivative rules that JAX traces later.
-      widened_by_grad: by their ids, the arrays that were bf16 and whose gradients will be again.
+      upcast_by_grad: by their ids, the arrays that were bf16 and whose gradients will be again.
         Each has a set, to which a call adds itself if it rounds its own part of that gradient.
       is_part: whether the policy also covers other calls, in which its options may have an effect.
     """
@@ -95,14 +95,14 @@ def run(
         traced = evaluation.trace(call)
     model = jax_internals.body_of(traced.jaxpr)
     consts = zip(model.constvars, jax_internals.consts_of(traced.jaxpr), strict=True)
-    widened = frozenset(var for var, value in consts if id(value) in widened_by_grad)
-    place = Place(region, is_eager=is_eager, widened_by_grad=widened)
+    wide = frozenset(var for var, value in consts if id(value) in upcast_by_grad)
+    place = Place(region, is_eager=is_eager, upcast_by_grad=wide)
     jaxpr, notes = editor.Rewriter(PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [
         *attention_rewrite.attention_warnings(notes, is_part),
         *matmuls.matmul_warnings(notes),
         *fp8_rewrite.fp8_warnings(notes, is_part),
-        *stacks.warnings_for(notes, widened_by_grad, call),
+        *stacks.warnings_for(notes, upcast_by_grad, call),
     ]
     if all(region.at(eqn).origin is not regions.Origin.INITIALIZER for eqn in model.eqns):
         messages += fused_loss_rewrite.loss_warnings(notes)  # `init` has no loss yet

@@ -82,7 +82,7 @@ BIASES = ["bias plus a mask", "bias, then masks", "bias that undoes a mask", "bi
 def test_splash_attention_in_interpret_mode(name, monkeypatch):
     passes = (functools.partial(fn, interpret=True) for fn in (splash.forward, splash.backward))
     uses = standing_in(monkeypatch, kernels.Kernel(splash.obstacle, *passes))
-    monkeypatch.setattr(splash, "_MOST_KEY_BLOCKS", 8 * (MASKS.index(name) % 2))
+    monkeypatch.setattr(splash, "_MAX_KEY_BLOCKS", 8 * (MASKS.index(name) % 2))
     assert_follows_float32(FUSED[name][0], *operands(2, 384 if "window" in name else 128))
     assert len(uses) >= 2  # forward and backward
 
@@ -116,7 +116,7 @@ def test_what_is_sent_to_cudnn(name, length, monkeypatch):
 @STANDS_IN
 def test_a_batch_that_cudnn_cannot_launch_is_split(monkeypatch):
     with_cudnn(monkeypatch)
-    monkeypatch.setattr(cudnn, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(cudnn, "_MAX_BLOCKS", 2)
     monkeypatch.setattr(cudnn_stand_in, "MOST_EXAMPLES", 2)
     fn, extra = with_bias((2, 7, 7))
     assert_follows_float32(fn, *operands(5, 7, heads=2), *extra)

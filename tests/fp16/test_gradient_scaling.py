@@ -125,7 +125,7 @@ def test_a_fused_loss(total, monkeypatch):
         losses = optax.softmax_cross_entropy_with_integer_labels(model(params, X), LABELS)
         return TINY * total(losses)
 
-    monkeypatch.setattr(fused_loss_rewrite, "LEAST_LOGITS", 1)
+    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
     check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=FP16 + ",loss=fused")
 
 
@@ -386,7 +386,7 @@ def test_examples_that_are_mapped_along_an_explicit_axis(option, monkeypatch):
         each = jax.vmap(jax.jit(jax.grad(convert(loss))), (None, 0))
         return lambda *args: jax.reshard(each(*args), jax.P())
 
-    monkeypatch.setattr(fused_loss_rewrite, "LEAST_LOGITS", 1)
+    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
     with jax.set_mesh(make_mesh((4,), ("examples",))):
         x = jax.device_put(X.reshape(4, 16, 32), jax.P("examples"))
         check(program, PARAMS, x, policy=FP16 + option)
@@ -653,7 +653,7 @@ def test_a_rule_that_a_fused_loss_has_absorbed_counts_too(monkeypatch):
         logits = with_rule(lambda _, g: jnp.tanh(g))(model(params, X))
         return -jax.nn.log_softmax(logits)[:, 0].sum()
 
-    monkeypatch.setattr(fused_loss_rewrite, "LEAST_LOGITS", 1)
+    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
     fused = mpjax.autocast(loss, FP16 + ",loss=fused")
     assert_close(jax.jit(mpjax.grad(fused, STATE))(PARAMS), jax.grad(loss)(PARAMS))
 

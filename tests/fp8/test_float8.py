@@ -46,12 +46,12 @@ ACCUMULATION = 1e-6 if DEVICE.platform == "cpu" else 1e-3
 FP8, KEY, E4, E5 = "mixed_float8", jax.random.key(0), "f8E4M3FN", "f8E5M2"
 X, W, HEAD = normal(0, 24, 64), dense(1, 64, 96), dense(2, 96, 8)
 ROWS = np.logspace(-3, 3, 24, dtype=np.float32)[:, None]
-REAL_WIDTH = quantization.LEAST_WIDTH
+REAL_WIDTH = quantization.MIN_WIDTH
 
 
 @pytest.fixture(autouse=True)
 def narrow_layers_qualify(monkeypatch):
-    monkeypatch.setattr(quantization, "LEAST_WIDTH", 64)
+    monkeypatch.setattr(quantization, "MIN_WIDTH", 64)
 
 
 def products(fn, *args):
@@ -358,7 +358,7 @@ def test_what_stays_out_of_fp8_has_its_reason(reason):
 
 @pytest.mark.parametrize("rows", [1, 7, 8192])
 def test_the_weights_shape_decides_and_the_batch_never_does(rows, monkeypatch):
-    monkeypatch.setattr(quantization, "LEAST_WIDTH", REAL_WIDTH)
+    monkeypatch.setattr(quantization, "MIN_WIDTH", REAL_WIDTH)
     sizes = [4096, 4096, 1024, 1024, 768, 3072, 4096]
     model = mpjax.with_policy(nn.Sequential([nn.Dense(size) for size in sizes]), FP8)
     x = jax.ShapeDtypeStruct((rows, 2048), jnp.float32)

@@ -31,7 +31,7 @@ PLAIN_LOSS = FUSED["integer labels"][0]
 @pytest.fixture(autouse=True)
 def small_layers_qualify(request, monkeypatch):
     if "real_size" not in request.node.name:
-        monkeypatch.setattr(fused_loss_rewrite, "LEAST_LOGITS", 1000)
+        monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1000)
 
 
 def with_gradient(fn):
@@ -164,7 +164,7 @@ def test_logits_are_never_rounded(policy):
 
 
 def test_a_half_weights_gradient_is_summed_over_the_chunks_in_float32(monkeypatch):
-    monkeypatch.setattr("mpjax._src.fused_loss.chunks._MOST_ROWS", 1)
+    monkeypatch.setattr("mpjax._src.fused_loss.chunks._MAX_ROWS", 1)
     features, kernel = jnp.ones((2048, 8), jnp.bfloat16), jnp.zeros((8, 16), jnp.bfloat16)
     fn = mpjax.autocast(lambda w: (features @ w)[:, 0].sum(), "params=keep,compute=bf16,loss=fused")
     assert outcomes("loss", fn, kernel) == [None]

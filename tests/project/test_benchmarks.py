@@ -20,7 +20,7 @@ def _on_the_path(monkeypatch):
     for folder in ("examples", "benchmarks"):
         monkeypatch.syspath_prepend(ROOT / folder)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    width = "mpjax._src.fp8.quantization.LEAST_WIDTH"
+    width = "mpjax._src.fp8.quantization.MIN_WIDTH"
     monkeypatch.setattr(width, 256)  # as the models are narrow. A script may change it too
 
 

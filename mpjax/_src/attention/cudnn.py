@@ -17,7 +17,7 @@ from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
 # Examples and heads are dimensions of its grid. With more, it compiles and then fails to launch.
-_MOST_BLOCKS = 2**16 - 1
+_MAX_BLOCKS = 2**16 - 1
 _WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000  # the first versions that have them
 
 
@@ -35,8 +35,8 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
         return "keys and values of different head sizes need cuDNN 9.10, and Hopper or a later GPU"
     if min(query.shape[-4], key.shape[-3]) == 1:
         return "it has one query or one key, and so few scores"
-    if math.prod(query.shape[-3:-1]) > _MOST_BLOCKS:
-        return f"cuDNN takes at most {_MOST_BLOCKS:,} heads"
+    if math.prod(query.shape[-3:-1]) > _MAX_BLOCKS:
+        return f"cuDNN takes at most {_MAX_BLOCKS:,} heads"
     return None
 
 
@@ -150,7 +150,7 @@ def _in_parts(run: Callable[..., Sequence[Array]], *arrays: Array | None) -> lis
     examples = len(jax.tree.leaves(arrays)[0])
 
     def part(start: int) -> Sequence[Array]:
-        rows = slice(start, start + _MOST_BLOCKS)
+        rows = slice(start, start + _MAX_BLOCKS)
         return run(*jax.tree.map(lambda x: x[rows] if len(x) == examples else x, arrays))
 
-    return [*map(list, zip(*map(part, range(0, examples, _MOST_BLOCKS)), strict=True))]
+    return [*map(list, zip(*map(part, range(0, examples, _MAX_BLOCKS)), strict=True))]

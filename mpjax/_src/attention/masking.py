@@ -25,7 +25,7 @@ from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.axes import Axis
 from mpjax._src.ir.constants import (
-    MOST_STEPS,
+    MAX_STEPS,
     VALUE_PRESERVING,
     Constants,
     Diagonals,
@@ -38,7 +38,7 @@ from mpjax._src.util.dtypes import FLOAT16, FLOAT32
 
 Keeps: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
-_GUESSED_VALUES, _MOST_GUESSES = np.array([0.0, 1.0]), 8
+_GUESSED_VALUES, _MAX_GUESSES = np.array([0.0, 1.0]), 8
 
 # A logit this far below the others has no weight. BERT's own masks go no lower.
 MASKED = -9000.0
@@ -79,7 +79,7 @@ class _Splitter:
     """Walks back through the steps of one mask, up to a limit."""
 
     def __init__(self, constants: Constants) -> None:
-        self._constants, self._steps_left = constants, MOST_STEPS
+        self._constants, self._steps_left = constants, MAX_STEPS
         self._guesses: dict[JaxprEqn, list[float]] = {}
 
     def conditions(self, operand: Operand, keeps: Keeps, is_proved: bool) -> Iterator[Band | Test]:
@@ -103,7 +103,7 @@ class _Splitter:
             return
         is_split = False
         if fact is None and eqn and is_arithmetic(eqn) and self._steps_left > 0:
-            cases = combinations(self._values(atom, MOST_STEPS) for atom in eqn.invars)
+            cases = combinations(self._values(atom, MAX_STEPS) for atom in eqn.invars)
             results = computed(eqn, cases)
             good = cases[:, :0] if results is None else cases[:, keeps(results)]
             is_known = all(constants.few_values(atom) for atom in eqn.invars)
@@ -127,7 +127,7 @@ class _Splitter:
             cases = combinations(self._values(x, depth - 1) for x in eqn.invars)
             found = computed(eqn, cases)
             values = np.unique(_GUESSED_VALUES if found is None else found)
-            self._guesses[eqn] = values[:_MOST_GUESSES].tolist()
+            self._guesses[eqn] = values[:_MAX_GUESSES].tolist()
         return self._guesses[eqn]
 
 
@@ -151,7 +151,7 @@ def varying_axes(constants: Constants, operand: Operand) -> list[Axis]:
     for each in todo:
         eqn = constants.producer((smallest := matching.source(constants, each)).atom)
         keeps_values = eqn and eqn.primitive.name in VALUE_PRESERVING
-        is_plain = (keeps_values or kinds.is_a(eqn, Kind.ELEMENTWISE)) and len(todo) < MOST_STEPS
+        is_plain = (keeps_values or kinds.is_a(eqn, Kind.ELEMENTWISE)) and len(todo) < MAX_STEPS
         if eqn and is_plain and eqn.invars and len(eqn.outvars) == 1 and _is_aligned(eqn):
             todo += _operands(eqn, smallest)
         elif eqn and eqn.primitive.name == "iota":

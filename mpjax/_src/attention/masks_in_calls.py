@@ -19,7 +19,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import calls, constants, equations, kinds
 from mpjax._src.ir.calls import Body
-from mpjax._src.ir.constants import MOST_STEPS, Constants, Diagonals, Ramp
+from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, Ramp
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
@@ -27,7 +27,7 @@ from mpjax._src.rewrite.editor import Editor, Replacement
 
 _ENTERED = "cond", "jit", "scan", "while"
 _MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
-_MOST_EDGES = 4
+_MAX_EDGES = 4
 
 
 class _MaskSteps(NamedTuple):
@@ -93,7 +93,7 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
             worthy[var], eqn = False, known.producer(var)
             if _is_simple(known.fact(var)):
                 worthy[var] = True
-            elif eqn and _is_plain(eqn) and graph.may_move(eqn) and len(worthy) < MOST_STEPS:
+            elif eqn and _is_plain(eqn) and graph.may_move(eqn) and len(worthy) < MAX_STEPS:
                 grows = max(map(equations.size, eqn.invars)) < equations.size(var)
                 inner = [
                     is_worth_making(x) and not _is_constant(known, x)
@@ -146,7 +146,7 @@ def _is_constant(known: Constants, var: Var) -> bool:
 def _is_simple(fact: constants.Fact) -> bool:
     """Whether `_built` can compute an array from this description in a few steps."""
     if isinstance(fact, Diagonals):
-        return len(_edges(fact)) <= _MOST_EDGES
+        return len(_edges(fact)) <= _MAX_EDGES
     return fact is not None
 
 

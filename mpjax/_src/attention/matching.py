@@ -32,11 +32,11 @@ from mpjax._src.passes.softmax import (
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
-_MOST_STEPS = 24
+_MAX_STEPS = 24
 
 # On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
 _ANNOTATIONS = ("name", "sharding_constraint")
-_MOST_DESCENDANTS = 256  # so that no search goes through the whole program
+_MAX_DESCENDANTS = 256  # so that no search goes through the whole program
 _REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
 
 
@@ -117,7 +117,7 @@ def _onward(graph: Graph, eqn: JaxprEqn) -> Iterator[tuple[list[JaxprEqn], Jaxpr
         for reader in filter(None, graph.readers(steps[-1].outvars[0])):
             yield steps[1:], reader
             moves = kinds.is_a(reader, Kind.LAYOUT) or equations.is_conversion(reader)
-            if moves and len(reader.invars) == len(reader.outvars) == 1 and len(todo) < _MOST_STEPS:
+            if moves and len(reader.invars) == len(reader.outvars) == 1 and len(todo) < _MAX_STEPS:
                 todo.append([*steps, reader])
 
 
@@ -174,7 +174,7 @@ def _from_scores(view: View, atom: Atom) -> list[Link] | None:
     todo: list[tuple[Atom, list[Link]]] = [(atom, [])]
     seen = set()
     for value, steps in todo:
-        if (eqn := view.producer(value)) is None or eqn in seen or len(steps) > _MOST_STEPS:
+        if (eqn := view.producer(value)) is None or eqn in seen or len(steps) > _MAX_STEPS:
             continue
         if eqn.primitive is lax.dot_general_p:
             return [Link(eqn, 0), *steps]
@@ -194,7 +194,7 @@ def _to_result(graph: Graph, atom: Atom) -> list[Link] | None:
             way = [*steps, Link(eqn, next(n for n, x in enumerate(eqn.invars) if x is value))]
             if eqn.primitive is lax.dot_general_p:
                 return way
-            if _passes_on(eqn, value) and eqn not in seen and len(steps) < _MOST_STEPS:
+            if _passes_on(eqn, value) and eqn not in seen and len(steps) < _MAX_STEPS:
                 seen.add(eqn)
                 todo.append((eqn.outvars[0], way))
     return None
@@ -468,7 +468,7 @@ def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
     eqns, seen = [found.scores], {found.scores, found.last}
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):
-            if reader is None or reader.effects or len(eqns) > _MOST_DESCENDANTS:
+            if reader is None or reader.effects or len(eqns) > _MAX_DESCENDANTS:
                 raise Declined("its scores or weights are read elsewhere")
             if reader not in seen:
                 seen.add(reader)

@@ -37,7 +37,7 @@ from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
-_MOST_ITERATIONS = 32  # over which a second derivative may sum an operand's cotangent in half
+_MAX_ITERATIONS = 32  # over which a second derivative may sum an operand's cotangent in half
 
 BesideScores: TypeAlias = Callable[[Operand], Array]
 _ADDING = frozenset({"add", "sub"})
@@ -79,7 +79,7 @@ def _fuse(
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
     is_shared = any(graph.role(x.atom).is_shared for x in halves)
-    if is_shared and half in HALF and graph.place.iterations > _MOST_ITERATIONS:
+    if is_shared and half in HALF and graph.place.iterations > _MAX_ITERATIONS:
         raise Declined("the many iterations of a loop share its queries, keys or values")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]

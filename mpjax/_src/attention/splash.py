@@ -19,7 +19,7 @@ from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
-_LANES, _MOST_KEY_BLOCKS = 128, 8
+_LANES, _MAX_KEY_BLOCKS = 128, 8
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
@@ -82,7 +82,7 @@ def _attend(
     (examples, heads, queries, _), keys = query.shape, key.shape[2]
     rows, columns = (math.gcd(length, 4 * _LANES) for length in (queries, keys))
     # One kernel for all three gradients keeps a copy of the query's for each block of keys.
-    is_one = keys <= _MOST_KEY_BLOCKS * columns
+    is_one = keys <= _MAX_KEY_BLOCKS * columns
     query_blocks = {} if is_one else {"block_q_dq": rows, "block_kv_dq": columns}
     sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **query_blocks}
     blocks = splash.BlockSizes(rows, columns, **sizes, use_fused_bwd_kernel=is_one)

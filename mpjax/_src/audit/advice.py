@@ -14,7 +14,7 @@ from mpjax._src.audit.program import AuditedCall, Program
 from mpjax._src.audit.sites import Site, flop_share
 from mpjax._src.util.text import percent
 
-_MOST_CULPRITS = 8  # like layers count once. With more, the error is everywhere and none is named
+_MAX_CULPRITS = 8  # like layers count once. With more, the error is everywhere and none is named
 _LOW_SHARE = 0.5  # of the FLOPs in half
 _NOTABLE_SHARE = 0.1  # of the FLOPs on one line
 _NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
@@ -80,7 +80,7 @@ class Diagnosis:
         if self._faults:
             return False, self._faults[:1]
         if outputs.error is None:
-            shares = (percent(x.changed_share) for x in outputs.choices if x.is_of_results)
+            shares = (percent(x.changed_share) for x in outputs.choices if x.is_about_results)
             which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
             remark = f"The function returns no floating values to judge: {which}. Audit its logits."
             return True, [remark]
@@ -131,7 +131,7 @@ def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]
     for source in blame.culprits:
         family = re.sub(r"\d+", "", source.name) if source.is_module else ""
         groups[family, source.line, source.cause].append(source)
-    if len(groups) > _MOST_CULPRITS or sum(shares[source] for source in blame.culprits) < 0.5:
+    if len(groups) > _MAX_CULPRITS or sum(shares[source] for source in blame.culprits) < 0.5:
         return []
     for group in groups.values():
         error = math.hypot(*(blame.errors[source] for source in group))

@@ -61,7 +61,7 @@ class Choices(NamedTuple):
     changed_share: float
 
     @property
-    def is_of_results(self) -> bool:
+    def is_about_results(self) -> bool:
         return self.operation == "integer"
 
 

@@ -25,14 +25,14 @@ Axes: TypeAlias = tuple[int, ...]
 # A part is wrong if its error is so many times the usual one, held within these limits.
 _TIMES_USUAL, _LIMITS, _FP8_LIMITS = 12, (0.1, 0.5), (0.4, 0.8)
 # A gradient that only a norm's epsilon keeps from zero magnifies rounding by 1e4 or more.
-_MOST_GAIN = {"gradient": 1e4, "output": 5e4}
+_MAX_GAIN = {"gradient": 1e4, "output": 5e4}
 _JITTER_BITS = 20, 19, 18  # few enough to show above fp32's 23, and too many to flip much
-_MOST_FROM_FLIPS = 0.5  # an untrained ResNet's gradients are off by a fifth, also by hand
+_MAX_FROM_FLIPS = 0.5  # an untrained ResNet's gradients are off by a fifth, also by hand
 _CHANCE = 0.01  # that one of an array's parts is so near zero as to look wrong
 _TIMES_PREDICTED = 30  # the most error, over that which a part's sensitivity to rounding predicts
 # Short slices may be stacked biases, or single units. If there are more, they are taken for units,
 # such as a ViT's positions, one of which may have a gradient that is all noise in a healthy model.
-_MOST_UNITS, _ROOM_FOR_UNITS = 32, 4
+_MAX_UNITS, _ROOM_FOR_UNITS = 32, 4
 _SAMPLED_PARTS, _SAMPLED_ELEMENTS = 64, 1024
 
 
@@ -86,7 +86,7 @@ def find_wrong_parts(found: Comparison) -> list[Part]:
 def flips_explain(found: Comparison) -> bool:
     """Whether rounding reproduces the overall error, which is ordinary if no decision flips."""
     error, exact, limits = found.error or 0, found.reference.results, found.reference.limits
-    free = found.all_rounded(Simulation) if error < _MOST_FROM_FLIPS else None
+    free = found.all_rounded(Simulation) if error < _MAX_FROM_FLIPS else None
     if free is None or (distance(free, exact) or 0) < error / 2:
         return False
     held = found.all_rounded(SimulationWithoutFlips)
@@ -151,7 +151,7 @@ class _Partition:
         """For each part, whether its error comes only from decisions that rounding flips."""
         found, none = self.pair.comparison, np.zeros(self.errors.shape, bool)
         # So many flips are no near ties.
-        is_far_off = not self.axes and self.errors[0] > _MOST_FROM_FLIPS * self.sizes[0]
+        is_far_off = not self.axes and self.errors[0] > _MAX_FROM_FLIPS * self.sizes[0]
         if (is_far_off and self.pair.exact.size > 1) or not found.reference.has_decisions:
             return none
         # The simulation need not flip the same ties, but it must do about as much harm.
@@ -177,7 +177,7 @@ class _Partition:
 
     def _is_noise(self) -> np.ndarray:
         """For each part, whether it magnifies rounding so much that it must be zero in theory."""
-        return self.sizes * _MOST_GAIN[self.pair.comparison.measure] <= self.sensitivities
+        return self.sizes * _MAX_GAIN[self.pair.comparison.measure] <= self.sensitivities
 
     def _typical_size(self) -> float:
         sizes = self.sizes[~self._is_noise()]
@@ -214,7 +214,7 @@ def _partitions(pair: _Pair) -> Iterator[_Partition]:
             if len(shape) > max(len(axes), axes[-1]) and all(shape[axis] > 1 for axis in axes):
                 count = math.prod(shape[axis] for axis in axes)
                 size = pair.exact.size // count
-                if count**2 <= size or count <= min(size / 2, _MOST_UNITS):
+                if count**2 <= size or count <= min(size / 2, _MAX_UNITS):
                     are_units[axes] = count**2 > size
     # One pass over a large array serves them all.
     finest = tuple(sorted({axis for axes in are_units for axis in axes}))

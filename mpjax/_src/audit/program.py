@@ -31,7 +31,7 @@ from mpjax._src.ir import calls, equations, kinds, regions
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.rules import Rules
-from mpjax._src.util.dtypes import FLOAT32, PyTree, is_array, is_float, widen
+from mpjax._src.util.dtypes import FLOAT32, PyTree, is_array, is_float, upcast
 from mpjax._src.util.objects import Search
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
 
@@ -67,14 +67,14 @@ class Program:
         def loss(weights: Sequence[jax.Array]) -> tuple[jax.Array, bool]:
             new = dict(zip(map(id, self.weights), weights, strict=True))
             consts = [new.get(id(old), old) for old in jax_internals.consts_of(self.jaxpr)]
-            value = widen(self._evaluate(consts)[0])
+            value = upcast(self._evaluate(consts)[0])
             return value, fp16.may_scale_loss(even_without_float16=True)
 
         def gradients(scale: jax.Array) -> list[jax.Array]:
             value, pullback, is_linear = jax.vjp(loss, self.weights, has_aux=True)
             factor = (scale if is_linear else 1) * jnp.ones_like(value)
             with scaler(Scaler.LOSS if is_linear else Scaler.MATMULS):
-                return [widen(gradient) / factor for gradient in pullback(factor)[0]]
+                return [upcast(gradient) / factor for gradient in pullback(factor)[0]]
 
         with self.context():
             jaxpr = jax.make_jaxpr(gradients)(FLOAT32.type(1))

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _SHOWN = 12  # rows of the table, and items of each list
-_MOST_LABELS = 30  # in the plot
+_MAX_LABELS = 30  # in the plot
 _RED = "#d62728"
 _COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half")
 _COLUMNS_FROM_VALUES = ("blame", "largest", "headroom", "underflow", "rounding")
@@ -368,7 +368,7 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
         raise ImportError("Report.plot needs matplotlib: pip install matplotlib") from error
     rows = [row for row in report.rows if row.largest]
     if ax is None:
-        height = 2.2 + 0.2 * min(len(rows), _MOST_LABELS)
+        height = 2.2 + 0.2 * min(len(rows), _MAX_LABELS)
         figure = pyplot.figure(figsize=(12, height), layout="constrained")
         ax, side = figure.subplots(ncols=2, width_ratios=(3, 1))
     else:
@@ -382,7 +382,7 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
     ax.axvspan(normal, most, color="#cfe5f3", label="fp16: 6e-5 to 65504")
     ax.axvspan(least, normal, color="#e8f2f9", label="fp16, with fewer digits")
     colours = [_RED if r.headroom < 1 else "#1f5f8b" if r.half_share else "#777777" for r in rows]
-    places, width = range(len(rows)), 2.5 if len(rows) <= _MOST_LABELS else 1.0
+    places, width = range(len(rows)), 2.5 if len(rows) <= _MAX_LABELS else 1.0
     ax.hlines(places, smallest, largest, colors=colours, linewidth=width)
     ax.scatter([row.typical for row in rows], places, c=colours, s=9 * width, zorder=3)
     labelled = _rows_to_label(rows)
@@ -407,10 +407,10 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
 
 def _rows_to_label(rows: Sequence[Row]) -> list[int]:
     """Picks the rows to label in the plot: the worst, as far as their names do not collide."""
-    spacing = 0.6 * len(rows) / _MOST_LABELS
+    spacing = 0.6 * len(rows) / _MAX_LABELS
     concerns = [(min(row.headroom, 8), -(row.error_share or 0)) for row in rows]
     chosen: list[int] = []
     for place in sorted(range(len(rows)), key=concerns.__getitem__):
         if all(abs(place - other) > spacing for other in chosen):
             chosen.append(place)
-    return sorted(chosen[:_MOST_LABELS])
+    return sorted(chosen[:_MAX_LABELS])

@@ -1,7 +1,7 @@
 """What happens to arguments, mutable state and results where a policy begins and ends.
 
 - `tracing`: traces the outermost call, has it converted, and writes its changes back.
-- `arguments`: runs a function in a policy's region, on widened copies of its arguments.
-- `widening`: decides which half arrays a model sees as fp32, and retries a trace that fails.
+- `arguments`: runs a function in a policy's region, on upcast copies of its arguments.
+- `upcasting`: decides which half arrays a model sees as fp32, and retries a trace that fails.
 - `callables`: checks the functions that users pass, and wraps them and callable pytrees.
 """

@@ -1,6 +1,6 @@
-"""Runs a function in a policy's region: its inputs are widened, and its outputs cast.
+"""Runs a function in a policy's region: its inputs are upcast, and its outputs cast.
 
-Widening an array inside a list or dict means copying that container. A function may write to its
+Upcasting an array inside a list or dict means copying that container. A function may write to its
 arguments, so `Arguments` applies what it wrote in the copies to the caller's originals.
 """
 
@@ -13,7 +13,7 @@ import jmp
 import numpy as np
 from jax.typing import DTypeLike
 
-from mpjax._src.call import widening
+from mpjax._src.call import upcasting
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_stateful
 from mpjax._src.ir import regions
@@ -38,7 +38,7 @@ def call_in_region(
     `is_held` picks pytrees of parameters or state, which are neither inputs nor outputs.
     """
     require_available(policy)
-    read_input = widening.input_reader(policy, origin)
+    read_input = upcasting.input_reader(policy, origin)
 
     def is_leaf(value: object) -> bool:
         return is_held(value) or is_stateful(value)
@@ -50,7 +50,7 @@ def call_in_region(
             leaf = jnp.asarray(leaf)  # or NumPy would compute with it, unseen
         return read_input(leaf)
 
-    with regions.mark_policy(policy, origin), widening.under(policy):
+    with regions.mark_policy(policy, origin), upcasting.under(policy):
         arguments = Arguments(admit, (args, kwargs), callee=fn, is_leaf=is_leaf)
         result = fn(*arguments.copied[0], **arguments.copied[1])
         arguments.write_back()

@@ -18,7 +18,7 @@ import jax
 import jmp
 
 from mpjax._src import pipeline
-from mpjax._src.call import widening
+from mpjax._src.call import upcasting
 from mpjax._src.call.arguments import Arguments, overwritten
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
@@ -50,28 +50,28 @@ def converted(
     Args:
       fn: runs the model. It must take all that is the user's through `inputs`.
       inputs: the user's function or module, and its arguments.
-      policy: says whether stateful objects that have no policy of their own are widened.
+      policy: says whether stateful objects that have no policy of their own are upcast.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
       is_part: whether it is only a part of the model that was given the policy.
     """
-    widening.require_visible(policy)
+    upcasting.require_visible(policy)
     calls: list[_Call] = []
 
     def attempt() -> object:
         calls[:] = [call := _Call(fn, inputs, policy)]
-        resumed, rounded = widening.resuming(context), widening.with_rounded_gradients()
+        resumed, rounded = upcasting.resuming(context), upcasting.with_rounded_gradients()
         try:
             with _undone_on_error(call.undo):
                 values = pipeline.run(
-                    call.in_trace, context=resumed, widened_by_grad=rounded, is_part=is_part
+                    call.in_trace, context=resumed, upcast_by_grad=rounded, is_part=is_part
                 )
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
             error.add_note(_UNTRACEABLE + repair)
             raise
         return call.finish(values)
 
-    return widening.retrying_dtypes(
+    return upcasting.retrying_dtypes(
         attempt, inputs, is_traced=lambda: any(call.results for call in calls)
     )
 
@@ -87,7 +87,7 @@ def inspected(fn: Function, inputs: Args, context: Context) -> tuple[evaluation.
         finally:
             call.undo()
 
-    return widening.retrying_dtypes(attempt, inputs)
+    return upcasting.retrying_dtypes(attempt, inputs)
 
 
 def untraced(fn: Callable[[], T], inputs: Args) -> T:
@@ -97,7 +97,7 @@ def untraced(fn: Callable[[], T], inputs: Args) -> T:
         with undoing_errors(inputs):
             return fn()
 
-    return widening.retrying_dtypes(attempt, inputs, runs=True)
+    return upcasting.retrying_dtypes(attempt, inputs, runs=True)
 
 
 def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
@@ -145,9 +145,9 @@ class _Call:
         """Runs the call, and returns the arrays that outlive it, those of its result first."""
         trace, states = jax_internals.current_trace(), self._states.values()
         originals, written = _run(self._fn, self._inputs, list(states), self.results)
-        widening.end_probe()
+        upcasting.end_probe()
         self._begin_states()  # the call may have imported a framework, and made objects of it
-        for holder in self._snapshot.changed() if widening.applies_to(self._policy) else ():
+        for holder in self._snapshot.changed() if upcasting.applies_to(self._policy) else ():
             _store_over_halves(holder, self._snapshot.before(holder))
         self._search = search = Search(
             [self.results, self._inputs, written],

@@ -58,7 +58,7 @@ Axes: TypeAlias = tuple[int, ...]
 TILE = 16  # cuBLASLt takes multiples of it, and XLA would copy anything else to pad it
 # The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
 # traffic of quantising with their sum.
-LEAST_WIDTH = 1600
+MIN_WIDTH = 1600
 
 
 class Scaled(NamedTuple):
@@ -226,10 +226,10 @@ def _transposed(matmul: Matmul, side: int, like: ShapedArray, *values: Array) ->
 
     # Triton sums fp8 operands in fewer bits, whatever it is asked. So it gets the same values in
     # bf16. For cuBLASLt, XLA takes these casts off again.
-    def widened(*values: Array) -> Array:
+    def wide(*values: Array) -> Array:
         return direct(*(x.astype(BFLOAT16) for x in values))
 
-    return lax.platform_dependent(*values, cuda=widened, default=direct)
+    return lax.platform_dependent(*values, cuda=wide, default=direct)
 
 
 class _Places:

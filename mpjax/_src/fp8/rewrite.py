@@ -152,7 +152,7 @@ def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     dimensions, shape = equations.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
     outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
-    if not inputs * outputs or 2 * inputs * outputs < quantization.LEAST_WIDTH * (inputs + outputs):
+    if not inputs * outputs or 2 * inputs * outputs < quantization.MIN_WIDTH * (inputs + outputs):
         return "its weight is too narrow to gain"
     if inputs % quantization.TILE or outputs % quantization.TILE:
         return f"its weight's sizes are not multiples of {quantization.TILE}"

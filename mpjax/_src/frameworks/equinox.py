@@ -2,7 +2,7 @@
 
 Equinox has no interceptors. So `with_policy` rebuilds the tree, giving every module a generated
 subclass that knows its policy, and a static field with its path. The methods of that subclass mark
-the policy's region, and widen half parameters and state on the way in.
+the policy's region, and upcast half parameters and state on the way in.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import jmp
 from jax.typing import DTypeLike
 
 from mpjax._src import batchnorm, pickles
-from mpjax._src.call import callables, widening
+from mpjax._src.call import callables, upcasting
 from mpjax._src.call.arguments import call_in_region, require_available
 from mpjax._src.call.callables import WrappedPytree
 from mpjax._src.frameworks import common, interface, tags
@@ -27,7 +27,7 @@ from mpjax._src.policy import FLOAT32_POLICY
 from mpjax._src.rules import GivenPolicy, InForce, Path, require_matched
 from mpjax._src.util import subclasses, trees
 from mpjax._src.util.context import TraceContext
-from mpjax._src.util.dtypes import HALF, PyTree, cast, is_float, stored_as, widen
+from mpjax._src.util.dtypes import HALF, PyTree, cast, is_float, stored_as, upcast
 from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, map_leaves
 
 _ADDRESS = "_mpjax_address"  # pickles hold this attribute
@@ -51,7 +51,7 @@ class EquinoxAdapter(interface.Adapter):
         return subclasses.subclass(cls, tag, _populate, _WithAddress)
 
     def value_and_grad(
-        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, upcasts: bool
     ) -> PyTree | None:
         """As `eqx.filter_value_and_grad`, for any of the arguments."""
         positions = argnums if isinstance(argnums, Sequence) else [argnums]
@@ -109,7 +109,7 @@ class _Rebuilder:
         new = {name: self._tree(x, here.below((name,)), dtype) for name, x in fields.items()}
         cls = type(module)
         if given or _methods(cls):  # or it is data, and keeps its class
-            keeps_half = is_batch_norm and not widening.applies_to(here.policy)
+            keeps_half = is_batch_norm and not upcasting.applies_to(here.policy)
             half = _half_dtype(module) if keeps_half else None
             tag = Tag(here.policy, is_inherited, given, half=half, is_root=above.policy is None)
             cls, address = ADAPTER.subclass(cls, tag), vars(module).get(_ADDRESS)
@@ -251,11 +251,11 @@ def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> o
     with common.entering_method(_running, module, path, audited_path=audited_path) as policy:
         if policy is None:
             return method(module, *args, **kwargs)
-        run, dtype = functools.partial(_call_widened, method, module), tags.output_dtype(module)
+        run, dtype = functools.partial(_call_upcast, method, module), tags.output_dtype(module)
         return call_in_region(run, args, kwargs, policy, Origin.MODULE, dtype, _is_held)
 
 
-def _call_widened(method: Function, owner: PyTree, /, *args: object, **kwargs: object) -> object:
+def _call_upcast(method: Function, owner: PyTree, /, *args: object, **kwargs: object) -> object:
     """Runs a method on parameters and state as the model is to see them. Returns them as stored."""
     changed: Pairs = {}
     half_state: dict[Hashable, PyTree] = {}
@@ -263,8 +263,8 @@ def _call_widened(method: Function, owner: PyTree, /, *args: object, **kwargs: o
 
     def read_entry(key: Hashable, value: PyTree) -> object:
         if key in statistics():  # they are left to become fp32, since half ones would stall
-            return map_leaves(widen, value)
-        if (new := widening.read_state(value, None)) is not value:
+            return map_leaves(upcast, value)
+        if (new := upcasting.read_state(value, None)) is not value:
             half_state[key] = value
         return new
 
@@ -285,7 +285,7 @@ def _call_widened(method: Function, owner: PyTree, /, *args: object, **kwargs: o
     def store(node: PyTree) -> object:
         if isinstance(node, eqx.nn.State) and half_state:
             written = ((k, x) for k, x in _entries(node).items() if k in half_state)
-            return _updated(node, {k: widening.stored_like(half_state[k], x) for k, x in written})
+            return _updated(node, {k: upcasting.stored_like(half_state[k], x) for k, x in written})
         if id(node) in originals and _tag(node):
             return originals[id(node)]
         return _map_parameters(store_parameter, node, {}) if _tag(node) else node
@@ -294,7 +294,7 @@ def _call_widened(method: Function, owner: PyTree, /, *args: object, **kwargs: o
 
 
 def _read_parameter(leaf: PyTree, policy: jmp.Policy) -> object:
-    return regions.as_parameters(widening.read_parameter(leaf, widening.applies_to(policy)))
+    return regions.as_parameters(upcasting.read_parameter(leaf, upcasting.applies_to(policy)))
 
 
 def _map_parameters(
@@ -326,8 +326,8 @@ def _call_batch_norm(
     """Runs a BatchNorm in fp32, on fp32 statistics that take no value that is not finite."""
     keys, before = _state_keys(layer), dict[Hashable, PyTree]()
 
-    def widened(state: eqx.nn.State) -> object:
-        before.update({k: map_leaves(widen, x) for k, x in _entries(state).items() if k in keys})
+    def wide(state: eqx.nn.State) -> object:
+        before.update({k: map_leaves(upcast, x) for k, x in _entries(state).items() if k in keys})
         return _updated(state, before)
 
     def guarded(state: eqx.nn.State) -> object:
@@ -335,7 +335,7 @@ def _call_batch_norm(
         return _updated(state, _last_finite(written, before))
 
     def run(*args: object, **kwargs: object) -> object:
-        args, kwargs = _map_states(widened, (args, kwargs))
+        args, kwargs = _map_states(wide, (args, kwargs))
         return _map_states(guarded, method(layer, *args, **kwargs))
 
     half = subclasses.tag_of(layer).half

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import jmp
 
 from mpjax._src import batchnorm, rules
-from mpjax._src.call import tracing, widening
+from mpjax._src.call import tracing, upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import haiku_internals, jax_internals
 from mpjax._src.frameworks import common
@@ -27,7 +27,7 @@ from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.rules import Anchor, GivenPolicy, Path
 from mpjax._src.util.context import TraceContext, setting
-from mpjax._src.util.dtypes import PyTree, widen
+from mpjax._src.util.dtypes import PyTree, upcast
 from mpjax._src.util.objects import Snapshot, shadowing
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
 
@@ -152,8 +152,8 @@ def _call_apply(
     leading, rest, kwargs = list(args[: len(names)]), args[len(names) :], dict(kwargs)
     leading += [kwargs.pop(name) for name in names[len(leading) :] if name in kwargs]
     policy, states = given.policy, []
-    if leading and not widening.applies_to(policy):
-        leading[0] = widening.undo_grad(leading[0])
+    if leading and not upcasting.applies_to(policy):
+        leading[0] = upcasting.undo_grad(leading[0])
 
     def outputs(*args: object, **kwargs: object) -> object:
         result = apply(*leading, *args, **kwargs)
@@ -291,7 +291,7 @@ def _create(
         level, _ = level.descend(context.module)
     assert level.policy is not None
     if level.in_batch_norm:
-        return widen(common.initializer(create, None)(shape, dtype, init))
+        return upcast(common.initializer(create, None)(shape, dtype, init))
     return common.initializer(create, level.policy.param_dtype)(shape, dtype, init)
 
 
@@ -303,13 +303,13 @@ def _get(get: Function, value: object, context: hk.GetterContext) -> object:
             "in that scope, but not the code that uses its own parameters. Put that in a module, "
             "or under mpjax.autocast."
         )
-    return get(widening.read_parameters(value))
+    return get(upcasting.read_parameters(value))
 
 
 def _read(get: Function, value: object, context: hk.GetterContext) -> object:
     if _level.value.in_batch_norm:
-        return get(map_leaves(widen, value))
-    return get(widening.read_state(value, context.module))
+        return get(map_leaves(upcast, value))
+    return get(upcasting.read_state(value, context.module))
 
 
 def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
@@ -318,7 +318,7 @@ def _write(put: Function, value: PyTree, context: hk.SetterContext) -> object:
         return put(value)
     if _level.value.in_batch_norm:
         return put(batchnorm.marked(value, old, batchnorm.last_finite))
-    return put(widening.written_state(old, value, context.module))
+    return put(upcasting.written_state(old, value, context.module))
 
 
 # Paths

@@ -145,11 +145,11 @@ class Adapter:
     # Gradients
 
     def value_and_grad(
-        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, upcasts: bool
     ) -> PyTree | None:
         """As `jax.value_and_grad` with `has_aux`, if the arguments need the framework's own.
 
-        With `widens`, the half parameters in stateful objects are differentiated in fp32.
+        With `upcasts`, the half parameters in stateful objects are differentiated in fp32.
         """
         return None
 

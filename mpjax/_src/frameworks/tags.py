@@ -58,7 +58,7 @@ class Label:
     """An NNX module's path. All are equal, as addresses are, except under `audit`."""
 
     path: str
-    was_half: bool = False  # whether `with_policy` widened parameters, for the advice in errors
+    was_half: bool = False  # whether `with_policy` upcast parameters, for the advice in errors
 
     @property
     def names(self) -> Path:

@@ -33,7 +33,7 @@ from mpjax._src.util.dtypes import FLOAT16, DType, is_inexact
 from mpjax._src.util.trees import partial_at
 
 # With fewer rows, a weight's gradient takes longer to read and write than to compute.
-_MOST_ROWS, _LEAST_CHUNKS, _ALIGNMENT = 2048, 4, 128
+_MAX_ROWS, _MIN_CHUNKS, _ALIGNMENT = 2048, 4, 128
 
 
 class ChunkOperand(NamedTuple):
@@ -76,7 +76,7 @@ def _token_count(operands: Sequence[ChunkOperand], arrays: Sequence[Array]) -> i
 
 def _rows(tokens: int, copies: int) -> int:
     """How many tokens go into one chunk."""
-    rows = math.ceil(tokens / max(_LEAST_CHUNKS, math.ceil(tokens * copies / _MOST_ROWS)))
+    rows = math.ceil(tokens / max(_MIN_CHUNKS, math.ceil(tokens * copies / _MAX_ROWS)))
     return rows if rows < _ALIGNMENT else math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
 
 

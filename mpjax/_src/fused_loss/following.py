@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
-from mpjax._src.fused_loss.tokens import Slice, Tokens, on_one_token, parallel_axes, widened
+from mpjax._src.fused_loss.tokens import Slice, Tokens, chunk_dtype, on_one_token, parallel_axes
 from mpjax._src.ir import calls, equations, kinds, linearity, normal_form
 from mpjax._src.ir.constants import Constants
 from mpjax._src.ir.graph import Graph
@@ -30,9 +30,9 @@ from mpjax._src.util.trees import partial_at
 
 Function: TypeAlias = Callable[..., list[Array]]
 
-_MOST_STEPS_BACK = 32
+_MAX_STEPS_BACK = 32
 
-MOST_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
+MAX_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
 _IN_CHECKPOINT = (
     "a checkpoint reads its logits and does not give a result for each token (remove it, since "
     "chunks save nothing anyway)"
@@ -107,7 +107,7 @@ class Follower:
         given = self.followed[first].tokens
         tokens = self._result_tokens(eqn, side, given)
         operands = [given] if len(eqn.invars) == 1 else self._operand_tokens(eqn, tokens)
-        slots = self._run(eqn, tokens, operands, _MOST_STEPS_BACK)
+        slots = self._run(eqn, tokens, operands, _MAX_STEPS_BACK)
         if eqn.primitive.name == "slice":
             slots = [self.guarded(slots[0], eqn.outvars[0], tokens)]
         for var, slot in zip(eqn.outvars, slots, strict=True):
@@ -121,13 +121,13 @@ class Follower:
         return slot
 
     def slot(
-        self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MOST_STEPS_BACK
+        self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MAX_STEPS_BACK
     ) -> Slot:
         """The slot for an operand of `reader` that must have these tokens."""
         if isinstance(atom, Literal):
             if tokens.present:
                 raise Declined("a constant inside a jitted function differs between its tokens")
-            dtype = widened(equations.dtype(atom))
+            dtype = chunk_dtype(equations.dtype(atom))
             return self.step(lambda: [jnp.asarray(atom.val).astype(dtype)], [], atom)[0]
         if atom in self.followed:
             if not self.followed[atom].tokens.is_like(tokens):
@@ -396,6 +396,6 @@ def _with_vjp(fn: Function, rule: Function, active: list[int], outs: Sequence[Va
 
 def _too_many_derivatives(*_: Array) -> NoReturn:
     raise NotImplementedError(
-        f"Under loss=fused, a loss with a custom rule has at most {MOST_DERIVATIVES} derivatives. "
+        f"Under loss=fused, a loss with a custom rule has at most {MAX_DERIVATIVES} derivatives. "
         "Leave the option out for this call."
     )

@@ -21,7 +21,7 @@ from mpjax._src.util.dtypes import HALF
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
 _NESTED = "its logits leave a loop, branch or checkpoint"
 _NARROW = 8  # an array with at most this part of the logits' elements is small
-_MOST_STEPS = 256  # so that no search goes through the whole program
+_MAX_STEPS = 256  # so that no search goes through the whole program
 
 
 class Head(NamedTuple):
@@ -61,7 +61,7 @@ class ChunkedPart(Follower):
     """
 
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
-        super().__init__(graph, (), following.MOST_DERIVATIVES)
+        super().__init__(graph, (), following.MAX_DERIVATIVES)
         self.heads = heads
         self.absorbed: list[JaxprEqn] = []
         self.left: list[JaxprEqn] = []  # all other equations, in order
@@ -119,8 +119,8 @@ class ChunkedPart(Follower):
     def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
         """Equations that can be followed and do the same as this one, if it needs any."""
         if eqn.primitive.name == "split":
-            is_of_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present
-            return list(_as_slices(eqn)) if is_of_tokens else []
+            splits_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present
+            return list(_as_slices(eqn)) if splits_tokens else []
         # A reduction over the vocabulary and the tokens at once is one over each.
         if eqn.primitive.name not in REDUCTIONS:
             return []
@@ -172,7 +172,7 @@ def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
         starts[axis], limits[axis] = start, start + equations.shape(var)[axis]
         start = limits[axis]
         params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
-        yield equations.beside(split, lax.slice_p, split.invars, var, **params)
+        yield equations.new_eqn(split, lax.slice_p, split.invars, var, **params)
 
 
 def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
@@ -188,7 +188,7 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
     for each in todo:
         large = (var for var in each.outvars if equations.size(var) >= least)
         for reader in (r for var in large for r in graph.readers(var) if r not in seen):
-            if reader is None or len(seen) > _MOST_STEPS:
+            if reader is None or len(seen) > _MAX_STEPS:
                 return False
             if kinds.is_a(reader, Kind.MATMUL):
                 # A product with the labels has a batch, and another layer has none.

@@ -20,7 +20,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.fused_loss import chunks, following, matching
 from mpjax._src.fused_loss.chunks import ChunkOperand, Layer, OutputLayers, Result
 from mpjax._src.fused_loss.matching import ChunkedPart, Head, Input, Total
-from mpjax._src.fused_loss.tokens import widened
+from mpjax._src.fused_loss.tokens import chunk_dtype
 from mpjax._src.ir import calls, equations, rounding
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
@@ -28,7 +28,7 @@ from mpjax._src.ir.graph import Graph
 from mpjax._src.rewrite.editor import Declined, Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
-LEAST_LOGITS = 2**24
+MIN_LOGITS = 2**24
 FEW_LOGITS = "it has fewer than 2^24 logits"
 
 
@@ -72,7 +72,7 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
     atoms, treatment = (*eqn.invars, *eqn.outvars), graph.treatment(eqn)
     if not all(isinstance(n, int) for atom in atoms for n in equations.shape(atom)):
         return "its sizes are symbolic"
-    if equations.size(eqn.outvars[0]) < LEAST_LOGITS:
+    if equations.size(eqn.outvars[0]) < MIN_LOGITS:
         return FEW_LOGITS
     if graph.place.has_custom_rule or graph.place.in_derivative_rule:
         # In a rule, one loop would make both results and tangents, and JAX could not part them.
@@ -174,7 +174,7 @@ def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
         return each.tokens.in_rows(jnp.ones((), bool))
     x = jnp.asarray(values[each.var])
     x = each.tokens.in_rows(x) if each.tokens.present else x
-    x = x.astype(widened(x.dtype))
+    x = x.astype(chunk_dtype(x.dtype))
     return x if each.slot in plan.differentiated else lax.stop_gradient(x)
 
 
@@ -194,7 +194,7 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
             shape=(features.shape[0], *own), sharding=features.sharding.update(spec=spec)
         )
         results.append(
-            Result(True, aval.update(dtype=widened(equations.dtype(var)), weak_type=False))
+            Result(True, aval.update(dtype=chunk_dtype(equations.dtype(var)), weak_type=False))
         )
     slots = [*plan.logits, *(each.slot for each in plan.inputs)]
     fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])

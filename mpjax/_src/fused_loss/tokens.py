@@ -32,7 +32,7 @@ _ALONG = {
 _DROPPING = {**dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), "axes"), "squeeze": "dimensions"}
 _SCATTERS: dict[str, Any] = {"scatter": lax.scatter, "scatter-add": lax.scatter_add}
 _FOR_ONE_TOKEN = {"slice_sizes": 1, "start_indices": 0, "limit_indices": 1, "strides": 1}
-_MOST_PICKED = 4
+_MAX_PICKED = 4
 
 
 class Reshape(NamedTuple):
@@ -292,7 +292,7 @@ def _scatter_axes(eqn: JaxprEqn) -> Parallel:
     return Parallel(set(own.values()), [{n: n for n in own.values()}, paired, own])
 
 
-def widened(dtype: DType) -> DType:
+def chunk_dtype(dtype: DType) -> DType:
     """The dtype that a value has inside a chunk, where nothing is rounded to half."""
     return FLOAT32 if dtype in HALF else dtype
 
@@ -310,7 +310,7 @@ def on_one_token(
         return [operands[0]]
     params |= dict.fromkeys({"sharding", "out_sharding"}.intersection(params))
     for key in {"dtype", "new_dtype", "out_dtype", "preferred_element_type"}.intersection(params):
-        params[key] = params[key] and widened(params[key])
+        params[key] = params[key] and chunk_dtype(params[key])
     params |= dict.fromkeys({"shape", "new_sizes"}.intersection(params), shape)
     for key, one in _FOR_ONE_TOKEN.items():
         if params.get(key) is not None:
@@ -333,7 +333,7 @@ def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Ar
     indices = jnp.where(jnp.array(is_counted, bool), 0, indices) if any(is_counted) else indices
     positions = jnp.arange(x.size, dtype=jnp.int32).reshape(x.shape)
     picked = lax.gather_p.bind(positions, indices, **params | {"fill_value": -1})
-    if picked.size > _MOST_PICKED or not jnp.issubdtype(x.dtype, jnp.floating):
+    if picked.size > _MAX_PICKED or not jnp.issubdtype(x.dtype, jnp.floating):
         return lax.gather_p.bind(x, indices, **params)
     trailing = range(-x.ndim, 0)
     matches = lax.expand_dims(picked, trailing) == lax.broadcast(positions, (1,) * picked.ndim)

@@ -18,7 +18,7 @@ import jmp
 from jax import Array
 
 from mpjax._src import pipeline
-from mpjax._src.call import callables, widening
+from mpjax._src.call import callables, upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.call.tracing import call_on_copies
 from mpjax._src.compat.jax_internals import AnyJaxpr
@@ -186,7 +186,7 @@ class Model:
 
         try:
             with interface.entering(each.refusing_training() for each in interface.adapters()):
-                jaxpr, outputs = widening.retrying_dtypes(traced)
+                jaxpr, outputs = upcasting.retrying_dtypes(traced)
         except Training as error:
             message = (_STATEFUL if error.changes_state else _TRAINING).format(error)
             raise ValueError(message) from error.__cause__

@@ -404,7 +404,7 @@ def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
 
 def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     """The `HELD_IN` role of an equation's results, if they are half state that has only moved."""
-    if equations.is_widening(eqn):
+    if equations.is_upcast(eqn):
         half = equations.dtype(eqn.invars[0])
         is_state = STORED_IN[half] in graph.use(eqn.outvars[0])
         return HELD_IN[half] if is_state else Role.CONSTANT

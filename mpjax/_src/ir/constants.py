@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., object]] = {
 VALUE_PRESERVING = "reshard", "stop_gradient"  # but not their sharding, or their derivative
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-MOST_STEPS, _MOST_VALUES, _EXACT_INTEGERS = 64, 4, 2**24
+MAX_STEPS, _MAX_VALUES, _EXACT_INTEGERS = 64, 4, 2**24
 
 
 class Ramp(NamedTuple):
@@ -75,10 +75,10 @@ class Constants(View):
         if eqn is None:
             return super().producer(atom)
         # Audit traces the code around a policy too, of which a real call sees only the results.
-        is_seen = self._graph.region(eqn).origin is not None or equations.is_widening(eqn)
+        is_seen = self._graph.region(eqn).origin is not None or equations.is_upcast(eqn)
         return eqn if is_seen else None
 
-    def fact(self, atom: Atom, depth: int = MOST_STEPS) -> Fact:
+    def fact(self, atom: Atom, depth: int = MAX_STEPS) -> Fact:
         """A description of all the elements of a value, if one can be proved."""
         if isinstance(atom, Literal):
             return _fact_of_array(atom.val)
@@ -89,7 +89,7 @@ class Constants(View):
             self._facts[atom] = self._result_fact(eqn, depth - 1)
         return self._facts[atom]
 
-    def few_values(self, atom: Atom, depth: int = MOST_STEPS) -> frozenset[float] | None:
+    def few_values(self, atom: Atom, depth: int = MAX_STEPS) -> frozenset[float] | None:
         """All the values that the elements of an array may have, if there are only a few."""
         fact = self.fact(atom)
         if isinstance(fact, Diagonals):
@@ -170,7 +170,7 @@ def combinations(possible: Iterable[Iterable[float]]) -> np.ndarray:
 
 def _if_few(values: np.ndarray | None) -> frozenset[float] | None:
     found = [] if values is None else np.unique(values).tolist()
-    return frozenset(found) if 0 < len(found) <= _MOST_VALUES else None
+    return frozenset(found) if 0 < len(found) <= _MAX_VALUES else None
 
 
 def _is_real(dtype: Any) -> bool:

@@ -84,7 +84,7 @@ def retyped(atom: Atom, new_dtype: DType) -> Var:
     return Var(aval(atom).update(dtype=new_dtype, weak_type=False))
 
 
-def beside(
+def new_eqn(
     eqn: JaxprEqn, primitive: Primitive, inputs: Sequence[Atom], *outputs: Var, **params: object
 ) -> JaxprEqn:
     """A new pure equation, with the source line and the policy of `eqn`."""
@@ -106,8 +106,8 @@ def without_scopes(eqn: JaxprEqn) -> JaxprEqn:
 def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
     """A cast from `source` to the dtype of `target`, with the source line and policy of `eqn`."""
     if STORED_FLOAT16 in (aval(source).dtype, aval(target).dtype):
-        return beside(eqn, cast_p, [source], target, dtype=aval(target).dtype)
-    return beside(
+        return new_eqn(eqn, cast_p, [source], target, dtype=aval(target).dtype)
+    return new_eqn(
         eqn,
         primitives.convert_element_type_p,
         [source],
@@ -124,7 +124,7 @@ def is_conversion(eqn: JaxprEqn) -> bool:
     return eqn.primitive is cast_p or (is_stock and eqn.params["sharding"] is None)
 
 
-def is_widening(eqn: JaxprEqn) -> bool:
+def is_upcast(eqn: JaxprEqn) -> bool:
     """Whether an equation casts a half value to fp32."""
     return is_conversion(eqn) and dtype(eqn.invars[0]) in HALF and is_float32(eqn.outvars[0])
 

@@ -149,8 +149,8 @@ class Place(NamedTuple):
     in_derivative_rule: bool = False
     is_eager: bool = False  # it is about to run, so nothing will differentiate it
     has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
-    # Constants that `mpjax.grad` has widened from bf16, and whose gradients it will round to that.
-    widened_by_grad: frozenset[Var] = frozenset()
+    # Constants that `mpjax.grad` has upcast from bf16, and whose gradients it will round to that.
+    upcast_by_grad: frozenset[Var] = frozenset()
 
 
 class Port(NamedTuple):
@@ -251,7 +251,7 @@ class Graph(View):
 
     def nested_place(self, eqn: JaxprEqn) -> Place:
         """The place of a call's jaxprs, still without the facts of their inputs and outputs."""
-        region, place = self.region(eqn), self.place._replace(widened_by_grad=frozenset())
+        region, place = self.region(eqn), self.place._replace(upcast_by_grad=frozenset())
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
             region = region._replace(why_not_quantized=OWN_RULE)
             place = place._replace(has_custom_rule=True)

@@ -68,7 +68,7 @@ def expand(call: JaxprEqn, callee: AnyJaxpr) -> tuple[list[JaxprEqn], list[Atom]
     eqns = []
     for var, value in zip(body.constvars, jax_internals.consts_of(callee), strict=True):
         renamed[var] = copy = Var(var.aval)
-        eqns.append(equations.beside(call, primitives.copy_p, [Literal(value, var.aval)], copy))
+        eqns.append(equations.new_eqn(call, primitives.copy_p, [Literal(value, var.aval)], copy))
     scopes = call.source_info.name_stack
     if call.primitive.name == "jit":
         scopes = scopes.extend(f"{_SCOPE}{call.params['name']})")
@@ -132,7 +132,7 @@ def _respelled(eqn: JaxprEqn, region: Region) -> JaxprEqn:
         if equations.size(first) < equations.size(second):
             return eqn.replace(invars=[second, first])
     elif _is_relu(eqn) and not region.at(eqn).is_minimal:
-        return equations.beside(eqn, relu_p, eqn.invars, *eqn.outvars)
+        return equations.new_eqn(eqn, relu_p, eqn.invars, *eqn.outvars)
     return eqn
 
 

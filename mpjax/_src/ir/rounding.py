@@ -221,7 +221,7 @@ def half_behind(graph: Graph, atom: Atom) -> DType | None:
         return None
     if source := graph.upcast_from(atom):
         return equations.aval(source).dtype
-    return BFLOAT16 if isinstance(atom, Var) and atom in graph.place.widened_by_grad else None
+    return BFLOAT16 if isinstance(atom, Var) and atom in graph.place.upcast_by_grad else None
 
 
 def first_copy(graph: Graph, atom: Atom) -> Atom:

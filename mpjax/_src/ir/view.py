@@ -63,7 +63,7 @@ class View:
     def upcast_from(self, atom: Atom) -> Atom | None:
         """The half value that a value is the fp32 copy of, if it is one."""
         eqn = self.producer(atom)
-        return eqn.invars[0] if eqn and equations.is_widening(eqn) else None
+        return eqn.invars[0] if eqn and equations.is_upcast(eqn) else None
 
     def readers(self, atom: Atom) -> list[JaxprEqn | None]:
         """The equations that read a value. `None` among them means that it is an output."""

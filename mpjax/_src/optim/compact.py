@@ -25,7 +25,7 @@ from mpjax._src.optim.states import LossScalingState, Step, find_nodes, require_
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree
 from mpjax._src.util.trees import Function
 
-_LEAST_SIZE = 4096
+_MIN_SIZE = 4096
 # The dtype of the scales tells that of the moment, as a `cond` around `mu_dtype` needs it back.
 _SCALES = {FLOAT32: jnp.dtype(jnp.uint16), BFLOAT16: jnp.dtype(jnp.int16)}
 _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
@@ -138,7 +138,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
             jax_internals.warn(
                 "with_compact_state found nothing to compact, so it saves no memory. It stores the "
                 "moments of the Adam family, Lion, Muon, momentum and RMSProp, for arrays of "
-                f"{_LEAST_SIZE:,} elements or more. Leave it out for this optimizer."
+                f"{_MIN_SIZE:,} elements or more. Leave it out for this optimizer."
             )
         return state
 
@@ -270,6 +270,6 @@ def _inverse_root(variance: Array) -> Array:
 
 def _scales_layout(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:
     """The shape and dtype of an array's scales, or a placeholder if it is not to be compacted."""
-    if jnp.size(x) < _LEAST_SIZE or x.dtype not in _SCALES:
+    if jnp.size(x) < _MIN_SIZE or x.dtype not in _SCALES:
         return optax.MaskedNode()
     return jax.ShapeDtypeStruct(codes.shape_of_scales(x.shape), _SCALES[x.dtype])

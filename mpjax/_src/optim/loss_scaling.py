@@ -69,7 +69,7 @@ def with_loss_scaling(
         if any(is_half(x) and names not in kept for names, x in by_names(params).items()):
             warnings.warn(
                 "with_loss_scaling was given half-precision parameters, which lose small updates. "
-                "Write with_loss_scaling(mpjax.with_master_weights(tx)), or widen those that you "
+                "Write with_loss_scaling(mpjax.with_master_weights(tx)), or upcast those that you "
                 "train. In Linen a policy does not change a checkpoint, so for that write params = "
                 "optax.tree.cast(params, jnp.float32); in NNX, with_policy does it under a policy "
                 "with fp32 parameters. Leave frozen ones out of the optimizer.",

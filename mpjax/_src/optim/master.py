@@ -20,7 +20,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.optim import states
 from mpjax._src.optim.good_steps import is_float0
 from mpjax._src.optim.states import Names, Step, by_names, map_with_names
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, cast, is_half, widen
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, cast, is_half, upcast
 
 # The remainder's dtype, by that of the parameter. fp16 lacks fp32's range as well as its digits.
 _REMAINDER_DTYPES = {BFLOAT16: jnp.dtype(jnp.int16), FLOAT16: FLOAT32}
@@ -71,13 +71,13 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
                 return optax.MaskedNode()
             return jnp.zeros_like(leaf, _REMAINDER_DTYPES[leaf.dtype])
 
-        held, weights = jax.tree.map(remainder, params), jax.tree.map(widen, params)
+        held, weights = jax.tree.map(remainder, params), jax.tree.map(upcast, params)
         return states.sharded_like(params, MasterWeightsState(held, inner.init(weights)))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         _check_update(state, params)
         weights, _ = _map_remainders(lambda r, x: (_join(x, r), r), state.remainders, params)
-        grads = jax.tree.map(widen, updates)
+        grads = jax.tree.map(upcast, updates)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         updates, held = _map_remainders(_apply_update, state.remainders, updates, weights, params)
         return updates, MasterWeightsState(held, inner_state)
@@ -111,7 +111,7 @@ def master_weights(state: object, params: PyTree) -> PyTree:
         raise ValueError("`state` holds several optimizers' master weights. Pass the state of one.")
     _require_parameters(found, given)
     weights = {names: _join(given[names], x) for names, x in found.items()}
-    return jax.tree.map(widen, _with_leaves(params, weights))
+    return jax.tree.map(upcast, _with_leaves(params, weights))
 
 
 def _apply_update(
@@ -268,10 +268,10 @@ def in_float32(
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         extra_args = {name: value for name, value in extra_args.items() if takes(name)}
-        usable = jax.tree.map(lambda g: _no_update(g) if is_float0(g) else widen(g), grads)
+        usable = jax.tree.map(lambda g: _no_update(g) if is_float0(g) else upcast(g), grads)
         if kept := remainders_in(state):
-            params = map_with_names(lambda k, x: x if k in kept else widen(x), params)
-            grads = map_with_names(lambda k, x: widen(x) if k in kept else x, grads)
+            params = map_with_names(lambda k, x: x if k in kept else upcast(x), params)
+            grads = map_with_names(lambda k, x: upcast(x) if k in kept else x, grads)
         else:
             params = _upcast(params)
         updates, new = tx.update(usable, state, params, **extra_args)
@@ -300,7 +300,7 @@ def _has_half(tree: PyTree) -> bool:
 
 def _upcast(tree: PyTree) -> PyTree:
     """Casts half leaves to fp32. A tree without any is returned as it is."""
-    return jax.tree.map(widen, tree) if _has_half(tree) else tree
+    return jax.tree.map(upcast, tree) if _has_half(tree) else tree
 
 
 def _no_update(grad: Array) -> Array:

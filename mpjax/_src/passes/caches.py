@@ -4,7 +4,7 @@
     d   = dynamic_update_slice c k i        d16 = dynamic_update_slice c16 (convert k) i
     d16 = convert[store] d             ->   d   = convert d16
 
-Half state is widened so that it can take fp32 values, and is stored in half again. Between the two
+Half state is upcast so that it can take fp32 values, and is stored in half again. Between the two
 casts it would be copied whole, and stacked or carried in fp32 by the loops around it. If the call
 also reads the updated state in fp32, the update is made once more for those readers, exactly.
 XLA can cancel the casts around a `dynamic_update_slice` by itself, but not those around a scatter.

@@ -27,7 +27,7 @@ from mpjax._src.ir.view import Op, match
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import DType
 
-_MOST_STEPS = 32  # of an activation function
+_MAX_STEPS = 32  # of an activation function
 _NORM = Op("add", Op("mul", Op("sub", "x", "mean"), "factor"), "bias")
 
 
@@ -52,7 +52,7 @@ def run(graph: Graph, edit: Editor) -> None:
             absorbed, norm = _norm(graph, out)
             new = edit.replace(eqn, absorbs=absorbed)
             half = graph.storage(costly[0], region.compute)
-            made = equations.beside(eqn, normalise_p, norm) if norm else eqn
+            made = equations.new_eqn(eqn, normalise_p, norm) if norm else eqn
             new.add(made.replace(outvars=[biased := new.like(out)]))
             new.emit(half_cotangent_p, [biased], out, half=half, is_cotangent=False)
 
@@ -119,7 +119,7 @@ def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
     """The elementwise steps after a value, up to one that only half matmuls read."""
     steps: list[JaxprEqn] = []
     todo = [value]
-    while todo and len(steps) < _MOST_STEPS:
+    while todo and len(steps) < _MAX_STEPS:
         for reader in filter(None, graph.readers(todo.pop())):
             if reader not in steps and kinds.is_a(reader, Kind.ELEMENTWISE | Kind.LAYOUT):
                 steps.append(reader)

@@ -38,7 +38,7 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 
 Copies: TypeAlias = tuple[DType, DType]
 
-_MOST_TERMS = 8192  # in a gradient with an fp16 result. More would leave its cotangent little room
+_MAX_TERMS = 8192  # in a gradient with an fp16 result. More would leave its cotangent little room
 
 
 class Bounds(NamedTuple):
@@ -226,7 +226,7 @@ def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, active: Sequenc
         count = math.prod([other.shape[n] for n in free_axes(numbers, 1 - side, other.ndim)])
         # An fp32 result costs less than reading a large operand again, such as attention weights.
         is_cheap = matmul.fractions[1 - side] or other.size <= 2 * copies[side].size
-        if is_cheap and count <= _MOST_TERMS and not matmul.weights[side]:
+        if is_cheap and count <= _MAX_TERMS and not matmul.weights[side]:
             terms.append((side, count))
     # XLA joins the maximum with a bias's sum, or with the rows of a softmax or activation function.
     columns = len(free_axes(numbers, 1, copies[1].ndim))

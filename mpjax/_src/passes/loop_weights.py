@@ -256,8 +256,8 @@ class Recurrence:
 
         start = {n: inputs[n] for n in changes}
         results, linear, others = jax.linearize(perturbed, start, zeros, has_aux=True)
-        # Widened once, so that the cotangents from all its products are summed in fp32.
-        widened = functools.cache(lambda n: changes[n].astype(FLOAT32))
+        # Upcast once, so that the cotangents from all its products are summed in fp32.
+        wide = functools.cache(lambda n: changes[n].astype(FLOAT32))
         offsets = {}
         for n in zeros:
             product, terms = self.products[n], []
@@ -265,7 +265,7 @@ class Recurrence:
                 operand = others[n] if product.scanned is None else inputs[product.scanned]
                 terms.append(product.stacked_tangent(product.side, weight_changes[n], operand))
             if product.scanned in changes:
-                change = widened(product.scanned)
+                change = wide(product.scanned)
                 terms.append(product.stacked_tangent(1 - product.side, weights[n], change))
             offset = functools.reduce(operator.add, terms)
             gated = _gated([offset] * len(zeros[n]))

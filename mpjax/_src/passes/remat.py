@@ -139,15 +139,15 @@ def _with_own_casts(
     casts = []
     for var in equations.inputs_of(segment) if found else ():
         cast = graph.producer(var)
-        widens = cast and (equations.is_widening(cast) or cast.primitive.name == "rescale")
-        if not (cast and widens and rounding.is_activation(var, graph.role(var))):
+        upcasts = cast and (equations.is_upcast(cast) or cast.primitive.name == "rescale")
+        if not (cast and upcasts and rounding.is_activation(var, graph.role(var))):
             continue
         half, *others = cast.invars
         if reads[var] > 2 and equations.aval(half).dtype in HALF:
             # So many cotangents must be summed in fp32, where they pass by the first cast.
             if others:
                 continue
-            view = equations.beside(cast, with_tangent_p, [half, var], half := Var(half.aval))
+            view = equations.new_eqn(cast, with_tangent_p, [half, var], half := Var(half.aval))
             yield [view], Kind.UNKNOWN
         renamed[var] = Var(var.aval)
         casts.append(cast.replace(invars=[half, *others], outvars=[renamed[var]]))
@@ -165,7 +165,9 @@ def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: boo
         is_large = equations.size(var) == largest and equations.dtype(var) in (*HALF, FLOAT32)
         if is_costly and is_large:
             binders[index] = raw = Var(var.aval)
-            barriers.append(equations.beside(segment[0], remat_barrier_p, [raw], var, raised=False))
+            barriers.append(
+                equations.new_eqn(segment[0], remat_barrier_p, [raw], var, raised=False)
+            )
     guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *segment], body)
     return whole.replace(params={**whole.params, "jaxpr": guarded})
 

@@ -39,8 +39,8 @@ def _normalised(terms: Pattern) -> Op:
         return Op("broadcast_in_dim", Op("reduce_sum", terms, bind="sum"), bind="broadcast")
 
     # JAX sums half terms in fp32.
-    widened = Op("convert_element_type", terms, bind="widening")
-    return Op("div", _EXP, Either(total(terms), Op("convert_element_type", total(widened))))
+    wide = Op("convert_element_type", terms, bind="upcast")
+    return Op("div", _EXP, Either(total(terms), Op("convert_element_type", total(wide))))
 
 
 _SOFTMAX = Either(
@@ -104,10 +104,10 @@ def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
 def unnormalized_softmax(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
     """For an `exp`: the sum of its results, and the softmax that dividing would complete."""
     terms = exp.outvars[0]
-    widenings = [eqn for eqn in view.readers(terms) if eqn and equations.is_widening(eqn)]
+    upcasts = [eqn for eqn in view.readers(terms) if eqn and equations.is_upcast(eqn)]
     sums = [
         (*steps, eqn)
-        for steps in ([], *([each] for each in widenings))
+        for steps in ([], *([each] for each in upcasts))
         for eqn in view.readers((exp, *steps)[-1].outvars[0])
         if eqn and eqn.primitive.name == "reduce_sum" and eqn.params.get("reduction_order") is None
     ]
@@ -139,7 +139,7 @@ def _match(view: View, out: Atom) -> Softmax | None:
         and ("shift" not in found or equations.shape(found["shift"]) == per_row)
         and found["broadcast"].params["shape"] == per_row
         and tuple(found["broadcast"].params["broadcast_dimensions"]) == kept
-        and ("widening" not in found or equations.is_widening(found["widening"]))
+        and ("upcast" not in found or equations.is_upcast(found["upcast"]))
         and found["sum"].params.get("reduction_order") is None
         and all(
             equations.shape(mask) == shape and equations.dtype(mask).kind == "b" for mask in masks

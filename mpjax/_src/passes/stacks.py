@@ -1,4 +1,4 @@
-"""Widening a stack of half weights inside its loop, one layer at a time.
+"""Upcasting a stack of half weights inside its loop, one layer at a time.
 
     w32 = convert w16
     y   = scan[body] x w32   ->   y = scan[convert; body] x w16
@@ -30,7 +30,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if eqn.primitive.name == "scan":
             first = sum(jax_internals.scan_operand_counts(eqn))
         elif kinds.is_a(eqn, Kind.REMAT):
-            first = 0  # or the widened weight would be saved for the backward pass
+            first = 0  # or the upcast weight would be saved for the backward pass
         else:
             continue
         halves = {
@@ -46,7 +46,7 @@ def run(graph: Graph, edit: Editor) -> None:
 def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tuple[str, ...]:
     """The ids of the weights whose gradients this call rounds, in place of `mpjax.grad`."""
     firsts = equations.variables(rounding.first_copy(graph, eqn.invars[n]) for n in places)
-    return tuple(str(id(graph.consts[x])) for x in firsts if x in graph.place.widened_by_grad)
+    return tuple(str(id(graph.consts[x])) for x in firsts if x in graph.place.upcast_by_grad)
 
 
 def warnings_for(

@@ -46,7 +46,7 @@ def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
         return
     depths, normalised = _depths(graph), _normalised(graph)
     for eqn in graph.eqns:
-        if len(eqn.outvars) != 1 or kinds.is_a(eqn, Kind.MATMUL) or equations.is_widening(eqn):
+        if len(eqn.outvars) != 1 or kinds.is_a(eqn, Kind.MATMUL) or equations.is_upcast(eqn):
             continue
         (out,) = eqn.outvars
         role, use, readers = graph.role(out), graph.use(out), graph.readers(out)

@@ -55,7 +55,7 @@ class Replacement:
 
     def emit(self, primitive: Primitive, inputs: Sequence[Atom], out: Var, **params: object) -> Var:
         """Adds an equation with one result, and returns that result."""
-        self.add(equations.beside(self.original, primitive, inputs, out, **params))
+        self.add(equations.new_eqn(self.original, primitive, inputs, out, **params))
         return out
 
     def like(self, atom: Atom, dtype: DType | None = None) -> Var:
@@ -115,7 +115,7 @@ class Replacement:
             if isinstance(result, Var) and result in made and result not in renamed:
                 renamed[result] = out
             else:
-                eqns.append(equations.beside(self.original, primitives.copy_p, [result], out))
+                eqns.append(equations.new_eqn(self.original, primitives.copy_p, [result], out))
         for eqn in eqns:
             outvars = [renamed.get(var, var) for var in eqn.outvars]
             self.add(equations.substituted(eqn, renamed).replace(outvars=outvars))
@@ -396,7 +396,7 @@ def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) ->
             if first is not copy:
                 renamed[copy] = first
                 continue
-        if equations.is_widening(eqn):
+        if equations.is_upcast(eqn):
             known[eqn.outvars[0], equations.aval(eqn.invars[0]).dtype] = eqn.invars[0]
         kept.append(eqn)
     return kept

@@ -45,7 +45,7 @@ def cast(value: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.lax.convert_element_type(value, dtype)
 
 
-def widen(value: object) -> PyTree:
+def upcast(value: object) -> PyTree:
     return cast(value, FLOAT32) if is_half(value) else value
 
 

@@ -306,6 +306,6 @@ def _watching_passes():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Editor, "finish", watched)
-        patch.setattr(quantization, "LEAST_WIDTH", steps.WIDE)
-        patch.setattr(fused_loss_rewrite, "LEAST_LOGITS", loss_steps.LEAST_LOGITS)
+        patch.setattr(quantization, "MIN_WIDTH", steps.WIDE)
+        patch.setattr(fused_loss_rewrite, "MIN_LOGITS", loss_steps.LEAST_LOGITS)
         yield fired

@@ -22,7 +22,7 @@ import jmp
 from flax import errors
 
 from mpjax._src import batchnorm, pickles
-from mpjax._src.call import tracing, widening
+from mpjax._src.call import tracing, upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import linen_internals
 from mpjax._src.frameworks import common, interface, tags
@@ -145,7 +145,7 @@ def _weight_norm(module: nn.Module, name: str, method: Function, here: Position)
     """These two read their layer's parameters past `param`, and at `init` store the results."""
 
     def normalise(path: PyTree, value: PyTree, *args: object, **kwargs: object) -> object:
-        value = widening.read_parameters(value) if path[0].key == "params" else value
+        value = upcasting.read_parameters(value) if path[0].key == "params" else value
         return method(path, value, *args, **kwargs)
 
     if here.policy and name in linen_internals.WEIGHT_NORMALISERS:
@@ -243,7 +243,7 @@ def _populate(cls: Any, base: type[nn.Module]) -> None:
     cls.__getattr__ = lambda self, name: _handed_out(self, name, base.__getattr__(self, name))
     if base.init is nn.Module.init:
         cls.init = _init
-    if base.apply is nn.Module.apply and not widening.applies_to(subclasses.tag_of(cls).policy):
+    if base.apply is nn.Module.apply and not upcasting.applies_to(subclasses.tag_of(cls).policy):
         cls.apply = _apply_as_stored
     for name, method in inspect.getmembers(base, inspect.isfunction):
         is_static = isinstance(inspect.getattr_static(base, name), staticmethod)
@@ -259,7 +259,7 @@ def _init(self: nn.Module, *args: PyTree, **kwargs: PyTree) -> object:
 
 @functools.wraps(nn.Module.apply)
 def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs: PyTree) -> object:
-    return nn.Module.apply(self, widening.undo_grad(variables), *args, **kwargs)
+    return nn.Module.apply(self, upcasting.undo_grad(variables), *args, **kwargs)
 
 
 def _intercepted(name: str, method: Function) -> Function:

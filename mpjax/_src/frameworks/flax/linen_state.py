@@ -21,13 +21,13 @@ from flax.core.scope import Variable
 from jax.typing import DTypeLike
 
 from mpjax._src import batchnorm
-from mpjax._src.call import widening
+from mpjax._src.call import upcasting
 from mpjax._src.compat import linen_internals
 from mpjax._src.compat.linen_internals import model_id
 from mpjax._src.frameworks import common, interface
 from mpjax._src.rules import Path, is_within
 from mpjax._src.util.context import setting
-from mpjax._src.util.dtypes import PyTree, widen
+from mpjax._src.util.dtypes import PyTree, upcast
 from mpjax._src.util.objects import shadowing
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
 
@@ -41,7 +41,7 @@ def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractCon
 
     def param(name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
         draw = _initializer(module, name, init_fn, dtype)
-        return widening.read_parameters(cls.param(module, name, draw, *args, **kwargs))
+        return upcasting.read_parameters(cls.param(module, name, draw, *args, **kwargs))
 
     def variable(
         col: str, name: str, init_fn: Function | None = None, *args: object, **kwargs: object
@@ -55,7 +55,7 @@ def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractCon
 
     def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> object:
         value = cls.get_variable(module, col, *args, **kwargs)
-        return widening.read_state(value, module) if _is_state(module, col) else value
+        return upcasting.read_state(value, module) if _is_state(module, col) else value
 
     def put_variable(col: str, name: str, value: object) -> None:
         old: PyTree = cls.get_variable(module, col, name)
@@ -114,7 +114,7 @@ def _is_state(module: nn.Module, collection: str) -> bool:
 def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
     """The value to store when a module writes `new` over `old`."""
     if _is_state(module, collection):
-        new = widening.written_state(old, new, module)
+        new = upcasting.written_state(old, new, module)
     elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
         new = jax.tree.map(batchnorm.last_finite, new, old)
     return batchnorm.marked(new, old) if collection == "batch_stats" else new
@@ -129,9 +129,9 @@ class _CastingVariable(Variable[PyTree]):
     def value(self) -> object:
         value = Variable.value.fget(self)  # type: ignore[attr-defined]
         if _is_state(self.owner, self.collection):
-            return widening.read_state(value, self.owner)
+            return upcasting.read_state(value, self.owner)
         # A checkpoint may hold half statistics.
-        return map_leaves(widen, value) if isinstance(self.owner, nn.BatchNorm) else value
+        return map_leaves(upcast, value) if isinstance(self.owner, nn.BatchNorm) else value
 
     @value.setter
     def value(self, new: PyTree) -> None:
@@ -153,7 +153,7 @@ class ScopeState(interface.CallState):
     """
 
     def __init__(self, inputs: Args, policy: jmp.Policy | None) -> None:
-        self._keeps_dtypes = widening.applies_to(policy)
+        self._keeps_dtypes = upcasting.applies_to(policy)
         self._models: dict[int, _ModelSnapshot] = {}
         self._undo_setups = contextlib.ExitStack()
         self._undo_names: dict[int, tuple[nn.Module, Callable[[], None]]] = {}
@@ -185,7 +185,7 @@ class ScopeState(interface.CallState):
         for key, model in self._models.items():
             for collection, parent, name, old in model.changes():
                 if self._keeps_dtypes and collection != "batch_stats" and old is not _ABSENT:
-                    parent[name] = widening.stored_like(old, parent[name])
+                    parent[name] = upcasting.stored_like(old, parent[name])
                 self._places.append((parent, name))
                 self._values.append(parent[name])
             found += model.lists() if key in self._watched_throughout else model.mutable().values()

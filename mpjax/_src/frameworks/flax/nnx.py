@@ -68,7 +68,7 @@ class NNXAdapter(Adapter):
         return nnx_state.GraphState(policy)
 
     def value_and_grad(
-        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, widens: bool
+        self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, upcasts: bool
     ) -> PyTree | None:
         if not nnx_state.objects_in((args, kwargs)):
             return None
@@ -80,10 +80,10 @@ class NNXAdapter(Adapter):
                     "first: nnx.with_vars(model, ref=False)."
                 )
         differentiate = functools.partial(_value_and_grad, fn, argnums)
-        if not (halves := widens and _half_parameters(args, argnums)):
+        if not (halves := upcasts and _half_parameters(args, argnums)):
             return differentiate(args, kwargs)
         state = nnx_state.GraphState(
-            FLOAT32_POLICY, lambda x, owners: id(x) in halves and nnx_state.widens(owners, True)
+            FLOAT32_POLICY, lambda x, owners: id(x) in halves and nnx_state.upcasts(owners, True)
         )
         return tracing.call_with_states(differentiate, (args, kwargs), [state])
 

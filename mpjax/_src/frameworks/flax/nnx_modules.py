@@ -22,7 +22,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from mpjax._src import batchnorm, pickles
-from mpjax._src.call import tracing, widening
+from mpjax._src.call import tracing, upcasting
 from mpjax._src.call.arguments import call_in_region, require_available
 from mpjax._src.compat import nnx_internals
 from mpjax._src.compat.nnx_internals import label_of
@@ -58,7 +58,7 @@ def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> obj
 
 def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     label = label_of(module)
-    widening.note_parameter(label.was_half)
+    upcasting.note_parameter(label.was_half)
     is_inner_call = _running.value.innermost == (type(module), label.names)
     if is_inner_call and not isinstance(module, nnx.bridge.ToNNX):
         return method(module, *args, **kwargs)
@@ -90,8 +90,8 @@ def _batch_norm(module: nnx.BatchNorm, method: Function) -> Function:
     def in_float32(*args: object, **kwargs: object) -> object:
         own = [tag.half] if tag.half else nnx_state.variable_dtypes(module)
 
-        def call(widened: nnx.BatchNorm) -> object:
-            bound = functools.partial(_with_finite_statistics, method, widened)
+        def call(wide: nnx.BatchNorm) -> object:
+            bound = functools.partial(_with_finite_statistics, method, wide)
             return batchnorm.call_in_float32(bound, args, kwargs, module.dtype, own)
 
         state = nnx_state.GraphState(FLOAT32_POLICY, lambda *_: True)
@@ -176,7 +176,7 @@ class Assignment:
         self._chosen: dict[int, _Choice] = {}  # by the id of a node
         self._dtypes: dict[int, DTypeLike | None] = {}  # by the id of a Variable
         self._revisits: set[Hashable] = set()
-        self._has_widened = False
+        self._has_upcast = False
         self._visit(root, given, start, frozenset())
 
     def apply(self, *, in_place: bool = False) -> PyTree:
@@ -185,7 +185,7 @@ class Assignment:
         copy = copier.into_itself(self._root) if in_place else copier(self._root)
         for key, (_, node) in copier.copies.items():
             if _has_methods(node):
-                label = Label("/".join(self._chosen[key].path), self._has_widened)
+                label = Label("/".join(self._chosen[key].path), self._has_upcast)
                 nnx_internals.set_label(node, label)
         return copy
 
@@ -201,7 +201,7 @@ class Assignment:
         raw, old = variable.get_raw_value(), nnx_state.read(variable)
         new = map_leaves(lambda leaf: stored_as(leaf, dtype), old)
         if isinstance(variable, nnx.Param) and jnp.dtype(dtype) not in HALF:
-            self._has_widened |= any(map(is_half, jax.tree.leaves(old)))
+            self._has_upcast |= any(map(is_half, jax.tree.leaves(old)))
         if new is old:
             return variable
         return nnx_internals.copy_variable(variable, new) if old is raw else variable.copy(new)
@@ -267,7 +267,7 @@ def _tag(node: nnx.Pytree, here: InForce, is_inherited: bool, given: GivenPolicy
     tag = Tag(here.policy, is_inherited, given)
     if isinstance(node, nnx.bridge.ToNNX | nnx.bridge.Module):  # they make submodules as they run
         return dataclasses.replace(tag, rule_sets=here.rule_sets)
-    if isinstance(node, nnx.BatchNorm) and here.policy and not widening.applies_to(here.policy):
+    if isinstance(node, nnx.BatchNorm) and here.policy and not upcasting.applies_to(here.policy):
         dtype, earlier = jnp.result_type(*nnx_state.variable_dtypes(node)), subclasses.tag_of(node)
         return dataclasses.replace(tag, half=dtype if dtype in HALF else earlier and earlier.half)
     return tag
@@ -353,10 +353,10 @@ def _populate_bridge_module(cls: Any, base: Any) -> None:
     def param(self: Any, name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
         draw = common.initializer(init_fn, tag.policy and tag.policy.param_dtype)
         variable = base.param(self, name, draw, *args, **kwargs)
-        # Those that it had when the call began were widened as it was copied.
+        # Those that it had when the call began were upcast as it was copied.
         is_set_up = not hasattr(self, "setup") or nnx_internals.has_run_setup(self)
-        if widening.is_on() and is_half(raw := variable.get_raw_value()) and is_set_up:
-            return nnx_internals.copy_variable(variable, widening.read_parameter(raw, True))
+        if upcasting.is_on() and is_half(raw := variable.get_raw_value()) and is_set_up:
+            return nnx_internals.copy_variable(variable, upcasting.read_parameter(raw, True))
         return variable
 
     def apply(self: nnx.bridge.Module, *args: object, **kwargs: object) -> object:

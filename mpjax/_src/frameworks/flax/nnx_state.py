@@ -1,6 +1,6 @@
 """Walks and copies graphs of NNX objects, and writes a call's changes back to the originals.
 
-A call under a policy works on copies, whose half parameters and state may be widened. So the
+A call under a policy works on copies, whose half parameters and state may be upcast. So the
 originals are safe from other threads and from errors, and are written only where something changed:
 a model that `jax.jit` has closed over may be called, as long as it changes nothing.
 """
@@ -13,7 +13,7 @@ import jax
 import jmp
 from flax import errors, nnx
 
-from mpjax._src.call import widening
+from mpjax._src.call import upcasting
 from mpjax._src.compat import nnx_internals
 from mpjax._src.compat.nnx_internals import attributes_of, copy_variable, is_nnx_object
 from mpjax._src.frameworks.interface import CallState
@@ -128,31 +128,31 @@ def _is_leaf(value: object) -> bool:
     return is_nnx_object(value) or nnx_internals.is_unclaimed_state(value)
 
 
-# Whether to widen a Variable or array, given the nodes that hold it, outermost first.
-Widens: TypeAlias = Callable[[object, Sequence[object]], bool]
+# Whether to upcast a Variable or array, given the nodes that hold it, outermost first.
+Upcasts: TypeAlias = Callable[[object, Sequence[object]], bool]
 _Flat: TypeAlias = tuple[list[object], object]
 _REMOVED = object()
 
 
-def widens(owners: Sequence[object], default: bool) -> bool:
-    """Whether the policy under which the last of these nested modules will run widens."""
-    inherited_policies_begin = widening.is_on() is None
+def upcasts(owners: Sequence[object], default: bool) -> bool:
+    """Whether the policy under which the last of these nested modules will run upcasts."""
+    inherited_policies_begin = upcasting.is_on() is None
     for tag in filter(None, map(subclasses.tag_of, reversed(owners))):
         if tag.policy and (inherited_policies_begin or not tag.is_inherited):
-            return widening.applies_to(tag.policy)
+            return upcasting.applies_to(tag.policy)
     return default
 
 
 class GraphState(CallState):
     """Gives a call copies of its NNX objects, and then applies their changes to the originals."""
 
-    def __init__(self, policy: jmp.Policy | None, chooser: Widens | None = None) -> None:
-        self._keeps_dtypes = default = widening.applies_to(policy)
-        self._widens = chooser or (lambda _, owners: bool(policy) and widens(owners, default))
+    def __init__(self, policy: jmp.Policy | None, chooser: Upcasts | None = None) -> None:
+        self._keeps_dtypes = default = upcasting.applies_to(policy)
+        self._upcasts = chooser or (lambda _, owners: bool(policy) and upcasts(owners, default))
         self._copier = Copier(self._variable, leaf=self._leaf)
         self._before: dict[int, dict[str, _Flat]] = {}  # by the id of a copy
-        self._widened: set[int] = set()  # the ids of original Variables and arrays
-        self._stored_values: Pairs = {}  # each widened value, and the half one that it came from
+        self._upcast: set[int] = set()  # the ids of original Variables and arrays
+        self._stored_values: Pairs = {}  # each upcast value, and the half one that it came from
         self._changed: list[PyTree] = []
         self._changes: list[dict[str, object]] = []  # the new attributes of each of those
         self._created: list[PyTree] = []
@@ -180,7 +180,7 @@ class GraphState(CallState):
 
     def note_reached(self, found: Sequence[object]) -> None:
         self._created = list(filter(nnx_internals.belongs_to_this_trace, found))
-        # A new Variable that holds a widened value, as a clone does, gets the stored one.
+        # A new Variable that holds an upcast value, as a clone does, gets the stored one.
         values = ((x, id(x.get_raw_value())) for x in self._created if isinstance(x, nnx.Variable))
         self._clones = [
             (x, self._stored_values[n][1]) for x, n in values if n in self._stored_values
@@ -198,24 +198,24 @@ class GraphState(CallState):
     def _variable(self, variable: nnx.Variable[PyTree]) -> object:
         """The copy that the call gets of a Variable, with its value as the model is to see it."""
         raw, owners = variable.get_raw_value(), self._copier.owners
-        owner, wide = owners[-1] if owners else None, self._widens(variable, owners)
+        owner, wide = owners[-1] if owners else None, self._upcasts(variable, owners)
         tag = subclasses.tag_of(owner)
         if isinstance(owner, nnx.bridge.ToNNX) and tag and tag.policy:
             return copy_variable(variable, raw)  # Linen's adapter will cast it
         read = raw[...] if isinstance(raw, jax.Ref) and raw.dtype.itemsize == 2 else raw
         if isinstance(variable, nnx.Param):
-            value = map_leaves(lambda x: widening.read_parameter(x, wide), read)
+            value = map_leaves(lambda x: upcasting.read_parameter(x, wide), read)
         elif isinstance(owner, nnx.BatchNorm):  # whose guard must know what the statistics can hold
             value = read
         else:
-            value = map_leaves(lambda x: widening.read_state_array(x, wide, owner), read)
+            value = map_leaves(lambda x: upcasting.read_state_array(x, wide, owner), read)
         is_same = value is read
         value = raw if is_same else value
         if isinstance(variable, nnx.Param):
             value = map_leaves(regions.as_parameters, value, keep_unchanged=False)
         if is_same:
             return copy_variable(variable, value)
-        self._widened.add(id(variable))
+        self._upcast.add(id(variable))
         self._stored_values.update({id(value): (value, raw)} if is_half(raw) else {})
         return copy_variable(variable, value) if read is raw else variable.copy(value, ref=False)
 
@@ -224,9 +224,9 @@ class GraphState(CallState):
         if not is_half(array):
             return array
         owners = self._copier.owners
-        seen = widening.read_state_array(array, self._widens(array, owners), owners[-1])
+        seen = upcasting.read_state_array(array, self._upcasts(array, owners), owners[-1])
         if seen is not array:
-            self._widened.add(id(array))
+            self._upcast.add(id(array))
         return seen
 
     def _stored(
@@ -235,11 +235,11 @@ class GraphState(CallState):
         """The value to store when the call has changed an entry of `_contents`."""
         old = _contents(original).get(name)
         if not isinstance(original, nnx.Variable):
-            was_widened = any(id(x) in self._widened for x in jax.tree.leaves(old, is_nnx_object))
-            return returned(new, old) if was_widened or is_array(new) else new
-        casts = name == "value" and (self._keeps_dtypes or id(original) in self._widened)
+            was_upcast = any(id(x) in self._upcast for x in jax.tree.leaves(old, is_nnx_object))
+            return returned(new, old) if was_upcast or is_array(new) else new
+        casts = name == "value" and (self._keeps_dtypes or id(original) in self._upcast)
         old = jax.numpy.zeros((), old.dtype) if isinstance(old, jax.Ref) else old
-        return widening.stored_like(old, new, is_nnx_object) if casts else new
+        return upcasting.stored_like(old, new, is_nnx_object) if casts else new
 
 
 def _contents(item: PyTree) -> dict[str, PyTree]:

@@ -1,8 +1,8 @@
-"""Decides which half parameters, inputs and state are widened, that is upcast to fp32.
+"""Decides which half parameters, inputs and state are upcast to fp32.
 
-A model first gets its parameters and inputs widened, and its half state as it is stored. But a half
-cache refuses fp32 keys, and a widened one refuses keys that the model casts. So a trace that fails
-is tried again with the state widened, and then with the inputs as they are stored. What the error
+A model first gets its parameters and inputs upcast, and its half state as it is stored. But a half
+cache refuses fp32 keys, and an upcast one refuses keys that the model casts. So a trace that fails
+is tried again with the state upcast, and then with the inputs as they are stored. What the error
 says plays no part: only which half arrays the model met. If all fail, a last trace with the
 parameters as stored too tells whether `params=keep` is worth suggesting.
 """
@@ -28,7 +28,7 @@ from mpjax._src.ir import regions
 from mpjax._src.ir.regions import Origin
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.util.context import TraceContext, setting
-from mpjax._src.util.dtypes import HALF, DType, PyTree, cast, is_float, is_half, widen
+from mpjax._src.util.dtypes import HALF, DType, PyTree, cast, is_float, is_half, upcast
 from mpjax._src.util.objects import Contents, contents, reachable
 from mpjax._src.util.trees import IsLeaf, is_tree_node, map_leaves, with_leaves
 
@@ -58,7 +58,7 @@ _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointE
 
 
 class _WideState(enum.Enum):
-    """Which half state is widened."""
+    """Which half state is upcast."""
 
     NONE = enum.auto()
     ALL = enum.auto()
@@ -80,7 +80,7 @@ class _Attempt(NamedTuple):
 
     inputs: _Inputs
     state: _WideState
-    is_probe: bool = False  # it widens no parameter, and is never run
+    is_probe: bool = False  # it upcasts no parameter, and is never run
 
 
 @dataclasses.dataclass
@@ -90,9 +90,9 @@ class _Findings:
     state: bool = False  # half state
     inputs: set[_Inputs] = dataclasses.field(default_factory=set)
     keep: bool = False  # a policy with `params=keep`
-    # What the latest attempt has widened.
-    widened: bool = False
-    widened_for_float32: bool = False
+    # What the latest attempt has upcast.
+    was_upcast: bool = False
+    upcast_for_float32: bool = False
 
     def may_help(self, attempt: _Attempt) -> bool:
         """Whether an attempt would differ from the earlier ones, given the half arrays found."""
@@ -101,19 +101,19 @@ class _Findings:
 
     def advice(self) -> list[str]:
         if self.keep:
-            return [_WIDER_PART] if self.widened or self.widened_for_float32 else []
-        return [_KEEP] if self.widened else []
+            return [_WIDER_PART] if self.was_upcast or self.upcast_for_float32 else []
+        return [_KEEP] if self.was_upcast else []
 
 
 class _ProbePassed(Exception):
-    """The model traces when nothing is widened."""
+    """The model traces when nothing is upcast."""
 
 
 class HiddenFromKeep(TypeError):
-    """`params=keep` cannot tell which arrays `mpjax.grad` widened, so that must start again."""
+    """`params=keep` cannot tell which arrays `mpjax.grad` upcast, so that must start again."""
 
 
-class Widened(NamedTuple):
+class Upcast(NamedTuple):
     """A half parameter that `mpjax.grad` differentiates."""
 
     value: jax.Array
@@ -126,16 +126,16 @@ _PROBE = _Attempt(max(_Inputs), _WideState.NONE, is_probe=True)
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _findings = contextvars.ContextVar[_Findings]("findings")
-_widened_by_grad = contextvars.ContextVar[dict[int, Widened]]("widened_by_grad")
+_upcast_by_grad = contextvars.ContextVar[dict[int, Upcast]]("upcast_by_grad")
 
 
 def applies_to(policy: jmp.Policy | None) -> bool:
-    """False under `params=keep`, which neither widens arrays nor rounds what a call stores."""
+    """False under `params=keep`, which neither upcasts arrays nor rounds what a call stores."""
     return policy is None or policy.param_dtype is not None
 
 
 def is_on() -> bool | None:
-    """Whether the innermost running policy widens; `None` if there is none."""
+    """Whether the innermost running policy upcasts; `None` if there is none."""
     return _is_on.value
 
 
@@ -151,53 +151,53 @@ def under(policy: jmp.Policy) -> AbstractContextManager[object]:
 def input_reader(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
     """Returns a function that casts an input for the model. Call it before the policy begins."""
     if not applies_to(policy):
-        return functools.partial(read_parameter, widens=False)
+        return functools.partial(read_parameter, upcasts=False)
     findings, attempt = _findings.get(_Findings()), _attempt.value or _ATTEMPTS[0]
     inner = _Inputs.INNER_HALF if policy.compute_dtype in HALF else _Inputs.INNER_FLOAT32
     rank = _Inputs.OUTERMOST if is_on() is None else inner
 
     def read_input(leaf: object) -> object:
         if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
-            findings.widened_for_float32 = True
+            findings.upcast_for_float32 = True
         elif is_half(leaf):
             findings.inputs.add(rank)
             if rank <= attempt.inputs:
                 return leaf
-            findings.widened = True
-        return cast(leaf, jnp.float64) if policy.compute_dtype is jnp.float64 else widen(leaf)
+            findings.was_upcast = True
+        return cast(leaf, jnp.float64) if policy.compute_dtype is jnp.float64 else upcast(leaf)
 
     return read_input
 
 
-def note_parameter(was_widened: bool) -> None:
-    """Records that a half parameter was widened, so that an error can suggest `params=keep`."""
-    _findings.get(_Findings()).widened |= was_widened
+def note_parameter(was_upcast: bool) -> None:
+    """Records that a half parameter was upcast, so that an error can suggest `params=keep`."""
+    _findings.get(_Findings()).was_upcast |= was_upcast
 
 
-def read_parameter(leaf: object, widens: bool) -> PyTree:
-    """Returns a parameter as the model is to see it: widened, or else as it is stored."""
-    if widens and _attempt.value != _PROBE:
+def read_parameter(leaf: object, upcasts: bool) -> PyTree:
+    """Returns a parameter as the model is to see it: upcast, or else as it is stored."""
+    if upcasts and _attempt.value != _PROBE:
         note_parameter(is_half(leaf))
-        return widen(leaf)
-    known = _widened_by_grad.get({}).get(id(leaf))
+        return upcast(leaf)
+    known = _upcast_by_grad.get({}).get(id(leaf))
     return leaf if known is None else cast(leaf, known.stored)
 
 
-def read_state_array(leaf: object, widens: bool, owner: object) -> PyTree:
+def read_state_array(leaf: object, upcasts: bool, owner: object) -> PyTree:
     """Returns an array of a module's state as the model is to see it in this attempt."""
     if not is_half(leaf):
         return leaf
     _findings.get(_Findings()).state = True
     state = (_attempt.value or _ATTEMPTS[0]).state
     if state is _WideState.WHERE_KEYS_ARE_FLOAT32:
-        return widen(leaf) if widens and not _has_half_dtype(owner) else leaf
-    return widen(leaf) if state is _WideState.ALL else leaf
+        return upcast(leaf) if upcasts and not _has_half_dtype(owner) else leaf
+    return upcast(leaf) if state is _WideState.ALL else leaf
 
 
 def read_parameters(tree: PyTree) -> PyTree:
     """Returns parameters as the running policy is to see them, marked as parameters."""
-    widens = is_on() is not False
-    return map_leaves(lambda leaf: regions.as_parameters(read_parameter(leaf, widens)), tree)
+    upcasts = is_on() is not False
+    return map_leaves(lambda leaf: regions.as_parameters(read_parameter(leaf, upcasts)), tree)
 
 
 def read_state(tree: PyTree, owner: object) -> PyTree:
@@ -210,8 +210,8 @@ def read_state(tree: PyTree, owner: object) -> PyTree:
 def written_state(old: PyTree, new: PyTree, owner: object) -> PyTree:
     """Returns the value to store when a module writes `new` over its state `old`."""
     halves = [leaf for leaf in jax.tree.leaves(old) if is_half(leaf)]
-    was_widened = halves and (is_on() or not is_half(read_state(halves[0], owner)))
-    return stored_like(old, new) if was_widened else new
+    was_upcast = halves and (is_on() or not is_half(read_state(halves[0], owner)))
+    return stored_like(old, new) if was_upcast else new
 
 
 def _has_half_dtype(module: object) -> bool:
@@ -233,23 +233,23 @@ def stored_like(old: PyTree, new: PyTree, is_leaf: IsLeaf = None) -> object:
     return with_leaves(new, list(stored), is_leaf)
 
 
-# Parameters that `mpjax.grad` has widened
+# Parameters that `mpjax.grad` has upcast
 
 
 def undo_grad(tree: PyTree) -> PyTree:
-    """Narrows what `mpjax.grad` widened, for `params=keep`, before a scan slices and hides it."""
-    return map_leaves(functools.partial(read_parameter, widens=False), tree)
+    """Narrows what `mpjax.grad` upcast, for `params=keep`, before a scan slices and hides it."""
+    return map_leaves(functools.partial(read_parameter, upcasts=False), tree)
 
 
-def done_by_grad(leaves: list[Widened]) -> AbstractContextManager[object]:
-    """Names the arrays that `mpjax.grad` has widened, for `params=keep` to narrow them again."""
-    return setting(_widened_by_grad, {**_widened_by_grad.get({}), **{id(x[0]): x for x in leaves}})
+def done_by_grad(leaves: list[Upcast]) -> AbstractContextManager[object]:
+    """Names the arrays that `mpjax.grad` has upcast, for `params=keep` to narrow them again."""
+    return setting(_upcast_by_grad, {**_upcast_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
 def require_visible(policy: jmp.Policy) -> None:
-    """Raises if a `jit` or a loop hides from `params=keep` what `mpjax.grad` has widened."""
-    trace, widened = jax_internals.current_trace(), _widened_by_grad.get({}).values()
-    traced = [x.value for x in widened if isinstance(x.value, jax.core.Tracer)]
+    """Raises if a `jit` or a loop hides from `params=keep` what `mpjax.grad` has upcast."""
+    trace, wide = jax_internals.current_trace(), _upcast_by_grad.get({}).values()
+    traced = [x.value for x in wide if isinstance(x.value, jax.core.Tracer)]
     is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
     if not (is_visible or applies_to(policy)):
         raise HiddenFromKeep(_HIDDEN)
@@ -257,7 +257,7 @@ def require_visible(policy: jmp.Policy) -> None:
 
 def with_rounded_gradients() -> dict[int, set[object]]:
     """Returns `rounded_by` for each parameter whose gradient is rounded to bf16, by its id."""
-    found = _widened_by_grad.get({}).items()
+    found = _upcast_by_grad.get({}).items()
     return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
 
 
@@ -285,7 +285,7 @@ def retrying_dtypes(
     for attempt in filter(findings.may_help, _ATTEMPTS):
         if errors and not may_repeat(errors[0], inputs, runs=runs):
             break
-        findings.widened = findings.widened_for_float32 = False
+        findings.was_upcast = findings.upcast_for_float32 = False
         try:
             with setting(_findings, findings), _attempt(attempt):
                 result = trace()
@@ -305,13 +305,13 @@ def retrying_dtypes(
 
 
 def _fails_alike_as_stored(trace: Callable[[], object], error: Exception) -> bool:
-    """Whether the same error arises with nothing widened, so that `params=keep` would not help."""
+    """Whether the same error arises with nothing upcast, so that `params=keep` would not help."""
     findings = _Findings()
     try:
         with setting(_findings, findings), _attempt(_PROBE):
             trace()
     except Exception as again:
-        return not findings.widened and _raised_at(again) == _raised_at(error)
+        return not findings.was_upcast and _raised_at(again) == _raised_at(error)
     return False
 
 
