@@ -22,7 +22,6 @@ from jax.typing import DTypeLike
 from mpjax._src.call import upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.define import with_tangent_p
 from mpjax._src.ir.kinds import Kind
@@ -141,7 +140,7 @@ def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
     return [source | _Ancestry.STATISTIC if _is_an_update(eqn) else source] * len(eqn.outvars)
 
 
-def _without_updates(jaxpr: AnyJaxpr) -> AnyJaxpr:
+def _without_updates(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
     """A jaxpr in which each update gives its old value, and no callback counts as an effect."""
     body, eqns = jax_internals.body_of(jaxpr), []
     for eqn in body.eqns:

@@ -22,7 +22,6 @@ from mpjax._src.ir.calls import Body
 from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, Ramp
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Replacement
 
 _ENTERED = "cond", "jit", "scan", "while"
@@ -41,7 +40,7 @@ class _MaskSteps(NamedTuple):
 def run(graph: Graph, edit: Editor) -> None:
     known = Constants(graph)
     for eqn in graph.eqns:
-        is_entered = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in _ENTERED
+        is_entered = kinds.is_a(eqn, kinds.Kind.REMAT) or eqn.primitive.name in _ENTERED
         regions = calls.regions_in(graph.region(eqn), eqn)
         if not is_entered or not any(region.policy.fused_attention for region in regions):
             continue

@@ -21,7 +21,6 @@ from mpjax._src.audit.sites import Location, locate, lock
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import calls, equations, evaluation, kinds
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
 from mpjax._src.util.trees import Function
 
@@ -164,7 +163,7 @@ class Interpreter:
                     return self._while(eqn, first, others[0], operands, scope.locate(eqn))
                 case "shard_map":
                     return _shard_map(eqn, first)(*operands)
-            return (wrapped if kinds.is_a(eqn, Kind.REMAT) else first)(*operands)
+            return (wrapped if kinds.is_a(eqn, kinds.Kind.REMAT) else first)(*operands)
 
     def _while(
         self, eqn: JaxprEqn, body: Function, test: Function, operands: list[Array], at: Location
@@ -194,7 +193,7 @@ class Interpreter:
 
 def can_enter(eqn: JaxprEqn) -> bool:
     """Whether an equation is a call, loop or branch whose jaxprs the interpreter can run."""
-    if not kinds.is_a(eqn, Kind.CALL) or eqn.primitive.name == "run_state":
+    if not kinds.is_a(eqn, kinds.Kind.CALL) or eqn.primitive.name == "run_state":
         return False
     bodies = list(calls.bodies(eqn))
     return all(x.operands is not None for x in bodies) and any(x.gives_results for x in bodies)

@@ -20,9 +20,7 @@ from mpjax._src.audit.interpreter import Interpreter, Log, Scope, can_enter
 from mpjax._src.audit.program import Run
 from mpjax._src.audit.reference import Float32
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import is_inexact
 
 _FINITE, _INF, _NAN = range(3)  # the worst that some values hold
@@ -155,7 +153,7 @@ class _Tracker(Interpreter):
             last.parents.append(inputs[operand])
         return results
 
-    def _nodes(self, atoms: Iterable[Atom]) -> list[_Node]:
+    def _nodes(self, atoms: Iterable[jax_internals.Atom]) -> list[_Node]:
         return [self._producers[x] for x in equations.variables(atoms) if x in self._producers]
 
 
@@ -164,7 +162,7 @@ class _Float32Tracker(_Tracker, Float32):
 
 
 def _is_matmul(eqn: JaxprEqn) -> bool:
-    return kinds.is_a(eqn, Kind.MATMUL) or "matmul" in eqn.params
+    return kinds.is_a(eqn, kinds.Kind.MATMUL) or "matmul" in eqn.params
 
 
 def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Array]) -> None:

@@ -23,7 +23,6 @@ from jax.interpreters import ad, batching
 from mpjax._src.audit import sites
 from mpjax._src.audit.sites import Magnitudes, Site, Source
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.fp8.quantization import Quantizer, exponent_of_product, rescaled
 from mpjax._src.ir import calls, equations
@@ -171,7 +170,7 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
 
 
 def _probe_result(
-    new: Replacement, eqn: JaxprEqn, probe: Primitive, *others: Atom, **params: object
+    new: Replacement, eqn: JaxprEqn, probe: Primitive, *others: jax_internals.Atom, **params: object
 ) -> None:
     """Emits the equation, followed by a probe on its first result."""
     out, *rest = eqn.outvars
@@ -179,7 +178,7 @@ def _probe_result(
     new.emit(probe, [raw, *others], out, **params)
 
 
-def watched_sites(jaxpr: AnyJaxpr) -> Iterator[tuple[Site, int]]:
+def watched_sites(jaxpr: jax_internals.AnyJaxpr) -> Iterator[tuple[Site, int]]:
     """Each site in program order, with how often it runs if each branch and `while` runs once."""
     for eqn in jax_internals.body_of(jaxpr).eqns:
         if eqn.primitive is watch_p:

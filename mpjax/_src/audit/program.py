@@ -24,11 +24,8 @@ from mpjax._src.call import tracing
 from mpjax._src.call.arguments import data_in
 from mpjax._src.call.callables import Callee
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr
-from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import calls, equations, kinds, regions
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.rules import Rules
 from mpjax._src.util.dtypes import FLOAT32, PyTree, is_array, is_float, upcast
@@ -42,7 +39,7 @@ _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, At
 class Run(NamedTuple):
     """A jaxpr with its arguments, ready for an interpreter. Its custom rules are not needed."""
 
-    jaxpr: AnyJaxpr
+    jaxpr: jax_internals.AnyJaxpr
     args: Sequence[jax.Array]
     results: Sequence[int]  # the outputs to compare
 
@@ -51,7 +48,7 @@ class Run(NamedTuple):
 class Program:
     """One trace of the audited call."""
 
-    jaxpr: AnyJaxpr  # it takes no arguments: all arrays are constants
+    jaxpr: jax_internals.AnyJaxpr  # it takes no arguments: all arrays are constants
     results: Sequence[int]  # the outputs that the function returns. The others are state
     paths: Sequence[str]  # of each result within the return value, such as `[1]['logits']`
     has_loss: bool  # whether the first result is a floating scalar
@@ -73,7 +70,7 @@ class Program:
         def gradients(scale: jax.Array) -> list[jax.Array]:
             value, pullback, is_linear = jax.vjp(loss, self.weights, has_aux=True)
             factor = (scale if is_linear else 1) * jnp.ones_like(value)
-            with scaler(Scaler.LOSS if is_linear else Scaler.MATMULS):
+            with fp16.scaler(fp16.Scaler.LOSS if is_linear else fp16.Scaler.MATMULS):
                 return [upcast(gradient) / factor for gradient in pullback(factor)[0]]
 
         with self.context():
@@ -249,7 +246,7 @@ def _parameter_vars(jaxpr: Jaxpr) -> set[Var]:
     """The variables that a module uses as parameters, perhaps after casts and reshapes."""
     found: set[Var] = set()
     for eqn in reversed(jaxpr.eqns):
-        is_move = equations.is_conversion(eqn) or kinds.is_a(eqn, Kind.LAYOUT)
+        is_move = equations.is_conversion(eqn) or kinds.is_a(eqn, kinds.Kind.LAYOUT)
         if regions.marks_a_parameter(eqn) or (is_move and not found.isdisjoint(eqn.outvars)):
             found.update(equations.variables(eqn.invars))
         for body in calls.bodies(eqn):
@@ -264,7 +261,7 @@ def _paths_to(weight: jax.Array, tree: PyTree) -> Iterator[list[str]]:
     return ([*map(str, each.path)] for each in interface.variables(tree) if each.value is weight)
 
 
-def _first_reader(weight: jax.Array, jaxpr: AnyJaxpr) -> str:
+def _first_reader(weight: jax.Array, jaxpr: jax_internals.AnyJaxpr) -> str:
     """A clause that names the first module or line to read a constant, if any does."""
     body, consts = jax_internals.body_of(jaxpr), jax_internals.consts_of(jaxpr)
     own = {id(var) for var, const in zip(body.constvars, consts, strict=True) if const is weight}
@@ -317,7 +314,7 @@ def _as_shape(leaf: PyTree) -> PyTree:
     return jax.eval_shape(lambda x: x, leaf) if is_array(leaf) and leaf.ndim else leaf
 
 
-def checkpointed(jaxpr: AnyJaxpr) -> AnyJaxpr:
+def checkpointed(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
     """Cuts a jaxpr of n equations into about sqrt(n) checkpoints.
 
     Op by op nothing fuses, so differentiating a jaxpr would keep every intermediate. This way it
@@ -353,4 +350,4 @@ def _freeing_early(eqns: Sequence[JaxprEqn], readers: equations.Readers) -> list
 
 def _stays_out(eqn: JaxprEqn) -> bool:
     """Whether an equation cannot go into a checkpoint, or is one already."""
-    return bool(eqn.effects) or kinds.is_a(eqn, Kind.REMAT) or jax_internals.is_hijax(eqn)
+    return bool(eqn.effects) or kinds.is_a(eqn, kinds.Kind.REMAT) or jax_internals.is_hijax(eqn)

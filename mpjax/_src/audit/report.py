@@ -13,9 +13,7 @@ import jax.numpy as jnp
 from mpjax._src.audit import advice, probes, repairs, sites
 from mpjax._src.audit.comparison import Baseline, Choices, Loop, Measure
 from mpjax._src.audit.non_finite import NonFinite
-from mpjax._src.audit.probes import AttentionOutcome, PassOutcome
 from mpjax._src.audit.program import AuditedCall, Program
-from mpjax._src.audit.sites import Row
 from mpjax._src.call import callables
 from mpjax._src.compat import jax_internals
 from mpjax._src.util.text import percent, printable, table
@@ -142,8 +140,8 @@ class Report:
     suggested_rules: dict[str, str]
     advice: list[str]
     loss_scales: tuple[float, float] | None
-    rows: list[Row]
-    attention: list[AttentionOutcome] = dataclasses.field(default_factory=list)
+    rows: list[sites.Row]
+    attention: list[probes.AttentionOutcome] = dataclasses.field(default_factory=list)
     verdict: str = ""
     output_error: float | None = None
     gradient_error: float | None = None
@@ -151,7 +149,7 @@ class Report:
     first_non_finite: NonFinite | None = None
     loops: list[Loop] = dataclasses.field(default_factory=list)
     choices: list[Choices] = dataclasses.field(default_factory=list)
-    passes: list[PassOutcome] = dataclasses.field(default_factory=list)
+    passes: list[probes.PassOutcome] = dataclasses.field(default_factory=list)
     saved_bytes: SavedBytes | None = None
     has_values: bool = True
     float8_share: float = 0.0
@@ -256,7 +254,7 @@ def _cells(report: Report, most: int | None) -> list[list[str]]:
     return cells
 
 
-def _concern(row: Row) -> tuple[int, float]:
+def _concern(row: sites.Row) -> tuple[int, float]:
     """Sorts first what (nearly) overflows, then much blame, heavy underflow, and fp32 matmuls."""
     share = row.error_share or 0
     if row.headroom < 8:
@@ -405,7 +403,7 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
     return ax.figure
 
 
-def _rows_to_label(rows: Sequence[Row]) -> list[int]:
+def _rows_to_label(rows: Sequence[sites.Row]) -> list[int]:
     """Picks the rows to label in the plot: the worst, as far as their names do not collide."""
     spacing = 0.6 * len(rows) / _MAX_LABELS
     concerns = [(min(row.headroom, 8), -(row.error_share or 0)) for row in rows]

@@ -26,13 +26,10 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp8.quantization import Quantizer, cotangent_quantizer
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
-from mpjax._src.ir.rounding import ALREADY_HALF
 from mpjax._src.passes import boundaries, streams
 from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.policy import PolicyWithOptions
@@ -99,13 +96,13 @@ class Magnitudes:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def summarise(values: jax.Array, stored: DType | Quantizer) -> jax.Array:
+def summarise(values: jax.Array, stored: DType | quantization.Quantizer) -> jax.Array:
     """Reduces a tensor to the five numbers of `Magnitudes`. `stored` decides what underflows."""
     sizes = jnp.abs(values).astype(jnp.float32)
     sizes = jnp.where(jnp.isfinite(sizes), sizes, 0)
     largest, smallest = sizes.max(initial=0), sizes.min(initial=jnp.inf, where=sizes > 0)
     squares = jnp.square(sizes / jnp.where(largest > 0, largest, 1)).sum()  # scaled not to overflow
-    if isinstance(stored, Quantizer):
+    if isinstance(stored, quantization.Quantizer):
         vanishes = stored.rounded(sizes) == 0
     else:
         vanishes = sizes <= float(jnp.finfo(stored).smallest_subnormal) / 2
@@ -160,7 +157,7 @@ class Site:
     is_half_as_stored: bool = False  # under `params=keep`, with no cast of the model's own
     why_not_quantized: str | None = None
     # For an fp8 matmul: the quantizer of the result's cotangent, then those of the operands.
-    quantizers: tuple[Quantizer, ...] = ()
+    quantizers: tuple[quantization.Quantizer, ...] = ()
     is_kernel: bool = False
     is_given_float32: bool = False  # whether a kernel has an fp32 operand
     # If a kernel's first operands give the size of its grid, each step of that counts as a run.
@@ -228,7 +225,7 @@ def matmul_or_cast_site(graph: Graph, eqn: JaxprEqn, is_fused: bool) -> Site:
     if weight is not None:
         site.dtype, site.reason, result = quantization.OPERANDS.dtype, None, region.compute
         operands = (quantization.operand_quantizer(eqn, n, is_weight=n == weight) for n in (0, 1))
-        site.quantizers = cotangent_quantizer(eqn, weight), *operands
+        site.quantizers = quantization.cotangent_quantizer(eqn, weight), *operands
     elif treatment.half is not None:
         site.dtype = treatment.half
         result = FLOAT32 if treatment.has_float32_result else treatment.half
@@ -237,7 +234,7 @@ def matmul_or_cast_site(graph: Graph, eqn: JaxprEqn, is_fused: bool) -> Site:
         equations.flops(eqn),
         1.0 if is_fused else treatment.prescale,
     )
-    if site.reason == ALREADY_HALF and region.policy.param_dtype is None:
+    if site.reason == rounding.ALREADY_HALF and region.policy.param_dtype is None:
         producers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(each and is_cast_to_float16(each) for each in producers)
     return site
@@ -269,7 +266,7 @@ def opaque_call_site(graph: Graph, eqn: JaxprEqn) -> Site | None:
     if found := list(calls.matmuls_out_of_reach(eqn)):
         site = Site(region, locate(eqn, region), _widest_operand(x for x, _ in found), reason)
         site.flops_per_run = sum(equations.flops(matmul) * runs for matmul, runs in found)
-        return _as_kernel(site, eqn) if kinds.is_a(eqn, Kind.KERNEL) else site
+        return _as_kernel(site, eqn) if kinds.is_a(eqn, kinds.Kind.KERNEL) else site
     if calls.reason_out_of_reach(eqn):
         return Site(region, locate(eqn, region), FLOAT32, reason + UNCOUNTED)
     return None

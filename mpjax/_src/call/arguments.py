@@ -17,7 +17,6 @@ from mpjax._src.call import upcasting
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_stateful
 from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
 from mpjax._src.util import objects
 from mpjax._src.util.dtypes import PyTree, is_array, is_float, is_half
 from mpjax._src.util.objects import Contents, Search, contents, reachable
@@ -29,7 +28,7 @@ def call_in_region(
     args: Args,
     kwargs: Kwargs,
     policy: jmp.Policy,
-    origin: Origin,
+    origin: regions.Origin,
     output_dtype: DTypeLike | None = None,
     is_held: Callable[[object], bool] = lambda _: False,
 ) -> object:

@@ -16,7 +16,6 @@ from mpjax._src.call import tracing
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
 from mpjax._src.util.dtypes import HALF, PyTree, is_half
 from mpjax._src.util.trees import Args, Function, Kwargs, is_tree_node
 
@@ -28,7 +27,7 @@ _USAGE = {
 }
 
 
-def under_policy(fn: Function, policy: jmp.Policy, origin: Origin) -> Function:
+def under_policy(fn: Function, policy: jmp.Policy, origin: regions.Origin) -> Function:
     """Returns `fn` under a policy: a function, or a `WrappedPytree` if `fn` holds arrays."""
     require_function(fn, origin.value)
     runner = PolicyRunner(policy, origin)
@@ -88,7 +87,7 @@ class PolicyRunner:
     """Calls any function under one policy, for `autocast` or `full_precision`."""
 
     policy: jmp.Policy
-    origin: Origin
+    origin: regions.Origin
 
     def __call__(self, fn: Function, args: Args, kwargs: Kwargs) -> PyTree:
         # A pytree's half leaves are inputs too. Others may be read as values, as a closure's are.
@@ -103,7 +102,7 @@ class PolicyRunner:
             return tracing.converted(self._in_region, inputs, policy)
         # A policy that converts nothing needs no trace, so `fn` may read the values of arrays.
         run = functools.partial(tracing.call_on_copies, self._in_region, inputs, policy)
-        is_island = self.origin is Origin.ISLAND
+        is_island = self.origin is regions.Origin.ISLAND
         with regions.untraced_island() if is_island else contextlib.nullcontext():
             return tracing.untraced(run, inputs)
 

@@ -22,7 +22,6 @@ from mpjax._src.call import upcasting
 from mpjax._src.call.arguments import Arguments, overwritten
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
-from mpjax._src.frameworks.interface import CallState
 from mpjax._src.ir import evaluation, regions
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.util.dtypes import PyTree, is_half
@@ -111,7 +110,7 @@ def call_on_copies(fn: Function, inputs: Args, policy: jmp.Policy | None) -> obj
     return call_with_states(fn, inputs, states)
 
 
-def call_with_states(fn: Function, inputs: Args, states: Sequence[CallState]) -> object:
+def call_with_states(fn: Function, inputs: Args, states: Sequence[interface.CallState]) -> object:
     """Returns `fn(*inputs)`, run on the copies that these states make, without a new trace."""
     results: list[PyTree] = []
     originals, written = _run(fn, inputs, states, results)
@@ -131,7 +130,7 @@ class _Call:
 
     def __init__(self, fn: Function, inputs: Args, policy: jmp.Policy | None) -> None:
         self._fn, self._inputs, self._policy = fn, inputs, policy
-        self._states: dict[interface.Adapter, CallState] = {}
+        self._states: dict[interface.Adapter, interface.CallState] = {}
         self._begin_states()
         self._snapshot = Snapshot(inputs, _writable_contents)
         self.results: list[PyTree] = []  # one, once the model's code has returned
@@ -176,7 +175,7 @@ class _Call:
 
 
 def _run(
-    fn: Function, inputs: Args, states: Sequence[CallState], results: list[PyTree]
+    fn: Function, inputs: Args, states: Sequence[interface.CallState], results: list[PyTree]
 ) -> tuple[dict[int, object], list[object]]:
     """Adds the result to a list. Returns the original of each copy, and what holds the writes."""
     pairs: Pairs = {}

@@ -25,7 +25,6 @@ import jmp
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
 from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
 from mpjax._src.rewrite.editor import Context
 from mpjax._src.util.context import TraceContext, setting
 from mpjax._src.util.dtypes import HALF, DType, PyTree, cast, is_float, is_half, upcast
@@ -148,7 +147,7 @@ def under(policy: jmp.Policy) -> AbstractContextManager[object]:
 # Reading and writing a model's arrays
 
 
-def input_reader(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTree]:
+def input_reader(policy: jmp.Policy, origin: regions.Origin) -> Callable[[PyTree], PyTree]:
     """Returns a function that casts an input for the model. Call it before the policy begins."""
     if not applies_to(policy):
         return functools.partial(read_parameter, upcasts=False)
@@ -157,7 +156,7 @@ def input_reader(policy: jmp.Policy, origin: Origin) -> Callable[[PyTree], PyTre
     rank = _Inputs.OUTERMOST if is_on() is None else inner
 
     def read_input(leaf: object) -> object:
-        if is_half(leaf) and origin in (Origin.ISLAND, Origin.BATCHNORM):
+        if is_half(leaf) and origin in (regions.Origin.ISLAND, regions.Origin.BATCHNORM):
             findings.upcast_for_float32 = True
         elif is_half(leaf):
             findings.inputs.add(rank)

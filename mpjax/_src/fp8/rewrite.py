@@ -18,17 +18,9 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp8 import quantization
-from mpjax._src.fp8.quantization import (
-    Quantizer,
-    exponent_of_product,
-    quantized_matmul_p,
-    rescale_p,
-)
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.define import pinning
-from mpjax._src.ir.equations import free_axes
 from mpjax._src.ir.graph import Graph, Role, Use
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
 from mpjax._src.ir.rounding import ALREADY_HALF
 from mpjax._src.ir.view import View
@@ -51,7 +43,7 @@ class Choice(NamedTuple):
 
 
 def run(graph: Graph, edit: Editor) -> None:
-    copies: dict[tuple[int, Quantizer], list[Atom]] = {}
+    copies: dict[tuple[int, quantization.Quantizer], list[Atom]] = {}
     for eqn in graph.eqns:
         weight, why_not = choose(graph, eqn)
         if why_not:
@@ -70,10 +62,10 @@ def run(graph: Graph, edit: Editor) -> None:
         weights = rounding.weight_operands(eqn, *map(graph.role, eqn.invars))
         matmul = Matmul.from_eqn(eqn, BFLOAT16, weights)
         operands = [*eqn.invars, *values, *exponents]
-        new.emit(quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
-        combine = functools.partial(exponent_of_product, matmul, equations.aval(out))
+        new.emit(quantization.quantized_matmul_p, operands, result, matmul=matmul, sides=(0, 1))
+        combine = functools.partial(quantization.exponent_of_product, matmul, equations.aval(out))
         (exponent,) = new.call(combine, exponents)
-        new.emit(rescale_p, [result, exponent], out, dtype=equations.dtype(out))
+        new.emit(quantization.rescale_p, [result, exponent], out, dtype=equations.dtype(out))
 
 
 def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> Choice:
@@ -114,7 +106,7 @@ def _with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Seq
     if any(role.is_parameter for role in roles) or roles[0].is_activation or made is None:
         return roles
     sizes = {equations.size(view.source(term)) for term in made.invars}
-    is_merged = kinds.is_a(made, Kind.SUM) and sizes == {equations.size(made.outvars[0])}
+    is_merged = kinds.is_a(made, kinds.Kind.SUM) and sizes == {equations.size(made.outvars[0])}
     return [roles[0], roles[1] & ~Role.LAYERS] if is_merged else roles
 
 
@@ -151,7 +143,7 @@ def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
     """Why a weight's shape rules out fp8, if it does."""
     dimensions, shape = equations.dot_dimensions(eqn), equations.shape(eqn.invars[side])
     inputs = equations.count(shape[n] for n in dimensions[0][side])
-    outputs = equations.count(shape[n] for n in free_axes(dimensions, side, len(shape)))
+    outputs = equations.count(shape[n] for n in equations.free_axes(dimensions, side, len(shape)))
     if not inputs * outputs or 2 * inputs * outputs < quantization.MIN_WIDTH * (inputs + outputs):
         return "its weight is too narrow to gain"
     if inputs % quantization.TILE or outputs % quantization.TILE:
@@ -160,7 +152,11 @@ def _shape_obstacle(eqn: JaxprEqn, side: int) -> str | None:
 
 
 def _quantized(
-    edit: Editor, new: Replacement, operand: Atom, quantizer: Quantizer, is_weight: bool
+    edit: Editor,
+    new: Replacement,
+    operand: Atom,
+    quantizer: quantization.Quantizer,
+    is_weight: bool,
 ) -> list[Atom]:
     """Adds the equations that quantise an operand. Returns its values and its exponents."""
     if made := edit.graph.made_by(operand, "dequantize"):

@@ -18,11 +18,9 @@ from jax.typing import DTypeLike
 from mpjax._src import batchnorm, pickles
 from mpjax._src.call import callables, upcasting
 from mpjax._src.call.arguments import call_in_region, require_available
-from mpjax._src.call.callables import WrappedPytree
 from mpjax._src.frameworks import common, interface, tags
 from mpjax._src.frameworks.tags import Address, Tag
 from mpjax._src.ir import regions
-from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY
 from mpjax._src.rules import GivenPolicy, InForce, Path, require_matched
 from mpjax._src.util import subclasses, trees
@@ -124,14 +122,14 @@ class _Rebuilder:
 
     def _tree(self, tree: PyTree, here: InForce, dtype: DTypeLike | None) -> PyTree:
         def is_leaf(node: object) -> bool:
-            return _owns_its_arrays(node) or type(node) is WrappedPytree
+            return _owns_its_arrays(node) or type(node) is callables.WrappedPytree
 
         found = trees.named_leaves(tree, is_leaf)
         leaves = [self._leaf(leaf, here.below(path), dtype) for path, leaf in found]
         return trees.with_leaves(tree, leaves, is_leaf)
 
     def _leaf(self, leaf: PyTree, here: InForce, dtype: DTypeLike | None) -> object:
-        if type(leaf) is WrappedPytree:
+        if type(leaf) is callables.WrappedPytree:
             return callables.map_wrapped(
                 lambda fn, own: self._tree(fn, here._replace(policy=own), own.param_dtype), leaf
             )
@@ -252,7 +250,7 @@ def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> o
         if policy is None:
             return method(module, *args, **kwargs)
         run, dtype = functools.partial(_call_upcast, method, module), tags.output_dtype(module)
-        return call_in_region(run, args, kwargs, policy, Origin.MODULE, dtype, _is_held)
+        return call_in_region(run, args, kwargs, policy, regions.Origin.MODULE, dtype, _is_held)
 
 
 def _call_upcast(method: Function, owner: PyTree, /, *args: object, **kwargs: object) -> object:

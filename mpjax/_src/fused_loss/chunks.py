@@ -24,7 +24,6 @@ from jax.interpreters import ad, xla
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import AxisData
-from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.ir import calls, define
 from mpjax._src.ir.define import Dims, Tangent, nonzero, to
 from mpjax._src.passes.half_matmul import half_dot
@@ -125,7 +124,7 @@ def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
     return lax.optimization_barrier(results) if lead else results
 
 
-def _lowered(devices: Devices, *operands: Array, work: TokenFunction) -> list[Array]:
+def _lowered(devices: jax_rules.Devices, *operands: Array, work: TokenFunction) -> list[Array]:
     """The loop, with one group of tokens for each device that the tokens are sharded over."""
     shards = devices.size
     if (mesh := devices.mesh) is not None and shards > 1:

@@ -16,8 +16,6 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.ir import equations, kinds
 from mpjax._src.ir.constants import Constants, Ramp
-from mpjax._src.ir.equations import result_axes
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
@@ -212,7 +210,7 @@ def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
 
     if name == "iota":
         return aligned(every - {params["dimension"]})
-    if kinds.is_a(eqn, Kind.ELEMENTWISE) or name in (*IDENTITIES, "stop_gradient"):
+    if kinds.is_a(eqn, kinds.Kind.ELEMENTWISE) or name in (*IDENTITIES, "stop_gradient"):
         return aligned(every)
     if name in _ALONG:
         along = params.get(_ALONG[name], len(out) - 1)
@@ -233,7 +231,7 @@ def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
         part = out if name == "dynamic_slice" else shapes[1]
         return aligned({n for n in every if part[n] == shapes[0][n]})
     if name == "dot_general":
-        return placed(*result_axes(params["dimension_numbers"], *map(len, shapes)))
+        return placed(*equations.result_axes(params["dimension_numbers"], *map(len, shapes)))
     if name == "gather":
         return _gather_axes(eqn, constants)
     if name == "scatter-add" or (name == "scatter" and params["update_jaxpr"] is None):

@@ -19,7 +19,6 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp8.quantization import Axes, Quantizer
 from mpjax._src.ir import calls, equations
 from mpjax._src.util.dtypes import FLOAT32, DType
@@ -88,7 +87,7 @@ def weight(index: int, array: jax.ShapeDtypeStruct) -> Expression:
     return Expression(_digest("weight", index), array.shape, dtype, weights=frozenset({index}))
 
 
-def constant(value: Any, atom: Atom) -> Expression:
+def constant(value: Any, atom: jax_internals.Atom) -> Expression:
     """The expression for a literal or a constant of the jaxpr. Its key hashes its value."""
     aval = equations.aval(atom)
     return Expression(_constant_key(value, aval.dtype), aval.shape, aval.dtype, lambda: value)

@@ -23,7 +23,6 @@ from mpjax._src.call.arguments import call_in_region
 from mpjax._src.call.tracing import call_on_copies
 from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.frameworks import interface
-from mpjax._src.frameworks.interface import Training
 from mpjax._src.inference import folding
 from mpjax._src.inference.expressions import Evaluator, Expression, ancestors, weight
 from mpjax._src.inference.interpreter import PartialEvaluator, Plan, Usage
@@ -176,7 +175,7 @@ class Model:
             result = call_on_copies(self._call, [(weights, *args), kwargs], self.policy)
             after = {each.path: each.value for each in before and interface.variables(weights)}
             for path in (each.path for each in before if after.get(each.path) is not each.value):
-                raise Training(f"the call changes {'/'.join(path)!r}", changes_state=True)
+                raise interface.Training(f"the call changes {'/'.join(path)!r}", changes_state=True)
             return result
 
         def traced() -> tuple[AnyJaxpr, PyTree]:
@@ -187,7 +186,7 @@ class Model:
         try:
             with interface.entering(each.refusing_training() for each in interface.adapters()):
                 jaxpr, outputs = upcasting.retrying_dtypes(traced)
-        except Training as error:
+        except interface.Training as error:
             message = (_STATEFUL if error.changes_state else _TRAINING).format(error)
             raise ValueError(message) from error.__cause__
         return jaxpr, jax.tree.structure(outputs)

@@ -19,12 +19,10 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.inference import expressions, folding
 from mpjax._src.inference.expressions import Evaluator, Expression, Scan
-from mpjax._src.inference.folding import Norm
 from mpjax._src.ir import analysis, equations, evaluation, normal_form
 from mpjax._src.ir.calls import Body, bodies
 from mpjax._src.ir.graph import Graph, Place, Role
@@ -47,7 +45,7 @@ class Usage:
 
     def __init__(self) -> None:
         # Each BatchNorm, with its layer's kernel and the dtype in which that is stored.
-        self.norms: list[tuple[Norm, Expression | None, DType | None]] = []
+        self.norms: list[tuple[folding.Norm, Expression | None, DType | None]] = []
         self.tables: list[tuple[Expression, DType]] = []
         # For each kernel, the scales that it is used with; `None` for a use without one.
         self.uses: dict[str, set[str | None]] = collections.defaultdict(set)
@@ -63,7 +61,7 @@ class _Values(evaluation.Environment):
 class PartialEvaluator:
     """Runs one jaxpr. Each loop body and branch in it gets an instance of its own."""
 
-    jaxpr: AnyJaxpr
+    jaxpr: jax_internals.AnyJaxpr
     plan: Plan
     evaluator: Evaluator | None = None
     usage: Usage = dataclasses.field(default_factory=Usage)
@@ -195,7 +193,7 @@ class PartialEvaluator:
         treatment = self.graph.treatment(eqn)
         return treatment.half if treatment else None
 
-    def _normalise(self, norm: Norm, values: _Values) -> Array:
+    def _normalise(self, norm: folding.Norm, values: _Values) -> Array:
         """Runs a BatchNorm together with its layer, folded as far as the plan says."""
         scale: Expression | None = norm.scale
         if norm.matmul is None:

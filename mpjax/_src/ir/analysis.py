@@ -35,7 +35,6 @@ from mpjax._src.ir.graph import (
 )
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.normal_form import NormalForm
-from mpjax._src.ir.regions import Origin
 
 # A jaxpr that is called twice has the same variables in two graphs.
 Node: TypeAlias = tuple[Graph, Atom]
@@ -438,6 +437,6 @@ def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     is_norm = Kind.PRODUCT in kind and any(
         Role.STATISTIC in r and not r & _FROM_LAYER for r in roles
     )
-    if is_norm or region.origin is Origin.BATCHNORM:
+    if is_norm or region.origin is regions.Origin.BATCHNORM:
         held &= ~_NORMALISED_AWAY
     return held & ~Role.STATISTIC

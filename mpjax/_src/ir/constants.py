@@ -20,7 +20,6 @@ from numpy.typing import ArrayLike
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import View
 
 _ARITHMETIC: dict[str, Callable[..., object]] = {
@@ -105,7 +104,7 @@ class Constants(View):
         return self._values[atom]
 
     def _result_values(self, eqn: JaxprEqn, depth: int) -> frozenset[float] | None:
-        if kinds.is_a(eqn, Kind.LAYOUT) and len(eqn.invars) == 1:
+        if kinds.is_a(eqn, kinds.Kind.LAYOUT) and len(eqn.invars) == 1:
             return self.few_values(eqn.invars[0], depth)
         if not is_arithmetic(eqn):
             return None
@@ -120,7 +119,7 @@ class Constants(View):
         name = eqn.primitive.name
         if name == "iota":
             return _exact(Ramp(0, ((eqn.params["dimension"], 1),)), eqn.outvars[0])
-        if not is_arithmetic(eqn) and not kinds.is_a(eqn, Kind.LAYOUT):
+        if not is_arithmetic(eqn) and not kinds.is_a(eqn, kinds.Kind.LAYOUT):
             return None
         operands = []
         for atom in eqn.invars:

@@ -18,9 +18,6 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, normal_form
-from mpjax._src.ir.calls import Body
-from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.normal_form import NormalForm
 from mpjax._src.ir.regions import OWN_RULE, Region
 from mpjax._src.ir.view import View
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, DType
@@ -169,7 +166,7 @@ class Graph(View):
     because every pass keeps the types and meanings of those variables.
     """
 
-    def __init__(self, form: NormalForm, place: Place) -> None:
+    def __init__(self, form: normal_form.NormalForm, place: Place) -> None:
         super().__init__(form.jaxpr.eqns, form.jaxpr.outvars)
         self.place, self.parameters, self.consts = place, form.parameters, form.consts
         self.original = form.jaxpr
@@ -178,7 +175,7 @@ class Graph(View):
         self.uses: dict[Atom, Use] = {}
         self.treatments: dict[Var, Treatment] = {}  # by the result of each matmul
         self._regions: dict[JaxprEqn, Region] = {}
-        self.subgraphs: dict[JaxprEqn, list[tuple[Body, Graph]]] = {}
+        self.subgraphs: dict[JaxprEqn, list[tuple[calls.Body, Graph]]] = {}
 
     @property
     def jaxpr(self) -> Jaxpr:
@@ -231,7 +228,7 @@ class Graph(View):
 
     def treatment(self, eqn: JaxprEqn | None) -> Treatment | None:
         """What becomes of an equation, if it is a matmul as the model wrote it."""
-        if eqn is None or not kinds.is_a(eqn, Kind.MATMUL):
+        if eqn is None or not kinds.is_a(eqn, kinds.Kind.MATMUL):
             return None
         return self.treatments[eqn.outvars[0]]
 
@@ -239,7 +236,7 @@ class Graph(View):
         """Declares that a variable which a pass made stands for `old`."""
         self.roles[new], self.uses[new] = self.role(old), self.use(old)
 
-    def nested(self, eqn: JaxprEqn) -> list[tuple[Body, "Graph"]]:
+    def nested(self, eqn: JaxprEqn) -> list[tuple[calls.Body, "Graph"]]:
         """The graph of each jaxpr of a call. The analysis fills in their facts."""
         if eqn not in self.subgraphs:
             place = self.nested_place(eqn)
@@ -256,5 +253,5 @@ class Graph(View):
             region = region._replace(why_not_quantized=OWN_RULE)
             place = place._replace(has_custom_rule=True)
         iterations = equations.count([place.iterations, eqn.params.get("length", 1)])
-        in_solver = region.in_solver or kinds.is_a(eqn, Kind.SOLVER)
+        in_solver = region.in_solver or kinds.is_a(eqn, kinds.Kind.SOLVER)
         return place._replace(region=region._replace(in_solver=in_solver), iterations=iterations)

@@ -19,7 +19,6 @@ from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import calls, equations, kinds, regions
 from mpjax._src.ir.define import relu_p
 from mpjax._src.ir.kinds import COMMUTATIVE, Kind
-from mpjax._src.ir.regions import Region
 
 _SCOPE = "jit("
 
@@ -101,7 +100,7 @@ class NormalForm(NamedTuple):
 _cache: weakref.WeakKeyDictionary[AnyJaxpr, dict[bool, NormalForm]] = weakref.WeakKeyDictionary()
 
 
-def normalize(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
+def normalize(jaxpr: AnyJaxpr, region: regions.Region) -> NormalForm:
     """The normal form of a jaxpr that lies in this region. It is cached."""
     known = _cache.setdefault(jaxpr, {})
     if region.is_minimal not in known:
@@ -110,7 +109,7 @@ def normalize(jaxpr: AnyJaxpr, region: Region) -> NormalForm:
 
 
 def normalize_uncached(
-    jaxpr: AnyJaxpr, region: Region, should_inline: Callable[[JaxprEqn], bool]
+    jaxpr: AnyJaxpr, region: regions.Region, should_inline: Callable[[JaxprEqn], bool]
 ) -> NormalForm:
     """The normal form of a jaxpr, with the caller's own choice of the calls to inline."""
     body = jax_internals.body_of(jaxpr)
@@ -126,7 +125,7 @@ def normalize_uncached(
     return NormalForm(normal, frozenset(parameters), consts)
 
 
-def _respelled(eqn: JaxprEqn, region: Region) -> JaxprEqn:
+def _respelled(eqn: JaxprEqn, region: regions.Region) -> JaxprEqn:
     if eqn.primitive.name in COMMUTATIVE:
         first, second = eqn.invars
         if equations.size(first) < equations.size(second):

@@ -14,11 +14,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.ir import analysis, calls, evaluation, kinds, regions
-from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import Graph, Place, Role, Use, union
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Rewriter
 from mpjax._src.util.trees import Function, map_leaves
 
@@ -33,10 +30,10 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
     if is_closed and (reason := calls.reason_out_of_reach(eqn)):
         edit.note(eqn, reason)
     is_softmax = jax_internals.is_jax_function(eqn, "_softmax")
-    if is_softmax or not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
+    if is_softmax or not kinds.is_a(eqn, kinds.Kind.CALL | kinds.Kind.SOLVER):
         return eqn
 
-    def rewrite(body: Body) -> AnyJaxpr:
+    def rewrite(body: calls.Body) -> jax_internals.AnyJaxpr:
         done = edit.rewriter(body.jaxpr, analysis.place_inside(graph, eqn, body))
         edit.notes += done.notes
         return done.jaxpr

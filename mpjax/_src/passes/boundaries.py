@@ -15,9 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import analysis, calls, equations, kinds, rounding
-from mpjax._src.ir.calls import Body
 from mpjax._src.ir.graph import Graph, Port
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import DType
 
@@ -35,7 +33,7 @@ def choose(
     graph: Graph, eqn: JaxprEqn, decline: Callable[[JaxprEqn, str], None]
 ) -> tuple[Halves, Halves]:
     """The operands and results of a loop or checkpoint that are to be half, with their dtypes."""
-    is_boundary = kinds.is_a(eqn, Kind.REMAT) or eqn.primitive.name in ("scan", "while")
+    is_boundary = kinds.is_a(eqn, kinds.Kind.REMAT) or eqn.primitive.name in ("scan", "while")
     if graph.place.in_derivative_rule or not is_boundary or not calls.holds_a_matmul(eqn):
         return {}, {}
     region = graph.region(eqn)
@@ -82,7 +80,7 @@ def narrow(
         new.convert(outputs[index], eqn.outvars[index])
 
 
-def _with_casts(call: JaxprEqn, body: Body, operands: Halves, results: Halves) -> AnyJaxpr:
+def _with_casts(call: JaxprEqn, body: calls.Body, operands: Halves, results: Halves) -> AnyJaxpr:
     """A call's jaxpr that takes and returns these values in half, and casts them at once."""
     jaxpr = jax_internals.body_of(body.jaxpr)
     site = equations.without_scopes(call)

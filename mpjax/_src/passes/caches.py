@@ -17,7 +17,6 @@ from mpjax._src.ir import analysis, calls, equations, kinds, rounding
 from mpjax._src.ir.graph import HELD_IN, STORED_IN, Graph, Port, Role, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.passes import boundaries
-from mpjax._src.passes.boundaries import Halves
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import DType
 
@@ -70,7 +69,7 @@ def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
         new.convert(new.copy(value, half), out)
 
 
-def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[Halves, Halves]:
+def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[boundaries.Halves, boundaries.Halves]:
     """The operands and the results of a call that are state, and can be passed in half."""
     halves = {n: source for n, x in enumerate(eqn.invars) if (source := graph.upcast_from(x))}
     carries, first = dict(calls.carries(eqn)), boundaries.constants(eqn)

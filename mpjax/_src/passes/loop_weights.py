@@ -30,7 +30,6 @@ from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, tangent_dtype
 from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.ir import calls, equations, evaluation, kinds
 from mpjax._src.ir.define import computed_as, define, nonzero, to
-from mpjax._src.ir.evaluation import Environment, evaluate
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import View
@@ -172,7 +171,7 @@ class Recurrence:
 
     @jax_internals.transparent_higher_order_primitives()
     def __call__(self, *operands: Array) -> list[Array]:
-        values = Environment(self._body.invars, operands)
+        values = evaluation.Environment(self._body.invars, operands)
         values.run(self.hoisted)
 
         @jax.custom_jvp
@@ -229,7 +228,7 @@ class Recurrence:
                 results = jax_internals.apply_equation(eqn, operands)
                 return [_plus_zeros(results[0], offset[n])] if n in offset else results
 
-            values = Environment(self._inputs, (*sliced, *inputs[count:]))
+            values = evaluation.Environment(self._inputs, (*sliced, *inputs[count:]))
             values.run((eqn for eqn in self._body.eqns if eqn not in hoisted), apply)
             return [*values.read(self._body.outvars), others]
 
@@ -330,6 +329,6 @@ _plus_zeros.defjvp(lambda primals, tangents: (primals[0], sum(_gated(tangents[1]
 def _inlined(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
     """Applies an equation without its checkpoints and barriers, for a cell that is rerun whole."""
     if eqn.primitive is primitives.remat_p:
-        return evaluate(eqn.params["jaxpr"], operands, _inlined)
+        return evaluation.evaluate(eqn.params["jaxpr"], operands, _inlined)
     is_barrier = eqn.primitive is remat_barrier_p
     return operands if is_barrier else jax_internals.apply_equation(eqn, operands)

@@ -16,7 +16,6 @@ import numpy as np
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
-from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.define import scale_p
 from mpjax._src.ir.graph import Graph, Role, Treatment
@@ -68,7 +67,7 @@ def _convert(graph: Graph, new: Replacement, treatment: Treatment, half: DType) 
         new.convert(result, out)
 
 
-def _may_be_shared(graph: Graph, operand: Atom) -> bool:
+def _may_be_shared(graph: Graph, operand: jax_internals.Atom) -> bool:
     """Whether an operand may be the same in all iterations of a loop.
 
     A weight or an input may be the constant of a loop around the policy, which is not seen. If it
@@ -78,7 +77,7 @@ def _may_be_shared(graph: Graph, operand: Atom) -> bool:
     return Role.PER_ITERATION not in role or not (role.is_activation or was_half)
 
 
-def _is_a_softmax(graph: Graph, operand: Atom) -> bool:
+def _is_a_softmax(graph: Graph, operand: jax_internals.Atom) -> bool:
     """Whether an operand is the result of a `half_softmax`, and so at most 1."""
     half = graph.upcast_from(operand)
     return bool(half and graph.made_by(half, "half_softmax"))

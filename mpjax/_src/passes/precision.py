@@ -10,13 +10,12 @@ from jax import lax
 
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor
 
 
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
-        if not kinds.is_a(eqn, Kind.MATMUL):
+        if not kinds.is_a(eqn, kinds.Kind.MATMUL):
             continue
         region, asked = graph.region(eqn), rounding.precisions(eqn)
         is_wide = any(equations.dtype(x) in (jnp.float32, jnp.complex64) for x in eqn.invars[:2])

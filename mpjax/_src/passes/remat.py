@@ -17,7 +17,6 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, partial_eval
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, rounding
 from mpjax._src.ir.define import define, with_tangent_p
 from mpjax._src.ir.equations import Readers
@@ -58,7 +57,7 @@ def _segments(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Segment]:
     order = {eqn: index for index, eqn in enumerate(graph.eqns)}
     waiting: dict[Var, JaxprEqn] = {}
 
-    def needed_by(atoms: Iterable[Atom], consumer: JaxprEqn | None) -> list[Segment]:
+    def needed_by(atoms: Iterable[jax_internals.Atom], consumer: JaxprEqn | None) -> list[Segment]:
         taken, todo = [], list(equations.variables(atoms))
         while todo:
             if (eqn := waiting.get(todo.pop())) is not None:

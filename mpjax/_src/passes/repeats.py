@@ -16,7 +16,6 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph, Role
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor
 
 
@@ -44,7 +43,7 @@ def _axis_and_count(graph: Graph, eqn: JaxprEqn) -> tuple[int, int] | None:
         and all(eqn.params["slice_sizes"][n] == shape[n] for n in others)
     )
     steps = graph.ancestors([indices]) if is_along_one_axis else []
-    is_plain = all(kinds.is_a(step, Kind.ELEMENTWISE | Kind.LAYOUT) for step in steps)
+    is_plain = all(kinds.is_a(step, kinds.Kind.ELEMENTWISE | kinds.Kind.LAYOUT) for step in steps)
     is_static = not any(map(jax.export.is_symbolic_dim, (*shape, *equations.shape(indices))))
     if not (steps and is_plain and is_static) or equations.inputs_of(steps):
         return None

@@ -14,7 +14,6 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.graph import Graph
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.passes import boundaries
 from mpjax._src.rewrite.editor import Editor, Note
 
@@ -29,7 +28,7 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
         if eqn.primitive.name == "scan":
             first = sum(jax_internals.scan_operand_counts(eqn))
-        elif kinds.is_a(eqn, Kind.REMAT):
+        elif kinds.is_a(eqn, kinds.Kind.REMAT):
             first = 0  # or the upcast weight would be saved for the backward pass
         else:
             continue

@@ -19,7 +19,6 @@ from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, evaluation, kinds
 from mpjax._src.ir.define import with_tangent_p
 from mpjax._src.ir.graph import Graph, Use
-from mpjax._src.ir.kinds import Kind
 from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -64,14 +63,14 @@ def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
     has_several = len(set(equations.variables(eqn.invars))) > 1
     if name in ("concatenate", "select_n"):  # which may be the update of a cache
         return has_several and not graph.use(out) & Use.STORED
-    is_arithmetic = kinds.is_a(eqn, Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
+    is_arithmetic = kinds.is_a(eqn, kinds.Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
     return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
 
 
 def _with_float32_derivative(graph: Graph, new: Replacement, eqn: JaxprEqn) -> None:
     """Runs a half equation once more in fp32, and takes the derivative from that run."""
     (out,) = eqn.outvars
-    has_residuals = not (kinds.moves(eqn) or kinds.is_a(eqn, Kind.LINEAR))
+    has_residuals = not (kinds.moves(eqn) or kinds.is_a(eqn, kinds.Kind.LINEAR))
     operands, casts, wide = list(eqn.invars), [], new.like(out, FLOAT32)
     for n, x in enumerate(eqn.invars):
         if equations.dtype(x) not in HALF:

@@ -30,7 +30,6 @@ from mpjax._src.frameworks.flax import linen_rules, linen_state
 from mpjax._src.frameworks.flax.float8 import Float8State
 from mpjax._src.frameworks.flax.linen_rules import Position, descend
 from mpjax._src.frameworks.interface import CallState, Training, Variable
-from mpjax._src.frameworks.tags import Tag
 from mpjax._src.ir import regions
 from mpjax._src.rules import GivenPolicy, is_within
 from mpjax._src.util import subclasses
@@ -163,10 +162,10 @@ class LinenAdapter(interface.Adapter):
     bound_types = linen_internals.BOUND_TYPES
 
     def with_policy(self, model: PyTree, given: GivenPolicy) -> object:
-        tag = Tag(given.policy, False, given)
+        tag = tags.Tag(given.policy, False, given)
         return self.subclass(model, tag) if isinstance(model, type) else _with_tag(model, tag)
 
-    def subclass(self, cls: type, tag: Tag) -> type:
+    def subclass(self, cls: type, tag: tags.Tag) -> type:
         return subclasses.subclass(cls, tag, _populate)
 
     def why_not_callable(self, fn: object) -> str | None:
@@ -228,7 +227,7 @@ def _refuse_updated_statistics(
 # The generated classes
 
 
-def _with_tag(module: nn.Module, tag: Tag) -> nn.Module:
+def _with_tag(module: nn.Module, tag: tags.Tag) -> nn.Module:
     new = linen_internals.copy_as(module, ADAPTER.subclass(type(module), tag))
     vars(new).pop(_HANDED_OUT, None)
     return new
@@ -331,7 +330,7 @@ def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
         position, _ = descend(descend(Position(), owner)[0] if is_own else Position(), child)
         if position.policy is None:
             return child
-        tag = Tag(position.policy, rule_sets=position.rule_sets(child.path))
+        tag = tags.Tag(position.policy, rule_sets=position.rule_sets(child.path))
         made[child.path] = child, _with_tag(child, tag)
     return made[child.path][1]
 

@@ -25,7 +25,6 @@ from mpjax._src import batchnorm, pickles
 from mpjax._src.call import tracing, upcasting
 from mpjax._src.call.arguments import call_in_region, require_available
 from mpjax._src.compat import nnx_internals
-from mpjax._src.compat.nnx_internals import label_of
 from mpjax._src.frameworks import common, tags
 from mpjax._src.frameworks.flax import nnx_state
 from mpjax._src.frameworks.tags import Label, Tag
@@ -36,7 +35,6 @@ from mpjax._src.util import subclasses
 from mpjax._src.util.context import TraceContext, setting
 from mpjax._src.util.dtypes import HALF, PyTree, cast, is_half, stored_as
 from mpjax._src.util.objects import shadowing
-from mpjax._src.util.subclasses import tag_of
 from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
 
 _running = TraceContext(common.Running())
@@ -44,9 +42,9 @@ _running = TraceContext(common.Running())
 
 def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
     """Every wrapped method begins here. The outermost one traces and converts the rest."""
-    if label_of(module) is None:  # it is still in `__init__`
+    if nnx_internals.label_of(module) is None:  # it is still in `__init__`
         return method(module, *args, **kwargs)
-    inputs, policy = (module, method, args, kwargs), tag_of(module).policy
+    inputs, policy = (module, method, args, kwargs), subclasses.tag_of(module).policy
     if policy and not regions.mode().deferred:
         return common.convert_method(_call, *inputs)
     return (
@@ -57,7 +55,7 @@ def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> obj
 
 
 def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
-    label = label_of(module)
+    label = nnx_internals.label_of(module)
     upcasting.note_parameter(label.was_half)
     is_inner_call = _running.value.innermost == (type(module), label.names)
     if is_inner_call and not isinstance(module, nnx.bridge.ToNNX):
@@ -83,7 +81,7 @@ def adapted(module: nnx.Module, method: Function) -> Function:
 
 @adapted.register
 def _batch_norm(module: nnx.BatchNorm, method: Function) -> Function:
-    tag = tag_of(module)
+    tag = subclasses.tag_of(module)
     if method.__name__ != "__call__" or not tag.policy:
         return functools.partial(method, module)
 
