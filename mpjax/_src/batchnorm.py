@@ -114,7 +114,7 @@ def old_statistics(values: Sequence[object], start: int) -> list[Array | None] |
     made = equations.producers(eqns)
     outputs = {n: x for n, x in atoms.items() if isinstance(x, Var) and x in made}
     inputs = equations.inputs_of(eqns)
-    whole = equations.jaxpr_of(inputs, [*outputs.values()], eqns, jax_internals.staging().frame)
+    whole = equations.jaxpr_of(inputs, [*outputs.values()], eqns)
     jaxpr = jax_internals.body_of(_without_updates(whole))
     sources = calls.propagate(jaxpr, [_Ancestry.NONE] * len(inputs), _Ancestry.NONE, _ancestry_of)
     wanted = [source is _Ancestry.STATISTIC for source in sources]

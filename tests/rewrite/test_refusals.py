@@ -89,7 +89,7 @@ def ignores(graph, edit):
 
 def recomputes(graph, edit):
     eqn = before_cos(graph)
-    again = equations.checkpoint([eqn], equations.readers(graph.eqns, []), graph.original)
+    again = equations.checkpoint([eqn], equations.readers(graph.eqns, []))
     edit.note(eqn)
     edit.replace_all([again if each is eqn else each for each in graph.eqns])
 

@@ -24,15 +24,7 @@ from mpjax._src.attention.signature import Scores, Window
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.axes import Axis
-from mpjax._src.ir.constants import (
-    MAX_STEPS,
-    VALUE_PRESERVING,
-    Constants,
-    Diagonals,
-    combinations,
-    computed,
-    is_arithmetic,
-)
+from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, is_arithmetic, tabulate
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32
 
@@ -91,7 +83,7 @@ class _Splitter:
         test = Test(operand, tuple(possible[keeps(possible)].tolist()))
         fact, eqn = constants.fact(operand.atom), constants.producer(operand.atom)
         self._steps_left -= 1
-        if eqn and eqn.primitive.name in VALUE_PRESERVING and self._steps_left > 0:
+        if eqn and eqn.primitive.name in kinds.VALUE_PRESERVING and self._steps_left > 0:
             yield from self.conditions(Operand(eqn.invars[0], operand.layout), keeps, is_proved)
             return
         if isinstance(fact, Diagonals) and (kept := np.flatnonzero(keeps(fact.values))).size:
@@ -103,8 +95,7 @@ class _Splitter:
             return
         is_split = False
         if fact is None and eqn and is_arithmetic(eqn) and self._steps_left > 0:
-            cases = combinations(self._values(atom, MAX_STEPS) for atom in eqn.invars)
-            results = computed(eqn, cases)
+            cases, results = tabulate(eqn, (self._values(x, MAX_STEPS) for x in eqn.invars))
             good = cases[:, :0] if results is None else cases[:, keeps(results)]
             is_known = all(constants.few_values(atom) for atom in eqn.invars)
             is_split = is_known and 0 < good.shape[1] == np.prod([len(set(row)) for row in good])
@@ -124,8 +115,7 @@ class _Splitter:
         if eqn is None or not is_arithmetic(eqn) or not depth:
             return _GUESSED_VALUES.tolist()
         if eqn not in self._guesses:
-            cases = combinations(self._values(x, depth - 1) for x in eqn.invars)
-            found = computed(eqn, cases)
+            _, found = tabulate(eqn, (self._values(x, depth - 1) for x in eqn.invars))
             values = np.unique(_GUESSED_VALUES if found is None else found)
             self._guesses[eqn] = values[:_MAX_GUESSES].tolist()
         return self._guesses[eqn]
@@ -150,7 +140,7 @@ def varying_axes(constants: Constants, operand: Operand) -> list[Axis]:
     todo = [operand]
     for each in todo:
         eqn = constants.producer((smallest := matching.source(constants, each)).atom)
-        keeps_values = eqn and eqn.primitive.name in VALUE_PRESERVING
+        keeps_values = eqn and eqn.primitive.name in kinds.VALUE_PRESERVING
         is_plain = (keeps_values or kinds.is_a(eqn, Kind.ELEMENTWISE)) and len(todo) < MAX_STEPS
         if eqn and is_plain and eqn.invars and len(eqn.outvars) == 1 and _is_aligned(eqn):
             todo += _operands(eqn, smallest)

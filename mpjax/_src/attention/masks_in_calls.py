@@ -17,36 +17,36 @@ from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
-from mpjax._src.ir import calls, constants, equations, kinds
+from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.calls import Body
-from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, Ramp
+from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, Fact, Ramp, is_arithmetic
 from mpjax._src.ir.evaluation import Environment
 from mpjax._src.ir.graph import Graph
 from mpjax._src.rewrite.editor import Editor, Replacement
 
-_ENTERED = "cond", "jit", "scan", "while"
-_MOVES = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
-_MAX_EDGES = 4
+_CALLS = "cond", "jit", "scan", "while"
+_LAYOUTS = "broadcast_in_dim", "pvary", "reshape", "squeeze", "transpose"
+_MAX_BANDS = 4
 
 
-class _MaskSteps(NamedTuple):
+class _Recipe(NamedTuple):
     """How to compute a mask: its equations in order, and the arrays that they start from."""
 
     eqns: list[JaxprEqn]
-    known: dict[Var, Ramp | Diagonals]  # made from nothing
+    from_iota: dict[Var, Ramp | Diagonals]  # made from nothing
     passed: list[Var]  # which become operands of the call
 
 
 def run(graph: Graph, edit: Editor) -> None:
-    known = Constants(graph)
+    constants = Constants(graph)
     for eqn in graph.eqns:
-        is_entered = kinds.is_a(eqn, kinds.Kind.REMAT) or eqn.primitive.name in _ENTERED
+        is_entered = kinds.is_a(eqn, kinds.Kind.REMAT) or eqn.primitive.name in _CALLS
         regions = calls.regions_in(graph.region(eqn), eqn)
         if not is_entered or not any(region.policy.fused_attention for region in regions):
             continue
-        place, recipes = _place_for_more(eqn), dict[int, _MaskSteps]()
+        place, recipes = _place_for_more(eqn), dict[int, _Recipe]()
         for n in _unchanging(eqn):
-            recipe = _recipe(graph, known, eqn.invars[n])
+            recipe = _recipe(graph, constants, eqn.invars[n])
             if recipe and (place is not None or not recipe.passed):
                 recipes[n] = recipe
         if not recipes:
@@ -76,7 +76,7 @@ def _place_for_more(eqn: JaxprEqn) -> int | None:
     return 1 if eqn.primitive.name == "cond" else eqn.params.get("cond_nconsts", 0)
 
 
-def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
+def _recipe(graph: Graph, constants: Constants, mask: Atom) -> _Recipe | None:
     """How to compute an operand again inside a call, if that shows more of it and costs no more.
 
     That is so for positions, a mask with a window in it, and a mask that is made from smaller
@@ -84,29 +84,29 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
     """
     if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
         return None
-    recipe, worthy = _MaskSteps([], {}, []), dict[Var, bool]()
+    recipe, worthy = _Recipe([], {}, []), dict[Var, bool]()
 
     def is_worth_making(var: Var) -> bool:
         """Whether a value holds a window, or is larger than what it is made from."""
         if var not in worthy:
-            worthy[var], eqn = False, known.producer(var)
-            if _is_simple(known.fact(var)):
+            worthy[var], eqn = False, constants.producer(var)
+            if _needs_only_iota(constants.fact(var)):
                 worthy[var] = True
-            elif eqn and _is_plain(eqn) and graph.may_move(eqn) and len(worthy) < MAX_STEPS:
+            elif eqn and _is_mask_step(eqn) and graph.may_move(eqn) and len(worthy) < MAX_STEPS:
                 grows = max(map(equations.size, eqn.invars)) < equations.size(var)
                 inner = [
-                    is_worth_making(x) and not _is_constant(known, x)
+                    is_worth_making(x) and not _is_constant(constants, x)
                     for x in equations.variables(eqn.invars)
                 ]
                 worthy[var] = grows or any(inner)
         return worthy[var]
 
     def add(var: Var) -> None:
-        fact, eqn = known.fact(var), known.producer(var)
-        if var in recipe.known or var in recipe.passed or eqn in recipe.eqns:
+        fact, eqn = constants.fact(var), constants.producer(var)
+        if var in recipe.from_iota or var in recipe.passed or eqn in recipe.eqns:
             return
-        if fact is not None and _is_simple(fact):
-            recipe.known[var] = fact
+        if fact is not None and _needs_only_iota(fact):
+            recipe.from_iota[var] = fact
         elif eqn and is_worth_making(var):
             for operand in equations.variables(eqn.invars):
                 add(operand)
@@ -114,38 +114,40 @@ def _recipe(graph: Graph, known: Constants, mask: Atom) -> _MaskSteps | None:
         else:
             recipe.passed.append(var)
 
-    if _is_constant(known, mask) or not is_worth_making(mask):
+    if _is_constant(constants, mask) or not is_worth_making(mask):
         return None
     add(mask)
-    has_window = mask in recipe.known or any(
-        isinstance(x, Diagonals) for x in recipe.known.values()
+    has_window = mask in recipe.from_iota or any(
+        isinstance(x, Diagonals) for x in recipe.from_iota.values()
     )
     # What takes its place must cost no more to keep, and have its gradient summed no worse.
     are_fit = (
         _bytes(var) <= _bytes(mask)
-        and (not equations.is_inexact(var) or equations.is_float32(var) or known.few_values(mask))
+        and (
+            not equations.is_inexact(var) or equations.is_float32(var) or constants.few_values(mask)
+        )
         for var in recipe.passed
     )
-    return recipe if (has_window or known.few_values(mask)) and all(are_fit) else None
+    return recipe if (has_window or constants.few_values(mask)) and all(are_fit) else None
 
 
 def _bytes(var: Var) -> int:
     return equations.size(var) * equations.dtype(var).itemsize
 
 
-def _is_plain(eqn: JaxprEqn) -> bool:
-    moves = eqn.primitive.name in (*_MOVES, *constants.VALUE_PRESERVING)
-    return constants.is_arithmetic(eqn) or (moves and len(eqn.invars) == 1)
+def _is_mask_step(eqn: JaxprEqn) -> bool:
+    moves = eqn.primitive.name in (*_LAYOUTS, *kinds.VALUE_PRESERVING)
+    return is_arithmetic(eqn) or (moves and len(eqn.invars) == 1)
 
 
-def _is_constant(known: Constants, var: Var) -> bool:
-    return isinstance(fact := known.fact(var), Ramp) and not fact.slopes
+def _is_constant(constants: Constants, var: Var) -> bool:
+    return isinstance(fact := constants.fact(var), Ramp) and not fact.slopes
 
 
-def _is_simple(fact: constants.Fact) -> bool:
-    """Whether `_built` can compute an array from this description in a few steps."""
+def _needs_only_iota(fact: Fact) -> bool:
+    """Whether `_from_iota` can compute an array from this description in a few steps."""
     if isinstance(fact, Diagonals):
-        return len(_edges(fact)) <= _MAX_EDGES
+        return len(_edges(fact)) <= _MAX_BANDS
     return fact is not None
 
 
@@ -155,7 +157,7 @@ def _edges(fact: Diagonals) -> np.ndarray:
 
 
 def _with_masks(
-    edit: Editor, call: JaxprEqn, recipes: dict[int, _MaskSteps], passed: list[Var], body: Body
+    edit: Editor, call: JaxprEqn, recipes: dict[int, _Recipe], passed: list[Var], body: Body
 ) -> AnyJaxpr:
     """A call's jaxpr that takes the `passed` arrays first, and computes its masks from them."""
     if not body.gives_results:  # the condition of a `while`
@@ -167,7 +169,7 @@ def _with_masks(
     for var, operand in zip(jaxpr.invars, body.operands or (), strict=False):
         if (recipe := recipes.get(operand)) is None:
             continue
-        make = functools.partial(_made, recipe, call.invars[operand])
+        make = functools.partial(_run_recipe, recipe, call.invars[operand])
         given = [inputs[passed.index(each)] for each in recipe.passed]
         (mask,) = new.splice(jax_internals.trace_like(call, make, [x.aval for x in given]), given)
         if mask.aval.str_short() == var.aval.str_short():
@@ -178,15 +180,17 @@ def _with_masks(
     return jax_internals.with_body(body.jaxpr, jaxpr)
 
 
-def _made(recipe: _MaskSteps, mask: Atom, *passed: Array) -> list[Array]:
+def _run_recipe(recipe: _Recipe, mask: Atom, *passed: Array) -> list[Array]:
     """Runs a recipe on the arrays that are passed in."""
     values = Environment(recipe.passed, passed)
-    values.update({var: _built(fact, equations.aval(var)) for var, fact in recipe.known.items()})
+    values.update(
+        {var: _from_iota(fact, equations.aval(var)) for var, fact in recipe.from_iota.items()}
+    )
     values.run(recipe.eqns, lambda eqn, operands: [eqn.primitive.bind(*operands, **eqn.params)])
     return values.read([mask])
 
 
-def _built(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:
+def _from_iota(fact: Ramp | Diagonals, aval: ShapedArray) -> Array:
     """Computes an array from its description, with `iota`."""
 
     def full(value: float) -> Array:

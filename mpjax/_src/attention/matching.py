@@ -23,12 +23,7 @@ from mpjax._src.ir.equations import free_axes
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.view import View
-from mpjax._src.passes.softmax import (
-    Softmax,
-    is_softmax_call,
-    softmax_ending_in,
-    unnormalized_softmax,
-)
+from mpjax._src.passes.softmax import Softmax, is_softmax_call, match_softmax, match_unnormalized
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
@@ -90,12 +85,12 @@ def find_candidates(graph: Graph) -> Iterator[Candidate]:
     for eqn in reversed(graph.eqns):
         if not graph.region(eqn).policy.fused_attention:
             continue
-        if (softmax := softmax_ending_in(graph, eqn)) is None and not _may_be_softmax(graph, eqn):
+        if (softmax := match_softmax(graph, eqn)) is None and not _may_be_softmax(graph, eqn):
             continue
         if not (after := _to_result(graph, eqn.outvars[0])):
             continue
         division, has_sinks = None, False
-        if eqn.primitive.name == "exp" and (late := unnormalized_softmax(graph, eqn)):
+        if eqn.primitive.name == "exp" and (late := match_unnormalized(graph, eqn)):
             division = _division(graph, after[-1].eqn, late[0])
             softmax, has_sinks = (
                 (late[1], False) if division else (None, _is_added_to(graph, late[0]))

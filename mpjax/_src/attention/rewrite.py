@@ -73,7 +73,7 @@ def _fuse(
     kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
     key, value = (matching.unrepeated(graph, x, kept) for x in (attention.key, attention.value))
     attention.key, attention.value = key, value
-    layouts, (out,) = _layouts(attention, masks), found.last.outvars
+    (out,) = found.last.outvars
     # A factor for each row joins the query before that is rounded.
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
@@ -90,7 +90,7 @@ def _fuse(
 
     def attend(*arrays: Array) -> list[Array]:
         given = {id(operand): x for operand, x in zip((*halves, *others), arrays, strict=True)}
-        result, details[:] = _attend(attention, masks, layouts, given, equations.shape(out))
+        result, details[:] = _attend(attention, masks, given, equations.shape(out))
         return [to(result, equations.dtype(out))]
 
     if (traced := edit.trace(attend, avals, found.last, [out])) is None:
@@ -152,17 +152,14 @@ def _layouts(attention: MatchedAttention, masks: Masking) -> _Layouts:
 
 
 def _attend(
-    attention: MatchedAttention,
-    masks: Masking,
-    layouts: _Layouts,
-    given: dict[int, Array],
-    shape: Sequence[int],
+    attention: MatchedAttention, masks: Masking, given: dict[int, Array], shape: Sequence[int]
 ) -> tuple[Array, list[str]]:
     """Calls the primitive on the model's arrays, which are `given` by the ids of their operands.
 
     Returns the result, and details for `audit`: the form of the mask, and on a CPU the devices that
     would fuse it.
     """
+    layouts = _layouts(attention, masks)
 
     def array(operand: Operand, layout: Layout) -> Array:
         return axes.rearranged(jnp.asarray(given[id(operand)]), operand.layout, layout)

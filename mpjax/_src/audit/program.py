@@ -325,7 +325,7 @@ def checkpointed(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
     length, eqns = 2 * math.isqrt(len(body.eqns)), []
     for stays_out, group in itertools.groupby(_freeing_early(body.eqns, readers), _stays_out):
         while run := list(itertools.islice(group, 1 if stays_out else length)):
-            eqns.append(equations.checkpoint(run, readers, body) if len(run) > 1 else run[0])
+            eqns.append(equations.checkpoint(run, readers) if len(run) > 1 else run[0])
     return jax_internals.with_body(jaxpr, body.replace(eqns=eqns))
 
 

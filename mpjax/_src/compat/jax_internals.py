@@ -35,6 +35,7 @@ BACKWARD_RULES = ("bwd", "transpose_thunk")
 LINEAR_RULES = ("jvp_jaxpr_fun", *BACKWARD_RULES)  # they take tangents or cotangents
 DERIVATIVE_RULES = (*JAXPR_RULES, "bwd", "out_trees")
 ShardingTypeError = core.ShardingTypeError
+UNNAMED = core.DebugInfo("mpjax", "mpjax", None, None)  # for a jaxpr that we make
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
@@ -76,7 +77,7 @@ def evaluate(jaxpr: AnyJaxpr, *args: object, consts: Sequence[object] | None = N
 
 def trace_on_types(fn: Callable[..., Any], avals: Sequence[AbstractValue]) -> ClosedJaxpr:
     """The jaxpr, with its constants, of a function of flat arguments that have any types."""
-    wrapped = linear_util.wrap_init(fn, debug_info=core.DebugInfo("mpjax", "mpjax", None, None))
+    wrapped = linear_util.wrap_init(fn, debug_info=UNNAMED)
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return ClosedJaxpr(jaxpr, consts)
 

@@ -33,18 +33,8 @@ from jax.interpreters import ad
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.fp16 import EXPONENT_BIAS, MANTISSA_BITS, power_of_two
-from mpjax._src.ir import equations
-from mpjax._src.ir.define import (
-    Dims,
-    Tangent,
-    batch_in_front,
-    batch_with,
-    define,
-    no_tangent,
-    pinned,
-    refusal,
-    to,
-)
+from mpjax._src.ir import define, equations
+from mpjax._src.ir.define import Dims, Tangent, pinned, to
 from mpjax._src.ir.equations import free_axes, result_axes
 from mpjax._src.passes import half_matmul
 from mpjax._src.passes.half_matmul import Matmul
@@ -119,13 +109,13 @@ def dequantize(values: Array, exponent: Array, dtype: DType = FLOAT32) -> Array:
 
 
 # For a kernel that is stored quantised. Its matmul takes the operands in place of the result.
-dequantize_p = define(
+dequantize_p = define.define(
     "dequantize",
     lambda _, values, exponent, dtype: dequantize(values, exponent, dtype),
     lambda values, _, dtype: values.update(dtype=dtype),
 )
-batch_in_front(dequantize_p)
-ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = refusal(
+define.batch_in_front(dequantize_p)
+ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = define.refusal(
     "A kernel that for_inference has quantised has no derivative. Differentiate with respect "
     "to the inputs alone, or differentiate the original model."
 )
@@ -167,12 +157,12 @@ def cotangent_quantizer(eqn: JaxprEqn, weight: int) -> Quantizer:
 _TRITON_HEEDS_PRECISION = jax.__version_info__ >= (0, 12, 1)
 
 Sides = tuple[int, ...]  # 0 is the left operand
-_refuse = refusal(
+_refuse = define.refusal(
     "A quantised matmul has no second derivative. mpjax uses bf16 where it sees both derivatives, "
     "but here a jit, scan or checkpoint around the model hides one. Move that outside both, "
     "or use the policy 'mixed_bfloat16'."
 )
-_refuse_transpose = refusal(
+_refuse_transpose = define.refusal(
     "A quantised matmul cannot be transposed, and nor can its gradient: quantising is not linear. "
     "Use jax.vjp or jax.jvp, or the policy 'mixed_bfloat16'."
 )
@@ -278,7 +268,7 @@ def _jvp(
     # JAX's own primitive, which checkpoint policies recognise
     out = functools.reduce(_last_derivative_p.bind, primals[:2], matmul(*copies[:2]))
     if not (active := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
-        return out, no_tangent(out)
+        return out, define.no_tangent(out)
     changes = [tangents[n] for n in active]
     return out, _tangent_p.bind(*changes, *copies, matmul=matmul, sides=active)
 
@@ -329,16 +319,16 @@ def _abstract_eval(*avals: ShapedArray, matmul: Matmul, sides: Sides) -> ShapedA
     return matmul.op.abstract_eval(*avals[-4:-2], **dict(matmul.params))[0]
 
 
-quantized_matmul_p = define(
+quantized_matmul_p = define.define(
     "quantized_matmul", lambda _, *args, matmul, sides: matmul(*args[2:4]), _abstract_eval
 )
-_tangent_p = define("quantized_tangent", _tangent, _abstract_eval)
+_tangent_p = define.define("quantized_tangent", _tangent, _abstract_eval)
 ad.primitive_jvps[quantized_matmul_p] = _jvp
 ad.primitive_transposes[quantized_matmul_p] = _refuse_transpose
 ad.primitive_jvps[_tangent_p] = _refuse
 ad.primitive_transposes[_tangent_p] = _transpose
 for _each in (quantized_matmul_p, _tangent_p):
-    batch_with(_each, functools.partial(_batch, _each))
+    define.batch_with(_each, functools.partial(_batch, _each))
 
 
 def _rescale_jvp(
@@ -347,18 +337,20 @@ def _rescale_jvp(
     return rescale_p.bind(*primals, dtype=dtype), to(tangents[0], dtype)
 
 
-rescale_p = define(
+rescale_p = define.define(
     "rescale",
     lambda _, x, exponent, dtype: to(rescaled(to(x, FLOAT32), exponent), dtype),
     lambda x, _, dtype: x.update(dtype=dtype),
 )
 ad.primitive_jvps[rescale_p] = _rescale_jvp
 ad.primitive_transposes[rescale_p] = _refuse_transpose
-batch_in_front(rescale_p)
+define.batch_in_front(rescale_p)
 
 # Returns its first operand, which comes from quantising the second. The values carry no
 # tangent, so if that tensor were differentiated again, a term would be silently missing.
-_last_derivative_p = define("last_derivative", lambda _, x, __: x)
+_last_derivative_p = define.define("last_derivative", lambda _, x, __: x)
 ad.primitive_jvps[_last_derivative_p] = _refuse
 ad.primitive_transposes[_last_derivative_p] = _refuse_transpose
-batch_with(_last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0]))
+define.batch_with(
+    _last_derivative_p, lambda _, args, dims: (_last_derivative_p.bind(*args), dims[0])
+)

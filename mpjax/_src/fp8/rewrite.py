@@ -19,7 +19,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fp8 import quantization
 from mpjax._src.ir import equations, kinds, rounding
-from mpjax._src.ir.define import pinning
+from mpjax._src.ir.define import pinned
 from mpjax._src.ir.graph import Graph, Role, Use
 from mpjax._src.ir.regions import Region
 from mpjax._src.ir.rounding import ALREADY_HALF
@@ -163,8 +163,7 @@ def _quantized(
         return made.invars
     if not is_weight and equations.is_float32(operand):
         # It is read twice, for its scale and its values, so XLA may store it in between.
-        half = new.copy(operand, BFLOAT16)
-        operand = new.emit(lax.reduce_precision_p, [half], new.like(half), **pinning(BFLOAT16))
+        (operand,) = new.call(pinned, [new.copy(operand, BFLOAT16)])
     return new.call(quantizer.__call__, [operand])
 
 

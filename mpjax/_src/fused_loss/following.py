@@ -326,17 +326,17 @@ def _with_rule(
 ) -> Function:
     """Gives the per-token function of a call the per-token form of that call's derivative rule."""
     active = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
-    is_forward = eqn.primitive.name == "custom_jvp_call"
+    is_jvp = eqn.primitive.name == "custom_jvp_call"
     has_closure = any(n < eqn.params["num_consts"] for n in active)
     if has_closure or not all(map(equations.is_inexact, eqn.outvars)):
         raise Declined("a function with a custom rule gives integers, or closes over an array")
-    if not is_forward and not all(inputs[n].present for n in active):
+    if not is_jvp and not all(inputs[n].present for n in active):
         raise Declined("a custom_vjp gives one gradient for all of its tokens")
 
     def derivative(*arrays: Array) -> list[Array]:
         primals, linear = arrays[: len(inputs)], list(arrays[len(inputs) :])
         in_active = partial_at(lambda *x: jax_internals.apply_equation(eqn, x), primals, active)
-        if is_forward:
+        if is_jvp:
             results, tangents = jax.jvp(in_active, [primals[n] for n in active], linear)
             return [*results, *tangents]
         results, pullback = jax.vjp(in_active, *(primals[n] for n in active))
@@ -344,18 +344,18 @@ def _with_rule(
 
     rule: Function = _too_many_derivatives
     if caller.derivatives:
-        linear = [eqn.invars[n] for n in active] if is_forward else eqn.outvars
-        sides = [[inputs[n] for n in active], list(outputs)][:: 1 if is_forward else -1]
+        linear = [eqn.invars[n] for n in active] if is_jvp else eqn.outvars
+        sides = [[inputs[n] for n in active], list(outputs)][:: 1 if is_jvp else -1]
         try:
             types = [x.aval for x in (*eqn.invars, *linear)]
             traced = jax_internals.trace_like(eqn, derivative, types)
         except Exception as error:  # the rule is the model's own code, and may not be meant to run
             raise Declined(f"a custom rule raises {type(error).__name__}") from error
         given, wanted = [*inputs, *sides[0]], [*outputs, *sides[1]]
-        if not is_forward and not _is_linear(eqn, traced):
+        if not is_jvp and not _is_linear(eqn, traced):
             caller.nonlinear_rules.append(eqn)
         rule, _ = _per_token(caller, eqn, traced, given, *wanted)
-    return (_with_jvp if is_forward else _with_vjp)(fn, rule, active, eqn.outvars)
+    return (_with_jvp if is_jvp else _with_vjp)(fn, rule, active, eqn.outvars)
 
 
 def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:

@@ -11,7 +11,7 @@ import heapq
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -20,24 +20,13 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, regions, rounding
 from mpjax._src.ir.calls import Body
-from mpjax._src.ir.graph import (
-    HELD_IN,
-    READ_AS,
-    STORED_IN,
-    Flags,
-    Graph,
-    Place,
-    Port,
-    Role,
-    Treatment,
-    Use,
-    union,
-)
+from mpjax._src.ir.graph import HELD_IN, READ_AS, STORED_IN, Graph, Place, Port, Role, Use, union
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.normal_form import NormalForm
 
 # A jaxpr that is called twice has the same variables in two graphs.
 Node: TypeAlias = tuple[Graph, Atom]
+Flags = TypeVar("Flags", Role, Use)
 
 # A carry's cotangent may gain a term in every iteration, and a bf16 sum of like terms stops at 256.
 _LONG_LOOP = 128
@@ -246,15 +235,15 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
         if rounding.obstacle(eqn, region, result) is None:
             is_exact = is_short or region.scales_operands
             reading = Use.AS_FLOAT32 if is_exact else READ_AS[region.compute]
-            return Use.MATMUL | Use.UNSCALED | reading
+            return Use.MATMUL | Use.READ_UNSCALED | reading
         return Use.MATMUL | result & Use.PHASE | Use.OUTPUT | own
     if not kind or kinds.is_a(eqn, Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE):
         return result & _THROUGH_SUMS | Use.OUTPUT | own
     if Kind.DECISION in kind:
-        return result & Use.MATMUL | Use.DECISION | Use.AS_FLOAT32 | Use.UNSCALED | own
+        return result & Use.MATMUL | Use.DECISION | Use.AS_FLOAT32 | Use.READ_UNSCALED | own
     if Kind.REDUCTION in kind:
         # A sum averages the rounding of its terms away, so what needs it exact needs not them.
-        return result & _THROUGH_SUMS | Use.AS_FLOAT32 | Use.UNSCALED | own
+        return result & _THROUGH_SUMS | Use.AS_FLOAT32 | Use.READ_UNSCALED | own
     passed = result & _inherited_uses(graph, eqn) | _scaling_use(graph, eqn, result)
     return passed | _own_use(graph, eqn) | Use.AS_FLOAT32 | own
 
@@ -280,15 +269,20 @@ def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
     Masks and sums may stand between attention scores and their scale. A layer's bias may not.
     """
-    onward, other = result & (Use.SCALED | Use.UNSCALED), eqn.invars[-1] if eqn.invars else None
+    onward, other = (
+        result & (Use.SCALED_LATER | Use.READ_UNSCALED),
+        eqn.invars[-1] if eqn.invars else None,
+    )
     if other is None or not kinds.is_a(eqn, Kind.PRODUCT | Kind.SUM):
-        return onward if eqn.primitive.name == "select_n" else Use.UNSCALED
+        return onward if eqn.primitive.name == "select_n" else Use.READ_UNSCALED
     is_single = equations.size(source := graph.source(other)) == 1
     if kinds.is_a(eqn, Kind.SUM):
-        return Use.UNSCALED if equations.is_vector(source) and not is_single else onward
+        return Use.READ_UNSCALED if equations.is_vector(source) and not is_single else onward
     if graph.is_near_one(other):
         return onward
-    return Use.SCALED if is_single or equations.shape(other)[-1:] == (1,) else Use.UNSCALED
+    return (
+        Use.SCALED_LATER if is_single or equations.shape(other)[-1:] == (1,) else Use.READ_UNSCALED
+    )
 
 
 def _own_use(graph: Graph, eqn: JaxprEqn) -> Use:
@@ -347,11 +341,11 @@ class _RoleFlow(_Flow[Role]):
 def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     """The role of an equation's results, from the roles of its operands."""
     operands = [graph.role(atom) for atom in eqn.invars]
-    role = union(operands, Role.CONSTANT) & _INHERITED
+    role = union(operands, Role.NONE) & _INHERITED
     if kinds.is_a(eqn, Kind.MATMUL):
-        treatment = graph.treatments[eqn.outvars[0]] = rounding.decide(graph, eqn, operands)
-        role |= Role.LAYERS | _matmul_role(graph, eqn, treatment)
-        role |= Role.COMBINED if role.is_parameter else Role.CONSTANT
+        graph.treatments[eqn.outvars[0]] = rounding.decide(graph, eqn, operands)
+        role |= Role.LAYERS | _matmul_role(graph, eqn)
+        role |= Role.COMBINED if role.is_parameter else Role.NONE
     else:
         role |= _content_role(graph, eqn, operands) & _CONTENTS | _state_role(graph, eqn, operands)
         role |= _combined_role(eqn, operands)
@@ -383,22 +377,22 @@ def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
     return [((graph, var), role) for var in eqn.outvars]
 
 
-def _matmul_role(graph: Graph, eqn: JaxprEqn, treatment: Treatment) -> Role:
+def _matmul_role(graph: Graph, eqn: JaxprEqn) -> Role:
     """Whether a matmul's result is rounded, is kept in fp32 on purpose, or neither."""
-    if treatment.half is None:
-        return Role.WIDE if graph.region(eqn).wants_float32 else Role.CONSTANT
-    return Role.CONSTANT if treatment.has_float32_result else Role.ROUNDED
+    if (treatment := graph.treatments[eqn.outvars[0]]).half is None:
+        return Role.WIDE if graph.region(eqn).wants_float32 else Role.NONE
+    return Role.NONE if treatment.has_float32_result else Role.ROUNDED
 
 
 def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
     """`Role.COMBINED`, if an equation or one before it does arithmetic on several arrays."""
     if not any(map(equations.is_inexact, eqn.outvars)):
-        return Role.CONSTANT
+        return Role.NONE
     pairs = zip(eqn.invars, roles, strict=True)
     arrays = {id(atom) for atom, role in pairs if role.ancestry and equations.is_inexact(atom)}
     if len(arrays) > 1 and not kinds.is_a(eqn, Kind.LAYOUT):
         return Role.COMBINED
-    return union(roles, Role.CONSTANT) & Role.COMBINED
+    return union(roles, Role.NONE) & Role.COMBINED
 
 
 def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
@@ -406,11 +400,11 @@ def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     if equations.is_upcast(eqn):
         half = equations.dtype(eqn.invars[0])
         is_state = STORED_IN[half] in graph.use(eqn.outvars[0])
-        return HELD_IN[half] if is_state else Role.CONSTANT
+        return HELD_IN[half] if is_state else Role.NONE
     is_moved = kinds.moves(eqn) or equations.is_conversion(eqn)
     if not (is_moved and any(map(equations.is_float32, eqn.outvars))):
-        return Role.CONSTANT
-    return union(roles, Role.CONSTANT) & Role.FROM_STATE
+        return Role.NONE
+    return union(roles, Role.NONE) & Role.FROM_STATE
 
 
 def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
@@ -418,7 +412,7 @@ def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     kind, region = kinds.kind_of(eqn), graph.region(eqn)
     # Indices and predicates choose among values, and put nothing of their own into them.
     floats = list(itertools.compress(roles, map(equations.is_inexact, eqn.invars)))
-    held = union(floats, Role.CONSTANT)
+    held = union(floats, Role.NONE)
     if eqn.primitive.name == "gather" and not held & _FROM_LAYER:
         # Any other array may hold data, such as angles or coordinates.
         is_table = held.is_parameter and region.is_half

@@ -31,7 +31,6 @@ _ARITHMETIC: dict[str, Callable[..., object]] = {
     "convert_element_type": lambda x: x,
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
-VALUE_PRESERVING = "reshard", "stop_gradient"  # but not their sharding, or their derivative
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 MAX_STEPS, _MAX_VALUES, _EXACT_INTEGERS = 64, 4, 2**24
@@ -113,7 +112,7 @@ class Constants(View):
             if (possible := self.few_values(atom, depth)) is None:
                 return None
             operands.append(possible)
-        return _if_few(computed(eqn, combinations(operands)))
+        return _if_few(tabulate(eqn, operands)[1])
 
     def _result_fact(self, eqn: JaxprEqn, depth: int) -> Fact:
         name = eqn.primitive.name
@@ -130,7 +129,7 @@ class Constants(View):
 
 
 def is_arithmetic(eqn: JaxprEqn) -> bool:
-    """Whether an equation is elementwise arithmetic that `computed` can do in NumPy."""
+    """Whether an equation is elementwise arithmetic that `tabulate` can do in NumPy."""
     dtypes = map(equations.dtype, (*eqn.invars, *eqn.outvars))
     name = eqn.primitive.name
     if name not in _ARITHMETIC or (name == "div" and not equations.is_inexact(eqn.outvars[0])):
@@ -138,7 +137,7 @@ def is_arithmetic(eqn: JaxprEqn) -> bool:
     return all(map(_is_real, dtypes))
 
 
-def computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
+def _computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None:
     """Runs an elementwise equation in NumPy, in its own dtypes. `None` if XLA might differ."""
     pairs = [
         (np.asarray(x), equations.dtype(atom)) for x, atom in zip(operands, eqn.invars, strict=True)
@@ -162,9 +161,13 @@ def _is_held(values: np.ndarray, dtype: Any) -> bool:
     return bool(((wide >= limits.min) & (wide <= limits.max) & (abs(wide) < 2**53)).all())
 
 
-def combinations(possible: Iterable[Iterable[float]]) -> np.ndarray:
-    """The cross product of some sets of values, with a row for each set."""
-    return np.array(list(itertools.product(*possible)), float).T
+def tabulate(eqn: JaxprEqn, operands: Iterable[Iterable[float]]) -> tuple[np.ndarray, Any]:
+    """Runs an elementwise equation on every combination of its operands' possible values.
+
+    Returns the combinations, with a row for each operand, and their results or `None`.
+    """
+    cases = np.array(list(itertools.product(*operands)), float).T
+    return cases, _computed(eqn, cases)
 
 
 def _if_few(values: np.ndarray | None) -> frozenset[float] | None:
@@ -209,7 +212,7 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
     bands = [fact for fact in facts if isinstance(fact, Diagonals)]
     if any(fact is None for fact in facts) or len({band[:2] for band in bands}) > 1:
         return None
-    values = computed(eqn, [f.start if isinstance(f, Ramp) else f.values for f in facts if f])
+    values = _computed(eqn, [f.start if isinstance(f, Ramp) else f.values for f in facts if f])
     if values is None:
         return None
     return _with_values(bands[0], values) if bands else Ramp(float(values))
@@ -259,7 +262,7 @@ def _moved(eqn: JaxprEqn, fact: Ramp | Diagonals, *indices: Ramp | Diagonals) ->
     name, (old, new) = eqn.primitive.name, map(equations.shape, (eqn.invars[0], eqn.outvars[0]))
     if not all(isinstance(n, int) and n for n in (*old, *new)):
         return None
-    if name in VALUE_PRESERVING:
+    if name in kinds.VALUE_PRESERVING:
         return fact
     if name == "slice" and set(eqn.params["strides"] or [1]) == {1}:
         return _sliced(fact, eqn.params["start_indices"], new)

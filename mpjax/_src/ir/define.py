@@ -55,6 +55,11 @@ def _like_first(first: ShapedArray, *_: object, **__: object) -> ShapedArray:
     return first
 
 
+def in_half(first: ShapedArray, *_: object, half: Any, **__: object) -> ShapedArray:
+    """An `abstract_eval` for a result that is as the first operand, but in the dtype `half`."""
+    return first.update(dtype=half, weak_type=False)
+
+
 def define(name: str, run: Callable[..., Array], abstract_eval: Any = _like_first) -> Primitive:
     """Declares a primitive with one result, which `run(platform, *operands, **params)` computes.
 
@@ -133,13 +138,8 @@ def to(value: Array, dtype: DTypeLike) -> Array:
 
 def pinned(half_value: Array) -> Array:
     """An identity that makes a cast to half stick. XLA would undo a cast to half and back."""
-    return lax.reduce_precision(half_value, **pinning(half_value.dtype))
-
-
-def pinning(half: DTypeLike) -> dict[str, int]:
-    """The parameters of the `reduce_precision` in `pinned`."""
     # With fp16's own five exponent bits, it could flush subnormal numbers.
-    return {"exponent_bits": 8, "mantissa_bits": jnp.finfo(half).nmant}
+    return lax.reduce_precision(half_value, 8, jnp.finfo(half_value.dtype).nmant)
 
 
 def as_stored(half_value: Array) -> Array:
@@ -173,7 +173,7 @@ def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Arr
     ]
 
 
-def _with_tangent_batch(
+def _batch_with_tangent(
     axis: AxisData, args: Sequence[Array], dims: Dims
 ) -> tuple[Array, int | None]:
     if dims[0] is None:  # then the lanes of the second are all equal
@@ -188,7 +188,7 @@ ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
     None,
     to(ad.instantiate_zeros(cotangent), wide.aval.dtype),
 ]
-batch_with(with_tangent_p, _with_tangent_batch)
+batch_with(with_tangent_p, _batch_with_tangent)
 
 
 def computed_as(

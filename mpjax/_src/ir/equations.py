@@ -17,7 +17,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
-from mpjax._src.compat.jax_internals import Atom
+from mpjax._src.compat.jax_internals import UNNAMED, Atom
 from mpjax._src.ir import kinds
 from mpjax._src.ir.define import cast_p
 from mpjax._src.ir.kinds import Kind
@@ -176,23 +176,18 @@ def live(
     return kept[::-1]
 
 
-def jaxpr_of(
-    inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[JaxprEqn], like: Jaxpr
-) -> Jaxpr:
-    """A pure jaxpr, named as `like` is."""
-    return Jaxpr((), inputs, outputs, eqns, debug_info=like.debug_info.with_unknown_names())
+def jaxpr_of(inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Jaxpr:
+    """A jaxpr without constants or effects."""
+    return Jaxpr((), inputs, outputs, eqns, debug_info=UNNAMED)
 
 
 def checkpoint(
-    eqns: Sequence[JaxprEqn],
-    readers: Readers,
-    like: Jaxpr,
-    policy: Callable[..., bool] | None = None,
+    eqns: Sequence[JaxprEqn], readers: Readers, policy: Callable[..., bool] | None = None
 ) -> JaxprEqn:
     """Wraps pure equations in one `jax.checkpoint`, which returns what others read of them."""
     inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
     outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
-    jaxpr = jaxpr_of(inputs, outputs, eqns, like)
+    jaxpr = jaxpr_of(inputs, outputs, eqns)
     return without_scopes(last).replace(
         primitive=primitives.remat_p,
         invars=list[Atom](inputs),

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
@@ -28,7 +28,7 @@ _LARGEST_FLOAT16 = 65504
 class Role(enum.Flag):
     """Where a value comes from. It says nothing of the value's size."""
 
-    CONSTANT = 0
+    NONE = 0  # as for a constant
     # Its ancestors, of any size.
     PARAMETERS = enum.auto()
     DATA = enum.auto()  # an input that is not known to be a parameter
@@ -92,15 +92,15 @@ class Use(enum.Flag):
     PHASE = enum.auto()  # a sine or cosine
     LOGITS = enum.auto()  # a softmax, for which it may hold a mask
     SOFTMAX = enum.auto()  # a softmax, after any steps on each element, such as a cap
-    SCALED = enum.auto()  # a factor that is the same along its rows, and not close to 1
-    UNSCALED = enum.auto()  # anything else, before such a factor
+    SCALED_LATER = enum.auto()  # a factor, such as 1/sqrt(d), that is the same along its rows
+    READ_UNSCALED = enum.auto()  # anything else, before such a factor
     # What it reaches in the end.
     MATMUL = enum.auto()
     LAYER = enum.auto()  # a matmul that does more than sum it with some weights
 
     AS_ANY = AS_BFLOAT16 | AS_FLOAT16 | AS_FLOAT32
     STORED = STORED_IN_BFLOAT16 | STORED_IN_FLOAT16
-    OUTPUT = AS_FLOAT32 | UNSCALED
+    OUTPUT = AS_FLOAT32 | READ_UNSCALED  # it is read as it is, as an output of the jaxpr is
 
     @property
     def shared_half(self) -> DType | None:
@@ -178,11 +178,6 @@ class Graph(View):
         self.subgraphs: dict[JaxprEqn, list[tuple[calls.Body, Graph]]] = {}
 
     @property
-    def jaxpr(self) -> Jaxpr:
-        """The jaxpr with the passes' changes so far."""
-        return self.original.replace(eqns=list(self.eqns))
-
-    @property
     def invars(self) -> list[Var]:
         return self.original.invars
 
@@ -218,7 +213,7 @@ class Graph(View):
             if equations.shape(atom):
                 return Role.DATA
             is_huge = equations.is_inexact(atom) and _LARGEST_FLOAT16 < abs(atom.val) < math.inf
-            return Role.MAY_OVERFLOW if is_huge else Role.CONSTANT
+            return Role.MAY_OVERFLOW if is_huge else Role.NONE
         role = self.roles.get(atom, self.place.input_role)
         return Role.PARAMETERS | role & Role.PER_ITERATION if atom in self.parameters else role
 

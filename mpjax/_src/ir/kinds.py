@@ -6,6 +6,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
 
+VALUE_PRESERVING = "reshard", "stop_gradient"  # they change only the sharding or derivative
 COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})
 
 

@@ -145,7 +145,7 @@ def _prescale(graph: Graph, eqn: JaxprEqn) -> float | None:
         elif not kinds.is_a(reader, Kind.LAYOUT) or len(reader.invars + reader.outvars) != 2:
             break
         value = reader.outvars[0]
-    is_scaled_later = graph.use(value) & (Use.SCALED | Use.UNSCALED) is Use.SCALED
+    is_scaled_later = graph.use(value) & (Use.SCALED_LATER | Use.READ_UNSCALED) is Use.SCALED_LATER
     if is_scaled_later or not _SMALLEST_PRESCALE <= factor < 2:
         return None
     prescale = 2.0 ** math.floor(math.log2(factor))

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from jax.extend.core import JaxprEqn, Var
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.compat.jax_internals import AnyJaxpr
 from mpjax._src.ir import analysis, calls, equations, kinds, rounding
 from mpjax._src.ir.graph import Graph, Port
 from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import DType
+from mpjax._src.util.trees import Function
 
 Halves = dict[int, DType]  # by the index of an operand or result
 
@@ -65,10 +66,7 @@ def constants(eqn: JaxprEqn) -> int:
 
 
 def narrow(
-    new: Replacement,
-    operands: Halves,
-    results: Halves,
-    copy: Callable[[Replacement, Atom, DType], Atom] = Replacement.copy,
+    new: Replacement, operands: Halves, results: Halves, copy: Function = Replacement.copy
 ) -> None:
     """Makes these operands and results of a call half, and casts them on both sides."""
     eqn = new.original

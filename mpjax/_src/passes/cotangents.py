@@ -127,9 +127,7 @@ def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
     return steps
 
 
-def _normalise_jvp(
-    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero]
-) -> tuple[Array, Array]:
+def _normalise_jvp(primals: Sequence[Array], tangents: Sequence[Tangent]) -> tuple[Array, Array]:
     (x, mean, factor, _), (dx, *others) = primals, tangents
     terms = [] if isinstance(dx, ad.Zero) else [dx * factor]
     if not all(isinstance(each, ad.Zero) for each in others):
@@ -138,7 +136,7 @@ def _normalise_jvp(
     return normalise_p.bind(*primals), sum(terms[1:], terms[0])
 
 
-def _normalise_transpose(cotangent: Array | ad.Zero, *operands: Linear) -> list[Array | None]:
+def _normalise_transpose(cotangent: Tangent, *operands: Linear) -> list[Array | None]:
     """Sums the gradients of a norm's factor and bias, on a GPU in one reduction."""
     (x, mean, factor, _), whole = operands, ad.instantiate_zeros(cotangent)
     if not isinstance(factor, ad.UndefinedPrimal):

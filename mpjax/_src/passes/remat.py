@@ -155,7 +155,7 @@ def _with_own_casts(
 
 def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: bool) -> JaxprEqn:
     """A segment as one checkpoint. It saves its inputs and the results of its reductions."""
-    whole = equations.checkpoint(segment, readers, graph.original, _is_reduction)
+    whole = equations.checkpoint(segment, readers, _is_reduction)
     body = whole.params["jaxpr"]
     binders, barriers = list(body.invars), []
     largest = max(equations.size(var) for eqn in segment for var in eqn.outvars)
@@ -167,7 +167,7 @@ def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: boo
             barriers.append(
                 equations.new_eqn(segment[0], remat_barrier_p, [raw], var, raised=False)
             )
-    guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *segment], body)
+    guarded = equations.jaxpr_of(binders, body.outvars, [*barriers, *segment])
     return whole.replace(params={**whole.params, "jaxpr": guarded})
 
 

@@ -36,7 +36,7 @@ def _axis_and_count(graph: Graph, eqn: JaxprEqn) -> tuple[int, int] | None:
     others = tuple(n for n in range(len(shape)) if n not in axes)
     is_along_one_axis = (
         rounding.is_activation(x, graph.role(x))
-        and graph.role(indices) is Role.CONSTANT
+        and graph.role(indices) is Role.NONE
         and not jax_internals.has_typed_sharding(x.aval)
         and equations.shape(indices)[1:] == (1,)
         and (numbers.collapsed_slice_dims, numbers.offset_dims) == (axes, others)

@@ -21,7 +21,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import equations, normal_form
-from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, to
+from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, in_half, to
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.ir.view import Either, Op, Pattern, View, match
 from mpjax._src.rewrite.editor import Editor
@@ -63,7 +63,7 @@ class Softmax(NamedTuple):
 
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in graph.eqns:
-        if (found := softmax_ending_in(graph, eqn)) is None:
+        if (found := match_softmax(graph, eqn)) is None:
             if is_softmax_call(eqn):
                 edit.note(eqn, "vmap has rearranged its mask")
             continue
@@ -91,7 +91,7 @@ def is_softmax_call(eqn: JaxprEqn) -> bool:
     return jax_internals.is_jax_function(eqn, "_softmax")
 
 
-def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
+def match_softmax(view: View, eqn: JaxprEqn) -> Softmax | None:
     """The softmax whose result this equation gives, if there is one."""
     if is_softmax_call(eqn):
         expanded = normal_form.expand(eqn, eqn.params["call_jaxpr"])
@@ -101,7 +101,7 @@ def softmax_ending_in(view: View, eqn: JaxprEqn) -> Softmax | None:
     return _match(view, eqn.outvars[0]) if eqn.primitive.name in ("div", "select_n") else None
 
 
-def unnormalized_softmax(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
+def match_unnormalized(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
     """For an `exp`: the sum of its results, and the softmax that dividing would complete."""
     terms = exp.outvars[0]
     upcasts = [eqn for eqn in view.readers(terms) if eqn and equations.is_upcast(eqn)]
@@ -141,9 +141,7 @@ def _match(view: View, out: Atom) -> Softmax | None:
         and tuple(found["broadcast"].params["broadcast_dimensions"]) == kept
         and ("upcast" not in found or equations.is_upcast(found["upcast"]))
         and found["sum"].params.get("reduction_order") is None
-        and all(
-            equations.shape(mask) == shape and equations.dtype(mask).kind == "b" for mask in masks
-        )
+        and all(equations.shape(x) == shape and equations.dtype(x).kind == "b" for x in masks)
         and all(view.constant(found[name]) == 0 for name in ("fill", "skipped") if masks)
     )
     shifts = (found["shift"],) if "shift" in found else ()
@@ -209,11 +207,7 @@ def _transpose(cotangent: Tangent, stored: Array, _: object, *, axes: Axes) -> l
 
 
 # (logits, and perhaps a mask of their shape) -> their softmax, rounded to half
-half_softmax_p = define(
-    "half_softmax",
-    _half_softmax,
-    lambda logits, *_, half, **__: logits.update(dtype=half, weak_type=False),
-)
+half_softmax_p = define("half_softmax", _half_softmax, in_half)
 _jacobian_p = define("softmax_jacobian", _jacobian, lambda _, vector, axes: vector)
 ad.primitive_jvps[half_softmax_p] = _softmax_jvp
 ad.defjvp(

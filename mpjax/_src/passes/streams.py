@@ -15,14 +15,13 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import Atom
-from mpjax._src.ir import calls, equations, kinds, rounding
-from mpjax._src.ir.define import Linear, batch_in_front, define, pinned, to, unbroadcast
+from mpjax._src.ir import calls, define, equations, kinds, rounding
+from mpjax._src.ir.define import Linear, Tangent, pinned, to
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import Region
@@ -156,12 +155,8 @@ def _sum(platform: str, *terms: Array, half: DType) -> Array:
     return pinned(to(functools.reduce(operator.add, terms), half))
 
 
-def _abstract_eval(first: ShapedArray, *_: ShapedArray, half: DType) -> ShapedArray:
-    return first.update(dtype=half, weak_type=False)
-
-
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, half: DType
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, half: DType
 ) -> tuple[Array, Array]:
     first, *others = tangents
     terms = [ad.instantiate_zeros(first), *(t for t in others if not isinstance(t, ad.Zero))]
@@ -173,12 +168,12 @@ def _jvp(
     return half_sum_p.bind(*primals, half=half), total
 
 
-def _transpose(cotangent: Array | ad.Zero, *terms: Linear, half: DType) -> list[Array | None]:
-    return unbroadcast(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
+def _transpose(cotangent: Tangent, *terms: Linear, half: DType) -> list[Array | None]:
+    return define.unbroadcast(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
 
 
 # fp32 terms of one rank, of which the first has the result's shape -> their sum in half
-half_sum_p = define("half_sum", _sum, _abstract_eval)
+half_sum_p = define.define("half_sum", _sum, define.in_half)
 ad.primitive_jvps[half_sum_p] = _jvp
 ad.primitive_transposes[half_sum_p] = _transpose
-batch_in_front(half_sum_p)
+define.batch_in_front(half_sum_p)

@@ -83,7 +83,7 @@ def _with_float32_derivative(graph: Graph, new: Replacement, eqn: JaxprEqn) -> N
     wide_eqn = eqn.replace(invars=operands, outvars=[wide])
     if casts:  # so that activations are saved in half
         steps = [*casts, wide_eqn]
-        wide_eqn = equations.checkpoint(steps, equations.readers(steps, [wide]), graph.original)
+        wide_eqn = equations.checkpoint(steps, equations.readers(steps, [wide]))
     new.add(wide_eqn, eqn.replace(outvars=[value := new.like(out)]))
     new.emit(with_tangent_p, [value, wide], out)
 

@@ -47,7 +47,7 @@ def evaluate(jaxpr: AnyJaxpr) -> list[jax.Array]:
             inside = set(eqns)
             made = (var for eqn in eqns for var in eqn.outvars)
             outputs = [var for var in made if not inside.issuperset(readers[var])]
-            if name and (program := _as_one_program(eqns, outputs, body)):
+            if name and (program := _as_one_program(eqns, outputs)):
                 run, operands = program
                 values.write(outputs, run(*values.read(operands)))
             else:
@@ -81,7 +81,7 @@ def _apply(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
 
 
 def _as_one_program(
-    eqns: list[JaxprEqn], outputs: list[Var], like: Jaxpr
+    eqns: list[JaxprEqn], outputs: list[Var]
 ) -> tuple[Callable[..., list[jax.Array]], list[Atom]] | None:
     """A jitted function for some equations, and its operands.
 
@@ -98,7 +98,7 @@ def _as_one_program(
         return binders[-1]
 
     closed = [eqn.replace(invars=list(map(bound, eqn.invars))) for eqn in eqns]
-    jaxpr = equations.jaxpr_of(binders, outputs, closed, like)
+    jaxpr = equations.jaxpr_of(binders, outputs, closed)
     try:
         return _compiled(_Keyed(_key(jaxpr), jaxpr)), operands
     except TypeError:  # a parameter that cannot be hashed

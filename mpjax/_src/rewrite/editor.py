@@ -446,5 +446,5 @@ class Rewriter:
                 each.run(graph, editor := Editor(self, each, graph))
                 graph = editor.finish()
                 notes += editor.notes
-        new = None if graph is original else jax_internals.with_body(jaxpr, graph.jaxpr)
-        return new, tuple(notes)
+        body = graph.original.replace(eqns=list(graph.eqns))
+        return None if graph is original else jax_internals.with_body(jaxpr, body), tuple(notes)
