@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import os
 import pickle
 import subprocess
@@ -87,6 +89,12 @@ def test_options(text, shown):
     for same in (str(policy), policy, pickle.loads(pickle.dumps(policy))):
         assert {policy: 1}[mpjax.get_policy(same)]
     assert policy != jmp.Policy(policy.param_dtype, policy.compute_dtype, policy.output_dtype)
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_a_copy_equals_a_policy_that_no_string_spells(copier):
+    policy = dataclasses.replace(mpjax.get_policy("mixed_float8"), compute_dtype=jnp.float16)
+    assert copier(policy) == policy
 
 
 def test_keys_override_a_preset():

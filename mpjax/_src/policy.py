@@ -5,7 +5,7 @@ preset or a dtype, followed by `key=value` pairs that override it.
 """
 
 import dataclasses
-from typing import TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import jmp
@@ -67,6 +67,12 @@ class PolicyWithOptions(jmp.Policy):
 
     def __str__(self) -> str:
         return spelling(self)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        """A policy is immutable. `copy` would otherwise go through the string that is pickled."""
+        return self
+
+    __copy__ = __deepcopy__
 
 
 def get_policy(spec: PolicyLike) -> jmp.Policy:

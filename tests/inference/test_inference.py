@@ -271,6 +271,16 @@ def test_a_call_on_another_path_is_explained():
         frozen(IMAGES, "b")
 
 
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit, jax.checkpoint])
+def test_a_function_may_close_over_a_typed_key(around):
+    def fn(w, x):
+        noise = around(lambda w: w * jax.random.normal(KEY, w.shape))
+        return x @ noise(w) + jax.random.normal(KEY, (2,))
+
+    w = normal(0, 4, 2)
+    assert relative_error(freeze(fn, w, IMAGES)(IMAGES), fn(w, IMAGES)) < 0.01
+
+
 def test_dicts_keep_the_order_of_their_keys():
     def fn(weights, batch):
         x = jnp.concatenate(list(batch.values()), -1)

@@ -81,14 +81,14 @@ class _Rerun(NamedTuple):
     inputs: Inputs
 
 
-def _reruns(attention: Attention, inputs: Inputs, empty: Array | None) -> Iterator[_Rerun]:
-    """The further calls that some rows need. `empty` are the rows that keep no key."""
+def _reruns(attention: Attention, inputs: Inputs) -> Iterator[_Rerun]:
+    """The further calls that the rows without a window and the rows without a key need."""
     unlimited, mask = dataclasses.replace(attention, window=signature.Window()), inputs.mask
     if (rows := mask.unwindowed) is not None:
         yield _Rerun(rows, unlimited, inputs._replace(mask=mask._replace(unwindowed=None)))
-    if empty is not None and attention.when_empty is not Scores.REPLACED:
-        lost = empty if attention.when_empty is Scores.LOST else None
-        yield _Rerun(empty, unlimited, inputs._replace(mask=signature.KernelMask(lost=lost)))
+    if (rows := mask.empty) is not None and attention.when_empty is not Scores.REPLACED:
+        lost = rows if attention.when_empty is Scores.LOST else None
+        yield _Rerun(rows, unlimited, inputs._replace(mask=signature.KernelMask(lost=lost)))
 
 
 def _first_run(inputs: Inputs) -> tuple[Inputs, Array | None]:
@@ -111,7 +111,9 @@ def run_forward(
         return jnp.where(for_each_query(rerun.rows), more, result)
 
     is_uniform = attention.when_empty is not Scores.SHIFTED
-    for rerun in _reruns(attention, inputs, None if is_uniform else mask.empty):
+    # An empty row that attends uniformly needs no rerun: its result is the mean of the values.
+    rest = inputs._replace(mask=mask._replace(empty=None)) if is_uniform else inputs
+    for rerun in _reruns(attention, rest):
         result = lax.cond(rerun.rows.any(), functools.partial(again, rerun), lambda x: x, result)
     if mask.empty is not None and is_uniform:
         mean = to(value.mean(-3, FLOAT32, keepdims=True), value.dtype)
@@ -151,7 +153,7 @@ def run_backward(
     if lost is not None:
         add = functools.partial(with_lost_rows, lost)
         gradients[1] = lax.cond(are_read(lost), add, lambda x: x, gradients[1])
-    for rerun in _reruns(attention, inputs, mask.empty):
+    for rerun in _reruns(attention, inputs):
         is_needed = are_read(for_each_query(rerun.rows))
         gradients = lax.cond(is_needed, functools.partial(again, rerun), lambda x: x, gradients)
     if mask.empty is not None and attention.when_empty is Scores.REPLACED:

@@ -34,14 +34,14 @@ def under_policy(fn: Function, policy: jmp.Policy, origin: regions.Origin) -> Fu
     if is_tree_node(fn) or interface.is_stateful(fn):
         return WrappedPytree(fn, runner)
 
-    def wrapper(*args: object, **kwargs: object) -> object:
+    def run_under_policy(*args: object, **kwargs: object) -> object:
         return runner(fn, args, kwargs)
 
     if interface.is_bound(fn):
-        return wrapper
+        return run_under_policy
     # A function's attributes may be a framework's marks; an object's are its state.
     updated = ["__dict__"] if inspect.isfunction(fn) else []
-    return functools.update_wrapper(wrapper, fn, updated=updated)
+    return functools.update_wrapper(run_under_policy, fn, updated=updated)
 
 
 def require_function(fn: object, name: str) -> None:

@@ -95,7 +95,8 @@ def constant(value: Any, atom: jax_internals.Atom) -> Expression:
 
 def _constant_key(value: Any, dtype: DType) -> str:
     is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    data = np.asarray(jax.random.key_data(value) if is_key else value)
+    with jax.ensure_compile_time_eval():  # or `key_data` would give a tracer
+        data = np.asarray(jax.random.key_data(value) if is_key else value)
     return _digest(dtype, data.shape, hashlib.blake2b(data.tobytes()).digest())
 
 

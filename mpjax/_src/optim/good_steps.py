@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.util.dtypes import PyTree
+from mpjax._src.util.dtypes import PyTree, is_inexact
 
 AxisNames = tuple[Hashable, ...]
 
@@ -27,7 +27,7 @@ def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
 
     All devices along `axes` get the same answer, and so do all that share the loss `scale`.
     """
-    shares = [_share_of_range(leaf) for leaf in jax.tree.leaves(grads) if _is_inexact(leaf)]
+    shares = [_share_of_range(x) for x in jax.tree.leaves(grads) if is_inexact(jax.typeof(x))]
     is_in_range = sum(shares, jnp.zeros((), jnp.float32)) <= 1  # false for NaN
     # A checked `shard_map` says which devices share one scale.
     differing = jax_internals.varying_axes(is_in_range) - jax_internals.varying_axes(scale)
@@ -60,14 +60,6 @@ def axes_of(holder: object, scale: jax.Array) -> AxisNames:
     # failing to agree would let replicas drift apart.
     separate = jax_internals.varying_axes(scale)
     return tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in separate)
-
-
-def is_float0(leaf: object) -> bool:
-    return getattr(leaf, "dtype", None) == jax.dtypes.float0
-
-
-def _is_inexact(leaf: ArrayLike) -> bool:
-    return not is_float0(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
 
 
 def _share_of_range(leaf: ArrayLike) -> jax.Array:

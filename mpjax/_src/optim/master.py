@@ -18,7 +18,6 @@ from jax import Array, lax
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.optim import states
-from mpjax._src.optim.good_steps import is_float0
 from mpjax._src.optim.states import Names, Step, by_names, map_with_names
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, cast, is_half, upcast
 
@@ -268,17 +267,17 @@ def in_float32(
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         extra_args = {name: value for name, value in extra_args.items() if takes(name)}
-        usable = jax.tree.map(lambda g: _no_update(g) if is_float0(g) else upcast(g), grads)
+        usable = jax.tree.map(lambda g: _no_update(g) if _is_float0(g) else upcast(g), grads)
         if kept := remainders_in(state):
             params = map_with_names(lambda k, x: x if k in kept else upcast(x), params)
             grads = map_with_names(lambda k, x: upcast(x) if k in kept else x, grads)
         else:
             params = _upcast(params)
         updates, new = tx.update(usable, state, params, **extra_args)
-        if any(is_half(leaf) or is_float0(leaf) for leaf in jax.tree.leaves(grads)):
+        if any(is_half(leaf) or _is_float0(leaf) for leaf in jax.tree.leaves(grads)):
             updates = _map_like_grads(_like_gradient, grads, updates)
-        if any(map(is_float0, jax.tree.leaves(grads))):
-            new = _map_like_grads(lambda g, a, b: b if is_float0(g) else a, grads, new, state)
+        if any(map(_is_float0, jax.tree.leaves(grads))):
+            new = _map_like_grads(lambda g, a, b: b if _is_float0(g) else a, grads, new, state)
         return updates, new
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -303,6 +302,11 @@ def _upcast(tree: PyTree) -> PyTree:
     return jax.tree.map(upcast, tree) if _has_half(tree) else tree
 
 
+def _is_float0(grad: object) -> bool:
+    """Whether this is the gradient of an integer, which holds no numbers."""
+    return getattr(grad, "dtype", None) == jax.dtypes.float0
+
+
 def _no_update(grad: Array) -> Array:
     """Integer zeros in place of a float0 gradient, which optax cannot compute with."""
     return jnp.zeros(grad.shape, jnp.int32)
@@ -310,7 +314,7 @@ def _no_update(grad: Array) -> Array:
 
 def _like_gradient(grad: Array, update: Array) -> Array:
     """Gives an update the dtype that its gradient had, if that was half or float0."""
-    if is_float0(grad):
+    if _is_float0(grad):
         return _no_update(grad)
     return cast(update, grad.dtype) if is_half(grad) else update
 

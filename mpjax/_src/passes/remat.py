@@ -45,7 +45,7 @@ def run(graph: Graph, edit: Editor) -> None:
     for segment, found in parts:
         if found:
             edit.note(segment[-1])
-        eqns += [_checkpoint(graph, segment, readers, Kind.COSTLY in found)] if found else segment
+        eqns += [_checkpoint(segment, readers, Kind.COSTLY in found)] if found else segment
     edit.replace_all(eqns)
 
 
@@ -153,7 +153,7 @@ def _with_own_casts(
     yield [*casts, *(equations.substituted(eqn, renamed) for eqn in segment)], found
 
 
-def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: bool) -> JaxprEqn:
+def _checkpoint(segment: Segment, readers: Readers, is_costly: bool) -> JaxprEqn:
     """A segment as one checkpoint. It saves its inputs and the results of its reductions."""
     whole = equations.checkpoint(segment, readers, _is_reduction)
     body = whole.params["jaxpr"]
