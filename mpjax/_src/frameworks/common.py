@@ -28,7 +28,7 @@ def run_init(init: Callable[[], PyTree], inputs: Args) -> PyTree:
 
 
 def initializer(init_fn: Function, dtype: DTypeLike | None) -> Function:
-    """Returns `init_fn` drawing as it does without a policy, and then rounding to any `dtype`."""
+    """Wraps `init_fn` to run as it does without a policy, and to round to `dtype` if given."""
 
     def draw(*args: object, **kwargs: object) -> object:
         with regions.mark_policy(FLOAT32_POLICY, regions.Origin.INITIALIZER):
@@ -44,7 +44,7 @@ def rounded(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
 def wrap_methods(
     cls: type, methods: Iterable[tuple[str, Function]], run: Function, copied: Iterable[str] = ()
 ) -> None:
-    """Makes each method call `run(self, method, args, kwargs)`, unless it does already.
+    """Makes each method call `run(self, method, args, kwargs)`, unless it is already wrapped.
 
     `copied` is the `updated` argument of `functools.wraps`.
     """
@@ -75,21 +75,24 @@ def convert_method(
 
 @dataclasses.dataclass(frozen=True)
 class Running:
-    """The methods of one framework that have been entered and have not returned."""
+    """The ambient state of one framework's wrapped methods that are on the call stack."""
 
     policies: frozenset[jmp.Policy | None] = frozenset()
     innermost: tuple[type, Path] | None = dataclasses.field(default=None, compare=False)
     on_copies: bool = False  # for NNX: the innermost module and all that it calls are copies
-    audited_path: Path = ()  # for Equinox: or jit would reuse one layer's paths for the next
+    # Set for Equinox under `audit`, so that jit does not reuse one layer's paths for the next
+    # layer.
+    audited_path: Path = ()
 
 
 @contextlib.contextmanager
 def entering_method(
     running: TraceContext[Running], module: object, path: Path, **fields: Any
 ) -> Iterator[jmp.Policy | None]:
-    """Goes around a method, and gives the policy that begins there, if one does."""
+    """Wraps a method call and marks its path. Yields the policy that begins there, or `None`."""
     tag, outer, identity = tag_of(module), running.value, (type(module), path)
-    # An inherited policy begins only in a direct call, or `full_precision(self.head)` would fail.
+    # An inherited policy begins only if no enclosing method has it, as when a submodule is called
+    # directly. Otherwise it would override `full_precision(self.head)`.
     begins = not tag.is_inherited or tag.policy not in outer.policies
     policy = regions.on_trial(path) or (tag.policy if begins else None)
     inner = Running(outer.policies | {tag.policy}, identity, **fields)

@@ -1,8 +1,8 @@
 """The adapter for Equinox, whose modules are immutable pytrees and pass their state explicitly.
 
 Equinox has no interceptors. So `with_policy` rebuilds the tree, giving every module a generated
-subclass that knows its policy, and a static field with its path. The methods of that subclass mark
-the policy's region, and upcast half parameters and state on the way in.
+subclass that knows its policy, and a static field with its path (its "address"). The methods of
+that subclass mark their equations with the policy, and upcast half parameters and state on entry.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from mpjax._src.util.dtypes import HALF, PyTree, cast, is_float, stored_as, upca
 from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, map_leaves
 
 _ADDRESS = "_mpjax_address"  # pickles hold this attribute
-_Entries = Mapping[Hashable, PyTree]  # of an `eqx.nn.State`
+_Entries = Mapping[Hashable, PyTree]  # the entries of an `eqx.nn.State`
 _running = TraceContext(common.Running())
 
 
@@ -54,7 +54,7 @@ class EquinoxAdapter(interface.Adapter):
         """As `eqx.filter_value_and_grad`, for any of the arguments."""
         positions = argnums if isinstance(argnums, Sequence) else [argnums]
         if any(map(interface.is_stateful, jax.tree.leaves((args, kwargs), interface.is_stateful))):
-            return None  # their own framework must write their state back
+            return None  # the framework of the stateful objects must write their state back
         chosen = {n: x for n, x in enumerate(args) if n in positions or n - len(args) in positions}
         parts = {n: _partition(x) for n, x in chosen.items() if _holds_a_module(x)}
         if not parts:
@@ -77,7 +77,10 @@ def _holds_a_module(tree: PyTree) -> bool:
 
 
 def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
-    """Splits off what is differentiated. That includes a number beside the modules, as in JAX."""
+    """Splits a tree into the leaves to differentiate and the rest.
+
+    A Python number outside the modules is differentiated too, as in JAX.
+    """
 
     def wanted(node: object) -> PyTree:
         is_wanted = eqx.is_inexact_array if _acts_as_module(node) else eqx.is_array_like
@@ -90,10 +93,10 @@ def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
 
 
 class _Rebuilder:
-    """Gives each module in a tree its class and address. One that has them is not copied."""
+    """Gives each module in a tree its class and address, copying only those that change."""
 
     def __init__(self, *, casts: bool) -> None:
-        self.modules: list[tuple[Path, type | None]] = []  # those that a rule can act on
+        self.modules: list[tuple[Path, type | None]] = []  # the modules that a rule can act on
         self._casts = casts  # whether parameters are cast to their policy's dtype
 
     def module(self, module: eqx.Module, given: GivenPolicy | None, above: InForce) -> eqx.Module:
@@ -106,14 +109,14 @@ class _Rebuilder:
         dtype = None if is_batch_norm else here.policy.param_dtype
         new = {name: self._tree(x, here.below((name,)), dtype) for name, x in fields.items()}
         cls = type(module)
-        if given or _methods(cls):  # or it is data, and keeps its class
+        if given or _methods(cls):  # a module without methods is only data, and keeps its class
             keeps_half = is_batch_norm and not upcasting.applies_to(here.policy)
             half = _half_dtype(module) if keeps_half else None
             tag = Tag(here.policy, is_inherited, given, half=half, is_root=above.policy is None)
             cls, address = ADAPTER.subclass(cls, tag), vars(module).get(_ADDRESS)
             if cls is not type(module) or not address or address.path != here.path:
                 new[_ADDRESS] = Address(here.path)
-        # A rule on mere data could change nothing but how it is stored.
+        # On a module that is only data, a rule can change nothing but the storage dtype.
         stores_anew = above.policy is None or above.policy.param_dtype != here.policy.param_dtype
         if subclasses.tag_of(cls) or len(self.modules) > found_before or stores_anew:
             self.modules.append((here.path, type(module)))
@@ -141,7 +144,10 @@ class _Rebuilder:
 
 
 def _is_bound_method(module: eqx.Module) -> bool:
-    """Equinox's bound methods are modules, and would go on calling the unwrapped function."""
+    """Whether a module is one of Equinox's bound methods.
+
+    Such a module must be bound again, or it would go on calling the unwrapped function.
+    """
     function, owner = vars(module).get("__func__"), vars(module).get("__self__")
     method = getattr(type(owner), getattr(function, "__name__", ""), None)
     return _is_module(owner) and method is not None and method is function
@@ -163,7 +169,7 @@ def _dynamic_fields(module: eqx.Module) -> dict[str, object]:
 
 
 def _copy_as(cls: type, module: eqx.Module, attributes: dict[str, object]) -> eqx.Module:
-    """A copy of that class, with those attributes replaced. Its `__init__` does not run."""
+    """Copies a module as class `cls` with `attributes` replaced, without running `__init__`."""
     copy: eqx.Module = object.__new__(cls)
     vars(copy).update(vars(module) | attributes)
     return copy
@@ -184,7 +190,8 @@ class _WithAddress:
             super().__init_subclass__(**kwargs)
 
     def __eq__(self, other: object) -> bool:
-        # Equal to the unwrapped module only in the model's own code, or jit's cache would mix them.
+        # A wrapped module equals the unwrapped one only inside the model's own code. If it did
+        # elsewhere, jit's cache would confuse the two.
         if _running.value.policies and not _tag(other):
             return _unwrapped(self) == other
         return super().__eq__(other)
@@ -220,7 +227,7 @@ def _after_init(self: eqx.Module) -> None:
     tag = subclasses.tag_of(self)
     if tag.given:
         wrapped = ADAPTER.with_policy(self, tag.given)
-    else:  # `type(layer)(...)`
+    else:  # the model built a new layer itself, as in `type(layer)(...)`
         wrapped = _Rebuilder(casts=True).module(self, None, InForce(policy=tag.policy))
     vars(self).update(vars(wrapped))
     object.__setattr__(self, "__class__", type(wrapped))
@@ -230,7 +237,7 @@ def _after_init(self: eqx.Module) -> None:
 
 
 def _run_method(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
-    """Every wrapped method begins here. The outermost one traces and converts the rest."""
+    """Runs a wrapped method. The outermost one traces and converts the whole call."""
     tag, address = _tag(module), vars(module).get(_ADDRESS)
     if not (tag and address) or _running.value.innermost == (type(module), address.path):
         return method(module, *args, **kwargs)
@@ -254,13 +261,17 @@ def _call(module: eqx.Module, method: Function, args: Args, kwargs: Kwargs) -> o
 
 
 def _call_upcast(method: Function, owner: PyTree, /, *args: object, **kwargs: object) -> object:
-    """Runs a method on parameters and state as the model is to see them. Returns them as stored."""
+    """Runs a method on parameters and state that are upcast as the policy requires.
+
+    Modules and state in the result are cast back to their stored dtypes.
+    """
     changed: Pairs = {}
     half_state: dict[Hashable, PyTree] = {}
     statistics = functools.cache(lambda: _state_keys(_batch_norms(owner)))
 
     def read_entry(key: Hashable, value: PyTree) -> object:
-        if key in statistics():  # they are left to become fp32, since half ones would stall
+        # Running averages stay fp32, because small updates would round away in half.
+        if key in statistics():
             return map_leaves(upcast, value)
         if (new := upcasting.read_state(value, None)) is not value:
             half_state[key] = value
@@ -321,7 +332,7 @@ def _map_parameters(
 def _call_batch_norm(
     method: Function, layer: eqx.nn.BatchNorm, /, *args: object, **kwargs: object
 ) -> object:
-    """Runs a BatchNorm in fp32, on fp32 statistics that take no value that is not finite."""
+    """Runs a BatchNorm in fp32, on fp32 statistics that ignore non-finite updates."""
     keys, before = _state_keys(layer), dict[Hashable, PyTree]()
 
     def wide(state: eqx.nn.State) -> object:
@@ -342,8 +353,10 @@ def _call_batch_norm(
 
 
 def _last_finite(new: _Entries, old: _Entries) -> _Entries:
+    """Returns the new BatchNorm state, keeping the old statistics wherever one is not finite."""
     finite = [jnp.isfinite(x) for x in jax.tree.leaves(list(new.values())) if is_float(x)]
-    # The first batch's flag stays up until every element has begun. A count goes on if any did.
+    # The first-batch flag is cleared only once every element has a finite value. A step counter
+    # advances if any element has one.
     all_finite = jnp.all(jnp.array([x.all() for x in finite], bool))
     any_finite = jnp.any(jnp.array([x.any() for x in finite], bool)) | (not finite)
 
@@ -389,7 +402,7 @@ def _is_module(value: object) -> bool:
 
 
 def _acts_as_module(value: object) -> bool:
-    """Unlike `_is_module`, true of what `autocast` makes of a module too."""
+    """Whether a value is a module or, unlike for `_is_module`, `autocast`'s wrapper of one."""
     return isinstance(value, eqx.Module)
 
 
@@ -412,5 +425,5 @@ def _is_opaque(value: object) -> bool:
 
 
 def _owns_its_arrays(value: object) -> bool:
-    """Whether the arrays in a node are not those of the module that holds it."""
+    """Whether a node's arrays belong to the node itself, not to the module that holds it."""
     return _is_module(value) or _is_opaque(value)

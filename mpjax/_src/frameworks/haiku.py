@@ -74,7 +74,7 @@ ADAPTER = HaikuAdapter()
 
 
 class _TransformState(CallState):
-    """For `autocast` inside a transform, where the call may add parameters, state and names."""
+    """Tracks the parameters, state and names that an `autocast` call adds inside a transform."""
 
     def __init__(self) -> None:
         self._variables = haiku_internals.variables()
@@ -138,7 +138,11 @@ def _run_init(given: GivenPolicy, init: Function, args: Args, kwargs: Kwargs) ->
 
 
 def _run_apply(given: GivenPolicy, names: Sequence[str], is_part: bool, *inputs: object) -> object:
-    """`names` are those of the leading arguments, and `inputs` the `apply`, args and kwargs."""
+    """Runs a wrapped `apply`.
+
+    `names` are the names of its leading arguments, and `inputs` are the original `apply`, its args
+    and its kwargs.
+    """
     call = functools.partial(_call_apply, given, names)
     if regions.mode().deferred:
         return tracing.call_on_copies(call, inputs, given.policy)
@@ -169,7 +173,10 @@ def _call_apply(
 
 @contextlib.contextmanager
 def _under_policy(given: GivenPolicy, variables: list[PyTree] | None) -> Iterator[None]:
-    """Goes around an `init`, or an `apply` on these variables. Then it checks the rules."""
+    """Applies a policy around `init` or `apply`, and then checks that every rule has matched.
+
+    `variables` are the parameters and state that `apply` was given, or `None` for `init`.
+    """
     is_outermost = haiku_internals.running_transform() is None
     with _intercepting() as outer, setting(_log, _Log() if is_outermost else _log.get()) as log:
         root = log.prefix_for(variables[0] if variables else None, outer.path)
@@ -184,11 +191,12 @@ def _under_policy(given: GivenPolicy, variables: list[PyTree] | None) -> Iterato
     found = ((rules.relative(path, root), log.classes[path]) for path in log.reached)
     modules = {(path, cls) for path, cls in found if path}
     if variables is not None:
-        # One `apply` need not run the whole model. A name that begins with `~` is a method's.
+        # One `apply` need not run the whole model, so the stored variables count too. A name that
+        # begins with `~` belongs to a method, not a module.
         stored = (_split(name) for tree in variables for name in tree or ())
         modules |= {(p[: n + 1], None) for p in stored for n, x in enumerate(p) if x[0] != "~"}
         rules.require_matched(rules.patterns(given.rules), "the transformed function", modules)
-    elif log.classes:  # or it has no modules, or `jit` has answered from its cache
+    elif log.classes:  # empty if there are no modules, or if `jit` hit its cache
         rules.require_matched(given.rules, "the transformed function", modules)
 
 
@@ -221,12 +229,13 @@ class _Level:
 
 _level = TraceContext(_Level())
 _is_intercepting = TraceContext(False)
-_log = contextvars.ContextVar["_Log"]("log")  # not in jit's key, which would keep its tracers
+# The log stays out of jit's cache key, which would keep the log's tracers alive.
+_log = contextvars.ContextVar["_Log"]("log")
 
 
 @contextlib.contextmanager
 def _intercepting() -> Iterator[_Level]:
-    """Installs the interceptor, unless an enclosing call has."""
+    """Installs the interceptor, unless an enclosing call has done so."""
     if _is_intercepting.value:
         yield _level.value
         return
@@ -258,15 +267,16 @@ def _intercept(method: Function, args: Args, kwargs: Kwargs, context: hk.MethodC
 
 
 def _call_batch_norm(method: Function, /, *args: object, **kwargs: object) -> object:
-    # It has no dtypes of its own: without a policy its parameters take that of its input.
+    # `hk.BatchNorm` has no dtype of its own: without a policy, its parameters take the input's.
     return batchnorm.call_in_float32(method, args, kwargs, None, ())
 
 
 def _update_if_finite(method: Function, /, value: jax.Array, update_stats: bool = True) -> object:
-    """Updates a moving average, whose channels keep their values if the batch's are not finite.
+    """Updates a moving average, skipping the channels whose batch statistic is not finite.
 
-    All channels share the count by which it corrects for starting at zero. So a channel that skips
-    is given its own average. At first it has none, and then no channel takes the batch.
+    All channels share the counter that corrects the average for starting at zero. So a skipped
+    channel is fed its own current average. Before the first update there is no such average, so the
+    batch is then used only if all channels are finite.
     """
     before = {"counter": hk.get_state("counter", (), jnp.int32, jnp.zeros)}
     for name in ("hidden", "average"):
@@ -287,7 +297,7 @@ def _create(
     create: Function, shape: object, dtype: object, init: object, context: hk.GetterContext
 ) -> object:
     level = _level.value
-    if context.module is not None:  # which may be in `__init__`
+    if context.module is not None:  # the module may still be in `__init__`
         level, _ = level.descend(context.module)
     assert level.policy is not None
     if level.in_batch_norm:
@@ -330,27 +340,30 @@ class _Lift:
 
     prefix: Path
     names: frozenset[str]
-    arrays: list[weakref.ref[jax.Array]]  # which may be the tracers of a trace that ends sooner
+    # Weak references, because these may be tracers of a trace that ends before the call does.
+    arrays: list[weakref.ref[jax.Array]]
     was_applied: bool = False
 
 
 class _Log:
     """The modules of one call, by the paths that the outermost transform's parameters give them.
 
-    A transform inside it, as in `hk.layer_stack`, names its modules as if it stood alone. Their
-    parameters are kept under the name of the `hk.lift` that gave them, which is their prefix.
+    A transform nested in the outermost one, as in `hk.layer_stack`, names its modules as if it
+    stood alone. Their parameters are stored under the name of the `hk.lift` that created them, so
+    that name is the prefix of their paths.
     """
 
     def __init__(self) -> None:
         self.classes: dict[Path, type | None] = {}
-        self.reached: set[Path] = set()  # by a policy: they ran, or one of their submodules did
+        # The modules that ran under a policy, or that have a submodule that did.
+        self.reached: set[Path] = set()
         self.anchors: list[Anchor] = []
         self._prefixes: dict[object, Path] = {}  # by transform
         self._lifts: list[_Lift] = []
         self._lifting: Path | None = None  # the prefix of the lift that is running
 
     def add(self, module: hk.Module, caller: Path) -> Path:
-        """Returns a module's path. Logs it and those around it, which may be in `__init__`."""
+        """Logs a module and its callers, which may be in `__init__`. Returns the module's path."""
         for each in (*haiku_internals.running_modules(), module):
             if hasattr(each, "module_name"):
                 path = self._prefix(caller) + _split(each.module_name)
@@ -380,7 +393,7 @@ class _Log:
         return candidates[-1].prefix
 
     def require_all_applied(self) -> None:
-        """Raises if `jit` may have answered a lift from its cache, under the rules of another."""
+        """Raises if `jit` may have reused, for one lift, a trace made under another's rules."""
         for lift in (lift for lift in self._lifts if not lift.was_applied):
             self._require_same_rules(self._alike(lift.names))
 

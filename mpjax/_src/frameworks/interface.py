@@ -23,10 +23,12 @@ from mpjax._src.util import objects, subclasses
 from mpjax._src.util.dtypes import PyTree
 from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, map_leaves, named_leaves
 
-# Each has an adapter of the same name in this package. Where two could answer, the first does.
+# Each library has an adapter of the same name in this package. If two adapters could handle an
+# object, the earlier one does.
 _LIBRARIES = "equinox", "flax.nnx", "flax.linen", "haiku"
 
-# Takes the gradients and a test of whether some are good, and returns the gradients to use.
+# A guard undoes a bad step's changes to state. It takes the gradients and a function that says
+# whether given gradients are good, and returns the gradients to use.
 Guard: TypeAlias = Callable[[PyTree, Callable[[PyTree], jax.Array]], PyTree]
 
 
@@ -40,12 +42,13 @@ class Variable(NamedTuple):
 
 
 class CallState:
-    """Keeps a framework's mutable state right across one call, which may run in a trace of ours.
+    """Keeps a framework's mutable state correct across one call, which mpjax may be tracing.
 
-    The methods are called in this order. Only the last two are called outside that trace.
+    The methods are called in the order in which they are defined. Only `write_back` and `roll_back`
+    are called outside mpjax's trace.
     """
 
-    originals: Mapping[int, object] = {}  # by the id of each copy that `copy_in` has made
+    originals: Mapping[int, object] = {}  # the original of each copy, by the copy's id
 
     def copy_in(self, leaf: object, pairs: Pairs) -> object:
         """Returns what the call gets for a leaf of its inputs. Copied containers go in `pairs`."""
@@ -56,14 +59,16 @@ class CallState:
         return contextlib.nullcontext()
 
     def collect(self, returned: Callable[[object, object], object]) -> object:
-        """Returns whatever holds the call's writes. Its tracers and copies are replaced in place.
+        """Returns the objects that hold the call's writes.
 
-        `returned(new, old)` gives a value that was written over another as it is to be stored.
+        The caller replaces the tracers and copies inside them in place.
+
+        `returned(new, old)` gives the value to store when the call has written `new` over `old`.
         """
         return None
 
     def accounts_for(self, value: object) -> bool:
-        """Whether an object need not be searched for tracers, since `collect` has them all."""
+        """Whether `collect` covers all of an object's tracers, so that it need not be searched."""
         return False
 
     def note_reached(self, found: Sequence[object]) -> None:
@@ -77,12 +82,14 @@ class CallState:
 
 
 class Adapter:
-    """One framework. It must set the first two attributes and define `with_policy`.
+    """The interface to one framework.
+
+    A subclass must set `name` and `module_type`, and define `with_policy`.
 
     The other defaults suit a framework whose modules are plain pytrees.
     """
 
-    name: str  # of what `with_policy` takes, for error messages
+    name: str  # describes what `with_policy` takes, for error messages
     module_type: type  # the base class of its modules
     stateful_types: tuple[type, ...] = ()
     bound_types: tuple[type, ...] = ()
@@ -107,13 +114,13 @@ class Adapter:
         return ()
 
     def why_not_callable(self, fn: object) -> str | None:
-        """Returns the cause and the repair, for an object that only looks like a function."""
+        """Returns an error message and its fix if `fn` only looks callable, or else `None`."""
         return None
 
     # Paths and parameters
 
     def variables(self, node: object) -> Iterable[Variable] | None:
-        """Returns what a node holds, if it is this framework's and its pytree would not say."""
+        """Returns the variables of a node of this framework, or `None` for a plain pytree."""
         return None
 
     def with_paths(self, leaf: object) -> object:
@@ -127,7 +134,10 @@ class Adapter:
     # Mutable state
 
     def contents(self, value: object, *, users_only: bool) -> objects.Contents:
-        """Where a stateful or bound object may hold arrays, or only where its user may write."""
+        """Returns the parts of a stateful or bound object that may hold arrays.
+
+        With `users_only`, it returns only the parts that the user's code may write to.
+        """
         return {} if users_only else objects.contents(value)
 
     def copier(self, fn: Callable[[PyTree], object]) -> Callable[[object], object]:
@@ -135,11 +145,11 @@ class Adapter:
         return lambda value: value
 
     def call_state(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> CallState:
-        """Begins a call. Without a policy, it gets half arrays as they are stored."""
+        """Returns the state for a new call. With no policy, half arrays are not upcast."""
         return CallState()
 
     def refusing_training(self) -> AbstractContextManager[object]:
-        """For `for_inference`: raises `Training` if a model changes its state or draws numbers."""
+        """Returns a context that raises `Training` if a model changes state or uses an RNG."""
         return contextlib.nullcontext()
 
     # Gradients
@@ -147,14 +157,19 @@ class Adapter:
     def value_and_grad(
         self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, upcasts: bool
     ) -> PyTree | None:
-        """As `jax.value_and_grad` with `has_aux`, if the arguments need the framework's own.
+        """As `jax.value_and_grad` with `has_aux`, but through the framework's own transform.
+
+        Returns `None` if the arguments do not need that transform.
 
         With `upcasts`, the half parameters in stateful objects are differentiated in fp32.
         """
         return None
 
     def guard(self, state: object, primals: Args, inputs: PyTree) -> Guard | None:
-        """Called before the forward pass, if that may change what a bad step must leave alone."""
+        """Returns a `Guard` if the step may change state that a bad step must leave alone.
+
+        It is called before the forward pass, so that the guard can record the old values.
+        """
         return None
 
 
@@ -177,7 +192,7 @@ def _load(*libraries: str) -> tuple[Adapter, ...]:
 
 
 def folders() -> tuple[str, ...]:
-    """Returns where the frameworks' source is, which a report skips on its way to the user's."""
+    """Returns the frameworks' source folders, which `audit` skips to find the user's line."""
     libraries = filter(None, (sys.modules.get(name.partition(".")[0]) for name in _LIBRARIES))
     return tuple(os.path.join(folder, "") for each in libraries for folder in each.__path__)
 
@@ -201,7 +216,7 @@ def is_framework_object(value: object) -> bool:
     return issubclass(type(value), _types(adapters()))
 
 
-@functools.cache  # it is asked for every leaf
+@functools.cache  # this is called for every leaf
 def _types(loaded: tuple[Adapter, ...]) -> tuple[tuple[type, ...], tuple[type, ...]]:
     return sum((a.stateful_types for a in loaded), ()), sum((a.bound_types for a in loaded), ())
 
@@ -239,7 +254,7 @@ def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
 
 
 def variables(tree: PyTree) -> Iterator[Variable]:
-    """Yields every framework's variables and all other leaves, with their gradients' paths."""
+    """Yields a tree's variables and other leaves, with the paths that gradients use."""
 
     def held_by(node: object) -> Iterable[Variable] | None:
         answers = (adapter.variables(node) for adapter in adapters())

@@ -1,7 +1,7 @@
 """What a wrapped module stores about its policy and its path.
 
-The policy is in a `Tag` on the module's class. The path is on the instance, so that like layers
-have one class. Pickles store the fields of all these classes by name: see `pickles`.
+The policy is in a `Tag` on the module's class. The path is on the instance, so that identical
+layers share one class. Pickles store the fields of all these classes by name: see `pickles`.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ class Tag:
       given: what the user passed to `with_policy` for this very module, if anything.
       rule_sets: the rules from above, for a module that makes its submodules as it runs.
       half: the dtype that a BatchNorm's arrays had before they became fp32, under `params=keep`.
-      is_root: whether no policy holds above it. Only Equinox needs to know.
+      is_root: whether no enclosing module has a policy. Only Equinox uses this.
     """
 
     policy: jmp.Policy | None
@@ -42,20 +42,26 @@ def given_policy(module: object) -> GivenPolicy | None:
 
 
 def output_dtype(module: object) -> DTypeLike | None:
-    """Returns the dtype of a module's outputs. Neither a rule nor a parent's policy casts them."""
+    """Returns the dtype that a module's outputs are cast to, or `None` for no cast.
+
+    Only a policy given to this very module casts them. A rule or a parent's policy does not.
+    """
     return given.policy.output_dtype if (given := given_policy(module)) else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Address:
-    """An Equinox module's path. All are equal, so like layers still stack and share jit's cache."""
+    """An Equinox module's path.
+
+    All addresses compare equal, so that identical layers still stack and share jit's cache.
+    """
 
     path: Path = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Label:
-    """An NNX module's path. All are equal, as addresses are, except under `audit`."""
+    """An NNX module's path. As with `Address`, the path is not compared, except under `audit`."""
 
     path: str
     was_half: bool = False  # whether `with_policy` upcast parameters, for the advice in errors

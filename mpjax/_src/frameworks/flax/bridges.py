@@ -23,7 +23,7 @@ from mpjax._src.util.trees import Function
 
 
 def bridged_types(model: object) -> tuple[type, ...]:
-    """Returns both base classes, if a model is known before it runs to hold the other kind."""
+    """Returns Linen's and NNX's base classes if a model visibly holds a bridge, else `()`."""
     held = [model]
     if isinstance(model, nn.Module):
         held += with_field_modules(model)
@@ -36,7 +36,7 @@ def bridged_types(model: object) -> tuple[type, ...]:
 
 @linen.adapted.register
 def _to_linen(module: nnx.bridge.ToLinen, name: str, method: Function, here: Position) -> Function:
-    """`ToLinen` builds its NNX module anew in each call, so its constructor gives the policy."""
+    """Passes the policy to the NNX module that `ToLinen` builds anew in each call."""
     if name != "__call__" or isinstance(module.nnx_class, _Builder):
         return method
 
@@ -67,7 +67,7 @@ class _Builder:
 
 @nnx_modules.adapted.register
 def _to_nnx(module: nnx.bridge.ToNNX, method: Function) -> Function:
-    """`ToNNX` applies its Linen module, which runs under the interceptor from this position."""
+    """Runs the Linen module in a `ToNNX` under the interceptor, with the bridge's policy."""
     tag, bound = subclasses.tag_of(module), functools.partial(method, module)
     anchors = tuple(Anchor(rule_set, ()) for rule_set in tag.rule_sets)
     prefix = nnx_internals.label_of(module).names

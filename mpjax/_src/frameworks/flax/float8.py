@@ -1,6 +1,7 @@
-"""Keeps the variables of Flax's own fp8 layers as they were after a bad step.
+"""Restores the variables of Flax's own fp8 layers after a step with bad gradients.
 
-Their "gradients" are their next values. These bypass the optimizer, and so its skipping of steps.
+The "gradient" of such a variable is its next value. That value bypasses the optimizer, so it would
+be applied even in a step that the optimizer skips.
 """
 
 import functools
@@ -16,7 +17,8 @@ from mpjax._src.rules import Path
 from mpjax._src.util.dtypes import PyTree
 from mpjax._src.util.trees import named_leaves, path_of
 
-# Together, these mark one of Flax's fp8 operations even when it is cut from its collection.
+# A module with all of these variables is one of Flax's fp8 operations, even if the path lacks the
+# name of the fp8 collection.
 _NAMES = frozenset(
     f"{tensor}_{kind}"
     for tensor in ("input", "kernel", "output_grad")
@@ -30,7 +32,7 @@ class Float8State:
     Args:
       leaves: the paths and leaves of those arguments.
       box: the class in which a framework keeps each variable, if it has one.
-      marked: a subclass of that which only fp8 variables have.
+      marked: a subclass of `box` that only fp8 variables have.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Float8State:
         }
 
     def true_gradients(self, grads: PyTree) -> list[tuple[Path, PyTree]]:
-        """Returns the gradients of all other variables, with their paths."""
+        """Returns the gradients of the variables that are not fp8 state, with their paths."""
         return [each for each in named_leaves(grads, self._is_leaf) if each[0] not in self.old]
 
     def old_unless(self, is_good: jax.Array, grads: PyTree) -> PyTree:

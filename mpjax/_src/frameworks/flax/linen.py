@@ -1,11 +1,11 @@
 """The adapter for Flax Linen: the classes that `with_policy` generates, and their interceptor.
 
 Only the module that is given a policy changes its class. Its outermost method traces the call with
-`intercept` installed. That sees every method of every submodule, works out its policy, and marks
-the region where a new one begins.
+`intercept` installed. The interceptor sees every method of every submodule, works out the
+submodule's policy, and marks the equations wherever a new policy begins.
 
-A submodule that a user takes out of a bound model, to call it directly, is outside that
-interceptor. So it is handed out as a copy whose class has its policy.
+A user may take a submodule out of a bound model and call it directly, outside the interceptor. Such
+a submodule is therefore returned as a copy whose class carries the policy.
 """
 
 import contextlib
@@ -59,7 +59,10 @@ def run(module: nn.Module, name: str, method: Function, args: Args, kwargs: Kwar
 
 @contextlib.contextmanager
 def intercepting(start: Position | None = None) -> Iterator[None]:
-    """Installs the interceptor, unless an enclosing call has. `start` is for `ToNNX`."""
+    """Installs the interceptor, unless an enclosing call has done so.
+
+    `ToNNX` passes `start`, the policy and rules that its Linen module inherits.
+    """
     outer = position.value
     interceptor = contextlib.nullcontext() if outer else nn.intercept_methods(intercept)
     with position(start or outer or Position()), interceptor:
@@ -98,7 +101,11 @@ def intercept(
 
 
 def marking_paths() -> contextlib.AbstractContextManager[None]:
-    """For audit. Where the model really runs, `intercept` would change how, so it only marks."""
+    """Returns a context for `audit` in which each module marks its path on its equations.
+
+    In the trace of the real run, `intercept` would change how the model runs, so a lighter
+    interceptor is used that only marks paths.
+    """
     return intercepting() if regions.mode().deferred else nn.intercept_methods(_mark_path)
 
 
@@ -141,7 +148,11 @@ def _batch_norm(module: nn.BatchNorm, name: str, method: Function, here: Positio
 @adapted.register(nn.WeightNorm)
 @adapted.register(nn.SpectralNorm)
 def _weight_norm(module: nn.Module, name: str, method: Function, here: Position) -> Function:
-    """These two read their layer's parameters past `param`, and at `init` store the results."""
+    """Casts the parameters of the layer inside a `WeightNorm` or `SpectralNorm`.
+
+    These modules read the layer's parameters without calling `param`, and during `init` they store
+    the normalised values.
+    """
 
     def normalise(path: PyTree, value: PyTree, *args: object, **kwargs: object) -> object:
         value = upcasting.read_parameters(value) if path[0].key == "params" else value
@@ -179,7 +190,7 @@ class LinenAdapter(interface.Adapter):
         return marking_paths()
 
     def contents(self, value: object, *, users_only: bool) -> Contents:
-        """Of a module, only its fields and scope, since its `setup` will run again."""
+        """Returns only a module's fields and scope, because `setup` will remake the rest."""
         if not isinstance(value, nn.Module):
             return super().contents(value, users_only=users_only)
         names = linen_internals.field_names(value) + ([] if users_only else ["scope"])
@@ -234,7 +245,8 @@ def _with_tag(module: nn.Module, tag: tags.Tag) -> nn.Module:
 
 
 def _populate(cls: Any, base: type[nn.Module]) -> None:
-    # Linen has just generated these anew, over any that the model's author wrote.
+    """Adds the methods that apply the policy to the generated subclass `cls`."""
+    # Linen has just generated these methods anew, hiding any that the model's author wrote.
     for name in ("__init__", "__eq__", "__hash__"):
         setattr(cls, name, getattr(base, name))
     linen_internals.route_method_calls(cls, _run_method)
@@ -262,7 +274,7 @@ def _apply_as_stored(self: nn.Module, variables: PyTree, *args: PyTree, **kwargs
 
 
 def _intercepted(name: str, method: Function) -> Function:
-    """Passes a method that Linen does not show to interceptors through ours."""
+    """Wraps a method that Linen hides from interceptors, so that it goes through `intercept`."""
 
     @functools.wraps(method)
     def under_policy(self: nn.Module, *args: object, **kwargs: object) -> object:
@@ -277,7 +289,7 @@ def _intercepted(name: str, method: Function) -> Function:
 def _run_method(
     owner: nn.Module, name: str, method: Function, args: Args, kwargs: Kwargs
 ) -> object:
-    """Calls a method under its policy, and makes the submodules in its result inherit that."""
+    """Calls a method under its policy. Submodules in the result inherit the policy."""
     result = run(owner, name, method, args, kwargs)
     if not _is_used_from_outside(owner):
         return result
@@ -301,7 +313,7 @@ def _getattribute(self: nn.Module, name: str) -> object:
 
 
 def _handed_out(owner: nn.Module, name: str, value: object) -> object:
-    """An attribute of a bound module, with its submodules made to inherit when called directly."""
+    """Returns a bound module's attribute, with each submodule in it carrying its own policy."""
     is_link = name in (*linen_internals.LINKS, _HANDED_OUT)
     may_hold_modules = isinstance(value, nn.Module | tuple | list | dict | nn.FrozenDict)
     if is_link or not may_hold_modules or not _is_used_from_outside(owner):
@@ -310,7 +322,10 @@ def _handed_out(owner: nn.Module, name: str, value: object) -> object:
 
 
 def _is_used_from_outside(owner: nn.Module) -> bool:
-    """False within a call, where the interceptor gives submodules their policies."""
+    """Whether a bound module is being accessed from outside any call or `setup`.
+
+    Inside a call, the interceptor gives submodules their policies.
+    """
     is_idle = dict_of(owner).get("scope") is not None and position.value is None
     return is_idle and not linen_internals.is_in_setup(owner)
 
@@ -320,10 +335,10 @@ def _is_bound(value: object) -> bool:
 
 
 def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
-    """A copy of a bound submodule, whose class has the policy and rules that hold for it."""
+    """Returns a copy of a bound submodule whose class has the submodule's policy and rules."""
     if not _is_bound(child) or subclasses.tag_of(child):
         return child
-    # The owner keeps the copy alive, since its own submodules hold it only weakly.
+    # The owner keeps the copy alive, because the copy's submodules refer to it only weakly.
     made = dict_of(owner).setdefault(_HANDED_OUT, {})
     if child.path not in made or made[child.path][0] is not child:
         is_own = is_within(child.path, owner.path)
@@ -336,7 +351,11 @@ def _inheriting(owner: nn.Module, child: PyTree) -> PyTree:
 
 
 def _set_up_anew(owner: nn.Module, old: nn.Module) -> nn.Module | None:
-    """The module in the place of one that a traced `setup` made, and so has lost its parents."""
+    """Returns the submodule of `owner`'s model that stands at the path of `old`, or `None`.
+
+    `old` was made by a `setup` that ran inside a trace and was then undone, so it has lost its
+    parents.
+    """
     models = {linen_internals.model_id(linen_internals.scope_of(each)) for each in (owner, old)}
     above = [each for each in linen_rules.ancestors(owner) if is_within(old.path, each.path)]
     if len(models) > 1 or not above:

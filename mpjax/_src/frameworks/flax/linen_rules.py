@@ -1,11 +1,12 @@
 """Finds the policy of a running Linen module, and the rules that match nothing.
 
-Both need the chain of modules above the running one, which lifted transforms hide: the module that
-runs inside `nn.scan` or `nn.jit` is a copy without a parent, and `nn.jit` shares one trace among
-modules of any name. Scope flags do cross those transforms and are in `nn.jit`'s cache key. So where
-paths matter, each scope gets that chain as a flag.
+Both jobs need the chain of modules above the running one, which lifted transforms hide: the module
+that runs inside `nn.scan` or `nn.jit` is a copy without a parent, and `nn.jit` shares one trace
+among modules of any name. Scope flags do cross those transforms and are in `nn.jit`'s cache key. So
+where paths matter, each scope gets that chain as a flag.
 
-Linen builds a model only as it runs, so rules are checked after a call, against a log of it.
+Linen builds a model only as it runs, so rules are checked after a call, against a log of the
+modules that the call created and ran.
 """
 
 import contextlib
@@ -46,19 +47,22 @@ class Step(NamedTuple):
 class Position:
     """The policy and the rules at the innermost running module.
 
-    It is part of jit's cache key. The path is left out of that, or every `jnp` function would be
-    traced anew in every module; the scope's flag puts it into the key of `nn.jit`.
+    A position is part of jit's cache key. Its path is left out of the key, because otherwise every
+    `jnp` function would be traced anew in every module. The scope's flag puts the path into the key
+    of `nn.jit`.
     """
 
     policy: jmp.Policy | None = None
-    rules: tuple[RuleSet, ...] = ()  # those of the anchors, without the paths
+    rules: tuple[RuleSet, ...] = ()  # the rule sets of `anchors`, without their paths
     anchors: tuple[Anchor, ...] = dataclasses.field(default=(), compare=False)
     path: Path | None = dataclasses.field(default=None, compare=False)
     cls: type = dataclasses.field(default=object, compare=False)
     label: Path = dataclasses.field(default=(), compare=False)  # the path that audit reports
-    # Whether it is in a model that another applies, so that no outer pattern can match.
+    # Whether the module is in a separate model that the outer model calls `apply` on. No path
+    # pattern of the outer model can match there.
     is_separate: bool = dataclasses.field(default=False, compare=False)
-    prefix: Path = dataclasses.field(default=(), compare=False)  # of what applies it: a ToNNX, say
+    # The path of whatever calls `apply` on this model, such as a `ToNNX`.
+    prefix: Path = dataclasses.field(default=(), compare=False)
 
     def is_at(self, module: nn.Module) -> bool:
         """Whether one method of a module, or of its lifted subclass, is calling another."""
@@ -113,7 +117,7 @@ def descend(start: Position, module: nn.Module) -> tuple[Position, jmp.Policy | 
 
 
 class _Flag:
-    """A chain, as the value of a scope's flag. `nn.jit` hashes it into its cache key."""
+    """A chain of modules, as the value of a scope's flag. `nn.jit` hashes it into its key."""
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
@@ -123,7 +127,7 @@ class _Flag:
 
 
 def ancestors(module: nn.Module) -> list[nn.Module]:
-    """Returns the modules that are reached through `parent`, outermost first, and this one."""
+    """Returns a module's chain of parents, outermost first, followed by the module itself."""
     chain = [module]
     while isinstance(chain[0].parent, nn.Module):
         chain.insert(0, chain[0].parent)
@@ -131,7 +135,7 @@ def ancestors(module: nn.Module) -> list[nn.Module]:
 
 
 def steps_to(module: nn.Module) -> list[Step]:
-    """Returns the whole chain down to a module, even from outside a lifted transform."""
+    """Returns the chain from the root to a module, even across a lifted transform."""
     chain = ancestors(module)
     steps = [Step(each.path, type(each)) for each in chain]
     flag = linen_internals.scope_of(chain[0]).flags.get(_FLAG)
@@ -142,7 +146,10 @@ def steps_to(module: nn.Module) -> list[Step]:
 
 @contextlib.contextmanager
 def flagging_children(module: nn.Module, prefix: Path) -> Iterator[None]:
-    """Flags and logs the submodules that exist, and those that are made meanwhile."""
+    """Stores each submodule's chain of ancestors as a flag on its scope, and logs the submodule.
+
+    This covers the submodules that exist already and those that are created inside the context.
+    """
     scope, steps = linen_internals.scope_of(module), steps_to(module)
 
     def flag(child_scope: Scope, child: nn.Module, above: list[Step]) -> None:
@@ -197,7 +204,10 @@ def log_run(step: Step, module: nn.Module | None = None) -> None:
 
 @contextlib.contextmanager
 def checking_rules(module: nn.Module, outer: Position, method_name: str) -> Iterator[None]:
-    """Goes around a method, and then checks the rules of the modules that the call has entered."""
+    """Logs the modules of a method call, and then raises if a rule has matched none of them.
+
+    It checks the rules of `module` and of those ancestors that were not already running.
+    """
     entered = (x for x in ancestors(module) if x is module or not outer.has_entered(x.path))
     owners = [(x, given.rules) for x in entered if (given := tags.given_policy(x)) and given.rules]
     log = _Log()
@@ -228,7 +238,7 @@ def _check(owner: nn.Module, own: rules.Rules, log: _Log, is_whole_call: bool) -
 
 
 def _known_steps(owner: nn.Module, log: _Log, ran: set[Path]) -> set[Step]:
-    """The modules in the log, and those that earlier calls found inside its jitted modules."""
+    """Returns the logged modules, and those that earlier calls found inside jitted modules."""
     own = Step(owner.path, type(owner))
     steps = {*log.made, *log.ran, own}
     for step, module in [*log.made.items(), (own, owner)]:
@@ -243,12 +253,15 @@ def _known_steps(owner: nn.Module, log: _Log, ran: set[Path]) -> set[Step]:
 
 @functools.lru_cache(maxsize=1024)
 def _seen_inside(step: Step, fingerprint: int) -> set[Step]:
-    """A set shared by equal modules: nothing runs inside one that `nn.jit` finds in its cache."""
+    """Returns the shared set of submodules seen so far inside modules that equal this one.
+
+    The set is needed because no submodule runs, or is logged, when `nn.jit` hits its cache.
+    """
     return set()
 
 
 def _fingerprint(module: nn.Module, known: dict[int, int]) -> int:
-    """Equal for modules of one class with equal fields, which need not be hashable."""
+    """Returns a hash of a module's class and fields, which themselves need not be hashable."""
 
     def field(value: object) -> object:
         return _fingerprint(value, known) if isinstance(value, nn.Module) else value
@@ -280,7 +293,9 @@ def _declared(owner: PyTree) -> list[Step]:
         depth = len(module.path)
         found.extend(Step(each.path[depth:], type(each)) for each in _declared_descendants(module))
 
-    if owner.is_initializing():  # or their `setup` would add variables that the call never made
+    # Use a copy during `init`, or running each `setup` would add variables that the call never
+    # made.
+    if owner.is_initializing():
         twin = linen_internals.unbound_as(owner, subclasses.original(type(owner)))
         jax.eval_shape(nn.init(look, twin), dict.fromkeys(owner.scope.rngs, jax.random.key(0)))
     else:

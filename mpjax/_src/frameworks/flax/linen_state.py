@@ -1,8 +1,9 @@
-"""Casts what Linen modules read and store, and keeps their scopes valid across our trace.
+"""Casts what Linen modules read and store, and keeps their scopes valid across mpjax's trace.
 
-A module reaches its variables through `param` and `variable`, which are replaced on the bound
-module while one of its methods runs. Its writes go into the nested dicts of its scope. Linen does
-not know of our trace, so `ScopeState` finds those writes and replaces their tracers afterwards.
+A module reaches its variables through `param`, `variable`, `get_variable` and `put_variable`. All
+four are replaced on the bound module while one of its methods runs. The module's writes go into the
+nested dicts of its scope. Linen does not know of mpjax's trace, so `ScopeState` finds those writes
+and replaces their tracers with real values afterwards.
 """
 
 import contextlib
@@ -36,7 +37,11 @@ _unrounded = contextvars.ContextVar[dict[Path, DTypeLike | None]]("unrounded")
 
 
 def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractContextManager[None]:
-    """Meanwhile new parameters are stored in `dtype`, and half variables may be read as fp32."""
+    """Returns a context in which a module casts its variables as it reads and writes them.
+
+    Inside the context, new parameters are stored in `dtype`, and half variables may be read as
+    fp32.
+    """
     cls = type(module)
 
     def param(name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
@@ -67,7 +72,11 @@ def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractCon
 
 @contextlib.contextmanager
 def rounding_afterwards(module: nn.Module) -> Iterator[None]:
-    """Postpones rounding, for a module that transforms its layers' new parameters in `init`."""
+    """Delays the rounding of new parameters to their storage dtype until the context ends.
+
+    This is for a module, such as `WeightNorm`, that transforms its layers' new parameters in
+    `init`.
+    """
     with setting(_unrounded, dict[Path, DTypeLike | None]()) as dtypes:
         yield
     layers = with_field_modules(module)
@@ -80,7 +89,7 @@ def rounding_afterwards(module: nn.Module) -> Iterator[None]:
 
 
 def with_field_modules(module: nn.Module) -> list[nn.Module]:
-    """Returns the module, and those in its fields at any depth, each once."""
+    """Returns the module and all modules held in its fields at any depth, each once."""
     found, seen = [module], {id(module)}
     for each in found:
         fields = list(linen_internals.fields_of(each).values())
@@ -92,13 +101,15 @@ def with_field_modules(module: nn.Module) -> list[nn.Module]:
 
 
 def _initializer(module: nn.Module, name: str, init: Function, dtype: DTypeLike | None) -> Function:
-    is_new = not module.has_variable("params", name)  # or Linen only asks for the shape
+    """Wraps a parameter's initializer, so that a new parameter is rounded to `dtype`."""
+    # If the parameter exists, Linen calls the initializer only to check the stored shape.
+    is_new = not module.has_variable("params", name)
     now = _unless_postponed((*module.path, name), dtype) if is_new else None
     return common.initializer(init, now)
 
 
 def _unless_postponed(path: Path, dtype: DTypeLike | None) -> DTypeLike | None:
-    """The dtype to round a new parameter to now, or `None` within `rounding_afterwards`."""
+    """Returns `dtype`, or inside `rounding_afterwards` saves it for later and returns `None`."""
     if (waiting := _unrounded.get(None)) is None:
         return dtype
     waiting[path] = dtype
@@ -106,17 +117,22 @@ def _unless_postponed(path: Path, dtype: DTypeLike | None) -> DTypeLike | None:
 
 
 def _is_state(module: nn.Module, collection: str) -> bool:
-    """False for parameters, and for running averages, which become fp32: half ones would stall."""
+    """Whether a collection is ordinary state, whose writes keep the stored dtype.
+
+    Parameters are not such state. Nor are running averages, which become fp32 because small updates
+    would round away in half precision. `SpectralNorm`'s `batch_stats` are not averages.
+    """
     is_average = collection == "batch_stats" and not isinstance(module, nn.SpectralNorm)
     return collection != "params" and not is_average
 
 
 def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
-    """The value to store when a module writes `new` over `old`."""
+    """Returns the value to store when a module writes `new` over `old`."""
     if _is_state(module, collection):
         new = upcasting.written_state(old, new, module)
     elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
         new = jax.tree.map(batchnorm.last_finite, new, old)
+    # The mark lets `mpjax.grad` restore the old statistics after a step with bad gradients.
     return batchnorm.marked(new, old) if collection == "batch_stats" else new
 
 
@@ -166,7 +182,8 @@ class ScopeState(interface.CallState):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        # What `setup` leaves on a module holds tracers, perhaps inside closures.
+        # The attributes that `setup` assigns hold tracers, perhaps inside closures, so each `setup`
+        # is undone when the trace ends.
         with self._undo_setups, nn.intercept_methods(self._intercept):
             yield
 
@@ -177,10 +194,19 @@ class ScopeState(interface.CallState):
             undo()
 
     def accounts_for(self, value: PyTree) -> bool:
-        """True for the model's own scopes, a search of which would take in all its variables."""
+        """Whether `value` is a scope of a model that was already running when the call began.
+
+        `collect` reports the writes to such a scope. Searching the scope for tracers would visit
+        every variable of the model.
+        """
         return issubclass(type(value), Scope) and model_id(value) in self._watched_throughout
 
     def collect(self, returned: Callable[[object, object], object]) -> object:
+        """Records each variable that the call wrote, and returns the objects that may hold tracers.
+
+        Unless the policy has `params=keep`, each written value is first cast back to the dtype of
+        the old one. Values in `batch_stats` are not cast here.
+        """
         found: list[object] = [self._values, linen_internals.interceptors()]
         for key, model in self._models.items():
             for collection, parent, name, old in model.changes():
@@ -213,7 +239,7 @@ class ScopeState(interface.CallState):
 
 
 class _ModelSnapshot:
-    """The mutable variables and the random counters of a whole model, as they were."""
+    """A record of a whole model's mutable variables and RNG counters, to detect or undo writes."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -227,11 +253,11 @@ class _ModelSnapshot:
         return {n: tree for n, tree in collections if is_mutable(n) and isinstance(tree, dict)}
 
     def lists(self) -> Iterator[object]:
-        """The variables that may have been changed in place."""
+        """Returns the variables that are Python lists, which a call may have changed in place."""
         return itertools.chain.from_iterable(each.lists for each in self._collections.values())
 
     def changes(self) -> list[tuple[str, _Dict, str, object]]:
-        """(collection, dict, key, old value) of each variable that has been written."""
+        """Returns (collection, dict, key, old value) for each variable that has been written."""
         found = []
         for collection, tree in self.mutable().items():
             known = self._collections.get(collection)
@@ -259,10 +285,11 @@ class _ModelSnapshot:
 
 
 class _Dicts:
-    """Nested dicts, and a shallow copy of each.
+    """A tree of nested dicts, with a shallow copy of each dict to compare against later.
 
-    A layer can write anywhere in its model, so each layer with a policy of its own must look at all
-    of it. No Python code runs for an entry here, which makes that cheap beside tracing the layer.
+    A layer can write anywhere in its model, so each layer with a policy of its own must check all
+    of the model's variables. The loops over entries use `map`, `filter` and `itertools`, which run
+    in C, so the check is cheap compared with tracing the layer.
     """
 
     def __init__(self, root: _Dict) -> None:
@@ -277,7 +304,7 @@ class _Dicts:
         self._copies = list(map(dict.copy, self._dicts))
 
     def changed(self) -> list[tuple[_Dict, _Dict]]:
-        """Each dict that holds other values now, with its copy."""
+        """Returns each dict whose values have changed, paired with its earlier copy."""
         differs = map(operator.ne, _ids(self._dicts), _ids(self._copies))
         return list(itertools.compress(zip(self._dicts, self._copies, strict=True), differs))
 

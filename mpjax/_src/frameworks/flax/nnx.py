@@ -22,11 +22,12 @@ from mpjax._src.util.dtypes import PyTree, is_half
 from mpjax._src.util.objects import Contents
 from mpjax._src.util.trees import Args, Function, Kwargs
 
-# What a bad step must leave alone. `nnx.SpectralNorm` and `nnx.WeightNorm` write to Params. Random
-# streams must move on, or the next step would draw the same; other Variables may be logs.
+# The Variables that are restored after a step with bad gradients. Params are included because
+# `nnx.SpectralNorm` and `nnx.WeightNorm` write to them. Random streams must advance, or the next
+# step would draw the same numbers; other Variables may be logs.
 _GUARDED = (nnx.BatchStat, nnx.Param)
 
-# Or a module would refuse `full_precision(layer)` as an attribute, for holding data.
+# Otherwise a module would refuse `full_precision(layer)` as an attribute, since it holds arrays.
 nnx.register_data_type(WrappedPytree)
 
 
@@ -115,7 +116,8 @@ ADAPTER = NNXAdapter()
 
 
 def _value_and_grad(fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs) -> object:
-    # NNX takes keyword arguments only if the signature says where they stand.
+    # NNX accepts keyword arguments only if it can resolve them to positions, so pass all by
+    # position.
     def positional(*values: object) -> object:
         loss, aux = fn(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
         return loss, (aux, {path: ref[...] for path, ref in _refs(values).items()})
@@ -137,7 +139,7 @@ def _refs(values: Args) -> dict[Path, jax.Ref]:
 
 
 def _half_parameters(args: Args, argnums: PyTree) -> set[int]:
-    """The ids of the half Params that are differentiated. Frozen ones are left as they are."""
+    """Returns the ids of the half Params that are differentiated, leaving out frozen ones."""
     found = set()
     for choice in argnums if isinstance(argnums, Sequence) else [argnums]:
         chosen = choice if isinstance(choice, nnx.DiffState) else nnx.DiffState(choice, nnx.Param)
@@ -155,14 +157,15 @@ def _is_selected(wanted: nnx.filterlib.Filter, path: Path, leaf: object) -> bool
 
 def _float8_state(primals: Args) -> float8.Float8State:
     marked: object = ()
-    with contextlib.suppress(ValueError):  # a bridge registers it on first meeting the collection
+    # The type exists only once a bridge has met the fp8 collection.
+    with contextlib.suppress(ValueError):
         marked = nnx.variable_type_from_name(OVERWRITE_WITH_GRADIENT)
     leaves = (each for each in nnx_state.walk(primals) if not isinstance(each[1], nnx.Pytree))
     return float8.Float8State(leaves, nnx.Variable, marked)
 
 
 def _was_written(new: PyTree, old: PyTree) -> bool:
-    """Whether a value has changed but kept its shapes, without which none could be selected."""
+    """Whether a value has changed but kept its shapes, so that the old one can be selected."""
     if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
         return False
     pairs = list(zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True))

@@ -1,10 +1,10 @@
-"""Gives each module of an NNX graph its policy, and runs its methods under that.
+"""Gives each module of an NNX graph its policy, and runs its methods under that policy.
 
 An `Assignment` walks the graph and chooses each module's policy and each parameter's dtype. It then
 copies the graph into generated classes. Variables that keep their dtype are shared.
 
-The outermost method traces the call on a copy of the model (`nnx_state`). Each method within it
-marks the region where a new policy begins, if one does.
+The outermost method traces the call on a copy of the model (see `nnx_state`). Each method that it
+calls marks its equations if a new policy begins there.
 """
 
 import contextvars
@@ -41,8 +41,8 @@ _running = TraceContext(common.Running())
 
 
 def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
-    """Every wrapped method begins here. The outermost one traces and converts the rest."""
-    if nnx_internals.label_of(module) is None:  # it is still in `__init__`
+    """Runs a wrapped method. The outermost one traces and converts the whole call."""
+    if nnx_internals.label_of(module) is None:  # the module is still in `__init__`
         return method(module, *args, **kwargs)
     inputs, policy = (module, method, args, kwargs), subclasses.tag_of(module).policy
     if policy and not regions.mode().deferred:
@@ -113,7 +113,8 @@ def _with_finite_statistics(
 
 
 _CONTAINERS = (nnx.List, nnx.Dict)
-_LIBRARY = (nnx.Module, nnx.bridge.Module, *_CONTAINERS)  # whose own methods compute nothing
+# Flax's base classes, whose own methods compute nothing and are not wrapped.
+_LIBRARY = (nnx.Module, nnx.bridge.Module, *_CONTAINERS)
 _Variable = nnx.Variable[PyTree]
 
 
@@ -130,17 +131,18 @@ def with_policy(model: PyTree, given: GivenPolicy) -> object:
 
 
 def with_paths(leaf: PyTree) -> object:
-    """For audit: makes an NNX module that has no policy report its paths."""
+    """Makes an NNX module that has no policy mark its submodules' paths, for `audit`."""
     is_plain = isinstance(leaf, nnx.Module) and subclasses.tag_of(leaf) is None
     return Assignment(leaf, None, InForce()).apply() if is_plain else leaf
 
 
 def _checked_assignment(module: nnx.Module, given: GivenPolicy) -> "Assignment":
-    """Raises if a rule matches nothing."""
+    """Returns the `Assignment` for a module, and raises if a rule matches nothing."""
     assignment = Assignment(module, given, InForce())
-    if isinstance(module, nnx.bridge.Module):  # which checks its rules once it has run
+    if isinstance(module, nnx.bridge.Module):  # it checks its rules after it has run
         return assignment
-    # As in Linen's own `apply`, nothing tells which classes a bridged model holds.
+    # Rules for Linen classes are not checked: the classes inside a bridged model are unknown until
+    # it runs.
     rules = tuple(rule for rule in given.rules if not _is_linen_class(rule[0]))
     try:
         require_matched(rules, type(module).__name__, assignment.modules)
@@ -165,7 +167,8 @@ class _Choice(NamedTuple):
 class Assignment:
     """The policy of each module below `root`, and the dtype of each parameter.
 
-    `modules` lists the path and class of each. For a Linen module in a `ToNNX` the class is `None`.
+    `modules` lists each module's path and class. For the submodules of a Linen module in a `ToNNX`,
+    the class is `None`.
     """
 
     def __init__(self, root: nnx.Pytree, given: GivenPolicy | None, start: InForce) -> None:
@@ -193,7 +196,7 @@ class Assignment:
         )
 
     def _stored(self, variable: _Variable) -> object:
-        """The Variable in its chosen dtype: a copy, unless it has that already."""
+        """Returns the Variable in its chosen dtype. It is copied only if its dtype changes."""
         if (dtype := self._dtypes.get(id(variable))) is None:
             return variable
         raw, old = variable.get_raw_value(), nnx_state.read(variable)
@@ -214,7 +217,7 @@ class Assignment:
         overrules = earlier is not None and earlier.tag.is_inherited and not is_inherited
         if earlier is None or overrules:
             self._chosen[id(node)] = _Choice(here.path, _tag(node, here, is_inherited, given))
-        else:  # There may be very many paths to it, so skip those on which the rules stand alike.
+        else:  # A shared module may have very many paths, so skip repeats of the same rule state.
             key = id(node), here.policy, tuple(rule_set.progress() for rule_set in here.rule_sets)
             if key in self._revisits:
                 return
@@ -234,7 +237,11 @@ class Assignment:
     def _visit_linen(
         self, module: nn.Module, variables: dict[Path, _Variable], start: InForce, overrules: bool
     ) -> None:
-        """Its submodules exist only while it runs, but its variables have their paths."""
+        """Visits the Linen module inside a `ToNNX`.
+
+        Its submodules exist only while it runs, so their paths are read from the paths of its
+        variables.
+        """
         top, _ = start.enter(type(module), tags.given_policy(module))
         self.modules.append((top.path, type(module)))
         for (*names, _), variable in variables.items():
@@ -351,7 +358,7 @@ def _populate_bridge_module(cls: Any, base: Any) -> None:
     def param(self: Any, name: str, init_fn: Function, *args: object, **kwargs: object) -> PyTree:
         draw = common.initializer(init_fn, tag.policy and tag.policy.param_dtype)
         variable = base.param(self, name, draw, *args, **kwargs)
-        # Those that it had when the call began were upcast as it was copied.
+        # Parameters that existed when the call began were upcast when the module was copied.
         is_set_up = not hasattr(self, "setup") or nnx_internals.has_run_setup(self)
         if upcasting.is_on() and is_half(raw := variable.get_raw_value()) and is_set_up:
             return nnx_internals.copy_variable(variable, upcasting.read_parameter(raw, True))
@@ -373,7 +380,11 @@ def _populate_bridge_module(cls: Any, base: Any) -> None:
 
 
 def _require_own_name(module: nnx.Module) -> None:
-    """Flax counts automatic names for each class, and ours has the name of its base."""
+    """Raises if a `bridge.Module` would share its automatic name with another module.
+
+    Flax numbers automatic names separately for each class, and a generated class has the name of
+    its base.
+    """
     cls, is_named = type(module), isinstance(module, nnx.bridge.Module)
     if is_named and not nnx_internals.share_automatic_names(cls, subclasses.original(cls)):
         raise ValueError(

@@ -1,8 +1,9 @@
 """Walks and copies graphs of NNX objects, and writes a call's changes back to the originals.
 
-A call under a policy works on copies, whose half parameters and state may be upcast. So the
-originals are safe from other threads and from errors, and are written only where something changed:
-a model that `jax.jit` has closed over may be called, as long as it changes nothing.
+A call under a policy works on copies, whose half parameters and state may be upcast. The originals
+are therefore safe from other threads and from errors. They are written only where something
+changed, so a model that `jax.jit` has closed over may be called as long as the call changes
+nothing.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ def objects_in_attribute(name: str, value: object) -> Iterator[tuple[Path, PyTre
 
 
 def walk(tree: PyTree) -> Iterator[tuple[Path, PyTree]]:
-    """Yields the nodes, Variables and other leaves in a tree, with their gradients' paths."""
+    """Yields a tree's nodes, Variables and other leaves, with the paths that gradients use."""
     for path, leaf in named_leaves(tree, is_nnx_object):
         found = nnx.iter_graph(leaf, graph=True) if isinstance(leaf, nnx.Pytree) else [((), leaf)]
         yield from (((*path, *map(str, inner)), node) for inner, node in found)
@@ -59,13 +60,13 @@ def variable_dtypes(node: nnx.Pytree) -> list[DType]:
 
 
 def read(variable: nnx.Variable[PyTree]) -> object:
-    """Returns a Variable's value, past its hooks and out of any Ref."""
+    """Returns a Variable's value without running its hooks. A Ref is dereferenced."""
     raw = variable.get_raw_value()
     return raw[...] if isinstance(raw, jax.Ref) else raw
 
 
 def write(variable: nnx.Variable[PyTree], value: object) -> None:
-    """Stores a Variable's value, past its hooks and into any Ref."""
+    """Stores a Variable's value without running its hooks. A Ref is written in place."""
     if not isinstance(raw := variable.get_raw_value(), jax.Ref):
         variable.set_raw_value(value)
     elif value is not raw:
@@ -81,10 +82,11 @@ def require_supported(variable: nnx.Variable[PyTree]) -> None:
 
 
 class Copier:
-    """Copies graphs of NNX objects, keeping what is shared or cyclic so.
+    """Copies graphs of NNX objects, preserving shared references and cycles.
 
-    Its three functions give the copy of a Variable, the class of a node's copy, and the copy of any
-    other leaf. While they run, `owners` has the nodes on the way there, outermost first.
+    `variable` gives the copy of a Variable, `cls` the class of a node's copy, and `leaf` the copy
+    of any other leaf. While these functions run, `owners` lists the nodes that enclose the object
+    being copied, outermost first.
     """
 
     def __init__(
@@ -96,13 +98,13 @@ class Copier:
         self._variable, self._cls, self._leaf = variable, cls, leaf
         self.copies: Pairs = {}
         self.owners: list[PyTree] = []
-        self.changed: Pairs = {}  # containers and arrays too
+        self.changed: Pairs = {}  # the plain containers and arrays that were copied
 
     def __call__(self, tree: PyTree) -> PyTree:
         return map_leaves(self._copy, tree, _is_leaf, keep_unchanged=False, changed=self.changed)
 
     def into_itself(self, node: nnx.Pytree) -> object:
-        """Gives a node its new class, and copies of what it holds."""
+        """Gives a node its new class in place, and replaces its attributes with copies."""
         object.__setattr__(node, "__class__", self._cls(node))
         return self._fill(node, node)
 
@@ -135,7 +137,7 @@ _REMOVED = object()
 
 
 def upcasts(owners: Sequence[object], default: bool) -> bool:
-    """Whether the policy under which the last of these nested modules will run upcasts."""
+    """Whether the innermost of these nested modules will run under a policy that upcasts."""
     inherited_policies_begin = upcasting.is_on() is None
     for tag in filter(None, map(subclasses.tag_of, reversed(owners))):
         if tag.policy and (inherited_policies_begin or not tag.is_inherited):
@@ -154,7 +156,7 @@ class GraphState(CallState):
         self._upcast: set[int] = set()  # the ids of original Variables and arrays
         self._stored_values: Pairs = {}  # each upcast value, and the half one that it came from
         self._changed: list[PyTree] = []
-        self._changes: list[dict[str, object]] = []  # the new attributes of each of those
+        self._changes: list[dict[str, object]] = []  # the new attributes of each of `_changed`
         self._created: list[PyTree] = []
         self._clones: list[tuple[nnx.Variable[PyTree], object]] = []
 
@@ -180,7 +182,7 @@ class GraphState(CallState):
 
     def note_reached(self, found: Sequence[object]) -> None:
         self._created = list(filter(nnx_internals.belongs_to_this_trace, found))
-        # A new Variable that holds an upcast value, as a clone does, gets the stored one.
+        # A new Variable that holds an upcast value, as a clone does, gets the original half value.
         values = ((x, id(x.get_raw_value())) for x in self._created if isinstance(x, nnx.Variable))
         self._clones = [
             (x, self._stored_values[n][1]) for x, n in values if n in self._stored_values
@@ -196,7 +198,7 @@ class GraphState(CallState):
                 _set(original, name, value)
 
     def _variable(self, variable: nnx.Variable[PyTree]) -> object:
-        """The copy that the call gets of a Variable, with its value as the model is to see it."""
+        """Returns the call's copy of a Variable, upcast if the model is to see it in fp32."""
         raw, owners = variable.get_raw_value(), self._copier.owners
         owner, wide = owners[-1] if owners else None, self._upcasts(variable, owners)
         tag = subclasses.tag_of(owner)
@@ -205,7 +207,8 @@ class GraphState(CallState):
         read = raw[...] if isinstance(raw, jax.Ref) and raw.dtype.itemsize == 2 else raw
         if isinstance(variable, nnx.Param):
             value = map_leaves(lambda x: upcasting.read_parameter(x, wide), read)
-        elif isinstance(owner, nnx.BatchNorm):  # whose guard must know what the statistics can hold
+        # Statistics are not upcast here: the check that they are finite needs their stored dtype.
+        elif isinstance(owner, nnx.BatchNorm):
             value = read
         else:
             value = map_leaves(lambda x: upcasting.read_state_array(x, wide, owner), read)
@@ -220,7 +223,7 @@ class GraphState(CallState):
         return copy_variable(variable, value) if read is raw else variable.copy(value, ref=False)
 
     def _leaf(self, array: object) -> object:
-        """What the call gets for an array that a module holds without a Variable."""
+        """Returns what the call sees for an array that a module holds outside any Variable."""
         if not is_half(array):
             return array
         owners = self._copier.owners
@@ -243,14 +246,14 @@ class GraphState(CallState):
 
 
 def _contents(item: PyTree) -> dict[str, PyTree]:
-    """What a call may change in a node or a Variable."""
+    """Returns the parts of a node or a Variable that a call may change, by name."""
     if isinstance(item, nnx.Variable):
         return {"value": item.get_raw_value(), "metadata": dict(item.get_metadata())}
     return attributes_of(item)
 
 
 def _flattened(item: object) -> dict[str, _Flat]:
-    """The contents, in a form to compare. Changes inside a Variable's list or dict show too."""
+    """Flattens `_contents` for comparison, so that changes in a Variable's list or dict show."""
     is_leaf = is_nnx_object if isinstance(item, nnx.Variable) else lambda _: True
     return {name: jax.tree.flatten(value, is_leaf) for name, value in _contents(item).items()}
 
@@ -274,7 +277,10 @@ def _set(item: PyTree, name: str, value: PyTree) -> None:
 
 
 def _may_write(item: PyTree) -> bool:
-    """False under `audit`, which drops writes that NNX would refuse. Otherwise those raise."""
+    """Whether NNX allows a write to `item`.
+
+    A forbidden write raises, except under `audit`, which gets False and drops the write.
+    """
     if nnx_internals.may_change(item):
         return True
     if regions.mode().inspecting:
