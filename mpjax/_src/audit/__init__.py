@@ -1,10 +1,11 @@
 """`mpjax.audit`: how far a call under a policy is from fp32, why, and what to change.
 
-The call is traced twice: as it really runs, and with its policies marked but not applied. Probes
-are put into the second trace wherever a policy would round, and an interpreter runs it op by op in
-true fp32. That run is the reference. The same interpreter can round at chosen probes alone, which
-is how an error is traced to its cause. The probes come from the analysis that the rewrite itself
-uses, so the report agrees with it on every matmul.
+The call is traced twice: as it really runs, and with its policies marked on the equations but not
+applied (the "marked trace"). Probes, which are identity primitives, are put into the marked trace
+wherever a policy would round, and an interpreter runs it op by op in true fp32. That run is the
+reference. The same interpreter can round at chosen probes alone, which is how an error is traced to
+its cause. The probes come from the analysis that the rewrite itself uses, so the report agrees with
+the rewrite on every matmul.
 
 Each file imports only those above it:
 
@@ -17,7 +18,7 @@ Each file imports only those above it:
 - `parts`: finds single rows and gradients that are wrong, though the overall error is small.
 - `blame`: divides an error among the places that round.
 - `non_finite`: follows a NaN or inf back to where it arose.
-- `repairs`: writes `rules=` that cure overflows, or that meet a tolerance.
+- `repairs`: writes `rules=` that fix overflows, or that meet a tolerance.
 - `advice`: weighs all findings into a verdict and a list of advice.
 - `report`: `audit` itself, and its `Report` as text, HTML and a plot.
 """

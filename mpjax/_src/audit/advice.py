@@ -14,9 +14,10 @@ from mpjax._src.audit.program import AuditedCall, Program
 from mpjax._src.audit.sites import Site, flop_share
 from mpjax._src.util.text import percent
 
-_MAX_CULPRITS = 8  # like layers count once. With more, the error is everywhere and none is named
-_LOW_SHARE = 0.5  # of the FLOPs in half
-_NOTABLE_SHARE = 0.1  # of the FLOPs on one line
+# With more groups of similar culprits than this, the error is everywhere and none is named.
+_MAX_CULPRITS = 8
+_LOW_SHARE = 0.5  # a smaller share of the matmul FLOPs in half gets a remark
+_NOTABLE_SHARE = 0.1  # the share of the matmul FLOPs that makes one line worth naming
 _NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
 _FLIPS = "rounding flips comparisons or choices: with those held as in fp32, the error is ordinary."
 
@@ -25,7 +26,7 @@ class Diagnosis:
     """Runs the converted program against its baseline, and explains the differences.
 
     Attributes:
-      comparisons: that of the outputs, followed by that of the gradients if there is a loss.
+      comparisons: the `Comparison` of the outputs, then one of the gradients if there is a loss.
       blamed: the comparison whose error `blame` divides up.
     """
 
@@ -39,7 +40,8 @@ class Diagnosis:
         self.blame = find_blame(self.blamed)
         self._culprits = _culprit_advice(self.blame, f"the {self.blamed.measure}s", self._sites)
         self._parts = [part for each in found for part in find_wrong_parts(each)]
-        # A stopped loop explains the rest. The gradients' run has the loops of both passes.
+        # Loops come first, because a loop that was stopped explains the other errors. The
+        # gradients' run has the loops of both the forward and the backward pass.
         loops = [_loop_advice(loop) for loop in found[-1].loops if loop.is_far_longer]
         self._faults = [*loops, *self._culprits, *self._part_advice()]
 
@@ -102,7 +104,7 @@ class Diagnosis:
         lines = [f"{_describe(part, self._call)}." for part in wrong]
         if wrong and not (self._culprits or self._baseline.overflows):
             causes = [how_to_narrow_down(self._sites)]
-            if wrong[0].over_typical is None:  # otherwise it has no size to measure errors by
+            if wrong[0].over_typical is None:  # a part that is only noise has no relative error
                 blame = find_blame(wrong[0].comparison, wrong[0])
                 none = "No particular places were found to cause that."
                 causes = _culprit_advice(blame, "it", self._sites) or [none, *causes]
@@ -126,7 +128,10 @@ def _describe(part: Part, call: AuditedCall) -> str:
 
 
 def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]:
-    """A line for each group of like culprits, if a few groups cause most of the error in `what`."""
+    """Returns a line for each group of similar culprits, if a few groups cause most of the error.
+
+    `what` names the affected values in those lines.
+    """
     groups, shares, lines = collections.defaultdict(list), blame.shares(), []
     for source in blame.culprits:
         family = re.sub(r"\d+", "", source.name) if source.is_module else ""
@@ -181,7 +186,11 @@ def _why_nothing_is_half(sites: Sequence[Site]) -> str:
 
 
 def flop_advice(sites: Sequence[Site]) -> list[str]:
-    """Names the kernels that get fp32, and at a low share all else that no rule put in fp32."""
+    """Returns advice on the matmul FLOPs that stay in fp32.
+
+    It names the kernels that get fp32 operands. If few FLOPs are in half, it also names the other
+    large matmuls, except those that the user put under an fp32 policy.
+    """
     total, is_low = sum(site.flops for site in sites), bool(low_share_remark(sites))
     kernels, others = (collections.Counter[tuple[str, str | None]]() for _ in range(2))
     has_policy = any(site.region.is_half for site in sites)

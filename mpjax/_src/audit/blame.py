@@ -1,8 +1,8 @@
-"""Divides an error among the sources of rounding, counting all that is downstream of each.
+"""Divides an error among the sources of rounding, including each one's downstream effects.
 
-One backward pass from random cotangents estimates that for all sources, to first order. It cannot
-see a choice that flips, or an effect that saturates. So where the error is large, groups of sources
-are then rounded alone and measured, and the worst group is halved again and again.
+One backward pass from random cotangents estimates the error of every source, to first order. That
+estimate misses a choice that flips, or an effect that saturates. So where the error is large,
+groups of sources are then rounded alone and measured, and the worst group is bisected repeatedly.
 """
 
 import functools
@@ -24,14 +24,16 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.util.dtypes import FLOAT32, is_inexact
 
 NOT_FINITE = 1e30  # the error of a source that causes a NaN
-# Independent errors add in squares. A sum that is 4 deviations beyond that has one sign throughout.
+# Independent errors add in squares. If their plain sum is over 4 standard deviations (16 in
+# squares), they are taken to share one sign, and the plain sum is used.
 _COHERENT = 16
 
 
 class Blame(NamedTuple):
     """What each source contributes to an error."""
 
-    errors: dict[Source, float]  # relative, of each source alone. Their squares add up, roughly
+    # The relative error if only that source rounds. The squares add up, roughly.
+    errors: dict[Source, float]
     culprits: list[Source]  # the sources whose own error is beyond the limits, worst first
 
     def shares(self) -> dict[Source, float]:
@@ -61,7 +63,8 @@ def find_blame(found: Comparison, part: Part | None = None) -> Blame:
         errors = trials.bisect(linear, error, limit.min())
         is_culprit = errors > limit
     culprits = [n for n in np.argsort(-errors) if is_culprit[n]]
-    # Within a group the errors are only estimates, and a rewrite's error is in no source at all.
+    # Confirm the culprits with a run: errors within a group are only estimates, and an error that a
+    # rewriting pass introduces belongs to no source.
     expected = min(math.hypot(*errors[culprits]), NOT_FINITE)
     if culprits and trials.error(np.array(culprits)) < expected / 2:
         culprits = []
@@ -142,7 +145,11 @@ def _projection(signs: Array, result: Array) -> Array:
 
 
 def _split_point(linear: np.ndarray, measured: float) -> int:
-    """Halves a group by its sorted estimates if they explain the measured error, else by count."""
+    """Returns the index at which to split a group of sources that is sorted by estimated error.
+
+    The split halves the estimated squared error if the estimates explain the measured error, and
+    otherwise halves the number of sources.
+    """
     if np.linalg.norm(linear) <= measured / 4:
         return len(linear) // 2
     return min(int(np.searchsorted(np.cumsum(_normalised(linear**2)), 0.5)) + 1, len(linear) - 1)

@@ -1,7 +1,8 @@
 """Runs a call in fp32, and measures what its policies really compute against that.
 
-`Baseline` makes the fp32 runs of a call: one that watches the sites, and a `Reference` for the
-outputs and for the gradients. A `Comparison` sets one real run against its reference.
+`Baseline` makes the fp32 runs of a call: one that records statistics at each operation that would
+round, and a `Reference` each for the outputs and for the gradients. A `Comparison` measures one
+real run against its reference.
 """
 
 import collections
@@ -34,12 +35,16 @@ Measure: TypeAlias = Literal["output", "gradient"]
 
 _LARGEST_SCALE = 2.0**24  # as in `with_loss_scaling`
 _BACKOFF = 16
-_COARSEST = 0.05  # with fp8's own spacing, even a result that is half noise would pass
-_MASK = 1e9  # a value as large, and the same in both runs, is a mask's fill: it would hide the rest
+# The largest relative spacing from which error limits are derived. With fp8's own spacing, even a
+# result that is half noise would pass.
+_COARSEST = 0.05
+# A value at least this large that is equal in both runs is taken for a mask's fill value. It is
+# left out of the norms, because it would dwarf every other value.
+_MASK = 1e9
 
 
 class Loop(NamedTuple):
-    """A `while_loop` that takes another number of iterations than in fp32."""
+    """A `while_loop` that takes a different number of iterations than it does in fp32."""
 
     name: str  # the module's path, or the source line
     line: str
@@ -53,7 +58,11 @@ class Loop(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """The indices that a `top_k`, `argmax` or `argmin` picks, or the function's integer results."""
+    """How many of an operation's integer results differ from those in fp32.
+
+    The results are the indices that a `top_k`, `argmax` or `argmin` picks, or the integers that the
+    function returns.
+    """
 
     name: str
     operation: str
@@ -62,14 +71,16 @@ class Choices(NamedTuple):
 
     @property
     def is_about_results(self) -> bool:
+        """Whether this counts the function's integer results, not one operation's indices."""
         return self.operation == "integer"
 
 
 class Limits(NamedTuple):
-    """The relative errors that are well beyond ordinary rounding."""
+    """The relative errors above which a result is well beyond ordinary rounding."""
 
-    smooth: float  # for an error that is proportional to the rounding
-    # A gradient jumps wherever rounding flips a ReLU, so its error goes as the root of the spacing.
+    smooth: float  # the limit for an error that grows in proportion to the dtype's spacing
+    # The limit for an error that includes jumps. A gradient jumps wherever rounding flips a ReLU,
+    # so its error grows as the square root of the spacing. For outputs, this equals `smooth`.
     rough: float
 
 
@@ -82,7 +93,7 @@ class Reference:
         self.results = interpreter(run)
         self.sources, self.has_decisions = interpreter.sources, interpreter.has_decisions
         self.has_nan = distance(self.results, self.results) == math.inf
-        # That of the coarsest dtype.
+        # The relative spacing (eps) of the coarsest dtype that any source rounds to.
         self.spacing = max((spacing(source.dtype) for source in self.sources), default=0.0)
         step = min(self.spacing, _COARSEST)
         smooth = max(4 * step, 0.01) * (2 if measure == "gradient" else 1)
@@ -94,7 +105,7 @@ class Comparison:
 
     Attributes:
       error: the relative L2 error of the floating results, or `None` if there are none.
-      is_finite: whether all results are. Even a mask's -inf counts.
+      is_finite: whether every result is finite. An intended -inf in a mask also makes it false.
     """
 
     def __init__(self, run: Run, reference: Reference) -> None:
@@ -107,7 +118,11 @@ class Comparison:
         self._simulated: dict[type[Simulation], list[Array] | None] = {}
 
     def simulate(self, switches: Array, kind: type[Simulation]) -> list[Array]:
-        """Runs the reference at this loss scale, rounding at the sources that are switched on."""
+        """Reruns the reference at this run's loss scale, rounding only at chosen sources.
+
+        `switches` has the shape (sources, 2), and a source rounds if the first number in its row is
+        positive. The second column exists only for the gradient that `Linearization` takes.
+        """
         reference = self.reference
         simulation = kind(float32_log=reference.log, sources=reference.sources, switches=switches)
         return simulation(reference.run._replace(args=self.run.args))
@@ -123,15 +138,17 @@ class Comparison:
 
 
 class Baseline:
-    """All that `audit` learns of a call from its marked trace. Given shapes, it runs nothing.
+    """What `audit` learns from the trace in which policies are marked but not applied.
+
+    If the arguments are only shapes, nothing is run.
 
     Attributes:
       notes: what the policy's passes do, or decline to do.
       sites: the watched operations that ran, in order.
-      overflows: the names of the rows that overflow, in order.
-      references: that of the outputs, followed by that of the gradients if there is a loss.
+      overflows: the module paths or source lines where a value overflows, in order.
+      references: the `Reference` for the outputs, then one for the gradients if there is a loss.
       why_no_gradients: JAX's reason, if there is a loss that it cannot differentiate.
-      loss_scales: the lowest and the highest that fit the gradients.
+      loss_scales: the lowest and the highest loss scale that fit the gradients.
     """
 
     def __init__(self, call: AuditedCall) -> None:
@@ -169,11 +186,13 @@ class Baseline:
             self.why_no_gradients = str(error).partition("\n")[0]
             return
         self.references.append(Reference(run, "gradient"))
-        if len(outputs.results) == 1:  # a lone loss may be near zero by chance
+        # A lone scalar loss may be near zero by chance, which inflates its relative error. So allow
+        # it 25%, and rely on the gradients.
+        if len(outputs.results) == 1:
             outputs.limits = Limits(0.25, 0.25)
 
     def _compare_gradients(self, run: Run, reference: Reference) -> Comparison:
-        """Settles on a loss scale as training does: near the largest that does not overflow."""
+        """Compares the gradients at a loss scale near the largest that does not overflow."""
         scale = 1.0
         if self.loss_scales and any(source.dtype == FLOAT16 for source in reference.sources):
             scale = min(max(self.loss_scales[1] / 2, 1), _LARGEST_SCALE)
@@ -192,7 +211,10 @@ def _with_probes(program: Program, probe: Callable[[Graph, Editor], None]) -> Pr
 
 
 def distance(actual: Sequence[Array], expected: Sequence[Array]) -> float | None:
-    """The relative L2 error over all floating arrays, if any. It is infinite in place of NaN."""
+    """Returns the relative L2 error over all floating arrays, or `None` if there are none.
+
+    A NaN gives an infinite error.
+    """
     squares = [_squares(a, b) for a, b in zip(actual, expected, strict=True) if is_inexact(b)]
     if not squares:
         return None
@@ -203,7 +225,7 @@ def distance(actual: Sequence[Array], expected: Sequence[Array]) -> float | None
 
 
 def norm(arrays: Sequence[Array]) -> float:
-    """The L2 norm of floating arrays together, without the fill of masks."""
+    """Returns the joint L2 norm of floating arrays, leaving out the fill values of masks."""
     return math.sqrt(sum(_squares(x, x)[1] for x in arrays))
 
 
@@ -212,13 +234,13 @@ def is_finite(arrays: Sequence[Array]) -> bool:
 
 
 def on_host(value: ArrayLike) -> np.ndarray:
-    """A floating array in NumPy, in at least fp32."""
+    """Returns a floating array as a NumPy array, upcast to at least fp32."""
     array = np.asarray(value)
     return array.astype(FLOAT32) if array.itemsize < FLOAT32.itemsize else array
 
 
 def _squares(actual: Array, expected: Array) -> list[float]:
-    """The squared norms of the difference and of `expected`, without the fill of masks."""
+    """Returns the squared norms of the difference and of `expected`, without mask fill values."""
     ours, exact = on_host(actual).ravel(), on_host(expected).ravel()
     if not np.abs(exact).max(initial=0) < _MASK:
         is_mask = (np.abs(exact) >= _MASK) & (ours == exact)
@@ -238,7 +260,8 @@ def _changed_choices(log: Log, float32_log: Log) -> Iterator[Choices]:
     totals, changes = collections.Counter[tuple[str, str]](), collections.Counter[tuple[str, str]]()
     for key, runs in float32_log.choices.items():
         for expected, actual in zip(runs, log.choices.get(key, ()), strict=False):
-            # Their order within a row does not count. An index that both chose occurs twice.
+            # The order of the indices in a row does not count. An index that both runs chose occurs
+            # twice here.
             both = np.sort(np.concatenate([expected, actual], -1))
             place = float32_log.names[key[0]], key[0][1]
             totals[place] += expected.size

@@ -35,9 +35,10 @@ class Scope(NamedTuple):
     """What encloses the jaxpr that is running."""
 
     region: Region = Region()
-    # Inside one of JAX's own jitted functions, the call: its cached lines may be another caller's.
+    # Inside one of JAX's own jitted functions, this is the equation that called it. The source
+    # lines in the cached jaxpr may belong to another caller.
     caller: JaxprEqn | None = None
-    axes: tuple[Hashable, ...] = ()  # of the `shard_map`s around it
+    axes: tuple[Hashable, ...] = ()  # the axes of the enclosing `shard_map`s
 
     def locate(self, eqn: JaxprEqn) -> Location:
         return locate(self.caller or eqn, self.region.at(eqn))
@@ -54,7 +55,7 @@ class Iterations:
 
     name: str
     total: int = 0
-    most: int = 0  # in one run of the loop
+    most: int = 0  # the most iterations in one run of the loop
     was_stopped: bool = False
 
     def add(self, count: Array, is_unfinished: Array) -> None:
@@ -65,11 +66,14 @@ class Iterations:
 
 
 class Log:
-    """The loops and choices of one run, by the user's line, which no conversion changes."""
+    """The loop counts and chosen indices of one run.
+
+    They are keyed by the user's source line, which is the same with and without a policy.
+    """
 
     def __init__(self) -> None:
         self.loops: dict[str, Iterations] = {}
-        self.names: dict[Hashable, str] = {}  # of the row, for each operation that chooses
+        self.names: dict[Hashable, str] = {}  # the report's name for each operation that chooses
         self.choices: dict[tuple[Any, ...], list[np.ndarray]] = collections.defaultdict(list)
 
     def add_choices(self, eqn: JaxprEqn, indices: Array, scope: Scope) -> None:
@@ -86,7 +90,10 @@ class Log:
         jax.debug.callback(record, indices, *map(lax.axis_index, scope.axes))
 
     def iteration_limit(self, line: str) -> int:
-        """When to stop a loop that runs far longer than it did here, since it may never end."""
+        """Returns the iteration count at which another run should stop the loop on this line.
+
+        The limit is far above the count in this log. Without it, a rounded loop might never end.
+        """
         loops = [self.loops[line]] if line in self.loops else self.loops.values()
         most = max((each.most for each in loops), default=0)
         return min(200 * max(most, 5), 10 * most + 5000, np.iinfo(np.int32).max)
@@ -94,13 +101,13 @@ class Log:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Interpreter:
-    """Call it on a `Run` to get the results. The user's prints are left out.
+    """Evaluates a `Run` op by op when called, and skips the user's debug prints.
 
     Subclasses override the hooks `coerce`, `bind`, `wrap_body` and `while_loop`.
     """
 
     log: Log | None = None  # receives the loops and choices, if they are wanted
-    float32_log: Log | None = None  # that of the fp32 run, which limits how long loops may run
+    float32_log: Log | None = None  # the fp32 run's log, which limits how long loops may run
 
     def __call__(self, run: Run) -> list[Array]:
         consts = jax_internals.consts_of(run.jaxpr)

@@ -1,8 +1,8 @@
 """Finds the operation in which a NaN or inf that reaches the results first arises.
 
-Masks hold -inf, and `where` discards NaN, so the first such value in the program may be harmless.
-So one run records the data flow, and the search goes back from the results, through values that
-are not finite.
+Masks hold -inf, and `where` discards NaN, so the first non-finite value in the program may be
+harmless. One run therefore records the data flow, and the search goes back from the results through
+values that are not finite.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.util.dtypes import is_inexact
 
-_FINITE, _INF, _NAN = range(3)  # the worst that some values hold
+_FINITE, _INF, _NAN = range(3)  # the state of a group of values, from best to worst
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ class NonFinite:
       module: the path of the module, or `None` outside modules.
       line: `file:line` in the user's own code.
       direction: `"forward"`, or `"backward"` if only the gradients are not finite.
-      in_float32: whether fp32 has it too, so that precision is not the cause.
-      is_given: whether the operation only reads it, from an argument or a constant.
+      in_float32: whether the fp32 run has the value too, so that precision is not the cause.
+      is_given: whether the operation only reads the value, from an argument or a constant.
     """
 
     value: str
@@ -79,7 +79,7 @@ class _Node:
     """An equation in the data flow, or a value that crosses the boundary of a call."""
 
     parents: list["_Node"]
-    # For each run whose results were not finite: the worst of its operands, and of those results.
+    # For each run with non-finite results: the worst state of the operands, and of the results.
     events: set[tuple[int, int]] = dataclasses.field(default_factory=set)
 
 
@@ -92,7 +92,7 @@ class _Tracker(Interpreter):
         self._producers: dict[Var, _Node] = {}
 
     def search(self, run: Run, direction: str, allows_masks: bool) -> NonFinite | None:
-        """Returns the first fault of a run. It is for the caller to set `in_float32`."""
+        """Returns where a run's NaN or inf arises, or `None`. The caller sets `in_float32`."""
         chain = self._non_finite_ancestors(run)
 
         def having(*events: tuple[int, int]) -> list[_Node]:
@@ -107,7 +107,8 @@ class _Tracker(Interpreter):
 
         if origins := having((_FINITE, _INF), (_FINITE, _NAN)):
             return described(origins[0], (_FINITE, _INF) in origins[0].events, is_given=False)
-        # What is left came in with the inputs. An inf may be a mask's, unless a matmul reads it.
+        # No equation made a non-finite value from finite ones, so it came in with the inputs. An
+        # inf may be a mask's fill value, unless a matmul reads it.
         read_inf = having((_INF, _INF), (_INF, _NAN))
         may_be_mask = not any(_is_matmul(self._equations[node][0]) for node in read_inf)
         if may_be_mask and (origins := having((_INF, _NAN))):
@@ -117,7 +118,7 @@ class _Tracker(Interpreter):
         return described(chain[0], chain[0] in read_inf, is_given=True)
 
     def _non_finite_ancestors(self, run: Run) -> list[_Node]:
-        """Makes the run. Returns the equations by which a NaN or inf gets to its results."""
+        """Executes the run, and returns the equations that carry a NaN or inf to its results."""
         outvars, reached = jax_internals.body_of(run.jaxpr).outvars, set()
         results = zip(run.results, self(run), strict=True)
         todo = self._nodes(outvars[n] for n, result in results if not is_finite([result]))
@@ -166,7 +167,7 @@ def _is_matmul(eqn: JaxprEqn) -> bool:
 
 
 def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Array]) -> None:
-    """Adds an event if the results are not finite. Inside a loop that takes a callback."""
+    """Adds an event to `node` if the results are not finite. Traced code uses a callback."""
 
     def record(before: Array | int, after: Array | int) -> None:
         node.events.add((min(int(before), int(after)), int(after)))
@@ -181,7 +182,7 @@ def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Arra
 
 
 def _worst(values: Sequence[Array]) -> Array | int:
-    """`_FINITE`, `_INF` or `_NAN`, for the floating ones among some operands or results."""
+    """Returns the worst of `_FINITE`, `_INF` and `_NAN` among the floating values."""
     arrays = (x for x in values if isinstance(jax.typeof(x), jax.core.ShapedArray))
     states = [_worst_element(x) for x in arrays if is_inexact(jax.typeof(x))]
     return functools.reduce(jnp.maximum, states) if states else _FINITE

@@ -1,9 +1,10 @@
 """Finds the arrays, rows and stacked layers that are wrong, which the overall error may hide.
 
 Each array is cut into parts in a few ways, and each part is allowed some error. A large relative
-error is no fault if the true value is only fp32's noise, as the gradient of a key's bias is, or if
-rounding has flipped a near tie. Both are checked by running the program again. docs/audit.md gives
-the errors of healthy models, from which the constants here are set.
+error is not a fault if the true value is only fp32's noise, as the gradient of an attention key's
+bias is. Nor is it a fault if it comes from a "flip": a comparison or `top_k` near a tie that
+rounding decides the other way. Both cases are checked by running the program again. docs/audit.md
+gives the errors of healthy models, from which the constants here are set.
 """
 
 import dataclasses
@@ -22,16 +23,25 @@ from mpjax._src.util.dtypes import BFLOAT16, is_inexact, spacing
 
 Axes: TypeAlias = tuple[int, ...]
 
-# A part is wrong if its error is so many times the usual one, held within these limits.
+# A part is wrong if its relative error exceeds `_TIMES_USUAL` times the usual error. That threshold
+# is clipped to `_LIMITS`, or under fp8 to `_FP8_LIMITS`.
 _TIMES_USUAL, _LIMITS, _FP8_LIMITS = 12, (0.1, 0.5), (0.4, 0.8)
-# A gradient that only a norm's epsilon keeps from zero magnifies rounding by 1e4 or more.
+# A part that amplifies rounding by this factor counts as noise. A gradient that would be zero but
+# for a normalisation's epsilon amplifies rounding by 1e4 or more.
 _MAX_GAIN = {"gradient": 1e4, "output": 5e4}
-_JITTER_BITS = 20, 19, 18  # few enough to show above fp32's 23, and too many to flip much
-_MAX_FROM_FLIPS = 0.5  # an untrained ResNet's gradients are off by a fifth, also by hand
-_CHANCE = 0.01  # that one of an array's parts is so near zero as to look wrong
-_TIMES_PREDICTED = 30  # the most error, over that which a part's sensitivity to rounding predicts
-# Short slices may be stacked biases, or single units. If there are more, they are taken for units,
-# such as a ViT's positions, one of which may have a gradient that is all noise in a healthy model.
+# The mantissa bits that `Jitter` keeps: few enough to show against fp32's 23, and enough to flip
+# few decisions.
+_JITTER_BITS = 20, 19, 18
+# The largest relative error that flips may explain. An untrained ResNet's gradients are off by a
+# fifth, even with hand-written casts.
+_MAX_FROM_FLIPS = 0.5
+_CHANCE = 0.01  # the accepted probability that some part is so near zero as to look wrong
+# The largest allowed ratio of a part's error to the error that its sensitivity to rounding
+# predicts.
+_TIMES_PREDICTED = 30
+# Short slices may be stacked biases, or single units. With more than `_MAX_UNITS` slices they are
+# not checked: they are taken for units, such as a ViT's positions, one of which may have a gradient
+# that is all noise in a healthy model. Otherwise their limit is `_ROOM_FOR_UNITS` times as large.
 _MAX_UNITS, _ROOM_FOR_UNITS = 32, 4
 _SAMPLED_PARTS, _SAMPLED_ELEMENTS = 64, 1024
 
@@ -41,10 +51,11 @@ class Part(NamedTuple):
 
     comparison: Comparison
     array: int  # its index among the results
-    at: tuple[int | slice, ...]  # empty for the whole array
+    at: tuple[int | slice, ...]  # the index of the slice, which is empty for the whole array
     mask: np.ndarray  # the elements of the array that it is measured on
-    error: float  # relative to its own size
-    over_typical: float | None  # if its own size is only noise: its error over a typical part
+    error: float  # the L2 error, relative to the part's own norm
+    # Set only if the part's own norm is noise: its error relative to a typical part's norm.
+    over_typical: float | None
     is_zero: bool  # whether the policy has flushed it to zero
     is_from_flips: bool  # whether its error is ordinary once all decisions are held as in fp32
 
@@ -55,11 +66,15 @@ class Part(NamedTuple):
 
 class _Thresholds(NamedTuple):
     limit: float  # the relative error beyond which a part is wrong
-    usual: float  # that of a healthy part
+    usual: float  # the relative error of a healthy part
 
 
 def find_wrong_parts(found: Comparison) -> list[Part]:
-    """The worst wrong part of each array, and the worst that flips explain. Worst first."""
+    """Returns the parts with too much error, worst first.
+
+    Each array gives at most two: its worst part that flipped decisions explain, and its worst part
+    that they do not.
+    """
     if not (found.reference.sources and found.error and found.error < math.inf):
         return []
     arrays = (n for n, x in enumerate(found.reference.results) if is_inexact(x) and x.size)
@@ -72,7 +87,8 @@ def find_wrong_parts(found: Comparison) -> list[Part]:
         is_widespread = (each.errors > thresholds.limit * each.sizes).mean() > 0.5
         for is_from_flips in (False, True):
             among = (each.errors > allowed) & (flips == is_from_flips)
-            # If most slices of a wrong array are off, to name one would clear the others.
+            # If the whole array is reported and most slices are off, naming one slice would imply
+            # that the others are fine.
             wholes = [(part.array, part.is_from_flips) for part in parts if not part.at]
             if among.any() and not (is_widespread and (each.pair.index, is_from_flips) in wholes):
                 number = np.where(among, each.errors / allowed, 0).argmax()
@@ -84,7 +100,11 @@ def find_wrong_parts(found: Comparison) -> list[Part]:
 
 
 def flips_explain(found: Comparison) -> bool:
-    """Whether rounding reproduces the overall error, which is ordinary if no decision flips."""
+    """Whether flipped decisions explain the overall error.
+
+    They do if simulated rounding reproduces the error, and the error becomes ordinary when every
+    decision is made as in fp32.
+    """
     error, exact, limits = found.error or 0, found.reference.results, found.reference.limits
     free = found.all_rounded(Simulation) if error < _MAX_FROM_FLIPS else None
     if free is None or (distance(free, exact) or 0) < error / 2:
@@ -102,16 +122,19 @@ class _Pair:
         self.exact = on_host(comparison.reference.results[index])
 
     def mask(self) -> np.ndarray:
-        """False for an attention mask's fill and the like: large, and the same in both runs."""
+        """Returns a boolean array that is false at fill values, such as an attention mask's.
+
+        A fill value is one that is large and equal in both runs.
+        """
         sizes = np.abs(self.exact)
-        # A value at a bound, as after a clip, is the same in both too, but others come near it.
+        # A clipped value is also equal in both runs, but unlike a fill value it has others near it.
         return sizes <= max(2 * float(sizes.max(initial=0, where=self.ours != self.exact)), 1)
 
     def without_fill(self) -> np.ndarray:
         return np.where(self.mask(), self.exact, 0)
 
     def difference(self, results: Sequence[Array]) -> np.ndarray:
-        """This array in the results of some run, minus its fp32 value."""
+        """Returns this array in the results of another run, minus its fp32 value."""
         array = on_host(results[self.index])
         with np.errstate(all="ignore"):
             return np.where(array == self.exact, 0, array - self.exact)
@@ -119,28 +142,32 @@ class _Pair:
 
 @dataclasses.dataclass
 class _Partition:
-    """An array cut into a part for each index along `axes`, with a figure for each part."""
+    """An array cut into one part for each index along `axes`, with statistics for each part."""
 
     pair: _Pair
     axes: Axes
     sizes: np.ndarray  # L2 norms in fp32
     errors: np.ndarray  # L2 norms of the differences from fp32
-    are_units: bool  # one unit's gradient rests on few numbers, so it may be near zero or noisy
-    sensitivities: np.ndarray | float = 0.0  # how far rounding moves it, over the spacing
+    # Whether the parts may be single units, whose gradients depend on few numbers and so may be
+    # near zero or noisy.
+    are_units: bool
+    # How far rounding moves each part, divided by the relative size of that rounding.
+    sensitivities: np.ndarray | float = 0.0
 
     def distances(self, results: Sequence[Array]) -> np.ndarray:
         """How far each part is from fp32 in the results of another run."""
         return _norms(self.pair.difference(results), self.axes)
 
     def allowed(self, thresholds: _Thresholds) -> np.ndarray:
-        """The largest error of each part that is not a fault."""
+        """Returns the largest L2 error that each part may have without counting as wrong."""
         is_noise, differs = self._is_noise(), self.errors > 0
         if is_noise[differs & (self.sizes > 0)].sum() > (self.sizes > 0).sum() / 2:
             return np.full_like(self.sizes, np.inf)
         limit = thresholds.limit * (_ROOM_FOR_UNITS if self.are_units else 1)
         own = limit * self.sizes
         if (self.errors > own).any():
-            # The more parts there are, and the fewer numbers in each, the nearer one comes to zero.
+            # With more parts, or fewer numbers in each, some part is likelier to be near zero by
+            # chance.
             chance = thresholds.usual * (own.size / _CHANCE) ** (1 / self._degrees_of_freedom)
             predicted = self.pair.comparison.reference.spacing * self.sensitivities
             own = np.maximum(own, np.minimum(chance * self.sizes, _TIMES_PREDICTED * predicted))
@@ -150,7 +177,7 @@ class _Partition:
     def explained_by_flips(self, allowed: np.ndarray) -> np.ndarray:
         """For each part, whether its error comes only from decisions that rounding flips."""
         found, none = self.pair.comparison, np.zeros(self.errors.shape, bool)
-        # So many flips are no near ties.
+        # An error this large in a whole array cannot come from near ties alone.
         is_far_off = not self.axes and self.errors[0] > _MAX_FROM_FLIPS * self.sizes[0]
         if (is_far_off and self.pair.exact.size > 1) or not found.reference.has_decisions:
             return none
@@ -195,28 +222,29 @@ class _Partition:
         sample = rows[np.flatnonzero(self.sizes)[:_SAMPLED_PARTS], ::step]
         if np.count_nonzero(lengths := _norms(sample, (0,))) < 2:
             return numbers
-        # Parts that are multiples of one vector, as in the gradient of one example, have one each.
+        # Parts that are multiples of one vector, as in the gradient of a single example, have one
+        # degree of freedom each.
         units = sample[lengths > 0] / lengths[lengths > 0, None]
         return np.minimum(numbers, len(units) ** 2 / (np.abs(units @ units.conj().T) ** 2).sum())
 
 
 def _partitions(pair: _Pair) -> Iterator[_Partition]:
-    """The whole array, and each way to cut it."""
+    """Yields the whole array as one part, and then each way to cut it."""
     shape = pair.exact.shape
     are_units: dict[Axes, bool] = {(): False}
     if pair.comparison.measure == "output":
-        # Each example, and each row. The rows of a vector are its numbers.
+        # Cut outputs by example and by row. The rows of a vector are its elements.
         leading = tuple(range(max(len(shape) - 1, 1)))[: len(shape)]
         are_units[leading[:1]] = are_units[leading] = False
     else:
-        # Along the short axes at the front, which may stack layers or experts.
+        # Cut gradients along short leading axes, which may stack layers or experts.
         for axes in [(0,), (1,), (0, 1)]:
             if len(shape) > max(len(axes), axes[-1]) and all(shape[axis] > 1 for axis in axes):
                 count = math.prod(shape[axis] for axis in axes)
                 size = pair.exact.size // count
                 if count**2 <= size or count <= min(size / 2, _MAX_UNITS):
                     are_units[axes] = count**2 > size
-    # One pass over a large array serves them all.
+    # Compute the norms of the finest cut once, and derive all other cuts from them.
     finest = tuple(sorted({axis for axes in are_units for axis in axes}))
     arrays = pair.without_fill(), pair.difference(pair.comparison.results)
     both = [_norms(x, finest).reshape([shape[axis] for axis in finest]) for x in arrays]
@@ -226,7 +254,8 @@ def _partitions(pair: _Pair) -> Iterator[_Partition]:
 
 
 def _thresholds(found: Comparison, partitions: Sequence[_Partition]) -> _Thresholds:
-    # One wrong array may make the overall error large, and many noisy ones the median.
+    # Take the smaller estimate: one wrong array may inflate the overall error, and many noisy
+    # arrays may inflate the median.
     wholes = [x.errors[0] / x.sizes[0] for x in partitions if not x.axes and x.sizes[0]]
     usual = min(found.error or 0, statistics.median_low(wholes or [math.inf]))
     step = found.reference.spacing
@@ -241,7 +270,7 @@ def _suspects(
 ) -> list[_Partition]:
     """The partitions with too large an error, even given their measured sensitivity to rounding."""
     suspects = [x for x in partitions if (x.errors > thresholds.limit * x.sizes).any()]
-    # One run may leave a lone number where it was, by chance.
+    # Jitter several times, because one run may leave a single number unchanged by chance.
     for bits in _JITTER_BITS:
         if suspects:
             moved = Jitter(float32_log=found.reference.log, bits=bits)(found.reference.run)

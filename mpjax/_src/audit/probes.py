@@ -1,8 +1,8 @@
 """Puts probes into an fp32 program, wherever its policies would round.
 
-There are two kinds, and both return their operand. A `watch` records the statistics of a site's
-values. A `mark` does nothing by itself: it tells the interpreters in `reference` where to simulate
-rounding, and its transpose marks the cotangent in the backward pass.
+There are two kinds of probe, and both are primitives that return their operand. A `watch` records
+the statistics of a site's values. A `mark` does nothing by itself: it tells the interpreters in
+`reference` where to simulate rounding, and its transpose marks the cotangent in the backward pass.
 
 The notes of the policy's own passes are read here too, since they say which matmuls are fused.
 """
@@ -38,7 +38,7 @@ from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
 class PassOutcome(NamedTuple):
     """The places where one pass ran, or where it declined for one reason."""
 
-    name: str  # of the pass
+    name: str  # the name of the pass
     reason: str | None  # why it declined, or `None` if it ran
     places: tuple[str, ...]  # module paths, or source lines
 
@@ -51,8 +51,8 @@ class _NameAndReason(NamedTuple):
 class AttentionOutcome(_NameAndReason):
     """Whether one attention is fused. It unpacks as its name and reason alone."""
 
-    form: str | None = None  # of the mask that the kernel gets, such as "causal + key padding"
-    devices: tuple[str, ...] = ()  # on a CPU, the kinds that would fuse it
+    form: str | None = None  # the form of the kernel's mask, such as "causal + key padding"
+    devices: tuple[str, ...] = ()  # when auditing on a CPU, the kinds of device that would fuse it
 
 
 def pass_outcomes(notes: Sequence[Note]) -> list[PassOutcome]:
@@ -96,7 +96,7 @@ class Probes:
     """The two passes `watch` and `mark`, which share their sites.
 
     Attributes:
-      sites: the matmuls and casts that either pass has met, those in derivative rules too.
+      sites: the matmuls and casts that either pass has met, including those in derivative rules.
     """
 
     def __init__(self, notes: Sequence[Note]) -> None:
@@ -160,7 +160,7 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
         operands[side] = marked = new.like(eqn.invars[side])
         new.emit(mark_p, [eqn.invars[side]], marked, mark=mark, is_cotangent=False)
     is_cotangent = site.region.backward and not site.quantizers
-    if site.quantizers:  # beside fp8's rounding, that of the bf16 result is negligible
+    if site.quantizers:  # next to fp8's rounding, that of the bf16 result is negligible
         mark = Mark(site.source, rounds_value=False, quantizer=site.quantizers[0])
     else:
         rounds = is_converted and not site.has_wider_result
@@ -179,7 +179,10 @@ def _probe_result(
 
 
 def watched_sites(jaxpr: jax_internals.AnyJaxpr) -> Iterator[tuple[Site, int]]:
-    """Each site in program order, with how often it runs if each branch and `while` runs once."""
+    """Yields each site in program order, with the number of times that it runs.
+
+    The count assumes that each branch and each `while` body runs once.
+    """
     for eqn in jax_internals.body_of(jaxpr).eqns:
         if eqn.primitive is watch_p:
             yield eqn.params["site"], eqn.params["site"].runs_by_estimate
@@ -222,7 +225,10 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
 def _exact_result_and_error(
     matmul: Matmul, half: DType, prescale: float, quantizers: tuple[Quantizer, ...], *arrays: Array
 ) -> tuple[Array, Array]:
-    """From a matmul's result and operands: its fp32 result, and the relative error in `half`."""
+    """Returns a matmul's fp32 result, and the relative error of computing it in `half` or fp8.
+
+    `arrays` are the traced result, followed by the operands.
+    """
     result, lhs, rhs, *others = arrays
     if lhs.dtype in HALF and rhs.dtype in HALF:  # the model's own half matmul may have overflowed
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)

@@ -37,7 +37,7 @@ _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, At
 
 
 class Run(NamedTuple):
-    """A jaxpr with its arguments, ready for an interpreter. Its custom rules are not needed."""
+    """A jaxpr with its arguments, ready for an interpreter, which ignores its custom rules."""
 
     jaxpr: jax_internals.AnyJaxpr
     args: Sequence[jax.Array]
@@ -50,7 +50,7 @@ class Program:
 
     jaxpr: jax_internals.AnyJaxpr  # it takes no arguments: all arrays are constants
     results: Sequence[int]  # the outputs that the function returns. The others are state
-    paths: Sequence[str]  # of each result within the return value, such as `[1]['logits']`
+    paths: Sequence[str]  # each result's path in the return value, such as `[1]['logits']`
     has_loss: bool  # whether the first result is a floating scalar
     weights: Sequence[jax.Array]  # the constants with respect to which gradients are taken
     context: Context  # for derivative rules, which JAX traces only when it needs them
@@ -59,7 +59,10 @@ class Program:
         return Run(self.jaxpr, (), self.results)
 
     def backward(self) -> Run:
-        """The weights' gradients, as `mpjax.grad` takes them. Its argument is the loss scale."""
+        """Returns a run of the weights' gradients, computed as `mpjax.grad` computes them.
+
+        The run's only argument is the loss scale.
+        """
 
         def loss(weights: Sequence[jax.Array]) -> tuple[jax.Array, bool]:
             new = dict(zip(map(id, self.weights), weights, strict=True))
@@ -116,7 +119,8 @@ class AuditedCall:
             inputs = interface.map_arrays(adapter.with_paths, inputs)
         self.is_abstract = bool(_leaves(inputs, _is_shape))
         if self.is_abstract:
-            # A jitted step knows no argument's values, and could not tell a mask's form from them.
+            # Try tracing with shapes for all arguments, as a jitted step would: it sees no
+            # argument's values, so it could not infer a mask's form from them.
             with contextlib.suppress(*_NEEDS_VALUES):
                 self._set_inputs((inputs[0], *_map_once(_as_shape, inputs[1:])))
                 return
@@ -125,7 +129,7 @@ class AuditedCall:
     def converted(self, rules: Rules = ()) -> Program:
         """Traces the call as it runs outside `audit`, perhaps with additional rules."""
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "mpjax (found|runs)")  # the report says it all
+            warnings.filterwarnings("ignore", "mpjax (found|runs)")  # the report covers these
             real = self._trace(lambda: _inspecting(rules))
         return dataclasses.replace(real, weights=self.marked.weights)
 
@@ -166,7 +170,7 @@ class AuditedCall:
         except _NEEDS_VALUES:
             if self.is_abstract:
                 raise
-            self._inputs, self._weights = inputs, []  # the function reads their values itself
+            self._inputs, self._weights = inputs, []  # the function needs concrete values
             marked = self._trace(_only_marking)
         weights = _traced_weights(marked, [x for _, x in self._arguments()])
         self.marked = dataclasses.replace(marked, weights=weights)
@@ -227,7 +231,7 @@ def _guess_weights(inputs: PyTree) -> list[jax.Array]:
 
 
 def _traced_weights(program: Program, arguments: Args) -> list[PyTree]:
-    """Corrects the guess, if the trace shows that the model's parameters are other arrays."""
+    """Returns the weights to differentiate, correcting `_guess_weights` from the trace."""
     body, consts = jax_internals.body_of(program.jaxpr), jax_internals.consts_of(program.jaxpr)
     floats = {id(x): x for x in consts if isinstance(x, jax.Array | jax.ShapeDtypeStruct)}
     floats = {key: x for key, x in floats.items() if _is_floating(x)}
@@ -235,7 +239,7 @@ def _traced_weights(program: Program, arguments: Args) -> list[PyTree]:
     parameters = {id(x) for var, x in zip(body.constvars, consts, strict=True) if var in marked}
     parameters &= floats.keys()
     if parameters and parameters.isdisjoint(map(id, program.weights)):
-        # `jax.grad` would also take all else in the arguments that hold them.
+        # `jax.grad` would also differentiate the other floats in the arguments that hold them.
         trees = [set(map(id, _floats(each))) for each in arguments]
         wanted = parameters.union(*(tree for tree in trees if tree & parameters))
         return [x for key, x in floats.items() if key in wanted]
@@ -262,7 +266,7 @@ def _paths_to(weight: jax.Array, tree: PyTree) -> Iterator[list[str]]:
 
 
 def _first_reader(weight: jax.Array, jaxpr: jax_internals.AnyJaxpr) -> str:
-    """A clause that names the first module or line to read a constant, if any does."""
+    """Returns a clause for a message that names the first module or line to read a weight."""
     body, consts = jax_internals.body_of(jaxpr), jax_internals.consts_of(jaxpr)
     own = {id(var) for var, const in zip(body.constvars, consts, strict=True) if const is weight}
     eqn = next((eqn for eqn in body.eqns if own.intersection(map(id, eqn.invars))), None)
@@ -270,7 +274,7 @@ def _first_reader(weight: jax.Array, jaxpr: jax_internals.AnyJaxpr) -> str:
 
 
 def _without_aliases(tree: PyTree) -> PyTree:
-    """Copies each array that occurs again, since weights are told apart by identity."""
+    """Copies each array that occurs more than once, since weights are told apart by identity."""
     seen: dict[int, PyTree] = {}
 
     def own(leaf: PyTree) -> PyTree:
@@ -282,14 +286,14 @@ def _without_aliases(tree: PyTree) -> PyTree:
 
 
 def _leaves(tree: PyTree, is_wanted: Callable[[PyTree], bool]) -> list[PyTree]:
-    """The distinct leaves that pass a test, those inside stateful modules included."""
+    """Returns the distinct leaves that pass a test, including those in stateful modules."""
     found: dict[int, PyTree] = {}
     interface.map_state(lambda leaf: found.setdefault(id(leaf), leaf), tree)
     return list(filter(is_wanted, found.values()))
 
 
 def _map_once(fn: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
-    """Maps over those same leaves. A leaf that occurs twice gets one result."""
+    """Maps over all leaves, also in stateful modules. A repeated leaf is mapped only once."""
     done: dict[int, PyTree] = {}  # each entry keeps its leaf alive, so that no id is reused
 
     def once(leaf: object) -> object:
@@ -317,8 +321,8 @@ def _as_shape(leaf: PyTree) -> PyTree:
 def checkpointed(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
     """Cuts a jaxpr of n equations into about sqrt(n) checkpoints.
 
-    Op by op nothing fuses, so differentiating a jaxpr would keep every intermediate. This way it
-    keeps only the values between checkpoints, and those of one checkpoint at a time.
+    Nothing fuses when a jaxpr runs op by op, so differentiating it would keep every intermediate.
+    With checkpoints, only the values between them are kept, plus those of one checkpoint at a time.
     """
     body = jax_internals.body_of(jaxpr)
     readers = equations.readers(body.eqns, body.outvars)
@@ -330,7 +334,7 @@ def checkpointed(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
 
 
 def _freeing_early(eqns: Sequence[JaxprEqn], readers: equations.Readers) -> list[JaxprEqn]:
-    """Moves a value's only reader right behind it, if that frees memory.
+    """Moves a value's only reader to just after its producer, if that frees memory.
 
     Otherwise all gradients would be alive at once, waiting for the steps that reduce them.
     """

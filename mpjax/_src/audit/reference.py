@@ -30,12 +30,13 @@ CANNOT_TRANSFORM = NotImplementedError, TypeError, ValueError, AssertionError
 
 _PAIR_AXIS = "mpjax_audit_pair"
 _READ_BITS = frozenset({"bitcast_convert_type", "nextafter", "rng_bit_generator"})
-# Operations whose result jumps, or "flips", when a float operand moves a little.
+# Decisions: operations whose result jumps, or "flips", when a float operand moves a little.
 _DECISIONS = frozenset({
     *("eq", "ne", "lt", "le", "gt", "ge", "sign", "floor", "ceil", "round"),
     *("argmax", "argmin", "approx_top_k", "top_k", "sort"),
 })  # fmt: skip
-# The gradients of a ReLU and of a max pool, with the operand that decides where they go.
+# The gradient operations of a ReLU and of a max pool, each with the index of the operand that
+# decides where the cotangent goes.
 _ROUTED_BY = {"relu_jacobian": 0, "select_and_scatter_add": 1}
 
 
@@ -43,7 +44,7 @@ _ROUTED_BY = {"relu_jacobian": 0, "select_and_scatter_add": 1}
 class Float32(Interpreter):
     """Computes all half values in fp32. Given a log, it also measures the marked gradients."""
 
-    # It numbers each source of rounding that it meets.
+    # The index of each source of rounding, in the order in which the run meets them.
     sources: dict[Source, int] = dataclasses.field(default_factory=dict)
     has_decisions: bool = False  # whether it has met an operation that can flip
 
@@ -101,7 +102,8 @@ class Jitter(Float32):
 class Simulation(Float32):
     """Rounds as the real program does, but only at chosen sources."""
 
-    switches: Array  # a row of two numbers for each of `sources`. It rounds where they are not zero
+    # A row of two numbers for each of `sources`. A source rounds if its first number is positive.
+    switches: Array
 
     def round(self, value: Array, mark: Mark) -> Array:
         dtype, index = mark.quantizer or mark.source.dtype, self.sources[mark.source]
@@ -112,7 +114,10 @@ class SimulationWithoutFlips(Simulation):
     """A simulation in which every comparison and choice comes out as it does in fp32."""
 
     def __call__(self, run: Run) -> list[Array]:
-        """Maps over two runs, so that the second can take the decisions of the unrounded first."""
+        """Runs an unrounded and a rounded copy under `vmap`, and returns the rounded results.
+
+        The rounded copy takes each decision from the unrounded one.
+        """
 
         def simulate(switches: Array) -> list[Array]:
             return Simulation.__call__(dataclasses.replace(self, switches=switches), run)
@@ -127,7 +132,7 @@ class SimulationWithoutFlips(Simulation):
             held = [_unrounded(x) if n == router else x for n, x in enumerate(operands)]
             return super().bind(eqn, held, scope)
         results = super().bind(eqn, operands, scope)
-        # The values that are sorted do not jump, as their indices do.
+        # Sorted values are continuous in the operand, so only their indices are taken from fp32.
         is_sorted = eqn.primitive.name in ("approx_top_k", "top_k", "sort")
         return [x if is_sorted and is_float(x) else _unrounded(x) for x in results]
 
@@ -135,12 +140,12 @@ class SimulationWithoutFlips(Simulation):
 class Linearization(Simulation):
     """A simulation to differentiate, with little memory, with respect to its switches.
 
-    If a source moves its elements by `d`, and their cotangents are `g`, then its row of the
-    gradient is the sum of `g * d` and the sum of its squares.
+    If rounding at a source moves the elements by `d`, and their cotangents are `g`, then the
+    source's row of the gradient holds `sum(g * d)` and `sum((g * d) ** 2)`.
     """
 
     def bind(self, eqn: JaxprEqn, operands: list[Array], scope: Scope) -> list[Array]:
-        # An error goes on where a gradient stops.
+        # Rounding errors pass through `stop_gradient`, so this derivative must too.
         is_barrier = eqn.primitive.name == "stop_gradient"
         return operands if is_barrier else super().bind(eqn, operands, scope)
 
@@ -148,7 +153,10 @@ class Linearization(Simulation):
         return jax.checkpoint(body, prevent_cse=False)
 
     def while_loop(self, goes_on: Function, step: Function, start: Carry, at: Location) -> Carry:
-        """Reverse mode needs a length, so this scans for as long as fp32 ran, in two levels."""
+        """Runs the loop as two nested scans that cover as many iterations as fp32 took.
+
+        Reverse-mode differentiation needs a fixed length.
+        """
         assert self.float32_log
         length = int(self.float32_log.loops[at.line].most ** 0.5) + 1
 
@@ -175,7 +183,7 @@ def _has_plain_precision(matmul: JaxprEqn) -> bool:
 
 
 def _takes_any_float(eqn: JaxprEqn) -> bool:
-    """Whether an equation can be given fp32 for half. Kernels, callbacks and Refs cannot."""
+    """Whether an equation accepts fp32 in place of half. Kernels, callbacks and Refs do not."""
     name = eqn.primitive.name
     if kinds.kind_of(eqn) or eqn.primitive is watch_p:
         return not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER | Kind.KERNEL | Kind.OPAQUE)
@@ -183,7 +191,7 @@ def _takes_any_float(eqn: JaxprEqn) -> bool:
 
 
 def _in_float32(eqn: JaxprEqn) -> JaxprEqn:
-    """Puts fp32 for each half dtype in an equation's parameters, and in a reduction's jaxpr."""
+    """Replaces each half dtype with fp32 in an equation's parameters and its reduction jaxpr."""
 
     def upcast(body: calls.Body) -> AnyJaxpr:
         scalars = jax_internals.body_of(body.jaxpr)
@@ -200,7 +208,7 @@ def _in_float32(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _unrounded(value: Array) -> Array:
-    """A value as the first element along `_PAIR_AXIS` has it."""
+    """Returns a value as it is in the unrounded run, the first along `_PAIR_AXIS`."""
     return lax.all_gather(value, _PAIR_AXIS)[0]
 
 
@@ -214,7 +222,7 @@ def _truncate(value: Array, bits: int) -> Array:
 def _round_if_on(
     dtype: DType | Quantizer, prescale: float, value: Array, switches: Array, index: int
 ) -> Array:
-    """Rounds if the switch is on. The switch's gradient is that which `Linearization` describes."""
+    """Rounds a value if its switch is on. `Linearization` describes the switch's gradient."""
 
     def rounded(value: Array) -> Array:
         if isinstance(dtype, Quantizer):

@@ -1,7 +1,8 @@
 """Says how to give a source of rounding more precision, as `rules=` wherever a rule can.
 
-A rule moves a module to fp32, or from fp8 to bf16. `rules_against_overflow` reads its answer off
-the sites. `rules_for` searches for one that meets a tolerance, and checks it by running the call.
+A rule moves a module to fp32, or from fp8 to bf16. `rules_against_overflow` derives its rules from
+the magnitudes measured at each site. `rules_for` searches for rules that meet a tolerance, and
+checks them by running the call.
 """
 
 import collections
@@ -29,13 +30,13 @@ from mpjax._src.util.text import percent
 # The squared error that each source causes. Unlike the errors themselves, these add up.
 SquaredErrors: TypeAlias = dict[Source, float]
 
-# Once something overflows, a module this close to the limit is next on another batch.
+# Once something overflows, a module with less headroom than this may overflow on another batch.
 _WANTED_HEADROOM = 2.0
 _CAST = "Whether a cast, the model's `dtype` or the policy's output dtype asks for that dtype,"
 
 
 def describe(group: Sequence[Source]) -> str:
-    """Names some like sources, as the subject of a sentence."""
+    """Names a group of similar sources, as the subject of a sentence."""
     first, others = group[0], len({source.name for source in group}) - 1
     actions = {Cause.MATMUL: "Rounding the matmul", Cause.STORAGE: "Storing the value"}
     what = actions.get(first.cause, f"Working in {first.dtype.name}")
@@ -46,7 +47,7 @@ def describe(group: Sequence[Source]) -> str:
 
 
 def rounding_repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
-    """A sentence on how to stop some like sources from rounding."""
+    """Returns a sentence on how to stop a group of similar sources from rounding."""
     first = group[0]
     if _obeys_rules(first, sites):
         return f"Give the whole model's with_policy the rules {_rules_moving(group, sites)}."
@@ -60,7 +61,7 @@ def rounding_repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
 
 
 def overflow_repairs(sites: Sequence[Site]) -> Iterator[str]:
-    """A sentence for each overflow that no rule can cure."""
+    """Yields a sentence of advice for each overflow that no rule can fix."""
     for site in (site for site in _at_risk(sites) if not site.obeys_rules):
         line = site.at.line
         if site.source.cause is Cause.MATMUL or site.is_half_as_stored:
@@ -84,7 +85,7 @@ def rules_against_overflow(sites: Sequence[Site]) -> dict[str, str]:
 
 
 def _at_risk(sites: Sequence[Site]) -> list[Site]:
-    """If any site overflows, all that do or nearly do."""
+    """Returns the sites that overflow or nearly do, or `[]` if no site actually overflows."""
     close = [site for site in sites if site.dtype in HALF and site.headroom < _WANTED_HEADROOM]
     return close if any(site.headroom < 1 for site in close) else []
 
@@ -138,7 +139,10 @@ def rules_for(call: AuditedCall, tolerance: float) -> dict[str, str]:
 
 
 def _squared_errors(found: list[Comparison], sites: list[Site], tolerance: float) -> SquaredErrors:
-    """Each source's part in the errors that are too large. An overflow's is infinite."""
+    """Returns the squared error that each source adds to the errors above `tolerance`.
+
+    A source that overflows gets infinity.
+    """
     squared: SquaredErrors = collections.defaultdict(float)
     for each in found:
         if (error := each.error or 0) > tolerance:
@@ -150,7 +154,7 @@ def _squared_errors(found: list[Comparison], sites: list[Site], tolerance: float
 
 
 def _gains_of_rules(squared: SquaredErrors, sites: list[Site]) -> tuple[SquaredErrors, float]:
-    """What each possible rule would remove, and what all of them would leave.
+    """Returns the squared error that each possible rule removes, and what no rule removes.
 
     A rule is represented by the first source in its module. An fp8 module has two, since one rule
     can take it to bf16 and another to fp32.
@@ -170,7 +174,7 @@ def _gains_of_rules(squared: SquaredErrors, sites: list[Site]) -> tuple[SquaredE
 
 
 def _by_gain_for_cost(gains: SquaredErrors, sites: list[Site]) -> list[Source]:
-    """Ranks the rules, best first. A rule costs its module's FLOPs, and a little for itself."""
+    """Ranks the rules by gain per cost. The cost is the module's FLOPs plus a fixed overhead."""
     flops = collections.Counter[str]()
     for site in sites:
         flops[site.at.name] += site.flops
@@ -189,9 +193,12 @@ def _without_small_gains(ranked: list[Source], gains: SquaredErrors, slack: floa
 def _fewest(
     error_with: Callable[[int], float], tolerance: float, count: int, most: int, error: float
 ) -> tuple[int, float]:
-    """Returns how many rules are enough, to within a tenth, and their error; or else `most`.
+    """Returns the fewest rules that meet the tolerance, to within a tenth, and their error.
 
-    Each trial runs the model. So it starts from the estimate `count`, doubles it, and then bisects.
+    If even `most` rules do not meet it, that count is returned with its error.
+
+    Each trial runs the model, so the search starts from the estimate `count`, doubles it, and then
+    bisects.
     """
     too_few = 0
     while too_few < count and (error := error_with(count)) > tolerance:
@@ -218,13 +225,13 @@ def _why_rules_fail(squared: SquaredErrors, sites: list[Site], wanted: float, er
 
 
 def _rules_moving(sources: Iterable[Source], sites: Sequence[Site]) -> dict[str, str]:
-    """Writes few rules for the modules of these sources, which leave all others as they are."""
+    """Returns few rules that give these sources' modules more precision, and change no others."""
     as_stored = {site.at.name for site in sites if site.is_half_as_stored}
     # A module that needs fp32 gets it, though its quantised matmuls need only bf16.
     in_order = sorted(sources, key=lambda source: not source.is_quantized)
     moved = {x.name: _spelled(_finer_policy(x, x.name in as_stored)) for x in in_order}
     others = [x for x in sites if x.matmul and x.region.path and x.at.name not in moved]
-    # A rule on a module reaches its submodules too, so it must not match their ancestors either.
+    # A rule also applies to submodules, so it must not match an ancestor of the other modules.
     ruled = (x.at.name.split("/") for x in others if x.obeys_rules or x.reason is None)
     spared = {"/".join(names[: end + 1]) for names in ruled for end in range(len(names))}
     rules = {}
@@ -239,7 +246,10 @@ def _rules_moving(sources: Iterable[Source], sites: Sequence[Site]) -> dict[str,
 
 
 def _finer_policy(source: Source, is_half_as_stored: bool) -> PolicyWithOptions:
-    """The policy for a module's rule. It keeps `params=keep`, unless that is why it rounds."""
+    """Returns the more precise policy that a rule should give to a source's module.
+
+    It keeps `params=keep`, unless the half parameters are the reason for the rounding.
+    """
     if source.is_quantized:
         return dataclasses.replace(source.policy, format=None)
     dtype = None if source.policy.param_dtype is None and not is_half_as_stored else jnp.float32

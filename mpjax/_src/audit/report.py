@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
-_SHOWN = 12  # rows of the table, and items of each list
+_SHOWN = 12  # how many rows of the table, and items of each list, are shown
 _MAX_LABELS = 30  # in the plot
 _RED = "#d62728"
 _COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half")
@@ -112,22 +112,22 @@ class Report:
     Attributes:
       verdict: whether to trust the conversion, and what to do next.
       output_error: the relative L2 error of the floating results against fp32, if there are any.
-      gradient_error: that of the gradients, if the function returns a loss.
+      gradient_error: the relative L2 error of the gradients, if the function returns a loss.
       differentiated: in words, the values with respect to which those gradients are taken.
       blamed: which of those two errors the rows' `error_share` divides up.
       advice: what to change, worst first, each with its `file:line`.
       first_non_finite: where a NaN or inf that reaches the results or gradients first arises.
       half_share: the share of the forward pass's matmul FLOPs in half or less, from 0 to 1.
-      float8_share: the share of them in fp8.
+      float8_share: the share of those FLOPs in fp8.
       underflows: how many of the inputs and weights that the policy quantises become zero, and how
         many of them were not zero. It counts a tensor once for each matmul that reads it.
       overflows: the module paths, or source lines, that overflow, in order of execution.
-      suggested_rules: rules for `with_policy` that cure the overflows.
+      suggested_rules: rules for `with_policy` that fix the overflows.
       loss_scales: the lowest and highest loss scale that fit, if the function returns a loss.
       rows: the figures for each module or source line, in order of execution.
-      loops: the `while_loop`s that take another number of iterations than in fp32.
+      loops: the `while_loop`s that take a different number of iterations than in fp32.
       choices: for each `top_k`, `argmax` and `argmin`, the share of its indices that change.
-      attention: under `attention=fused`, the `name` of each, and the `reason` if it is unfused.
+      attention: under `attention=fused`, each attention's `name`, and the `reason` if unfused.
         A fused one has the `form` of its mask, and on a CPU the `devices` that would fuse it.
       passes: where each of mpjax's rewriting passes ran, and where it declined and why.
       saved_bytes: given shapes or a loss, what the backward pass keeps, `with_policy` and
@@ -161,13 +161,14 @@ class Report:
         vars(self)["_search"] = search
 
     def rules_for(self, tolerance: float) -> dict[str, str]:
-        """Few rules for `with_policy`, with few FLOPs, that bring both errors within `tolerance`.
+        """Returns rules for `with_policy` that bring both errors within `tolerance`.
 
-        They are checked by running the audited call with them, on the same arguments. If the model
-        has rules already, give it `new | old | new`, in which the new ones come first and win.
+        The search prefers few rules, and modules with few FLOPs. The rules are checked by running
+        the audited call with them, on the same arguments. If the model has rules already, give it
+        `new | old | new`, in which the new ones come first and win.
 
         Raises:
-          ValueError: if no rules can do it. The message says what can.
+          ValueError: if no rules can reach the tolerance. The message says what to change instead.
         """
         if (search := vars(self).get("_search")) is None:
             raise ValueError("A copied or pickled report has no model to run. Call audit again.")
@@ -181,7 +182,7 @@ class Report:
         return "\n\n".join([head, *grid, "\n".join(map(printable, _notes(self, max_rows)))]).strip()
 
     def to_dict(self) -> dict[str, Any]:
-        """Strings, numbers, lists and dicts, valid as JSON. An infinite figure becomes `None`."""
+        """Returns the report as data that is valid JSON. A non-finite number becomes `None`."""
         return _for_json(dataclasses.asdict(self))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure | SubFigure":
@@ -255,7 +256,11 @@ def _cells(report: Report, most: int | None) -> list[list[str]]:
 
 
 def _concern(row: sites.Row) -> tuple[int, float]:
-    """Sorts first what (nearly) overflows, then much blame, heavy underflow, and fp32 matmuls."""
+    """Returns a sort key that puts the most worrying rows first.
+
+    The order is overflow or near overflow, a large share of the error, heavy underflow, and then
+    fp32 matmuls.
+    """
     share = row.error_share or 0
     if row.headroom < 8:
         return 0, row.headroom
@@ -303,7 +308,7 @@ def _behaviour_notes(report: Report, most: int | None) -> Iterator[str]:
     loops = [
         f"The loop at {x.line} takes {x.turns:,} iterations, and {x.turns_in_float32:,} in fp32."
         for x in report.loops
-        if not x.is_far_longer  # those have advice
+        if not x.is_far_longer  # far longer loops are covered by the advice
     ]
     choices = [
         f"{percent(each.changed_share)} of the {each.total:,} {each.operation} choices in "

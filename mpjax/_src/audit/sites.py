@@ -40,13 +40,13 @@ UNCOUNTED = ", whose FLOPs are not known"
 _MPJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
-lock = threading.Lock()  # for all that callbacks record, since they run on XLA's threads
+lock = threading.Lock()  # guards all that callbacks record, since they run on XLA's threads
 
 
 class Location(NamedTuple):
     """Where an equation comes from, in the user's terms."""
 
-    name: str  # of its row in the report: the module's path, or else the line
+    name: str  # the name of its row in the report: the module's path, or else the source line
     line: str  # the innermost `file:line` that is not in an installed package
 
 
@@ -60,7 +60,8 @@ def locate(eqn: JaxprEqn, region: Region) -> Location:
         innermost = _users_line(stack) or ("<unknown>", 0)
     own = _users_line([innermost]) or _users_line(lines) or innermost
     line, library = (f"{os.sep.join(file.split(os.sep)[-2:])}:{n}" for file, n in (own, innermost))
-    # One call of the user's may lead to every layer of a library's model.
+    # Add the library's line, since one line of the user's may call every layer of a library's
+    # model.
     return Location(region.path or (line if own is innermost else f"{line} > {library}"), line)
 
 
@@ -126,7 +127,7 @@ class Source(NamedTuple):
     dtype: DType
     cause: Cause
     policy: PolicyWithOptions
-    is_module: bool  # so that a rule can name it
+    is_module: bool  # whether `name` is a module's path, which a rule can match
 
     @property
     def is_quantized(self) -> bool:
@@ -149,20 +150,21 @@ class Site:
 
     region: Region
     at: Location
-    dtype: DType  # that it computes in
+    dtype: DType  # the dtype that the operation computes in
     reason: str | None  # why the policy does not convert it
     matmul: Matmul | None = None
     flops_per_run: int = 0
     prescale: float = 1.0
-    is_half_as_stored: bool = False  # under `params=keep`, with no cast of the model's own
+    is_half_as_stored: bool = False  # whether `params=keep` makes it half, and not a model's cast
     why_not_quantized: str | None = None
     # For an fp8 matmul: the quantizer of the result's cotangent, then those of the operands.
     quantizers: tuple[quantization.Quantizer, ...] = ()
     is_kernel: bool = False
     is_given_float32: bool = False  # whether a kernel has an fp32 operand
-    # If a kernel's first operands give the size of its grid, each step of that counts as a run.
+    # How many of a kernel's first operands give the size of its grid. If there are any, each step
+    # of the grid counts as a run.
     grid_operands: int = 0
-    runs_by_estimate: int = 1  # how many such steps the kernel's `cost_estimate` implies
+    runs_by_estimate: int = 1  # how many grid steps the kernel's `cost_estimate` implies
     # The probes fill in the rest.
     runs: int = 0
     rounding_error: float = 0.0
@@ -185,7 +187,10 @@ class Site:
 
     @property
     def has_wider_result(self) -> bool:
-        """Whether the result escapes rounding. On a GPU that of a convolution never does."""
+        """Whether a matmul's result is wider than its compute dtype, and so is not rounded.
+
+        On a GPU, a convolution's result is always rounded.
+        """
         if self.matmul is None or self.matmul.op is lax.conv_general_dilated_p:
             return False
         return self.matmul.result.itemsize > self.dtype.itemsize
@@ -278,7 +283,7 @@ def _widest_operand(matmuls: Iterable[JaxprEqn]) -> DType:
 
 
 def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
-    """Adds what a Pallas kernel's operands and grid say."""
+    """Completes a site from a Pallas kernel's operand dtypes and grid, and returns it."""
     # What a kernel does with half operands is its author's choice, so it counts as half.
     given = {equations.dtype(x) for x in eqn.invars if equations.is_inexact(x)}
     site.is_kernel, site.is_given_float32 = True, FLOAT32 in given
@@ -302,14 +307,14 @@ class Row:
     flops: int
     half_share: float
     reasons: tuple[str, ...]  # why matmuls stayed out of half, or out of fp8 under `mixed_float8`
-    smallest: float  # of the magnitudes that are not zero
+    smallest: float  # the smallest magnitude that is not zero
     typical: float  # root mean square
     largest: float
     headroom: float  # the dtype's limit over `largest`: below 1, it overflows
-    underflow_share: float  # of the values that are not zero, but would round to it
+    underflow_share: float  # the share of nonzero values that would round to zero
     rounding_error: float  # relative L2, of the worst matmul
     largest_gradient: float | None  # with a loss scale of 1
-    error_share: float | None = None  # of the squared error that the report's `blamed` names
+    error_share: float | None = None  # its share of the squared error named by `Report.blamed`
 
 
 def rows(sites: Sequence[Site], error_shares: Mapping[Source, float]) -> list[Row]:
@@ -345,19 +350,23 @@ def _row(sites: list[Site], error_share: float | None) -> Row:
 
 
 def flop_share(sites: Sequence[Site], bits: int = 16) -> float:
-    """The share of the matmul FLOPs that run in floats of at most so many bits."""
+    """Returns the share of the matmul FLOPs that run in floats of at most `bits` bits."""
     narrow = (site for site in sites if site.is_narrow and 8 * site.dtype.itemsize <= bits)
     return sum(site.flops for site in narrow) / (sum(site.flops for site in sites) or 1)
 
 
 def float8_underflows(sites: Sequence[Site]) -> tuple[int, int]:
-    """How many quantised values become zero, and how many were not zero before."""
+    """Returns how many nonzero values fp8 flushes to zero, and the total of nonzero values."""
     operands = [each for site in sites if site.quantizers for each in site.values[1:]]
     return int(sum(x.underflowing for x in operands)), int(sum(x.nonzero for x in operands))
 
 
 def loss_scale_range(sites: Iterable[Site]) -> tuple[float, float] | None:
-    """The powers of two from which typical gradients are normal, and up to which none overflows."""
+    """Returns the lowest and highest loss scale that fit the gradients, as powers of two.
+
+    At the lowest, typical gradients are not subnormal. At the highest, no gradient overflows.
+    Returns `None` if no gradient was measured.
+    """
     measured = [(jnp.finfo(site.dtype), x) for site in sites for x in site.gradients if x.nonzero]
     if not measured:
         return None
