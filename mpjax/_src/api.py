@@ -41,7 +41,7 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
 
 
 def full_precision(fn: Function) -> Function:
-    """Returns `fn` as an fp32 island under any outer policy.
+    """Returns `fn` running in fp32, whatever policy is around it.
 
     Half inputs are upcast, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
     Use it for a loss, or for one matmul that half precision cannot hold. If `fn` is a pytree, the
@@ -104,7 +104,7 @@ def policy_of(module: object) -> jmp.Policy | None:
 
 
 def _owner_of(module: object, name: str) -> interface.Adapter:
-    """The adapter of a model, or a `TypeError` from the public function called `name`."""
+    """Returns a model's adapter, or raises a `TypeError` that names the function `name`."""
     if adapter := interface.owner_of(module):
         return adapter
     if interface.owner_of(getattr(module, "module", None)):

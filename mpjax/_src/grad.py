@@ -1,7 +1,7 @@
 """`grad` and `value_and_grad`, which scale the loss and return unscaled gradients.
 
-Around the framework's own `grad`, they also upcast half parameters, so that their gradients are
-fp32, and give back the old running statistics after a step that the optimizer will skip.
+They wrap the framework's own `grad`. They also upcast half parameters, so that their gradients are
+fp32, and restore the old running statistics after a step that the optimizer will skip.
 """
 
 import contextlib
@@ -37,14 +37,14 @@ _KEPT_NEW = (
 
 
 class _Selection(Protocol):
-    """A framework's choice of some variables in one argument."""
+    """A framework's selection of variables in one argument, such as `nnx.DiffState`."""
 
     @property
     def argnum(self) -> int: ...
 
 
 Argnums: TypeAlias = int | _Selection | Sequence[int | _Selection]
-# For each argument that has half parameters, by its position: their dtypes, by their paths.
+# The dtype of each half parameter, by the position of its argument and then by its path.
 _Halves: TypeAlias = dict[int, dict[Path, dtypes.DType]]
 
 
@@ -126,7 +126,7 @@ class _Step:
     kwargs: Kwargs
 
     def run(self, fn: Function) -> object:
-        """Differentiates `fn` with its half parameters upcast or, if that fails, as they are."""
+        """Differentiates `fn` with its half parameters upcast or, if that fails, as stored."""
         inputs = self.args, self.kwargs
         halves = {n: found for n in self.wanted if (found := _half_parameters(self.args[n]))}
         if not halves:
@@ -139,7 +139,8 @@ class _Step:
                 raise
             first = error
         if isinstance(first, upcasting.HiddenFromKeep):
-            # This traces the loss, which fails outside `jit` if it reads values.
+            # This attempt traces the loss function, which fails outside `jit` if it reads array
+            # values.
             with contextlib.suppress(Exception), tracing.undoing_errors(inputs):
                 return self._differentiate(functools.partial(_on_stored_parameters, fn), halves)
             return self._differentiate(fn, {})
@@ -158,7 +159,8 @@ class _Step:
         def judge(grads: PyTree) -> jax.Array:
             return good_steps.is_good(grads, good_steps.axes_of(state, scale), scale)
 
-        # In fp32, half parameters get fp32 gradients. Under `params=keep` the model sees them half.
+        # Upcast half parameters so that their gradients are fp32. Under `params=keep` the model
+        # still sees them in half.
         args = [
             interface.map_arrays(upcast, x) if n in halves else x for n, x in enumerate(self.args)
         ]
@@ -204,7 +206,7 @@ class _Step:
 def _call_loss(
     fn: Function, has_aux: bool, halves: _Halves, rounds: bool, /, *args: object, **kwargs: object
 ) -> tuple[jax.Array, PyTree]:
-    """Returns the loss and `aux`, and tells the policies within which arrays were half."""
+    """Returns the loss and `aux`, and tells the policies inside `fn` which arrays were upcast."""
     wide = [
         upcasting.Upcast(
             value, stored[path], set() if rounds and stored[path] == BFLOAT16 else None
@@ -218,7 +220,7 @@ def _call_loss(
 
 
 def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
-    """Gives `fn` the upcast parameters in half again, and sums their cotangents in fp32."""
+    """Calls `fn` with the upcast parameters cast back to half. Their cotangents sum in fp32."""
     keep = parse("params=keep,compute=float32")
     return tracing.converted(call_in_region, (fn, args, kwargs, keep, Origin.FUNCTION), keep)
 
@@ -226,7 +228,7 @@ def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> P
 def _with_old_statistics(
     aux: PyTree, judge: Callable[[], jax.Array], start: int, run: Function, inputs: PyTree
 ) -> PyTree:
-    """Returns `aux`, with each running statistic in it as it was unless the step is good.
+    """Returns `aux`, with the old value of each running statistic in it if the step is bad.
 
     Under `jit` the old values come from the equations staged since `start`. Otherwise they come
     from calling `run` again with the updates switched off, which only a bad step pays for.
@@ -245,7 +247,8 @@ def _with_old_statistics(
         try:
             with batchnorm.frozen(True):
                 olds = jax.tree.leaves(run(*args, **kwargs)[1], interface.is_stateful)
-        except Exception as error:  # it may have emptied a dict
+        # the first call may have consumed an argument, say by emptying a dict
+        except Exception as error:
             jax_internals.warn(_KEPT_NEW.format(f"that raised {error!r}"))
             return aux
     pairs = zip(leaves, olds, strict=True)

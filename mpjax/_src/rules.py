@@ -60,7 +60,8 @@ class GivenPolicy:
 class RuleSet:
     """One module's rules, as they apply to another module at `path` below it.
 
-    The path is `None` for a module that is not a descendant, which only a class can select.
+    The path is `None` for a module that is not a descendant. Only a class rule can select such a
+    module.
     """
 
     rules: Rules
@@ -75,7 +76,10 @@ class RuleSet:
         return (rule for rule in self.rules if _selects(rule[0], self.path, cls))
 
     def progress(self) -> Hashable:
-        """Returns a key that is equal for two paths if the patterns match alike below them."""
+        """Returns a key that says how far each pattern has matched this path.
+
+        If two paths have equal keys, the patterns match the same submodules below both.
+        """
         if self.path is None:
             return self.rules
         text = "".join(f"{name}/" for name in self.path)
@@ -85,7 +89,7 @@ class RuleSet:
 
 
 class Anchor(NamedTuple):
-    """A rule set tied to a path in the variable tree, for frameworks that build as they run."""
+    """A rule set and the path where it applies, for frameworks that build modules as they run."""
 
     rule_set: RuleSet
     path: Path
@@ -107,7 +111,7 @@ class InForce(NamedTuple):
         return InForce(self.path + names, rule_sets, self.policy)
 
     def enter(self, cls: type | None, given: GivenPolicy | None) -> tuple["InForce", bool]:
-        """Returns what holds inside the module at this path, and whether it inherits its policy."""
+        """Returns the rules and policy inside this module, and whether the policy is inherited."""
         rule_sets = self.rule_sets + ((RuleSet(given.rules),) if given and given.rules else ())
         own = choose(rule_sets, cls, given)
         return InForce(self.path, rule_sets, own or self.policy), own is None
@@ -132,12 +136,15 @@ def is_within(path: Path, ancestor: Path) -> bool:
 
 
 def relative(path: Path, ancestor: Path) -> Path | None:
-    """Returns the way from `ancestor` down to `path`, if there is one."""
+    """Returns `path` relative to `ancestor`, or `None` if it is not within `ancestor`."""
     return path[len(ancestor) :] if is_within(path, ancestor) else None
 
 
 def patterns(rules: Rules) -> Rules:
-    """Returns the rules that one `apply` can check: a branch not taken may hide a class."""
+    """Returns only the rules with path patterns, which one `apply` can check.
+
+    A class rule cannot be checked there, because its module may be in a branch that did not run.
+    """
     return tuple(rule for rule in rules if isinstance(rule[0], str))
 
 
@@ -164,7 +171,11 @@ def require_matched(rules: Rules, owner: str, modules: Modules) -> None:
 
 
 def _likeness(pattern: str, path: str) -> float:
-    """From 0 to 1, for the whole path or for as many of its last names as the pattern has."""
+    """Returns the similarity of a pattern to a path, from 0 to 1.
+
+    It is the better of two scores: for the whole path, and for as many of its last names as the
+    pattern has.
+    """
     tail = "/".join(path.split("/")[-pattern.lstrip("*/").count("/") - 1 :])
     matchers = (difflib.SequenceMatcher(None, pattern.lower(), x.lower()) for x in (path, tail))
     return max(matcher.ratio() for matcher in matchers)

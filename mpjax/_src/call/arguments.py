@@ -34,7 +34,7 @@ def call_in_region(
 ) -> object:
     """Calls `fn` with its equations marked for the policy.
 
-    `is_held` picks pytrees of parameters or state, which are neither inputs nor outputs.
+    `is_held` selects pytrees of parameters or state, which are not cast as inputs or outputs.
     """
     require_available(policy)
     read_input = upcasting.input_reader(policy, origin)
@@ -46,7 +46,7 @@ def call_in_region(
         if not is_array(leaf):
             return leaf
         if isinstance(leaf, np.ndarray) and is_float(leaf):
-            leaf = jnp.asarray(leaf)  # or NumPy would compute with it, unseen
+            leaf = jnp.asarray(leaf)  # otherwise NumPy would compute with it, outside the trace
         return read_input(leaf)
 
     with regions.mark_policy(policy, origin), upcasting.under(policy):
@@ -62,7 +62,10 @@ def call_in_region(
 def _outputs_in(
     dtype: DTypeLike, result: PyTree, inputs: object, is_leaf: Callable[[object], bool]
 ) -> object:
-    """Casts a result, and the arrays in its plain objects unless the inputs hold those too."""
+    """Casts the arrays in a result to `dtype`.
+
+    Arrays inside objects that are not pytrees are cast too, unless the inputs also hold the object.
+    """
     trace, others, kept = jax_internals.current_trace(), [], set[int]()
 
     def cast_leaf(leaf: object) -> object:
@@ -94,7 +97,10 @@ def require_available(policy: jmp.Policy) -> None:
 
 
 class Arguments:
-    """A tree, `copied` with `fn` applied to its leaves. Unchanged containers are not copied."""
+    """Maps `fn` over a tree of arguments, and later writes a call's changes back to the tree.
+
+    The mapped tree is `copied`. Containers in which no leaf changes are not copied.
+    """
 
     def __init__(
         self,
@@ -117,7 +123,7 @@ class Arguments:
         self._existing = {id(value): value for value, _ in found}
 
     def write_back(self) -> None:
-        """Applies the call's writes to the originals. What replaces a half array is rounded."""
+        """Applies the call's writes to the originals, rounding values that replace half arrays."""
         changed = set(map(id, self._snapshot.changed()))
         for copy in self._copies if changed else ():
             original = self._originals[id(copy)]
@@ -126,7 +132,7 @@ class Arguments:
                 objects.update(original, self._written(copy, original, changed))
 
     def recall_copies(self) -> None:
-        """Puts the originals where the call left copies, in the holders that were not copied."""
+        """Replaces each copy that the call stored in an uncopied object with its original."""
         if self._originals:
             search = Search(
                 self._holders, lambda x: id(x) in self._originals, _outside_running_models
@@ -159,7 +165,7 @@ class Arguments:
         return overwritten(holder, old, {k: self._originals.get(id(x), x) for k, x in now.items()})
 
     def returned(self, new: PyTree, old: PyTree) -> object:
-        """What the caller gets for a value that the call has put in the place of `old`."""
+        """Returns the value that the caller sees when the call has written `new` over `old`."""
         if id(new) in self._originals:
             return self._originals[id(new)]
         if id(new) in self._existing:
@@ -172,15 +178,18 @@ class Arguments:
 
 
 def _may_be_computed(value: object) -> bool:
-    """False for a concrete array in a trace: it can only have been moved, say from a global."""
+    """Whether the call may have computed a value.
+
+    A concrete array inside a trace can only have been moved there, say from a global.
+    """
     is_traced = regions.mode().deferred and not jax_internals.is_eager()
     return not is_traced or isinstance(value, jax.core.Tracer)
 
 
 def overwritten(holder: object, old: Contents, now: Contents) -> Contents:
-    """Returns what each key held before, or nothing if a sequence has shifted its items.
+    """Returns the old value at each key, or `{}` if a sequence's items have shifted.
 
-    After such a shift, an index says nothing of the dtype that belongs there.
+    After a shift among items of different dtypes, an index does not tell which dtype belongs there.
     """
     if not isinstance(holder, list | tuple | collections.deque):
         return old

@@ -47,12 +47,12 @@ def converted(
     """Returns `fn(*inputs)`, with every region that it marks converted.
 
     Args:
-      fn: runs the model. It must take all that is the user's through `inputs`.
+      fn: runs the model. It must receive all of the user's objects through `inputs`.
       inputs: the user's function or module, and its arguments.
       policy: says whether stateful objects that have no policy of their own are upcast.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
-      is_part: whether it is only a part of the model that was given the policy.
+      is_part: whether the call runs only a part of the model that was given the policy.
     """
     upcasting.require_visible(policy)
     calls: list[_Call] = []
@@ -133,7 +133,7 @@ class _Call:
         self._states: dict[interface.Adapter, interface.CallState] = {}
         self._begin_states()
         self._snapshot = Snapshot(inputs, _writable_contents)
-        self.results: list[PyTree] = []  # one, once the model's code has returned
+        self.results: list[PyTree] = []  # holds the result, once the model's code has returned
 
     def _begin_states(self) -> None:
         for each in interface.adapters():
@@ -161,7 +161,7 @@ class _Call:
         return list(self._tracers)
 
     def finish(self, values: Sequence[jax.Array]) -> object:
-        """Puts the values in the places of those arrays, and returns the call's result."""
+        """Replaces the tracers that `in_trace` returned with `values`, and returns the result."""
         by_id = dict(zip(map(id, self._tracers), values, strict=True))
         self._search.replace({**by_id, **self._originals})
         for state in self._states.values():
@@ -177,7 +177,10 @@ class _Call:
 def _run(
     fn: Function, inputs: Args, states: Sequence[interface.CallState], results: list[PyTree]
 ) -> tuple[dict[int, object], list[object]]:
-    """Adds the result to a list. Returns the original of each copy, and what holds the writes."""
+    """Calls `fn` on copies of its inputs, and appends the result to `results`.
+
+    Returns the original of each copy by the copy's id, and the objects that hold the call's writes.
+    """
     pairs: Pairs = {}
 
     def copy_in(leaf: object) -> object:
@@ -201,7 +204,10 @@ def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
 
 
 def _store_over_halves(holder: object, before: Contents) -> None:
-    """Rounds what a call wrote over half arrays in an argument that is no pytree, so no copy."""
+    """Rounds the values that a call wrote over half arrays in an argument that is not a pytree.
+
+    Such an argument is not copied, so `Arguments.write_back` does not round them.
+    """
     now, trace = contents(holder), jax_internals.current_trace()
     for key, old in overwritten(holder, before, now).items():
         if is_half(old) and jax_internals.belongs_to(now.get(key), trace):
@@ -210,7 +216,10 @@ def _store_over_halves(holder: object, before: Contents) -> None:
 
 
 def _writable_contents(value: object) -> Contents:
-    """Leaves out what a framework keeps, and the callee, which may lead to a whole trainer."""
+    """Returns the contents of an object that must be restored if a call fails.
+
+    It skips a framework's internals, queues, and callables, which may lead to a whole trainer.
+    """
     if interface.is_framework_object(value):
         return interface.contents(value, users_only=True)
     is_callee = callable(value) and not inspect.isbuiltin(value)
@@ -218,6 +227,7 @@ def _writable_contents(value: object) -> Contents:
 
 
 def _require_open(search: Search) -> None:
+    """Raises if the search found a target in an object that cannot be changed."""
     for holder in search.sealed():
         name = " ".join(filter(None, [type(holder).__name__, getattr(holder, "__qualname__", "")]))
         raise TypeError(

@@ -1,10 +1,11 @@
 """Decides which half parameters, inputs and state are upcast to fp32.
 
-A model first gets its parameters and inputs upcast, and its half state as it is stored. But a half
-cache refuses fp32 keys, and an upcast one refuses keys that the model casts. So a trace that fails
-is tried again with the state upcast, and then with the inputs as they are stored. What the error
-says plays no part: only which half arrays the model met. If all fail, a last trace with the
-parameters as stored too tells whether `params=keep` is worth suggesting.
+In the first attempt, a model gets its parameters and inputs upcast, and its half state as stored.
+That can fail: a half key-value cache refuses fp32 keys, and an upcast cache refuses keys that the
+model casts to half. So a trace that fails is tried again with the state upcast, and then with the
+inputs as stored. The attempts depend on which half arrays the model met, never on the error's text.
+If all fail, a last trace (the "probe") also leaves the parameters as stored, to tell whether
+`params=keep` is worth suggesting.
 """
 
 import contextlib
@@ -52,7 +53,7 @@ _LEFT_IN_HALF = (
     "so with 'params=keep'."
 )
 _HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it around mpjax.grad."
-# No other dtype would cure these.
+# Errors that no choice of dtypes would fix.
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 
 
@@ -61,12 +62,13 @@ class _WideState(enum.Enum):
 
     NONE = enum.auto()
     ALL = enum.auto()
-    # Not under `params=keep`, nor in a module with a half `dtype`, which will cast its own keys.
+    # All half state, except under `params=keep` or in a module with a half `dtype`, which will cast
+    # its own keys to half.
     WHERE_KEYS_ARE_FLOAT32 = enum.auto()
 
 
 class _Inputs(enum.IntEnum):
-    """Which policies leave their half inputs as they are. Each includes those before it."""
+    """Which policies leave their half inputs as stored. Each level includes the earlier ones."""
 
     NONE = enum.auto()
     OUTERMOST = enum.auto()
@@ -79,16 +81,16 @@ class _Attempt(NamedTuple):
 
     inputs: _Inputs
     state: _WideState
-    is_probe: bool = False  # it upcasts no parameter, and is never run
+    is_probe: bool = False  # a probe upcasts no parameter, and is only traced, never run
 
 
 @dataclasses.dataclass
 class _Findings:
     """What the attempts at one call have come across."""
 
-    state: bool = False  # half state
+    state: bool = False  # whether the model has half state
     inputs: set[_Inputs] = dataclasses.field(default_factory=set)
-    keep: bool = False  # a policy with `params=keep`
+    keep: bool = False  # whether a policy has `params=keep`
     # What the latest attempt has upcast.
     was_upcast: bool = False
     upcast_for_float32: bool = False
@@ -105,11 +107,14 @@ class _Findings:
 
 
 class _ProbePassed(Exception):
-    """The model traces when nothing is upcast."""
+    """Raised to end the probe when the model has traced with nothing upcast."""
 
 
 class HiddenFromKeep(TypeError):
-    """`params=keep` cannot tell which arrays `mpjax.grad` upcast, so that must start again."""
+    """Raised if `params=keep` cannot see which arrays `mpjax.grad` upcast.
+
+    `mpjax.grad` catches this error and differentiates in another way.
+    """
 
 
 class Upcast(NamedTuple):
@@ -129,7 +134,7 @@ _upcast_by_grad = contextvars.ContextVar[dict[int, Upcast]]("upcast_by_grad")
 
 
 def applies_to(policy: jmp.Policy | None) -> bool:
-    """False under `params=keep`, which neither upcasts arrays nor rounds what a call stores."""
+    """Whether a policy upcasts arrays and rounds stored values. `params=keep` does neither."""
     return policy is None or policy.param_dtype is not None
 
 
@@ -219,7 +224,7 @@ def _has_half_dtype(module: object) -> bool:
 
 
 def stored_like(old: PyTree, new: PyTree, is_leaf: IsLeaf = None) -> object:
-    """Casts the new value of some state to the old one's dtypes, but for leaves that only moved."""
+    """Casts new state to the dtypes of the old state, except for leaves that only moved."""
     if len({jax.tree.structure(tree, is_leaf) for tree in (old, new)}) > 1:
         return new
     own = set(map(id, jax.tree.leaves(old, is_leaf)))
@@ -236,12 +241,15 @@ def stored_like(old: PyTree, new: PyTree, is_leaf: IsLeaf = None) -> object:
 
 
 def undo_grad(tree: PyTree) -> PyTree:
-    """Narrows what `mpjax.grad` upcast, for `params=keep`, before a scan slices and hides it."""
+    """Casts the parameters that `mpjax.grad` upcast back to half, for `params=keep`.
+
+    This must happen before a scan slices them, after which they cannot be recognised.
+    """
     return map_leaves(functools.partial(read_parameter, upcasts=False), tree)
 
 
 def done_by_grad(leaves: list[Upcast]) -> AbstractContextManager[object]:
-    """Names the arrays that `mpjax.grad` has upcast, for `params=keep` to narrow them again."""
+    """Returns a context that records the arrays upcast by `mpjax.grad`, for `params=keep`."""
     return setting(_upcast_by_grad, {**_upcast_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
@@ -276,7 +284,7 @@ def retrying_dtypes(
       trace: must leave no mark on its inputs when it fails.
       inputs: the user's function or module, and its arguments.
       is_traced: whether the latest attempt got past the model's code, and so may have had effects.
-      runs: whether the model's effects happen as its code runs.
+      runs: whether the model's effects happen while its Python code runs, as in an eager call.
     """
     if regions.mode().deferred and _attempt.value is not None:
         return trace()
@@ -327,7 +335,7 @@ def end_probe() -> None:
 
 
 def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
-    """Whether to try a failed call again. If its inputs forbid that, the error gets a note."""
+    """Whether to retry a failed call. If the inputs prevent a retry, the error gets a note."""
     if isinstance(error, _HOPELESS):
         return False
     if obstacle := not_repeatable(inputs, runs=runs):
@@ -336,7 +344,7 @@ def may_repeat(error: Exception, inputs: object, *, runs: bool) -> bool:
 
 
 def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
-    """Names what a second call would find changed among its inputs, or returns `None`."""
+    """Names an input that a failed call may have consumed or changed, or returns `None`."""
     if any(isinstance(value, Iterator) for value, _ in reachable(inputs, _argument_contents)):
         return "iterator among its arguments"
     if runs and any(isinstance(value, jax.Ref) for value, _ in reachable(inputs)):
@@ -345,7 +353,7 @@ def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
 
 
 def copy_advice(source: Exception, target: Exception) -> None:
-    """Gives one error the advice about dtypes that another has in its notes."""
+    """Copies the notes with advice about dtypes from one error to another."""
     _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _WIDER_PART)])
 
 
