@@ -5,8 +5,8 @@ A value that depends on the weights alone becomes an expression, whose key is a 
 computed. The expressions that the rest of the program reads are computed once, in fp32, rounded as
 the policy says, and stored under their keys. The weights are then dropped.
 
-A call with a new input shape traces the model again, on the shapes of the weights. The same
-expressions arise with the same keys, and so find their stored arrays.
+A call with a new input shape traces the model again, using only the shapes of the weights. The same
+expressions arise with the same keys, so their arrays are found among the stored ones.
 
 - `expressions`: the constant expressions, their keys, and their evaluation.
 - `folding`: finds BatchNorms in a jaxpr, and the kernels that can absorb them.

@@ -1,7 +1,8 @@
 """Finds evaluation-mode BatchNorms in a program, and the kernels that could absorb them.
 
-Such a BatchNorm is a run of additions and multiplications by per-channel weights, one of which
-holds a square root. So it is found in any library's models, and in hand-written ones.
+Such a BatchNorm is a chain of additions and multiplications by per-channel weights, in which a
+factor is computed with a square root. That pattern finds it in any library's models, and in
+hand-written ones.
 """
 
 import dataclasses
@@ -31,13 +32,13 @@ class Norm:
 
     eqns: list[JaxprEqn]
     source: Var
-    axis: int  # that of the channels in `source`, counted from the end
+    axis: int  # the channel axis of `source`, counted from the end
     scale: Expression
     shift: Expression
-    obstacle: str | None = None  # what rules out folding, whatever the values
+    obstacle: str | None = None  # why it cannot be folded, whatever the weights' values
     matmul: JaxprEqn | None = None  # the layer that makes `source`, if there is one
     side: int = 1  # the operand of `matmul` that is the kernel
-    kernel_axis: int = 0  # that of the channels in the kernel
+    kernel_axis: int = 0  # the channel axis of the kernel
 
     @property
     def moves(self) -> list[JaxprEqn]:
@@ -46,7 +47,10 @@ class Norm:
 
 
 def find_norms(view: View, eqns: Sequence[JaxprEqn], values: Values) -> Iterator[Norm]:
-    """Searches the equations that depend on the input. `values` has the constant expressions."""
+    """Yields the BatchNorms among `eqns`, the equations that depend on the input.
+
+    `values` holds the constant expression of each variable that has one.
+    """
     taken: set[JaxprEqn] = set()
     for eqn in eqns:
         if eqn not in taken and (norm := _norm_from(view, eqn, values)):
@@ -55,13 +59,14 @@ def find_norms(view: View, eqns: Sequence[JaxprEqn], values: Values) -> Iterator
 
 
 def _norm_from(view: View, first: JaxprEqn, values: Values) -> Norm | None:
-    """Follows per-channel arithmetic from an equation, and returns it if it is a BatchNorm."""
+    """Returns the BatchNorm whose per-channel arithmetic begins at `first`, if there is one."""
     operands = equations.variables(first.invars)
     inputs = [var for var in operands if not isinstance(values.get(var), Expression)]
     if len(inputs) != 1 or equations.dtype(inputs[0]) != FLOAT32:
         return None
     var, eqns, steps = inputs[0], [], []
-    origins: Sequence[int | None] = range(-len(equations.shape(var)), 0)  # each axis in the source
+    # For each axis of `var`, the axis of the BatchNorm's input that it comes from.
+    origins: Sequence[int | None] = range(-len(equations.shape(var)), 0)
     axes: set[int | None] = set()
     eqn: JaxprEqn | None = first
     while eqn is not None:
@@ -86,7 +91,10 @@ def _norm_from(view: View, first: JaxprEqn, values: Values) -> Norm | None:
 
 
 def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None] | None:
-    """For a transpose or reshape: the origin of each axis, or `None` if it was split or merged."""
+    """Returns the `origins` of the axes after a transpose or reshape, and else `None`.
+
+    An axis that was split or merged has the origin `None`.
+    """
     name = eqn.primitive.name
     if name == "transpose":
         return [origins[n] for n in eqn.params["permutation"]]
@@ -104,7 +112,10 @@ def _axes_after(eqn: JaxprEqn, origins: Sequence[int | None]) -> list[int | None
 def _vector_operand(
     view: View, eqn: JaxprEqn, var: Var, values: Values
 ) -> tuple[Expression, list[int]] | None:
-    """If an equation adds or multiplies weights into `var`: those, and the axes they vary on."""
+    """Matches an equation that combines `var` elementwise with a vector of weights.
+
+    Returns the vector and the axes along which it varies, or `None`.
+    """
     name = eqn.primitive.name
     if name not in _STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
         return None
@@ -152,7 +163,7 @@ def _with_kernel(view: View, norm: Norm, values: Values) -> Norm:
 
 
 def _operand_axes(matmul: JaxprEqn, axis: int) -> list[tuple[int, int]]:
-    """The operands from which an axis of a matmul's result comes, each with its own axis."""
+    """Returns (operand index, operand axis) for each source of an axis of a matmul's result."""
     if not (rank := len(equations.shape(matmul.outvars[0]))):
         return []
     axis %= rank
@@ -175,9 +186,11 @@ def scaled_kernel(kernel: Expression, axis: int, factors: Expression) -> Express
 
 
 def split_scale(kernel: Expression, axis: int, scale: Expression) -> tuple[Expression, Expression]:
-    """For a fold that does not fit fp16: a power of two that the kernel can take, and the rest.
+    """Splits a BatchNorm's scale into a power of two for the kernel to absorb, and the rest.
 
-    It rounds no differently, and shrinks a result that would overflow before it is normalised.
+    This is the fallback when the fully folded kernel does not fit fp16. A power of two does not
+    change how the kernel rounds, and it shrinks a result that would overflow before it is
+    normalised.
     """
 
     def compute(kernel: Array, scale: Array) -> Array:
@@ -192,7 +205,10 @@ def split_scale(kernel: Expression, axis: int, scale: Expression) -> tuple[Expre
 
 
 def fits(folded: Array, kernel: Array, others: tuple[int, ...], half: DType) -> bool:
-    """Whether each channel of a folded kernel keeps its digits in `half`. One spans `others`."""
+    """Whether each channel of a folded kernel keeps its precision in `half`.
+
+    `others` are all of the kernel's axes except the channel axis.
+    """
     # Weight decay leaves dead channels that vanish in fp16 with or without folding.
     is_dead = ~survives(kernel, others, half) & (jnp.abs(kernel).max(others) < 1)
     is_kept = survives(folded, others, half) | is_dead

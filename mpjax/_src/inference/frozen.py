@@ -1,7 +1,8 @@
 """`for_inference`, its result `Frozen`, and the `Model` that it traces without the weights' values.
 
 Freezing takes two dry runs for each traced input shape. The first finds the BatchNorms and the
-embedding tables, and their values decide the plan. The second finds what to store under it.
+embedding tables, whose values decide the `Plan`: what to fold, and what to keep in half. The second
+finds the arrays to store under that plan.
 """
 
 import contextlib
@@ -47,8 +48,8 @@ def for_inference(
 ) -> "Frozen":
     """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
 
-    All that depends on the weights alone is computed once, in fp32. BatchNorm is folded into the
-    kernel before it where that is right; only then are kernels and embedding tables rounded, and
+    Everything that depends on the weights alone is computed once, in fp32. BatchNorm is folded into
+    the preceding kernel where that is safe; only then are kernels and embedding tables rounded, and
     no fp32 copy is kept. The result is a pytree that takes any input shape that `fn` takes. Print
     it, or read its `batch_norms`, to see what was folded.
 
@@ -205,12 +206,15 @@ class BatchNormOutcome(NamedTuple):
 
     path: str
     folded: bool
-    reason: str | None  # why not
+    reason: str | None  # why it was not folded
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All of a `Frozen` but its arrays. The token stands for it in jit's cache and in exports."""
+    """Everything in a `Frozen` except its arrays.
+
+    Only the unique `token` identifies it in jit's cache and in exports.
+    """
 
     token: str
     model: Any = dataclasses.field(default=None, compare=False)
@@ -271,11 +275,11 @@ jax.export.register_pytree_node_serialization(
 def _traces(model: Model, call: Skeleton, shapes: Shapes) -> list[Trace]:
     """Traces the model on the example's shapes, and then with each size doubled and halved.
 
-    What is the same in all these traces does not depend on the shape of the input.
+    A value that is the same in all these traces is taken not to depend on the input's shape.
     """
     traces = [(model.trace(call, shapes)[0], shapes)]
     sizes = {(n, axis): size for n, x in enumerate(shapes) for axis, size in enumerate(x.shape)}
-    # Equal sizes may have to change together: those on one axis, or those on any.
+    # Equal sizes may have to change together, so group them both by axis and across all axes.
     groups = dict.fromkeys(
         frozenset(at for at in sizes if sizes[at] == size and (any_axis or at[1] == axis))
         for (_, axis), size in sizes.items()
@@ -335,7 +339,11 @@ def _make_plan(
 
 
 def _worth_storing(needs: Sequence[list[Expression]]) -> dict[str, Expression]:
-    """On the way to each needed value, picks the last that is the same for every input shape."""
+    """Returns the expressions to store, by key.
+
+    On the path from the weights to each needed value, it picks the last expression that is the same
+    for every input shape.
+    """
     common = set.intersection(*({value.key for value in ancestors(needed)} for needed in needs))
     stored: dict[str, Expression] = {}
 
@@ -347,5 +355,5 @@ def _worth_storing(needs: Sequence[list[Expression]]) -> dict[str, Expression]:
     for needed in needs:
         for value in filter(is_stored, ancestors(needed, stop=is_stored)):
             stored.setdefault(value.key, value)
-    # If an fp32 reader needs a kernel too, one copy serves both.
+    # If the fp32 kernel is stored anyway, its half copy is not stored too.
     return {key: x for key, x in stored.items() if x.op != "cast" or x.inputs[0].key not in stored}

@@ -1,8 +1,9 @@
 """Partially evaluates a traced model, with expressions in place of its weights.
 
-An equation whose operands are all constant only extends an expression. Any other is run, on arrays
-that an `Evaluator` gets from the stored ones. Without an evaluator it is a dry run on zeros, which
-records the BatchNorms, tables and expressions that the model uses.
+An equation whose operands are all constant is not run, but builds a new expression. Any other
+equation is run, on arrays that an `Evaluator` computes from the stored ones. Without an evaluator
+the run is a dry run on zeros, which records the BatchNorms, embedding tables and expressions that
+the model uses.
 """
 
 import collections
@@ -33,18 +34,19 @@ Value: TypeAlias = Expression | Array
 
 
 class Plan(NamedTuple):
-    """The choices that depend on the weights' values. Each is a key and a half dtype."""
+    """The choices that depend on the weights' values, as (expression key, dtype) pairs."""
 
     folded: frozenset[tuple[str, DType | None]] = frozenset()  # kernels that absorb a norm
-    rebalanced: frozenset[tuple[str, DType | None]] = frozenset()  # or only a power of two
+    # Kernels that absorb only a power of two of the norm's scale.
+    rebalanced: frozenset[tuple[str, DType | None]] = frozenset()
     half_tables: frozenset[tuple[str, DType | None]] = frozenset()  # embeddings stored in half
 
 
 class Usage:
-    """What a run of the model has met, for `frozen` to make its plan from."""
+    """The BatchNorms, tables and expressions that a run has met, from which a `Plan` is made."""
 
     def __init__(self) -> None:
-        # Each BatchNorm, with its layer's kernel and the dtype in which that is stored.
+        # Each BatchNorm, with its layer's kernel and the dtype in which the kernel is stored.
         self.norms: list[tuple[folding.Norm, Expression | None, DType | None]] = []
         self.tables: list[tuple[Expression, DType]] = []
         # For each kernel, the scales that it is used with; `None` for a use without one.
@@ -162,7 +164,8 @@ class PartialEvaluator:
 
         arrays, region = [array(*each) for each in enumerate(operands)], self.graph.region(eqn)
         if half and region.policy.format and quantized is None and any(map(_has_weights, operands)):
-            # Once it is stored, the rewrite could not tell that the kernel was made from several.
+            # Turn fp8 off here. Once the kernel is stored, the rewrite could not tell that it was
+            # computed from several weights, and would quantise it.
             policy = dataclasses.replace(region.policy, format=None)
             eqn = under_policy(eqn, policy, Origin.INFERENCE)
         return jax_internals.apply_equation(eqn, arrays)
@@ -180,7 +183,10 @@ class PartialEvaluator:
         return fp8_rewrite.choose(self.graph, eqn, roles).weight
 
     def _dequantized(self, eqn: JaxprEqn, side: int, kernel: Expression) -> Array:
-        """Reads an fp8 kernel. Its summed axes are stored last, or XLA would transpose it."""
+        """Returns the dequantised value of a kernel that is stored in fp8.
+
+        Its contracted axes are stored last, because otherwise XLA would transpose it.
+        """
         summed = equations.dot_dimensions(eqn)[0][side]
         order = (*(n for n in range(len(kernel.shape)) if n not in summed), *summed)
         quantizer = quantization.operand_quantizer(eqn, side, is_weight=True)
@@ -259,7 +265,7 @@ class PartialEvaluator:
         branches = [functools.partial(self._run_body, eqn, body, operands) for body in bodies(eqn)]
         if (platforms := eqn.params.get("branches_platforms")) is None:
             return lax.switch(self._to_array(operands[0]), branches)
-        # A switch would lower every branch, also those that this platform cannot.
+        # `lax.switch` would lower every branch, including those that this platform cannot lower.
         pairs = zip(platforms, branches, strict=True)
         by_platform = {name: branch for names, branch in pairs for name in names or ["default"]}
         return lax.platform_dependent(**by_platform)

@@ -1,14 +1,17 @@
 """The 8-bit format of optimizer moments. Checkpoints hold it, so no bit of it may change.
 
-Neighbouring elements form a group, which shares a 16-bit scale. An array of scales has the shape of
-its codes, but for one axis. That axis is cut into as many equal blocks as divide both lengths, and
-each block into groups. So any sharding that fits both arrays keeps every group on one device, and
-a device's own parts of the two say where its groups are.
+Neighbouring elements form a group, which shares a 16-bit scale. The array of scales has the same
+shape as the array of codes, except along one axis. That axis is cut into equal blocks, as many as
+the greatest common divisor of the two lengths, and each block is cut into groups. So any sharding
+that fits both arrays keeps every group on one device, and each device can work out its groups from
+the shapes of its own shards.
 
-A code is an 8-bit float whose range and precision its group's scale sets. The magnitudes lie in
-2**depth segments of equally many levels. The first segment goes from zero to the `base`, a power of
-two, and each further one doubles that. So a group of like values is nearly linear and fine, and one
-of unlike values is logarithmic. All the arithmetic is exact, and a value on a level stays there.
+A code is an 8-bit float whose range and precision are set by its group's scale, which holds a
+`base` and a `depth`. The magnitudes that a code can take, its "levels", lie in 2**depth segments
+with equally many levels each. The first segment goes from zero to `base`, a power of two, and each
+further segment ends at twice the previous end. So a group of similar values gets fine, nearly
+linear levels, and a group of widely spread values gets logarithmic ones. All the arithmetic is
+exact, and a value that is on a level stays there.
 """
 
 import functools
@@ -27,16 +30,20 @@ from mpjax._src.util.dtypes import FLOAT32, DType
 Shape: TypeAlias = tuple[int, ...]
 
 _GROUP_SIZE = 32
-# Numbers of shards that the scales might allow, best first, each with its shortest block.
+# Candidate numbers of blocks, best first, each with the shortest block that it allows. The scales
+# can be sharded in any number of ways that divides the number of blocks.
 _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
 _MANTISSA = 23
-_COARSEST_STEP = 2**21  # between two levels, in the bits of an fp32
+_COARSEST_STEP = 2**21  # the largest gap between two levels, in the bits of an fp32
 _LARGEST = 2.0**125
 _GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
 
 
 def shape_of_scales(shape: Shape) -> Shape:
-    """Lays out the scales of a new array. Groups lie along its last axis, if that is long."""
+    """Returns the shape of the scales for a new array.
+
+    Groups lie along the last axis that has at least 256 elements, or else along the longest axis.
+    """
     axis = max(range(len(shape)), key=lambda n: (min(shape[n], 8 * _GROUP_SIZE), n))
     length = shape[axis]
     blocks = next((n for n, least in _BLOCKS.items() if length % n == 0 and length >= n * least), 1)
@@ -48,7 +55,7 @@ class Groups(NamedTuple):
 
     shape: Shape
     axis: int
-    number: int  # along that axis
+    number: int  # the number of groups along that axis
 
     @property
     def _blocks(self) -> tuple[int, int, int, int]:
@@ -78,7 +85,10 @@ class Groups(NamedTuple):
         return self._reshaped(lax.slice_in_dim(x, 0, length, 1, self.axis + 1), 2, blocks * length)
 
     def _reshaped(self, x: Array, old: int, *sizes: int) -> Array:
-        """Reshapes `old` axes, from the grouped one on. The first new one keeps the sharding."""
+        """Reshapes `old` axes, starting at the grouped axis, to `sizes`.
+
+        The first new axis keeps the grouped axis's sharding.
+        """
         shape = *x.shape[: self.axis], *sizes, *x.shape[self.axis + old :]
         sharding = jax.typeof(x).sharding
         if not any(sharding.spec):
@@ -108,9 +118,10 @@ class CodeType(NamedTuple):
     """One of the two kinds of code: for signed moments, and for variances."""
 
     dtype: DType
-    bits: int  # of the magnitude
+    bits: int  # the bits of the magnitude
     most_depth: int
-    least_level: int  # a group is as deep as it must be for its smallest value to reach 2**this
+    # A group gets enough depth for its smallest value to reach level 2**least_level.
+    least_level: int
 
 
 SIGNED = CodeType(jnp.dtype(jnp.int8), 7, 4, 0)
@@ -122,8 +133,9 @@ def choose_scales(
 ) -> list[Array]:
     """Finds the scale of each group, for several arrays of one shape.
 
-    XLA computes an array inside a reduction only if that has one operand and is the only reader.
-    So the extreme exponents of two arrays are found together, as the bytes of one integer.
+    XLA fuses the computation of an array into a reduction only if the reduction has one operand and
+    is the array's only reader. So the largest and smallest exponents of two arrays are found in one
+    reduction, as the four bytes of one integer.
     """
     fields = [each for x in arrays for each in _exponents(x)]
     found = []
@@ -139,7 +151,7 @@ def choose_scales(
 def _exponents(x: Array) -> tuple[Array, Array]:
     """Each element's exponent with room to round up, and its exponent negated as a byte."""
     bits = _magnitude(x).view(jnp.uint32)
-    # The largest of the second is that of the smallest element that is not zero.
+    # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
     return (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
 
 
@@ -150,12 +162,12 @@ def _largest_bytes(count: int, x: Array, y: Array) -> Array:
 
 
 def _magnitude(x: Array) -> Array:
-    """The absolute value, or zero for what is (nearly) infinite, so that it spoils no group."""
+    """Returns `abs(x)`, with zero for NaN and huge values, which would spoil a group's scale."""
     return jnp.where(abs(x) < _LARGEST, abs(x), 0)
 
 
 def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
-    """Rounds up or down at random, so that a change of less than a level counts on average."""
+    """Encodes with stochastic rounding, so that changes below one level count on average."""
     magnitude, groups = _magnitude(x), find_groups(x.shape, scales.shape)
     base, shift = map(groups.spread, _unpacked(form, scales))
     place = (magnitude + jnp.maximum(magnitude, base.view(FLOAT32))).view(jnp.int32)
@@ -195,15 +207,19 @@ def _unpacked(form: CodeType, scales: Array) -> tuple[Array, Array]:
 
 
 def _noise(form: CodeType, shape: tuple[int, ...], step: Array) -> Array:
-    """Uniform 32 bits. They depend on the place and the step alone, so replicas round alike."""
+    """Returns 32 uniform bits per element for stochastic rounding.
+
+    They depend only on the element's index and the step, so all replicas round alike.
+    """
     index = jnp.zeros((), jnp.uint32)
     for axis, length in enumerate(shape):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         along = jnp.arange(length, dtype=jnp.uint32) * stride
         index = index + lax.expand_dims(along, [n for n in range(len(shape)) if n != axis])
     offset = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
-    # A variance decays by a small part of a level in a step. Evenly spread noise drops it by a
-    # level at even intervals, where independent noise would make it wander.
+    # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
+    # the steps drops it by one level at regular intervals, whereas independent noise would make it
+    # wander.
     return _hashed(index) + offset if form is POSITIVE else _hashed(index ^ _hashed(~offset))
 
 

@@ -26,7 +26,8 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree
 from mpjax._src.util.trees import Function
 
 _MIN_SIZE = 4096
-# The dtype of the scales tells that of the moment, as a `cond` around `mu_dtype` needs it back.
+# The dtype of the scales records the moment's original dtype. Decoding must restore that dtype, or
+# a `cond` around an optimizer with `mu_dtype` would get mismatched branches.
 _SCALES = {FLOAT32: jnp.dtype(jnp.uint16), BFLOAT16: jnp.dtype(jnp.int16)}
 _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 
@@ -34,8 +35,9 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 class Fields(NamedTuple):
     """The names of the moments in one type of optax state.
 
-    A signed moment is stored divided by the root of the first positive one, if there is any. That
-    is the size of its update, so no rounding of either can make an update much larger.
+    A signed moment is stored divided by the square root of the first positive moment, if there is
+    one. That ratio is the size of the parameter's update, so rounding either moment cannot make an
+    update much larger.
     """
 
     signed: tuple[str, ...] = ()
@@ -56,7 +58,10 @@ class Fields(NamedTuple):
         return node._replace(**dict(zip(self.names, values, strict=True)))
 
     def scaled(self, apply: Function, arrays: Sequence[Array]) -> list[Array]:
-        """Takes one parameter's moments, and applies 1/sqrt(variance) to the signed ones."""
+        """Combines one parameter's signed moments with 1/sqrt(variance), and returns all moments.
+
+        `apply` is `mul` before encoding, and `truediv` after decoding.
+        """
         arrays, count = [x.astype(FLOAT32) for x in arrays], len(self.positive)
         signed = (apply(x, _inverse_root(arrays[0])) if count else x for x in arrays[count:])
         return [*arrays[:count], *signed]
@@ -100,7 +105,8 @@ class CompactState(NamedTuple):
         return self._holding(inner_state, scales)
 
     def _holding(self, inner_state: optax.OptState, scales: optax.OptState) -> "CompactState":
-        (step,) = jax.tree.leaves(self.roundings)  # its holder may keep it in a box
+        # a framework may wrap the array, as in an NNX Variable
+        (step,) = jax.tree.leaves(self.roundings)
         compact = functools.partial(_encode, step)
         return self._replace(inner_state=_map_moments(compact, inner_state, scales))
 
@@ -121,7 +127,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
     def make(params: optax.Params) -> CompactState:
         plain = sharded_like(params, inner.init(params))
         layout = CompactState(jnp.zeros((), jnp.uint32), _map_states(_with_layout, plain))
-        # XLA would work out the scales of zeros while it compiles, and that takes minutes.
+        # Hide that the moments are zero, or XLA would spend minutes constant-folding their scales.
         is_true = jax.lax.optimization_barrier(True)
         hide = functools.partial(jax.tree.map, lambda x: jnp.where(is_true, x, jnp.ones_like(x)))
         return layout.with_inner_state(_map_states(hide, plain))
@@ -148,8 +154,9 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         def step(old: optax.OptState) -> Step:
             return inner.update(updates, old, params, **extra_args)
 
-        # A code needs its group's scale, so two kernels read the new moments. XLA would write them
-        # out in fp32 in between. If it cannot tell that two runs are equal, each kernel has one.
+        # A code needs its group's scale, so two kernels read the new moments, and XLA would write
+        # them out in fp32 in between. So the step runs twice, with a barrier that hides that the
+        # runs are equal, and each kernel fuses its own run.
         (result, new), again = _repeatable(step, state.expanded())
         scales = _map_moments(_new_scales, new, state.inner_state)
         if again:
@@ -161,7 +168,10 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
 
 
 def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None]:
-    """Returns `fn(argument)`, and a function to rerun its trace unless it is eager or impure."""
+    """Returns `fn(argument)`, and a function that reruns the same trace on another argument.
+
+    That function is `None` in eager mode, or if `fn` has effects.
+    """
     if jax_internals.is_eager():
         return fn(argument), None
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(argument)
@@ -201,17 +211,20 @@ def _map_moments(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
 
 
 def _with_layout(node: PyTree) -> PyTree:
-    """Turns the moments of a new optax state into `Moment`s with only the shapes of scales."""
+    """Replaces the moments of a new optax state with `Moment`s that hold only scale shapes."""
     fields = _FIELDS[type(node)]
     layouts = [jax.tree.map(_scales_layout, each) for each in fields.get(node)]
     shapes = [jax.tree.flatten(jax.tree.map(lambda x: x.shape, each)) for each in layouts]
     if any(each != shapes[0] for each in shapes):
-        return node  # some other optimizer has borrowed the type
+        return node  # another optimizer uses this state type with differently shaped fields
     return fields.replace(node, [Moment(None, each) for each in layouts])
 
 
 def _new_scales(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list[Moment]:
-    """Chooses scales for new values, shaped like the old: a shard's shape could not tell how."""
+    """Chooses the scales for new moments, in the shapes of the old scales.
+
+    The shapes are reused because they cannot be derived from the shape of a shard.
+    """
 
     def per_parameter(old: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
         if isinstance(old[0], optax.MaskedNode):
@@ -249,7 +262,10 @@ def _decode(fields: Fields, held: list[Moment]) -> list[PyTree]:
 
 
 def _map_parameters(fn: Function, held: list[Moment], others: list[PyTree]) -> list[PyTree]:
-    """Returns a tree for each moment. `fn` gets one parameter's scales and leaves of `others`."""
+    """Maps `fn` over the parameters, and returns one tree for each moment.
+
+    `fn` gets one parameter's scales from `held`, and its leaves from `others`.
+    """
     structure: PyTree = jax.tree.structure(held[0].scales, lambda x: type(x) is optax.MaskedNode)
     scales = zip(*(structure.flatten_up_to(each.scales) for each in held), strict=True)
     results = list(map(fn, scales, zip(*map(structure.flatten_up_to, others), strict=True)))
@@ -264,7 +280,7 @@ def _after(fields: Fields, held: list[Moment], earlier: list[Moment]) -> list[Mo
 
 
 def _inverse_root(variance: Array) -> Array:
-    """1/sqrt to within 9%, and finite for zero. Every device gets the same bits."""
+    """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device."""
     return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
 
 

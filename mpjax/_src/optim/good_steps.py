@@ -1,7 +1,7 @@
 """Decides whether a step's gradients may be applied, and keeps the old values if not.
 
-The answer depends on the gradients alone. So `mpjax.grad`, which has to restore BatchNorm's
-statistics after a bad step, comes to the same one as the optimizer does later.
+The decision depends on the gradients alone. So `mpjax.grad`, which has to restore BatchNorm's
+statistics after a bad step, makes the same decision as the optimizer does later.
 """
 
 from collections.abc import Hashable
@@ -29,7 +29,7 @@ def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
     """
     shares = [_share_of_range(leaf) for leaf in jax.tree.leaves(grads) if _is_inexact(leaf)]
     is_in_range = sum(shares, jnp.zeros((), jnp.float32)) <= 1  # false for NaN
-    # A checked `shard_map` says which devices share one scale.
+    # Under `shard_map` with `check_vma`, the types show which devices share one scale.
     differing = jax_internals.varying_axes(is_in_range) - jax_internals.varying_axes(scale)
     axes = (*axes, *sorted(differing.difference(axes), key=str))
     return jax.lax.pmin(is_in_range.astype(jnp.int32), axes).astype(bool) if axes else is_in_range
@@ -56,8 +56,9 @@ def axes_of(holder: object, scale: jax.Array) -> AxisNames:
     axes = getattr(getattr(getattr(holder, "tx", None), "update", None), _AXES, None)
     if axes is not None:
         return tuple(axis for axis in axes if axis in jax_internals.axis_names())
-    # A bare state does not say. Agreeing in vain costs one update of some statistics, where
-    # failing to agree would let replicas drift apart.
+    # A bare optax state does not record its axes, so agree along every manual axis that shares the
+    # scale. Agreeing needlessly costs one update of some statistics, whereas failing to agree would
+    # let replicas drift apart.
     separate = jax_internals.varying_axes(scale)
     return tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in separate)
 

@@ -42,8 +42,8 @@ def with_loss_scaling(
       initial_scale: the scale of the first step.
       dynamic: whether the scale adapts. Bad steps are skipped either way.
       growth_interval: the scale grows after this many good steps in a row.
-      growth_factor: what it is then multiplied by.
-      backoff_factor: what it is multiplied by after a bad step.
+      growth_factor: what the scale is multiplied by when it grows.
+      backoff_factor: what the scale is multiplied by after a bad step.
       min_scale: the floor of a dynamic scale. It may be below 1.
       max_scale: the cap of a dynamic scale.
       axis_name: the axis or axes of `pmap` or `shard_map` whose devices must skip together.

@@ -22,7 +22,8 @@ from mpjax._src.optim.good_steps import is_float0
 from mpjax._src.optim.states import Names, Step, by_names, map_with_names
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, cast, is_half, upcast
 
-# The remainder's dtype, by that of the parameter. fp16 lacks fp32's range as well as its digits.
+# The remainder's dtype for each parameter dtype. fp16 needs an fp32 remainder, because it lacks
+# fp32's range as well as its precision.
 _REMAINDER_DTYPES = {BFLOAT16: jnp.dtype(jnp.int16), FLOAT16: FLOAT32}
 _SMALLEST_FLOAT16 = jnp.finfo(FLOAT16).smallest_subnormal.item()
 # The states of transformations that rewrite the updates of the optimizer inside them.
@@ -49,9 +50,10 @@ class MasterWeightsState(NamedTuple):
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that half parameters lose no update.
 
-    The state keeps what each half parameter lacks of an fp32 weight, which for bf16 is two bytes.
-    `tx` sees and updates those weights, and `optax.apply_updates` then makes each parameter its
-    weight, rounded. Other parameters pass through. `update` needs the parameters.
+    The state keeps the difference between each half parameter and its fp32 weight, which for bf16
+    takes two bytes. `tx` sees and updates the fp32 weights, and `optax.apply_updates` then sets
+    each parameter to its rounded weight. Other parameters pass through. `update` needs the
+    parameters.
 
     Args:
       tx: the whole optimizer. Nothing may change the updates after this wrapper.
@@ -120,7 +122,7 @@ def _apply_update(
     """Returns a parameter's update, in fp32 so that adding it is exact, and its new remainder."""
     new, remainder = _split((weight + update).astype(FLOAT32), _parameter_dtype(remainder))
     old = parameter.astype(FLOAT32)
-    return jnp.where(new == old, -0.0, new - old), remainder  # infinities may stay, too
+    return jnp.where(new == old, -0.0, new - old), remainder  # `inf - inf` would be NaN
 
 
 def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
@@ -155,14 +157,15 @@ def _parameter_dtype(remainder: Array) -> DType:
 def _split(weight: Array, half: DType) -> tuple[Array, Array]:
     """Splits an fp32 weight into its rounded value, still in fp32, and the remainder.
 
-    No cast does the rounding, since XLA may leave out one that is followed by an upcast.
+    The rounding avoids casts, because XLA may remove a downcast that is followed by an upcast.
     """
     if half == FLOAT16:
         subnormal = jnp.round(weight / _SMALLEST_FLOAT16) * _SMALLEST_FLOAT16
         is_normal = abs(weight) >= jnp.finfo(FLOAT16).tiny.item()
         rounded = jnp.where(is_normal, lax.reduce_precision(weight, 5, 10), subnormal)
         return rounded, jnp.where(jnp.isfinite(rounded), weight - rounded, 0)
-    # A tie goes away from zero. If both ties went to an even number, it would have 65,537 weights.
+    # Ties round away from zero. With ties to even, an even bf16 value would stand for 65,537
+    # weights, one more than an int16 remainder can tell apart.
     bits, is_finite = weight.view(jnp.int32), jnp.isfinite(weight)
     nearest = (bits + 0x8000) & ~0xFFFF
     remainder = jnp.where(is_finite, bits - nearest, 0).astype(jnp.int16)
@@ -173,7 +176,7 @@ def _join(parameter: Array, remainder: Array) -> Array:
     """Undoes `_split`. A bf16 parameter that was set to zero, inf or NaN ignores its remainder."""
     wide = jnp.asarray(parameter).astype(FLOAT32)
     if remainder.dtype == FLOAT32:
-        return wide + remainder  # where a zero may be a weight that has underflowed
+        return wide + remainder  # an fp16 zero may be a weight that has underflowed
     weight = (wide.view(jnp.int32) + remainder.astype(jnp.int32)).view(FLOAT32)
     return jnp.where((wide != 0) & jnp.isfinite(wide), weight, wide)
 
@@ -198,7 +201,7 @@ def _with_leaves(tree: PyTree, new: dict[Names, Array]) -> PyTree:
 def _map_remainders(
     fn: Callable[..., tuple[Array, Array]], remainders: PyTree, tree: PyTree, *rest: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """Returns a new `tree` and new remainders. `fn` gives both, for each leaf that has one."""
+    """Maps `fn` over the leaves that have a remainder. Returns the new tree and remainders."""
     structure: PyTree = jax.tree.structure(remainders, _is_absent)
     leaves = zip(*map(structure.flatten_up_to, (remainders, tree, *rest)), strict=True)
     pairs = [(x, r) if _is_absent(r) or x is None else fn(r, x, *more) for r, x, *more in leaves]
@@ -230,7 +233,10 @@ def _refuse_later_changes(state: PyTree) -> None:
 
 
 def remainders_in(state: PyTree) -> dict[Names, Array]:
-    """All remainders, by parameter. `optax.partition` may give several wrappers a part each."""
+    """Returns all remainders by parameter path, from every `with_master_weights` in a state.
+
+    There may be several, since `optax.partition` can give each a part of the parameters.
+    """
     return {k: x for each in masters_in(state) for k, x in by_names(each.remainders).items()}
 
 
@@ -258,7 +264,7 @@ def in_float32(
     def is_master(node: object) -> bool:
         return isinstance(node, MasterWeightsState)
 
-    @jax.jit  # so that only the parts that are kept ever exist
+    @jax.jit  # so that the discarded parts of the two states are never allocated
     def around_masters(params: PyTree) -> PyTree:
         """Initialises master weights from the half parameters, and all else from fp32 ones."""
         both = tx.init(params), tx.init(_upcast(params))
@@ -288,7 +294,8 @@ def _keywords_taken(tx: optax.GradientTransformation) -> Callable[[str], bool]:
     """Returns a test of whether `tx.update` takes a keyword argument."""
     if isinstance(tx, optax.GradientTransformationExtraArgs):
         return lambda _: True
-    # The type does not tell: `MultiSteps.gradient_transformation()` takes any, and says none.
+    # Check the signature: `MultiSteps.gradient_transformation()` takes any keyword, though its type
+    # says that it takes none.
     parameters = inspect.signature(tx.update).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return lambda name: takes_any or name in parameters
@@ -316,7 +323,7 @@ def _like_gradient(grad: Array, update: Array) -> Array:
 
 
 def _map_like_grads(fn: Callable[..., Array], grads: PyTree, tree: PyTree, *rest: PyTree) -> PyTree:
-    """Maps over each subtree with the structure of `grads`. Lookahead's updates have two."""
+    """Maps over each subtree that has the structure of `grads`. Lookahead's updates have two."""
     structure: object = jax.tree.structure(grads)
 
     def mirrors(node: PyTree) -> bool:

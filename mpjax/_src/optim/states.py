@@ -1,7 +1,8 @@
 """The state of `with_loss_scaling`, and tools for searching and checking optimizer states.
 
 Leaves of a state are matched with parameters by path, since the two trees may differ in structure:
-a state has `optax.MaskedNode`s, and a framework may put each array in a box of its own.
+a state has `optax.MaskedNode`s, and a framework may wrap each array in a box, such as an NNX
+Variable.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,8 @@ Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `u
 class LossScalingState(NamedTuple):
     """The state of `with_loss_scaling`. Checkpoints hold its fields by name."""
 
-    loss_scale: jax.Array  # not `scale`, which `optax.tree.get` would confuse with a norm's
+    # not named `scale`, which `optax.tree.get` would confuse with a norm layer's
+    loss_scale: jax.Array
     steps_since_change: jax.Array
     grads_finite: jax.Array
     applied_steps: jax.Array
@@ -33,7 +35,11 @@ class LossScalingState(NamedTuple):
 
 
 class RestoredAsDictError(TypeError, ValueError):
-    """A state has become a dict. `update` raises `TypeError`s, and `grad` `ValueError`s."""
+    """Raised if a wrapper's state has been restored from a checkpoint as a plain dict.
+
+    It has both bases because, for a bad state, `update` raises `TypeError` and `grad` raises
+    `ValueError`.
+    """
 
 
 class ScalingMetrics(NamedTuple):
@@ -103,7 +109,7 @@ def _find_state(holder: object) -> LossScalingState:
 def require_state(
     state: object, cls: type[NamedTuple], wrapper: str, repair: str = "_replace(inner_state=state)"
 ) -> None:
-    """Refuses a state that is no `cls`. `repair` is the call that puts a plain state into one."""
+    """Raises unless `state` is a `cls`. The message suggests the call `repair` as the fix."""
     if not isinstance(state, cls):
         refuse_restored_dict(state, wrapper, cls._fields[0])
         raise TypeError(
@@ -165,8 +171,8 @@ def map_with_names(fn: Callable[[Names, PyTree], PyTree], tree: PyTree) -> PyTre
 def sharded_like(params: PyTree, state: PyTree) -> PyTree:
     """Gives each array of a new state the sharding of its parameter.
 
-    Under `jax.jit`, `zeros_like` does not. But XLA spreads shardings through a `where` before it
-    sees that one side is never chosen.
+    Under `jax.jit`, `zeros_like` does not copy the sharding. A `where` between the array and its
+    parameter does, because XLA propagates shardings before it sees that one side is never chosen.
     """
     given = by_names(params)
 
