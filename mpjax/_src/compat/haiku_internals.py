@@ -16,7 +16,10 @@ from mpjax._src.util.trees import Function
 def hooks(
     *, create: Function, get: Function, get_state: Function, set_state: Function
 ) -> Iterator[None]:
-    """As `hk.custom_creator` and its like, which cannot be entered from outside a transform."""
+    """Installs parameter and state hooks, as `hk.custom_creator` and its relatives do.
+
+    Haiku's public versions cannot be entered from outside a transform.
+    """
     with (
         base.param_creator_stack(create),
         base.param_getter_stack(get),
@@ -27,7 +30,7 @@ def hooks(
 
 
 def running_transform() -> object | None:
-    """One object for each call of an `init` or `apply`."""
+    """Returns an object that identifies the running `init` or `apply`, or `None` outside one."""
     return base.current_context() if base.inside_transform() else None
 
 
@@ -40,7 +43,7 @@ def running_modules() -> list[hk.Module]:
 
 
 def lifted_name(module: hk.Module) -> str | None:
-    """If it is what `hk.lift` makes, the name under which it keeps a transform's parameters."""
+    """Returns the name under which an `hk.lift` module stores parameters, or else `None`."""
     return module.prefix_name if isinstance(module, lift.LiftingModule) else None
 
 
@@ -70,5 +73,5 @@ def names_taken() -> list[object]:
 
 
 def allowing_this_trace() -> AbstractContextManager[object]:
-    """Or `hk.experimental.check_jax_usage` would refuse to run modules in it."""
+    """Returns a context in which `hk.experimental.check_jax_usage` accepts the current trace."""
     return base.push_jax_trace_level()

@@ -1,7 +1,8 @@
 """The primitives behind JAX's cuDNN attention.
 
-Its public function asks cuDNN for the gradient of any bias, which takes a quadratic workspace, and
-judges head sizes by the GPU that is present and not by the one that is compiled for.
+JAX's public function is not used. It asks cuDNN for the gradient of any bias, which takes a
+quadratic workspace, and it checks head sizes against the GPU that is present, not the one that is
+compiled for.
 """
 
 import inspect
@@ -18,7 +19,7 @@ class Options(NamedTuple):
 
     scale: float
     is_causal: bool
-    window: int | None  # with the query's own position
+    window: int | None  # the window's length, including the query's own position
 
 
 def version() -> int:
@@ -27,11 +28,11 @@ def version() -> int:
 
 
 def forward(options: Options, training: bool, *inputs: Array | None) -> list[Array]:
-    """The result, and if it `training` the logsumexp, as (examples, heads, queries).
+    """Returns the attention result, and with `training` also the logsumexp.
 
     The inputs are a query, key and value, as (examples, length, heads, features); a bias, as
-    (examples or 1, heads or 1, queries, keys); and the counts of queries and keys, as
-    (examples, 2). The last two may be `None`.
+    (examples or 1, heads or 1, queries, keys); and the counts of queries and keys, as (examples,
+    2). The last two may be `None`. The logsumexp is (examples, heads, queries).
     """
     operands, params = _call(options, False, *inputs)
     return fused._dot_product_attention_fwd_p_wrapper.bind(
@@ -40,7 +41,7 @@ def forward(options: Options, training: bool, *inputs: Array | None) -> list[Arr
 
 
 def backward(options: Options, bias_grad: bool, *arrays: Array | None) -> list[Array]:
-    """From the inputs, the logsumexp, the result and its cotangent, to the inputs' gradients."""
+    """Returns the inputs' gradients, given the inputs, logsumexp, result and its cotangent."""
     operands, params = _call(options, bias_grad, *arrays[:5])
     return fused._dot_product_attention_bwd_p_wrapper.bind(*operands, *arrays[5:], **params)
 

@@ -1,9 +1,10 @@
 """`STORED_FLOAT16`: fp16 values whose tangents and cotangents are fp32.
 
-JAX gives an fp16 array fp16 cotangents, which lose whatever is below 6e-8. That would hold for
-each value that is saved for the backward pass, in a second derivative too. This is an extended
-dtype, as that of PRNG keys is, and XLA sees plain fp16. `jax.experimental.primal_tangent_dtype` is
-the same idea, but its arrays cannot be sharded or leave a `jit`.
+JAX gives an fp16 array fp16 cotangents, which lose whatever is below 6e-8. That would affect each
+value that is saved for the backward pass, in a second derivative too. `STORED_FLOAT16` is an
+extended dtype, like the dtype of PRNG keys, and XLA sees plain fp16.
+`jax.experimental.primal_tangent_dtype` is the same idea, but its arrays cannot be sharded or leave
+a `jit`.
 """
 
 import functools
@@ -30,7 +31,7 @@ class _Rules:
 
     @staticmethod
     def physical_element_aval(_: object) -> core.ShapedArray:
-        return core.ShapedArray((1,), FLOAT16)  # JAX cannot shard one of no axes
+        return core.ShapedArray((1,), FLOAT16)  # JAX cannot shard an element with no axes
 
     @staticmethod
     def tangent_dtype(_: object) -> object:
@@ -58,7 +59,7 @@ STORED_FLOAT16: Any = _StoredFloat16()
 
 
 def format_of(dtype: Any) -> Any:
-    """The plain dtype that has the same numbers: fp16 for `STORED_FLOAT16`."""
+    """Returns fp16 for `STORED_FLOAT16`, and any other dtype unchanged."""
     return FLOAT16 if dtype is STORED_FLOAT16 else dtype
 
 
@@ -67,17 +68,21 @@ def tangent_dtype(dtype: Any) -> Any:
 
 
 def from_float16(value: Array) -> Array:
-    """The same bits as `STORED_FLOAT16`."""
+    """Reinterprets an fp16 array as `STORED_FLOAT16`, without changing its bits."""
     return _view_p.bind(value, dtype=STORED_FLOAT16)
 
 
 def plain(value: Array) -> Array:
-    """The same bits in a plain dtype, for code that nothing differentiates, such as a lowering."""
+    """Reinterprets a `STORED_FLOAT16` array as fp16, and returns any other value unchanged.
+
+    Use it only in code that is never differentiated, such as a lowering.
+    """
     is_stored = getattr(value, "dtype", None) is STORED_FLOAT16
     return _view_p.bind(value, dtype=FLOAT16) if is_stored else value
 
 
-# The same bits in the other dtype. JAX's own conversion takes no reduced sharding.
+# Reinterprets the bits between fp16 and `STORED_FLOAT16`. JAX's own conversion does not accept a
+# reduced sharding.
 _view_p = core.Primitive("view")
 _view_p.def_impl(functools.partial(dispatch.apply_primitive, _view_p))
 _view_p.def_abstract_eval(lambda x, dtype: x.update(dtype=dtype, weak_type=False))

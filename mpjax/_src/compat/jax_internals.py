@@ -65,7 +65,7 @@ def consts_of(jaxpr: AnyJaxpr) -> Sequence[Any]:
 
 
 def with_body(jaxpr: AnyJaxpr, body: Jaxpr) -> AnyJaxpr:
-    """`body`, with the constants and in the form of `jaxpr`."""
+    """Returns `body` with the constants of `jaxpr`, closed if `jaxpr` is closed."""
     return body if body_of(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
@@ -76,7 +76,7 @@ def evaluate(jaxpr: AnyJaxpr, *args: object, consts: Sequence[object] | None = N
 
 
 def trace_on_types(fn: Callable[..., Any], avals: Sequence[AbstractValue]) -> ClosedJaxpr:
-    """The jaxpr, with its constants, of a function of flat arguments that have any types."""
+    """Traces a function of flat arguments with these abstract values, to a closed jaxpr."""
     wrapped = linear_util.wrap_init(fn, debug_info=UNNAMED)
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return ClosedJaxpr(jaxpr, consts)
@@ -124,7 +124,7 @@ def scan_operand_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 
 def with_more_operands(eqn: JaxprEqn, place: int, atoms: Sequence[Atom]) -> JaxprEqn:
-    """A scan, `while`, `cond` or remat with more constants inserted among its operands.
+    """Returns a scan, `while`, `cond` or remat with `atoms` inserted as constants at `place`.
 
     Its jaxprs must already have the matching inputs.
     """
@@ -177,7 +177,7 @@ def with_params(eqn: JaxprEqn, params: dict[str, object]) -> JaxprEqn:
 
 
 def wrap_rule(rule: StoredRule, around: Callable[..., object]) -> StoredRule:
-    """A stored rule that runs `around(call_rule, *args)` in place of `rule`."""
+    """Returns a custom rule for an equation to store, which calls `around(rule, *args)`."""
     if not isinstance(rule, linear_util.WrappedFun):
         return lambda *args: around(rule, *args)
     return linear_util.wrap_init(
@@ -235,7 +235,7 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
 
 
 def without_side_effects(effects: Iterable[Any]) -> frozenset[Any]:
-    """Only the effects that name an axis, which JAX counts as effects too."""
+    """Returns only the effects that record the use of a named axis, which are harmless."""
     return frozenset(effect for effect in effects if isinstance(effect, core.NamedAxisEffect))
 
 
@@ -245,7 +245,7 @@ def axis_names() -> tuple[Hashable, ...]:
 
 
 def with_these_axes(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a custom rule so that it sees the named axes of now, when JAX calls it later."""
+    """Wraps a custom rule so that it sees the current named axes when JAX calls it later."""
     sizes = tuple(core.get_axis_env().axis_sizes.items())
 
     def resumed(*args: Any) -> Any:
@@ -260,13 +260,13 @@ def has_transpose(eqn: JaxprEqn) -> bool:
 
 
 def sharded_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
-    """A value with the explicit sharding of a type."""
+    """Returns `value`, resharded if needed to the explicit sharding of `aval`."""
     is_same = jax.typeof(value).sharding.spec == aval.sharding.spec
     return value if is_same else jax.sharding.reshard(value, aval.sharding)
 
 
 def typed_as(value: jax.Array, aval: ShapedArray) -> jax.Array:
-    """A value that all devices have, with the explicit sharding and the varying axes of a type."""
+    """Gives a replicated value the explicit sharding and the varying axes of `aval`."""
     value, axes = sharded_as(value, aval), tuple(aval.manual_axis_type.varying)
     return jax.lax.pcast(value, axes, to="varying") if axes else value
 
@@ -290,7 +290,7 @@ def is_partly_manual(aval: Any) -> bool:
 
 
 def is_unreduced(aval: Any) -> bool:
-    """Whether each device holds one term of the value."""
+    """Whether each device holds one term of a sum that has yet to be reduced across devices."""
     return bool(aval.sharding.spec.unreduced or aval.manual_axis_type.unreduced)
 
 
@@ -300,7 +300,7 @@ def defers_a_sum(aval: ShapedArray) -> bool:
 
 
 def with_sums_done(value: jax.Array) -> jax.Array:
-    """The value with an explicit sharding that is neither reduced nor unreduced."""
+    """Reshards a value so that it is neither reduced nor unreduced, doing any pending sum."""
     aval = jax.typeof(value)
     plain = aval.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())
     return sharded_as(value, aval.update(sharding=aval.sharding.update(spec=plain)))
@@ -355,7 +355,10 @@ def staged_equations() -> list[JaxprEqn] | None:
 
 
 def staged_atoms(values: Sequence[Any]) -> dict[int, Atom] | None:
-    """The atoms of that jaxpr for these values. `None` if anything but `vmap` lies between."""
+    """Returns the atom in the jaxpr under construction for each value that has one, by index.
+
+    Returns `None` if a transformation other than `vmap` is running inside that jaxpr's trace.
+    """
     if not all(isinstance(trace, BatchTrace) for trace in _running_traces()):
         return None
     while any(isinstance(x, BatchTracer) for x in values):
@@ -364,13 +367,16 @@ def staged_atoms(values: Sequence[Any]) -> dict[int, Atom] | None:
 
 
 def stage(jaxpr: Jaxpr) -> list[jax.Array]:
-    """Adds the equations of a jaxpr whose inputs are variables of the one under construction."""
+    """Adds a jaxpr's equations to the jaxpr under construction, and returns their results.
+
+    The inputs of `jaxpr` must be variables of the jaxpr under construction.
+    """
     with core.set_current_trace(trace := staging()):
         return evaluate(jaxpr, *(DynamicJaxprTracer(trace, x.aval, x) for x in jaxpr.invars))
 
 
 def mapped_like(value: object, whole: jax.Array) -> Any:
-    """`whole`, as the running `vmap`s see it if they map it as they map `value`."""
+    """Wraps the batched array `whole` in the same `vmap` tracers and batch axes as `value`."""
     if not isinstance(value, BatchTracer):
         return whole
     return BatchTracer(value._trace, mapped_like(value.val, whole), value.batch_dim)
@@ -379,7 +385,8 @@ def mapped_like(value: object, whole: jax.Array) -> Any:
 def _running_traces() -> Iterator[Trace]:
     """The running transformations, innermost first, up to a jaxpr under construction.
 
-    That jaxpr may be cached, and run later without the transformations around it.
+    The search stops there because that jaxpr may be cached, and run later without the
+    transformations around it.
     """
     trace: Trace | None = current_trace()
     while trace is not None and not isinstance(trace, DynamicJaxprTrace):
@@ -392,7 +399,7 @@ def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
 
 
 def is_from_jax(jaxpr: AnyJaxpr) -> bool:
-    """Whether a jaxpr was traced from JAX's own code. It serves to show users their lines."""
+    """Whether a jaxpr was traced from JAX's own code. Only used to show users their lines."""
     return body_of(jaxpr).debug_info.func_src_info.partition(" at ")[2].startswith(_JAX)
 
 
@@ -407,7 +414,7 @@ def is_jax_function(eqn: JaxprEqn, name: str) -> bool:
 
 
 def _as_written(rule: object) -> object:
-    """The function that was given to `defjvp`, or else the first wrapper that we do not know."""
+    """Unwraps a rule to the function given to `defjvp`, stopping at any unknown wrapper."""
     while isinstance(rule, linear_util.WrappedFun) or _home(rule) in _STAGING_MODULES:
         if isinstance(rule, linear_util.WrappedFun):
             rule = rule.f
@@ -435,7 +442,7 @@ def _has_its_own_rule(fn: jax.custom_jvp) -> bool:
     return all(_home(part) == fn.__module__ for part in (parts[0] if parts else [fn.jvp]))
 
 
-# Each time that one of these stages or transforms a call, it puts the rule into another closure.
+# These modules wrap a custom rule in another closure each time they stage or transform a call.
 _STAGING_MODULES = DynamicJaxprTrace.__module__, custom_derivatives.__name__, __name__
 _JAX_RULES = {
     name: fn.jvp

@@ -23,7 +23,8 @@ def treat_as_stock(
 ) -> None:
     """Makes both kinds of remat, and hijax, treat `primitive` as they treat one of JAX's own.
 
-    `as_stock(**params)` gives that primitive, the operands that it takes, and its parameters.
+    `as_stock(**params)` returns JAX's primitive, the slice of the operands that it takes, and its
+    parameters.
     """
 
     def partial_eval_rule(
@@ -46,7 +47,7 @@ def treat_as_stock(
     ) -> tuple[object, ...]:
         stock, taken, params = as_stock(**own_params)
         is_plain = all(x.dtype in HALF or x.dtype.itemsize == 1 for x in operands[taken][:2])
-        # Then no policy saves it. On JAX 0.10 `context` is the policy.
+        # In these cases no remat policy saves the result. On JAX 0.10 `context` is the policy.
         if stock not in remat.rules or not is_plain:
             again = functools.partial(primitive.bind, **own_params)
             out, has_residuals = again(*operands), isinstance(context, Trace)
@@ -73,11 +74,11 @@ def treat_as_stock(
 
 
 class Devices(NamedTuple):
-    """The devices over which an operation is yet to be partitioned: only one, under `shard_map`."""
+    """The devices that an operation will be partitioned over. Under `shard_map` there is one."""
 
     size: int
-    mesh: AbstractMesh | None  # `None` if the program's arguments are on no one mesh
-    first_spec: PartitionSpec  # of the first operand, along the explicit axes
+    mesh: AbstractMesh | None  # `None` if the program's arguments do not share one mesh
+    first_spec: PartitionSpec  # the first operand's sharding along the explicit axes
     is_export: bool
 
 

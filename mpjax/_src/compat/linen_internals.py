@@ -17,7 +17,7 @@ from mpjax._src.util.trees import Function
 BOUND_TYPES = nn.Module, linen_scope.Scope, linen_scope.Variable
 # The methods in which WeightNorm and SpectralNorm get a path and a variable of their layer.
 WEIGHT_NORMALISERS = ("_l2_normalize", "_spectral_normalize")
-# The attributes by which Linen itself leads from one module to others.
+# The attributes in which Linen itself stores references to other modules.
 LINKS = "parent", "_parent_ref", "_compact_name_scope_modules"
 # The stock layers, which are compact but make no submodules.
 LEAF_LAYERS = frozenset(
@@ -38,7 +38,7 @@ def scope_of(module: nn.Module) -> linen_scope.Scope:
 
 
 def route_method_calls(cls: Any, around: Function) -> None:
-    """Runs `around(module, name, call, args, kwargs)` for each method, even one of a base."""
+    """Routes all method calls of `cls` through `around(module, name, call, args, kwargs)`."""
 
     def call_method(self: nn.Module, fun: Function, args: object, kwargs: object) -> object:
         def call(*args: object, **kwargs: object) -> object:
@@ -73,7 +73,7 @@ def fields_of(module: nn.Module) -> dict[str, PyTree]:
 
 
 def children(module: nn.Module, *, run_setup: bool = False) -> dict[str, nn.Module]:
-    """Returns the submodules that a module has so far, by name. One being made has no scope yet."""
+    """Returns a module's submodules so far, by name. One under construction has no scope yet."""
     if run_setup:
         module._try_setup()
     return {name: x for name, x in module._state.children.items() if isinstance(x, nn.Module)}
@@ -92,7 +92,7 @@ def escapes_interceptors(method: Function) -> bool:
 
 
 def is_jitted(method: Function) -> bool:
-    """True under `nn.jit`, which may answer from its cache and run nothing."""
+    """Whether a method is wrapped in `nn.jit`, which runs no Python code on a cache hit."""
     return escapes_interceptors(method) and "trafo_fn" in method.__code__.co_freevars
 
 
@@ -117,7 +117,10 @@ def unbound_as(module: nn.Module, cls: type) -> nn.Module:
 
 
 def setup_undoer(module: nn.Module) -> Callable[[], None]:
-    """Call as `setup` begins. The result makes the module run `setup` again when next needed."""
+    """Returns a function that undoes a module's `setup`, so that it runs again when needed.
+
+    Call this just before `setup` runs.
+    """
     attributes, state = dict(vars(module)), module._state
     called, children = state.setup_called, dict(state.children)
     reservations = copy.deepcopy(scope_of(module).reservations)
@@ -132,7 +135,7 @@ def setup_undoer(module: nn.Module) -> Callable[[], None]:
 
 
 def names_undoer(module: nn.Module) -> Callable[[], None]:
-    """Returns a function that frees the names which the module gives out from now on."""
+    """Returns a function that frees the names that the module reserves after this call."""
     scope, state = scope_of(module), module._state
     taken = dict(zip(scope.reservations, map(set.copy, scope.reservations.values()), strict=True))
     cursor, children = dict(state.autoname_cursor), dict(state.children)

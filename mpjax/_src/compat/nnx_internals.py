@@ -12,7 +12,8 @@ from mpjax._src.util.dtypes import PyTree
 from mpjax._src.util.trees import Kwargs
 
 STATEFUL_TYPES = nnx.Pytree, nnx.Variable
-# Flax passes over attributes with this prefix when it lists a module's. Pickles hold it.
+# Flax skips attributes with the prefix `_pytree__` when it lists a module's attributes. Pickles
+# store this name.
 LABEL = "_pytree__mpjax_label"
 
 
@@ -33,7 +34,7 @@ def attributes_of(node: nnx.Pytree) -> dict[str, PyTree]:
 
 
 def empty_node(like: nnx.Pytree, cls: type) -> nnx.Pytree:
-    """A node without attributes that may be changed at the current trace level."""
+    """Returns a node of class `cls` with no attributes, mutable at the current trace level."""
     node: nnx.Pytree = object.__new__(cls)
     state = like._pytree__state
     vars(node)["_pytree__state"] = pytreelib.PytreeState(state.initializing, state.is_setup)
@@ -41,7 +42,7 @@ def empty_node(like: nnx.Pytree, cls: type) -> nnx.Pytree:
 
 
 def copy_variable(variable: nnx.Variable[PyTree], value: object) -> nnx.Variable[PyTree]:
-    """A Variable that may be changed at the current trace level. A Ref stays shared."""
+    """Copies a Variable with a new value, mutable at the current trace level. Refs are shared."""
     return variable.from_metadata(value, variable.get_metadata())
 
 
@@ -89,7 +90,7 @@ def bridged_module(bridge: nnx.bridge.ToNNX) -> nn.Module:
 
 
 def is_unclaimed_state(value: object) -> bool:
-    """True for what a `bridge.Module` holds for a submodule that it has yet to make."""
+    """Whether a value is the state that a `bridge.Module` holds for a submodule not yet built."""
     return isinstance(value, bridge_module.ModuleState)
 
 
@@ -113,7 +114,11 @@ def before_setattr(cls: Any, hook: Callable[[nnx.bridge.Module, str, object], No
 
 
 def share_automatic_names(cls: type, base: type) -> bool:
-    """Call as a `bridge.Module` is built. False if the name that it has been given is taken."""
+    """Makes `cls` and `base` share one counter for the automatic names of `bridge.Module`s.
+
+    Call it while a module is being built. Returns False if that module's automatic name is already
+    taken.
+    """
     context = bridge_module.current_context()
     if context is None or (count := context.type_counter.get(cls, 0)) == 0:
         return True

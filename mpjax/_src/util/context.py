@@ -11,7 +11,8 @@ import jax
 T = TypeVar("T", bound=Hashable)
 V = TypeVar("V")
 
-# One for all. An adapter may be imported inside a trace, where a new one would change jit's key.
+# All `TraceContext`s share this one JAX context. An adapter may be imported inside a trace, where
+# creating another JAX context would change jit's cache key.
 _key = jax.make_user_context(frozenset[Hashable]())
 
 
@@ -28,8 +29,9 @@ def setting(variable: contextvars.ContextVar[V], value: V) -> Iterator[V]:
 class TraceContext(Generic[T]):
     """A per-thread value that is part of jit's cache key. Call it to set the value for a block.
 
-    As `jax.make_user_context`, but JAX sees only the first of equal values. That saves memory:
-    each call of a jitted function on concrete arrays inside a trace keeps the value alive.
+    It works like `jax.make_user_context`, but equal values are interned before JAX sees them. That
+    saves memory: each call of a jitted function on concrete arrays inside a trace keeps the value
+    alive.
     """
 
     def __init__(self, default: T) -> None:

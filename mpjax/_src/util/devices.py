@@ -22,7 +22,7 @@ class Device(NamedTuple):
 
     @property
     def compute_capability(self) -> float:
-        """Of an NVIDIA GPU. If it is only being compiled for, its name must tell."""
+        """An NVIDIA GPU's compute capability, guessed from its name if it is not attached."""
         present = jax.local_devices()[0]
         if present.device_kind == self.kind and hasattr(present, "compute_capability"):
             return float(present.compute_capability)
@@ -37,7 +37,7 @@ def device_for(aval: ShapedArray) -> Device:
 
 
 def is_model_axis(name: object) -> bool:
-    """Whether a mesh axis is named as one that divides a model's weights, and not its examples."""
+    """Whether a mesh axis's name suggests that it shards the weights, not the batch."""
     return _MODEL_AXIS.search(str(name)) is not None
 
 
@@ -51,7 +51,7 @@ def _described(device: jax.Device | jax.sharding.AbstractDevice) -> Device:
 
 
 def _gpu_platform(kind: str) -> str:
-    """ "cuda" or "rocm". If the GPU is only being compiled for, its name must tell."""
+    """Returns a GPU's platform, such as "cuda", guessed from its name if it is not attached."""
     present = jax.local_devices()[0]
     if present.platform != "gpu" or present.device_kind != kind:
         return "rocm" if re.search("AMD|Instinct|Radeon|gfx", kind) else "cuda"

@@ -34,12 +34,12 @@ def is_half(value: PyTree) -> bool:
 
 
 def spacing(dtype: DType) -> float:
-    """Between its largest numbers, relative to their size."""
+    """Returns the gap between adjacent numbers of a dtype, relative to their size: its `eps`."""
     return float(jnp.finfo(dtype).eps)
 
 
 def cast(value: PyTree, dtype: DTypeLike) -> PyTree:
-    """A floating array in `dtype`; anything else as it is."""
+    """Casts a floating array to `dtype`, and returns anything else unchanged."""
     if not is_float(value) or value.dtype == dtype:
         return value
     return jax.lax.convert_element_type(value, dtype)

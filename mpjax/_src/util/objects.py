@@ -31,14 +31,18 @@ _REBUILT = (tuple, types.MethodType)  # immutable, but a changed copy can be mad
 # Python can neither change nor rebuild these.
 _SEALED = (Iterator, MappingView, set, frozenset, types.MappingProxyType, types.BuiltinMethodType)
 _CODE = (types.FunctionType, types.MethodType, types.CellType, functools.partial)
-# Loggers, threads, meshes and their like lead to the whole process.
+# The search does not enter objects from these packages: loggers, threads, meshes and the like refer
+# to most of the process.
 _CLOSED_PACKAGES = (sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}) - {
     *("abc", "argparse", "builtins", "collections", "functools", "types")
 }
 
 
 def contents(value: object) -> Contents:
-    """What an object holds directly. A function holds its closure and defaults, not its globals."""
+    """Returns an object's items and attributes.
+
+    For a function, these include its closure and defaults, but not its globals.
+    """
     if issubclass(type(value), _ATOMS):
         return {}
     held = {(ITEM, key): item for key, item in _items(value)}
@@ -47,7 +51,7 @@ def contents(value: object) -> Contents:
 
 
 def is_data(value: object) -> bool:
-    """False for functions and iterators, whose contents serve only their own code."""
+    """Whether an object holds data, unlike a function or iterator, whose contents are private."""
     return type(value) is set or not issubclass(type(value), (*_CODE, *_SEALED))
 
 
@@ -69,7 +73,10 @@ def _items(value: Any) -> Iterable[tuple[object, object]]:
 
 
 def attributes(value: object) -> dict[str, object]:
-    """Returns an object's attributes and slots. Of a logger or its like, only a few."""
+    """Returns an object's attributes and slots.
+
+    For an object from `_CLOSED_PACKAGES`, such as a logger, it returns only deques and tracers.
+    """
     cls: type = type(value)
     is_closed = str(cls.__module__).partition(".")[0] in _CLOSED_PACKAGES
     found = dict(dict_of(value))
@@ -86,7 +93,7 @@ def _is_tracer(value: object) -> bool:
 
 
 def dict_of(value: object) -> dict[str, Any]:
-    """As `vars`, but past any `__getattribute__`, and empty for an object that has none."""
+    """As `vars`, but bypasses `__getattribute__`, and gives `{}` if there is no `__dict__`."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -105,7 +112,7 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 def _put(holder: Any, key: Key, value: object) -> None:
-    """Sets one item or attribute, past the `__setattr__` with which a frozen class refuses."""
+    """Sets one item or attribute, bypassing the `__setattr__` of a frozen class."""
     kind, name = key
     if kind == ATTRIBUTE and name in dict_of(holder):
         dict_of(holder)[name] = value
@@ -161,7 +168,10 @@ def are_same(first: Contents, second: Contents) -> bool:
 
 
 def _without_scalars(held: Contents) -> Iterator[tuple[Key, object]]:
-    """The items that are not strings or numbers, at the speed of C: a vocabulary has many."""
+    """Yields the items that are not strings or numbers.
+
+    The loop runs in C, because an object such as a tokenizer's vocabulary has very many items.
+    """
     is_scalar = map(_SCALARS.__contains__, map(type, held.values()))
     return itertools.compress(held.items(), map(operator.not_, is_scalar))
 
@@ -169,7 +179,10 @@ def _without_scalars(held: Contents) -> Iterator[tuple[Key, object]]:
 def reachable(
     root: object, contents_of: Callable[[object], Contents] = contents
 ) -> Iterator[tuple[Any, Contents]]:
-    """Each object once, depth first, with its contents. Strings and numbers are left out."""
+    """Yields each object reachable from `root` once, depth first, with its contents.
+
+    Strings and numbers are left out.
+    """
     seen, todo = {}, [root]
     while todo:
         if id(value := todo.pop()) not in seen:
@@ -179,7 +192,7 @@ def reachable(
 
 
 class Snapshot:
-    """The contents of all the mutable objects that can be reached from one."""
+    """A record of the contents of all mutable objects reachable from `root`."""
 
     def __init__(self, root: object, contents_of: Callable[[object], Contents] = contents) -> None:
         self._contents_of = contents_of
@@ -204,7 +217,7 @@ class Snapshot:
 
 
 class Search:
-    """Finds the objects that `is_target` picks among those reached from a list, to replace them."""
+    """Finds the objects reachable from `roots` that satisfy `is_target`, and can replace them."""
 
     def __init__(
         self,
@@ -223,11 +236,11 @@ class Search:
         ]
 
     def sealed(self) -> list[object]:
-        """The holders that Python gives no way to change, such as generators."""
+        """Returns the objects that hold a target and cannot be changed, such as generators."""
         return [h for h, (kind, _), _ in self._places if kind == ITEM and isinstance(h, _SEALED)]
 
     def replace(self, new: Mapping[int, object]) -> None:
-        """Puts `new[id(target)]` for each target, where it can. Tuples on the way are made anew."""
+        """Replaces each target with `new[id(target)]` where possible, rebuilding any tuples."""
         sealed = set(map(id, self.sealed()))
 
         def replaced(key: Key, value: object) -> object:

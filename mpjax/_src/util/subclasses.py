@@ -1,8 +1,9 @@
 """Generates the subclasses through which a module has a policy.
 
 `with_policy` never changes a user's class. It makes a subclass and stores a tag on it, which says
-what the policy is. One subclass serves each pair of class and tag, so equal modules are equal and
-share jit's cache. It keeps the name of its base, and with it automatic names and random streams.
+what the policy is. There is one subclass for each pair of class and tag, so equal modules stay
+equal and share jit's cache. The subclass keeps the name of its base, so automatic names and random
+streams do not change.
 """
 
 import functools
@@ -47,7 +48,7 @@ def subclass(
 
 @functools.cache
 def _metaclass(base: type) -> Any:
-    """Only a metaclass of our own can tell `pickle` how to store a class that it cannot import."""
+    """Returns a private metaclass, through which `pickle` can store a class it cannot import."""
     return type(base.__name__, (base,), {})
 
 
@@ -66,7 +67,7 @@ def original(cls: type) -> type:
 
 
 def model_methods(cls: type, excluded: Container[str]) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """Yields the methods that may compute: `__call__`, and all but generators and special ones."""
+    """Yields the methods to wrap: `__call__`, and all but generators, dunders and `excluded`."""
     for name in dir(cls):
         method = inspect.getattr_static(cls, name)
         is_special = name.startswith("__") and name.endswith("__")

@@ -44,8 +44,9 @@ def map_leaves(
 ) -> PyTree:
     """`jax.tree.map` that keeps the order of mappings, and the identity of unchanged containers.
 
-    With `keep_unchanged=False`, lists and dicts are copied all the same. `changed` collects each
-    changed node and leaf with its result, by id, and one that stands twice is then mapped once.
+    With `keep_unchanged=False`, lists and dicts are copied even if unchanged. `changed` collects
+    each changed node and leaf with its result, by id. A changed node that occurs twice is then
+    mapped once.
     """
 
     enclosing: set[int] = set()
@@ -64,7 +65,7 @@ def map_leaves(
 
     def mapped(node: PyTree) -> object:
         treedef = None
-        if type(node) in _DICTS:  # whose keys JAX would sort, or fail to
+        if type(node) in _DICTS:  # JAX would sort the keys, or fail if they cannot be sorted
             children = list(node.values())
         elif type(node) is list:
             children = list(node)
@@ -96,7 +97,7 @@ def with_leaves(tree: PyTree, leaves: Sequence[object], is_leaf: IsLeaf = None) 
     """`unflatten` that keeps the order of mappings, and the tree itself if no leaf is new."""
     if all(map(operator.is_, leaves, jax.tree.leaves(tree, is_leaf))):
         return tree
-    # Each place gets a marker, as one leaf may stand in several.
+    # Give each position a unique marker, because one leaf may occur in several positions.
     places = map_leaves(lambda _: object(), tree, is_leaf)
     return map_leaves(dict(zip(jax.tree.leaves(places), leaves, strict=True)).get, places)
 
@@ -110,7 +111,7 @@ def _copy_order(source: object, twin: object) -> None:
             base: Any = collections.OrderedDict if is_ordered else dict
             items = {key: dict.__getitem__(new, key) for key in old}
             if list(items) != list(new):
-                base.clear(new)  # past the subclass, which may be frozen
+                base.clear(new)  # bypass the subclass, which may be frozen
                 for key, item in items.items():
                     base.__setitem__(new, key, item)
 
