@@ -1,11 +1,11 @@
 """`loss=fused`: running an output layer and its loss in chunks of tokens.
 
-The logits then never exist whole. No loss is known here: any equations qualify that treat each
-token by itself, up to where the vocabulary is summed away.
+The full array of logits then never exists. The pass has no list of known losses. Any equations
+qualify that treat each token independently, up to the reduction over the vocabulary.
 
-- `tokens` says where an array has its tokens, and which primitives keep tokens apart.
-- `following` iterations equations on all tokens into a function of one token.
-- `matching` finds output layers, and how far after them that function reaches.
+- `tokens` says which dimensions of an array index tokens, and which primitives do not mix tokens.
+- `following` turns equations on all tokens into a function of one token.
+- `matching` finds output layers, and decides which later equations go into that function.
 - `rewrite` is the pass.
-- `chunks` is the primitive that runs the output layers and that function in a loop.
+- `chunks` is the primitive that runs the output layers and the per-token function in a loop.
 """

@@ -1,9 +1,9 @@
 """Running output layers, and a function of each token's logits, on a few thousand tokens at a time.
 
-The primitive `in_chunks` runs any function that treats each token by itself. The derivative, the
-transpose and the `vmap` of such a function are such functions too, so one primitive serves for all.
-A derivative computes each chunk's values again, and so nothing of a chunk is ever saved. The loop
-is made when the program is lowered, since only then are its devices known.
+The primitive `in_chunks` runs any function that treats each token independently. The derivative,
+the transpose and the `vmap` of such a function also treat tokens independently, so the same
+primitive runs them too. A derivative recomputes each chunk's values, so a chunk saves no residuals.
+The loop is built when the program is lowered, since only then are its devices known.
 """
 
 import dataclasses
@@ -31,28 +31,28 @@ from mpjax._src.util.devices import is_model_axis
 from mpjax._src.util.dtypes import FLOAT16, DType, is_inexact
 from mpjax._src.util.trees import partial_at
 
-# With fewer rows, a weight's gradient takes longer to read and write than to compute.
+# With fewer rows in a chunk, a weight's gradient takes longer to read and write than to compute.
 _MAX_ROWS, _MIN_CHUNKS, _ALIGNMENT = 2048, 4, 128
 
 
 class ChunkOperand(NamedTuple):
-    by_token: bool  # its first dimension is the tokens. Or else all tokens share it
-    half: DType | None = None  # the work reads it only as rounded to this
+    by_token: bool  # whether its first dimension indexes tokens; otherwise all tokens share it
+    half: DType | None = None  # set if the function reads it only after rounding to this dtype
 
 
 class Result(NamedTuple):
-    by_token: bool  # or else it is a sum over the tokens
+    by_token: bool  # whether it has a row for each token; otherwise it is a sum over the tokens
     type: ShapedArray
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TokenFunction:
-    """A function that treats each token by itself, and which of its arrays have tokens."""
+    """A function that treats each token independently, with its operands and results described."""
 
-    fn: Callable[..., list[Array]]  # on any number of tokens, with types that have no shardings
+    fn: Callable[..., list[Array]]  # takes any number of tokens, in arrays without shardings
     operands: Sequence[ChunkOperand]
     results: Sequence[Result]
-    copies: int = 1  # that `vmap` has made of each token
+    copies: int = 1  # how many copies of each token `vmap` has made
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", "work")
@@ -80,7 +80,7 @@ def _rows(tokens: int, copies: int) -> int:
 
 
 def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
-    """Runs the function chunk by chunk, on some groups of tokens side by side.
+    """Runs the function chunk by chunk, on `groups` groups of tokens side by side.
 
     Each group has its own copy of the shared operands, and its own sums. If the tokens are sharded
     then so are the groups. XLA then gathers a weight before the loop and sums its gradient after
@@ -120,12 +120,13 @@ def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
         x.reshape(each.type.shape) if each.by_token else x.sum(range(axis))
         for each, x in zip(work.results, totals, strict=True)
     ]
-    # Or XLA keeps each device's whole gradient through the backward pass, and sums them last.
+    # Without the barrier, XLA keeps each device's whole gradient through the backward pass, and
+    # sums the gradients at the end.
     return lax.optimization_barrier(results) if lead else results
 
 
 def _lowered(devices: jax_rules.Devices, *operands: Array, work: TokenFunction) -> list[Array]:
-    """The loop, with one group of tokens for each device that the tokens are sharded over."""
+    """Lowers `in_chunks` to a loop, with one group of tokens for each shard of the tokens."""
     shards = devices.size
     if (mesh := devices.mesh) is not None and shards > 1:
         explicit = jax.tree.leaves(tuple(devices.first_spec)[:1])
@@ -138,21 +139,22 @@ def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
     """Runs the loop outside `jit`."""
     if any(jax.typeof(x).sharding.mesh.axis_names for x in operands):
         return xla.apply_primitive(in_chunks_p, *operands, work=work)
-    with jax.disable_jit():  # each call has new work, which would be compiled again
+    with jax.disable_jit():  # each call has a new function, which would be compiled again
         return _loop(work, 1, *map(jnp.asarray, operands))
 
 
 def _linearized(work: TokenFunction, active: Sequence[int], arrays: Sequence[Array]) -> Any:
-    """`jax.linearize` in some operands. Unlike `jax.jvp`, that takes a `custom_vjp`."""
+    """`jax.linearize` in the `active` operands. Unlike `jax.jvp`, it accepts a `custom_vjp`."""
     return jax.linearize(partial_at(work.fn, arrays, active), *(arrays[n] for n in active))
 
 
 def result_tangents(
     work: TokenFunction, primals: Sequence[Array], tangents: dict[int, Array]
 ) -> list[Tangent]:
-    """The tangents of a function's results, given those of some operands by position."""
+    """The tangents of a function's results, from the operands' nonzero tangents by position."""
     varied = [n for n, result in enumerate(work.results) if tangents and is_inexact(result.type)]
-    count, active = len(primals), list(tangents)  # JAX caches work, so it must hold no tracer
+    # JAX caches the function below, so it must not close over tracers.
+    count, active = len(primals), list(tangents)
 
     def tangent(*arrays: Array) -> list[Array]:
         found = _linearized(work, active, arrays[:count])[1](*arrays[count:])
@@ -169,7 +171,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Tangent], *, work: TokenFu
     active = list(given := define.nonzero(tangents))
 
     def primal(*arrays: Array) -> list[Array]:
-        """As in JAX, a function with a custom rule gives way to that rule's own results."""
+        """Computes the results, with each custom rule's own primal outputs, as JAX does."""
         return _linearized(work, active, arrays)[0]
 
     results = run(dataclasses.replace(work, fn=primal), *primals)
@@ -208,7 +210,7 @@ def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -
 
 
 def _batch(axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction) -> Any:
-    """The batching rule. The mapped axis comes after the tokens."""
+    """The batching rule. It puts the mapped axis right after the token axis, if there is one."""
     ins: list[Any] = [int(each.by_token) for each in work.operands]
     outs, args = [int(each.by_token) for each in work.results], list(args)
     for n, dim in enumerate(dims):
@@ -246,9 +248,9 @@ ad.primitive_transposes[in_chunks_p] = _transpose
 class Layer(NamedTuple):
     """An output layer. It takes fp32 features, as (tokens, *contracted), and gives fp32 logits."""
 
-    summed: tuple[int, ...]  # the dimensions of the weights
+    summed: tuple[int, ...]  # the contracted dimensions of the weights
     half: DType | None
-    precision: lax.PrecisionLike  # without a half dtype
+    precision: lax.PrecisionLike  # used only if `half` is `None`
 
     def __call__(self, features: Array, weights: Array) -> Array:
         numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
@@ -259,14 +261,14 @@ class Layer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OutputLayers:
-    """Layers, and a function of their logits for each token.
+    """One or more output layers, and the function that is applied to each token's logits.
 
-    Its operands are the features and the weights of each layer, and then the `others`.
+    The operands are the features and the weights of each layer, followed by the `others`.
     """
 
     layers: Sequence[Layer]
     others: Sequence[ChunkOperand]
-    per_token: Callable[..., list[Array]]  # of each layer's logits, and the others
+    per_token: Callable[..., list[Array]]  # takes each layer's logits, and then the `others`
     results: Sequence[Result]
 
     @functools.cached_property
@@ -296,9 +298,9 @@ class OutputLayers:
     ) -> tuple[Array, list[Array]]:
         """Returns `total(results, others)` and the results, with a faster gradient.
 
-        `total` is a scalar that is affine in the results at the positions `read`. Their cotangents
-        are then known up to one factor before the loop begins. So each chunk gives its gradients
-        while it has its logits, and no matmul is run twice.
+        `total` returns a scalar that is affine in the results at the positions `read`. The
+        cotangents of those results are then known, up to one factor, before the loop begins. So
+        each chunk computes its gradients while it has its logits, and no matmul runs twice.
         """
 
         @jax.custom_jvp
@@ -323,7 +325,8 @@ class OutputLayers:
             value, tangent = jax.jvp(total_from, [{n: others[n] for n in changes}], [changes])
             terms = [(x * dx).sum() for x, dx in zip(gradients, active.values(), strict=True)]
             terms = [term.astype(value.dtype) for term in terms] + ([tangent] if changes else [])
-            # Unless something else differentiates the results, this is never run.
+            # This second loop is dead code unless the results are also differentiated outside
+            # `total`.
             later = result_tangents(self.work, operands, active)
             each_tangent = [
                 SymbolicZero(jax.typeof(x).to_tangent_aval()) if isinstance(dx, ad.Zero) else dx
@@ -336,10 +339,10 @@ class OutputLayers:
         return both(list(jax_internals.varying_alike(*operands)), others)
 
     def _with_gradients(self, active: dict[int, Array], read: Sequence[int]) -> TokenFunction:
-        """A function that also takes cotangents, and also gives gradients.
+        """Returns a version of `work` that also takes cotangents and also returns gradients.
 
-        The cotangents are those of the results at `read`, and the gradients those of the `active`
-        operands.
+        It takes a cotangent for each result at `read`, and returns a gradient for each `active`
+        operand.
         """
         work, count, places = self.work, len(self.work.operands), list(active)
 

@@ -1,11 +1,16 @@
-"""Turning equations on all the tokens into a function of one token.
+"""Rewrites a loss over all tokens as a function of one token, so that it can run in chunks.
 
-It begins at the logits. An equation that reads a followed value is followed too, if it treats each
-token by itself. Its other operands are traced back for as long as they are large, as a `one_hot`
-is. The arrays that are then left become inputs of the function.
+A value is "followed" if it is the logits, or if the per-token function computes it from the logits.
+An equation that reads a followed value is added to the function if it treats each token
+independently, and its results are then followed too.
 
-A custom derivative rule may be no true derivative, may mix the tokens, or may have an effect. So it
-is traced and followed as its function is, and the two make a new function with a rule.
+Such an equation may have other large operands, such as a `one_hot` of the labels. The equations
+that compute those operands are copied into the function too, back to arrays that are small for each
+token, such as the labels. These small arrays become inputs of the function.
+
+A custom derivative rule may differ from the true derivative, mix tokens, or have an effect. So the
+rule is traced and converted just as its function is. The converted function and rule then form a
+new `custom_jvp` or `custom_vjp`.
 """
 
 import functools
@@ -45,7 +50,7 @@ def mixing(eqn: JaxprEqn) -> Declined:
 
 
 class Slot:
-    """A variable of the per-token function: one token's part of a value, in the same rank."""
+    """A variable of the per-token function: one token's part of an array, with the same rank."""
 
     def __init__(self, has_derivative: bool) -> None:
         self.has_derivative = has_derivative
@@ -60,7 +65,7 @@ class TokenStep(NamedTuple):
 
 
 class Followed(NamedTuple):
-    """A value that the per-token function computes, and where the whole array has its tokens."""
+    """A followed value: its per-token variable, and where the full array has its tokens."""
 
     slot: Slot
     tokens: Tokens
@@ -69,8 +74,9 @@ class Followed(NamedTuple):
 class Follower:
     """Builds a per-token function, equation by equation.
 
-    By itself it serves the jaxpr of a call, whose inputs are all given. The subclass for an output
-    layer adds inputs as it finds them.
+    This base class converts the body of a nested call, whose inputs are all known in advance. The
+    subclass `matching.ChunkedPart` converts the equations after an output layer, and adds inputs to
+    the function as it finds them.
     """
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn], derivatives: int) -> None:
@@ -79,21 +85,24 @@ class Follower:
         self.steps: list[TokenStep] = []
         self.followed: dict[Atom, Followed] = {}
         self.shared: dict[Var, Slot] = {}  # the inputs that are the same for all tokens
-        self.nonlinear_rules: list[JaxprEqn] = []  # whose gradients a factor does not just scale
+        # The `custom_vjp` calls whose backward rule is nonlinear, computes in half precision or has
+        # an effect. Such a rule needs the real cotangent, so it rules out computing gradients in
+        # the forward loop and scaling them afterwards.
+        self.nonlinear_rules: list[JaxprEqn] = []
         self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
 
     def input(self, var: Var, tokens: Tokens) -> Slot:
-        """The function's input for an array that no equation here can make for each token."""
+        """Returns the input slot for an array that the function cannot compute itself."""
         if tokens.present or var not in self.shared:
             raise Declined("a function with a custom rule treats its tokens unlike each other")
         return self.shared[var]
 
     def is_input(self, var: Var, tokens: Tokens) -> bool:
-        """Whether to take an array as an input, though it could be computed for each token."""
+        """Whether to take an array as an input, rather than compute it inside the function."""
         return False
 
     def step(self, fn: Function, operands: Sequence[Slot], *like: Atom) -> list[Slot]:
-        """Appends a step to the function. `like` are the values that its results stand for."""
+        """Appends a step and returns its result slots, one for each original value in `like`."""
         results = [Slot(equations.is_inexact(x)) for x in like]
         self.steps.append(TokenStep(fn, operands, results))
         return results
@@ -117,13 +126,17 @@ class Follower:
         return isinstance(atom, Var) and atom in self.followed
 
     def guarded(self, slot: Slot, like: Atom, tokens: Tokens) -> Slot:
-        """Stops the gradient of tokens that a slice drops. Inside a call, the caller has."""
+        """Returns a slot whose gradient is stopped for the tokens that a slice has dropped.
+
+        `ChunkedPart` overrides this method. Here it returns `slot` unchanged, because the body of a
+        call may not drop tokens, and the caller has already guarded the call's operands.
+        """
         return slot
 
     def slot(
         self, atom: Atom, tokens: Tokens, reader: JaxprEqn, depth: int = _MAX_STEPS_BACK
     ) -> Slot:
-        """The slot for an operand of `reader` that must have these tokens."""
+        """Returns the slot for an operand of `reader`, which must be laid out as `tokens` says."""
         if isinstance(atom, Literal):
             if tokens.present:
                 raise Declined("a constant inside a jitted function differs between its tokens")
@@ -140,7 +153,7 @@ class Follower:
         return self._traced_back[atom, tokens]
 
     def _made(self, var: Var, tokens: Tokens, depth: int) -> Slot | None:
-        """Computes an operand for each token, from its own equations. `None` if it cannot."""
+        """Copies the equations behind `var` into the function. Returns its slot, or `None`."""
         eqn = self.constants.producer(var)
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
         if eqn is None or not (is_plain and depth) or self.is_input(var, tokens):
@@ -152,7 +165,7 @@ class Follower:
         return slots[eqn.outvars.index(var)]
 
     def _run(self, eqn: JaxprEqn, tokens: Tokens, operands: list[Tokens], depth: int) -> list[Slot]:
-        """Appends the step that runs an equation on one token."""
+        """Appends the step that runs an equation on one token, and returns its result slots."""
         shape = tokens.token_shape(equations.shape(eqn.outvars[0]))
         if kinds.is_a(eqn, Kind.MATMUL) and set(shape) - {1}:
             raise Declined("another layer reads its logits")
@@ -164,7 +177,7 @@ class Follower:
         return results
 
     def _result_tokens(self, eqn: JaxprEqn, side: int, tokens: Tokens) -> Tokens:
-        """Where an equation's results have the tokens that its operand at `side` has."""
+        """Where an equation's results have their tokens, given those of the operand at `side`."""
         if eqn.primitive.name == "reshape":
             return _reshaped(eqn, tokens, eqn.invars[0], eqn.outvars[0])
         places = parallel_axes(eqn, self.constants).operands[side]
@@ -177,7 +190,7 @@ class Follower:
         return tokens._replace(dimensions=tuple(places[n] for n in tokens.present))
 
     def _operand_tokens(self, eqn: JaxprEqn, tokens: Tokens) -> list[Tokens]:
-        """Where an equation's operands have the tokens that its results have."""
+        """Where each operand of an equation has its tokens, given where the results have them."""
         if eqn.primitive.name == "reshape":
             return [_reshaped(eqn, tokens, eqn.outvars[0], eqn.invars[0])]
         found = parallel_axes(eqn, self.constants)
@@ -190,7 +203,7 @@ class Follower:
 
 
 def _reshaped(eqn: JaxprEqn, tokens: Tokens, source: Atom, target: Atom) -> Tokens:
-    """Where `target` has the tokens that `source` has, on either side of a reshape."""
+    """Maps `tokens` from `source` to `target`, which are the two sides of a reshape."""
     old, new = equations.shape(source), equations.shape(target)
     if not tokens.present:
         return tokens
@@ -201,7 +214,7 @@ def _reshaped(eqn: JaxprEqn, tokens: Tokens, source: Atom, target: Atom) -> Toke
 
 
 def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
-    """What an equation does to the tokens, if it is a slice that drops some."""
+    """The `Slice` that an equation applies to the tokens, or `None` if it drops no token."""
     if eqn.primitive.name != "slice":
         return None
     shape, params = equations.shape(eqn.invars[0]), eqn.params
@@ -218,7 +231,7 @@ def _slice(eqn: JaxprEqn, tokens: Tokens) -> Slice | None:
 def needed_for(
     steps: Sequence[TokenStep], results: Sequence[Slot], *, for_derivatives: bool = False
 ) -> set[Slot]:
-    """The slots that the results depend on, or with `for_derivatives` that their tangents do."""
+    """The slots that `results` depend on. With `for_derivatives`, only through derivatives."""
     needed = {slot for slot in results if slot.has_derivative or not for_derivatives}
     for step in reversed(steps):
         if not needed.isdisjoint(step.results):
@@ -244,16 +257,17 @@ def as_function(
 
 
 def _is_transparent(eqn: JaxprEqn) -> bool:
-    """Whether a call is a `jit` or a checkpoint, which means no more than its body here."""
+    """Whether a call is a `jit` or a checkpoint, and so can be inlined into the function."""
     return normal_form.is_plain(eqn) or (kinds.is_a(eqn, Kind.REMAT) and not eqn.effects)
 
 
 def _per_token(
     caller: Follower, call: JaxprEqn, jaxpr: AnyJaxpr, inputs: list[Tokens], *wanted: Tokens
 ) -> tuple[Function, list[Tokens]]:
-    """A call's jaxpr as a function of one token, and where its results have the tokens.
+    """Returns a call's jaxpr as a function of one token, and the `Tokens` of its results.
 
-    For the jaxpr of a derivative rule, the results must have them as `wanted`.
+    `wanted` is given only for the jaxpr of a derivative rule, whose results must have those
+    `Tokens`.
     """
     if jaxpr.effects or any(isinstance(x, jax.core.Tracer) for x in jax_internals.consts_of(jaxpr)):
         raise Declined("a custom rule has an effect, or closes over a traced value")
@@ -302,9 +316,11 @@ def _follow_call(follower: Follower, eqn: JaxprEqn) -> list[Followed]:
 
 
 def _guess_operand_tokens(follower: Follower, call: JaxprEqn) -> list[Tokens]:
-    """An operand of a call that is not followed is taken to have the tokens if its shape has them.
+    """Guesses where each operand of a call has its tokens.
 
-    That is only a guess. If it is wrong, following the call's jaxpr fails.
+    An operand that is not followed is assumed to have them in the same dimensions as the first
+    followed operand, if the sizes match. If the guess is wrong, converting the call's jaxpr raises
+    `Declined`.
     """
     own = [follower.followed[x].tokens for x in call.invars if follower.is_followed(x)]
     if any(each.drops_some for each in own) and len(set(own)) > 1:
@@ -324,7 +340,7 @@ def _guess_operand_tokens(follower: Follower, call: JaxprEqn) -> list[Tokens]:
 def _with_rule(
     caller: Follower, eqn: JaxprEqn, fn: Function, inputs: list[Tokens], outputs: list[Tokens]
 ) -> Function:
-    """Gives the per-token function of a call the per-token form of that call's derivative rule."""
+    """Returns the per-token function `fn` with the call's custom rule, converted to one token."""
     active = [n for n, x in enumerate(eqn.invars) if isinstance(x, Var) and equations.is_inexact(x)]
     is_jvp = eqn.primitive.name == "custom_jvp_call"
     has_closure = any(n < eqn.params["num_consts"] for n in active)
@@ -359,7 +375,10 @@ def _with_rule(
 
 
 def _is_linear(call: JaxprEqn, derivative: AnyJaxpr) -> bool:
-    """Whether a backward rule is linear and fp32, and so may run before the loss scale."""
+    """Whether a backward rule is linear in its cotangents, and has no effects or half values.
+
+    Only such a rule may run before the loss's cotangent, which includes any loss scale, is known.
+    """
     steps = (step for eqn in jax_internals.body_of(derivative).eqns for step in calls.steps(eqn))
     if derivative.effects or any(equations.dtype(x) in HALF for e in steps for x in e.outvars):
         return False
@@ -382,7 +401,8 @@ def _with_vjp(fn: Function, rule: Function, active: list[int], outs: Sequence[Va
     """`fn` as a `custom_vjp`. `rule` maps primals and cotangents to results and gradients."""
 
     def forward(*primals: Array) -> tuple[list[Array], Sequence[Array]]:
-        # The results of the model's own forward rule, which its cotangents cannot change.
+        # Takes the results from the model's own forward rule. They do not depend on the cotangents,
+        # so zeros are passed for those.
         return rule(*primals, *map(jax.numpy.zeros_like, fn(*primals)))[: len(outs)], primals
 
     def backward(primals: Sequence[Array], cotangents: list[Array]) -> tuple[Array | None, ...]:

@@ -20,7 +20,7 @@ from mpjax._src.util.dtypes import HALF
 
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
 _NESTED = "its logits leave a loop, branch or checkpoint"
-_NARROW = 8  # an array with at most this part of the logits' elements is small
+_NARROW = 8  # an array is small if the logits have at least this many times its elements
 _MAX_STEPS = 256  # so that no search goes through the whole program
 
 
@@ -28,7 +28,7 @@ class Head(NamedTuple):
     """An output layer: the matmul that gives the logits."""
 
     eqn: JaxprEqn
-    side: int  # the operand that has the tokens
+    side: int  # the index of the operand that holds the tokens' features
 
     @property
     def tokens(self) -> Tokens:
@@ -49,15 +49,16 @@ class Head(NamedTuple):
 class Input(NamedTuple):
     """An array that the per-token function takes beside the logits, such as the labels."""
 
-    var: Var | None  # `None` for whether each token is among these
+    var: Var | None  # `None` stands for a mask that is true for the tokens that a slice has kept
     tokens: Tokens
     slot: Slot
 
 
 class ChunkedPart(Follower):
-    """Splits a graph into a function of one token, which begins at the heads, and the rest.
+    """Splits a graph into a per-token function of the heads' logits, and the other equations.
 
-    It raises `Declined` if the rest would still read anything as large as the logits.
+    The constructor raises `Declined` if one of the other equations, or the caller, would read a
+    followed value with more than an eighth of the vocabulary size for each token.
     """
 
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
@@ -66,7 +67,7 @@ class ChunkedPart(Follower):
         self.absorbed: list[JaxprEqn] = []
         self.left: list[JaxprEqn] = []  # all other equations, in order
         self.results: dict[Var, Followed] = {}
-        self.later: set[Var] = set()  # what is computed from the results
+        self.later: set[Var] = set()  # the variables that are computed from the function's results
         self._inputs: list[Input] = []
         self._widest = max(1, min(head.vocab_size for head in heads) // _NARROW)
         self.logits = [Slot(has_derivative=True) for _ in heads]
@@ -79,7 +80,7 @@ class ChunkedPart(Follower):
         self.differentiated = following.needed_for(self.steps, slots, for_derivatives=True)
 
     def _visit(self, eqn: JaxprEqn) -> None:
-        """Puts an equation into the per-token function if it can, and else among those left."""
+        """Adds an equation to the per-token function if possible, and otherwise to `left`."""
         read = set(equations.variables(eqn.invars))
         for head, slot in zip(self.heads, self.logits, strict=True):
             if head.eqn is eqn:
@@ -90,7 +91,7 @@ class ChunkedPart(Follower):
                 return
         if not read.isdisjoint(self.followed):
             try:
-                # Audit traces the code around a policy too, which a real call does not see.
+                # `audit` also traces the code outside the policy, which a real call cannot see.
                 if self.graph.region(eqn).origin is None:
                     raise Declined(OUTSIDE)
                 if not self.later.isdisjoint(read):
@@ -110,18 +111,18 @@ class ChunkedPart(Follower):
         self.left.append(eqn)
 
     def _give(self, atoms: Sequence[Atom], reason: str) -> None:
-        """Makes followed values results of the function. It declines if they are too large."""
+        """Makes the followed `atoms` results of the function. Declines if one is too large."""
         for var in (x for x in equations.variables(atoms) if x in self.followed):
             if self.followed[var].tokens.width(equations.shape(var)) > self._widest:
                 raise Declined(reason)
             self.results[var] = self.followed[var]
 
     def _split(self, eqn: JaxprEqn) -> list[JaxprEqn]:
-        """Equations that can be followed and do the same as this one, if it needs any."""
+        """Splits an equation into equivalent ones that can be followed, or returns `[]`."""
         if eqn.primitive.name == "split":
             splits_tokens = eqn.params["axis"] in self.followed[eqn.invars[0]].tokens.present
             return list(_as_slices(eqn)) if splits_tokens else []
-        # A reduction over the vocabulary and the tokens at once is one over each.
+        # A reduction over both the vocabulary and the tokens becomes one reduction over each.
         if eqn.primitive.name not in REDUCTIONS:
             return []
         (operand,), axes = equations.variables(eqn.invars), set(eqn.params["axes"])
@@ -150,7 +151,10 @@ class ChunkedPart(Follower):
         return slot
 
     def guarded(self, slot: Slot, like: Atom, tokens: Tokens) -> Slot:
-        """A token that a slice has dropped is computed all the same, and must give no NaN back."""
+        """Returns a slot whose gradient is stopped for the tokens that a slice has dropped.
+
+        The loop still computes those tokens, and they must not put NaNs into the gradient.
+        """
         if not (tokens.drops_some and slot.has_derivative):
             return slot
         tokens = tokens._replace(dimensions=(None,) * len(tokens.shape))
@@ -176,7 +180,7 @@ def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether an equation is a dense layer whose result does not feed another at full size."""
+    """Whether an equation is a dense layer whose result feeds no other layer at full size."""
     if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
         return False
     (out,), todo = eqn.outvars, [eqn]
@@ -191,7 +195,7 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
             if reader is None or len(seen) > _MAX_STEPS:
                 return False
             if kinds.is_a(reader, Kind.MATMUL):
-                # A product with the labels has a batch, and another layer has none.
+                # A product with the labels has batch dimensions, and a dense layer has none.
                 if (
                     not equations.is_batched(reader)
                     and min(map(equations.rank, reader.invars[:2])) > 1
@@ -208,7 +212,7 @@ class Total(NamedTuple):
     """A scalar, such as the mean loss, that is affine in the results of the per-token function."""
 
     var: Var
-    eqns: list[JaxprEqn]  # that make it from the results and the others
+    eqns: list[JaxprEqn]  # the equations that compute `var` from `results` and `others`
     results: list[Var]
     others: list[Var]
 
@@ -216,7 +220,7 @@ class Total(NamedTuple):
 def find_total(
     eqns: Sequence[JaxprEqn], outvars: Sequence[Atom], results: Collection[Var], later: set[Var]
 ) -> Total | None:
-    """Finds a `Total` through which the loss's whole gradient passes.
+    """Returns a `Total` through which the loss's whole gradient passes, or `None`.
 
     The loss is taken to be the first output with a derivative. `later` are the variables that
     depend on any result.
@@ -244,7 +248,7 @@ def find_total(
 
 
 def _moved_by(eqns: Sequence[JaxprEqn], start: Collection[Var]) -> set[Var]:
-    """The variables whose tangents depend on those of `start`."""
+    """The variables whose tangents depend on the tangents of `start`, including `start`."""
     active = set(start)
     for eqn in eqns:
         reads = not active.isdisjoint(equations.variables(eqn.invars))
@@ -257,7 +261,7 @@ def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
     """Whether an equation is plain fp32 arithmetic, and affine in the `affine` variables."""
     is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
     is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
-    # In half, a cotangent could underflow before the loss scale is known.
+    # In half precision, a cotangent could underflow before the loss scale is applied.
     has_half = any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars))
     if has_half or not (is_plain and is_real) or eqn.primitive.name == "stop_gradient":
         return False

@@ -42,7 +42,7 @@ def run(graph: Graph, edit: Editor) -> None:
             edit.note(eqn, reason)
         elif heads := [head for head in _heads(graph, eqn) if head.token_count > 1]:
             choices.append(heads)
-    # Layers on the same tokens may meet, as a teacher's and a student's do.
+    # Output layers on the same tokens may feed one loss, as a teacher's and a student's do.
     firsts = sorted((heads[0] for heads in choices), key=lambda head: head.token_count)
     groups = (list(each) for _, each in itertools.groupby(firsts, lambda head: head.token_count))
     together = [group for group in groups if len(group) > 1]
@@ -75,7 +75,7 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
     if equations.size(eqn.outvars[0]) < MIN_LOGITS:
         return FEW_LOGITS
     if graph.place.has_custom_rule or graph.place.in_derivative_rule:
-        # In a rule, one loop would make both results and tangents, and JAX could not part them.
+        # In a rule, one loop would compute both results and tangents, which JAX could not separate.
         return "it is inside a function with a custom derivative rule"
     if any(jax_internals.defers_a_sum(equations.aval(atom)) for atom in atoms):
         return "it has an unreduced value"
@@ -87,7 +87,7 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
 
 
 def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
-    """The matmul as a `Head`, once for each operand that may be the one with the tokens."""
+    """The matmul as a `Head`, once for each operand that may hold the tokens' features."""
     pairs = ((graph.role(atom), equations.shape(atom)) for atom in eqn.invars)
     ranks = [(not role.is_parameter, role.is_activation, len(shape)) for role, shape in pairs]
     return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
@@ -112,7 +112,8 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
     new = Replacement(graph, site, (), ())
     new.splice(traced, inputs, outs)
     left = [eqn for eqn in plan.left if not (total and total.var in eqn.outvars)]
-    # Only what must wait for the results is moved.
+    # The new equations go after their last input. An earlier equation moves behind them only if it
+    # must wait for their results.
     ends = (n + 1 for n, eqn in enumerate(left) if not set(inputs).isdisjoint(eqn.outvars))
     place = max(ends, default=0)
     waiting, before, after, is_effect_waiting = set(outs), [], [], False
@@ -130,7 +131,7 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
 def _in_chunks(
     graph: Graph, plan: ChunkedPart, total: Total | None, inputs: list[Var], *arrays: Array
 ) -> list[Array]:
-    """The function that replaces the chunked part: from its inputs to its results and its total."""
+    """Computes the chunked part: takes its inputs, and returns its results and then any total."""
     values = Environment(inputs, arrays)
     operands = []
     for head, slot in zip(plan.heads, plan.logits, strict=True):

@@ -1,8 +1,9 @@
-"""Where an array has the tokens of an output layer, and which equations keep tokens apart.
+"""Tracks which dimensions of an array index tokens, and which equations do not mix tokens.
 
-After slices, reshapes and transposes, the tokens may lie in several dimensions of an array.
-`Tokens` records the moves that put them back into rows. `parallel_axes` is the one table of the
-dimensions along which a primitive treats every index by itself, and `on_one_token` runs it on one.
+After slices, reshapes and transposes, an output layer's tokens may lie in several dimensions of an
+array. `Tokens` records the layout changes ("moves") that restore one row for each token.
+`parallel_axes` gives the dimensions along which a primitive treats every index independently, and
+`on_one_token` runs a primitive on a single token.
 """
 
 import math
@@ -19,10 +20,10 @@ from mpjax._src.ir.constants import Constants, Ramp
 from mpjax._src.rewrite.editor import Declined
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
-# They place or name a value, which means nothing for one token of it.
+# Primitives that only copy, name or shard a value. The per-token function leaves them out.
 IDENTITIES = frozenset({"copy", "name", "pvary", "reshard", "sharding_constraint"})
 REDUCTIONS = frozenset({"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"})
-# With the parameter that names the dimensions which they work along.
+# Primitives that work along some dimensions, each with the parameter that names those dimensions.
 _ALONG = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split"), "axis"),
     **{"concatenate": "dimension", "rev": "dimensions", "sort": "dimension", "top_k": "axis"},
@@ -78,24 +79,26 @@ class Pad(NamedTuple):
         return self.sliced
 
 
-# Each acts on the first dimensions of an array.
+# A layout change. It acts on the leading dimensions of an array.
 Move: TypeAlias = Reshape | Transpose | Slice | Pad
 
 
 class Tokens(NamedTuple):
-    """Where an array has its tokens.
+    """Which dimensions of an array index the output layer's tokens, and in what order.
 
-    They lie in its `dimensions`, whose sizes are `shape`. With those dimensions in front, the
-    `moves` give an array with one row for each token of the output layer.
+    The tokens lie in `dimensions`, whose sizes are `shape`. Moving those dimensions to the front
+    and applying `moves` gives an array with one row for each token of the output layer.
     """
 
-    dimensions: tuple[int | None, ...]  # for each of `shape`; `None` if the array is without it
+    # One entry for each size in `shape`. It is `None` if the array lacks that dimension, as an
+    # array that is broadcast over the tokens does.
+    dimensions: tuple[int | None, ...]
     shape: tuple[int, ...]
     moves: tuple[Move, ...]
 
     @property
     def present(self) -> list[int]:
-        """The dimensions of the array that hold tokens."""
+        """The token dimensions that the array really has: `dimensions` without the `None`s."""
         return [n for n in self.dimensions if n is not None]
 
     @property
@@ -134,7 +137,7 @@ class Tokens(NamedTuple):
         return np.array_equal(self._places(), other._places())
 
     def _places(self) -> np.ndarray:
-        """For each token of the layer, its index in this array plus one, or zero if dropped."""
+        """For each token of the layer, its index in this array plus one, or 0 if dropped."""
         order = np.argsort(np.argsort(self.present))
         places: Any = np.arange(math.prod(self.shape)) + 1
         places = places.reshape([self.shape[n] for n in np.argsort(self.present)]).transpose(order)
@@ -148,14 +151,18 @@ class Tokens(NamedTuple):
         return places
 
     def before(self, move: Move, shape: Sequence[int], dimensions: Sequence[int]) -> "Tokens":
-        """The tokens of an array that `move` makes into this one. Sizes of 1 are left out."""
+        """Returns the `Tokens` of another array, which `move` turns into this one.
+
+        The other array has its tokens in `dimensions`, whose sizes are `shape`. Dimensions of size
+        1 are left out of the result.
+        """
         long = [n for n, size in enumerate(shape) if size != 1]
         sizes = tuple(shape[n] for n in long)
         moves = *([Reshape(sizes, tuple(shape))] if len(long) < len(shape) else []), move
         return Tokens(tuple(dimensions[n] for n in long), sizes, (*moves, *self.moves))
 
     def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Tokens | None":
-        """The tokens after a reshape. `None` if a dimension would mix tokens with other things."""
+        """The `Tokens` after a reshape, or `None` if it merges a token axis with another axis."""
         runs: list[tuple[bool, int]] = []
         for n, size in ((n, size) for n, size in enumerate(old) if size != 1):
             is_token = n in self.dimensions
@@ -176,23 +183,23 @@ class Tokens(NamedTuple):
 
 
 def all_tokens(shape: Sequence[int], dimensions: Sequence[int]) -> Tokens:
-    """The tokens of an array that has them all, in order, in these dimensions."""
+    """The `Tokens` of an array that holds every token, in order, in these dimensions."""
     sizes = tuple(shape[n] for n in dimensions)
     count = math.prod(sizes)
     return Tokens((0,), (count,), ()).before(Reshape(sizes, (count,)), sizes, dimensions)
 
 
 class Parallel(NamedTuple):
-    """The dimensions along which an equation treats every index by itself."""
+    """The dimensions along which an equation treats every index independently."""
 
-    results: set[int]  # the dimensions, which are the same in each result
-    operands: list[dict[int, int]]  # for each, from its dimensions to those
+    results: set[int]  # these dimensions in the results, all of which have the same ones
+    operands: list[dict[int, int]]  # for each operand, a map from its dimensions to the results'
 
 
 def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
     """The parallel dimensions of an equation. It raises `Declined` for an unknown primitive.
 
-    A reshape and a slice may move tokens as well, which the caller sees to.
+    The caller must handle reshapes and slices, which can also reorder or drop tokens.
     """
     name, params = eqn.primitive.name, eqn.params
     unknown = Declined(f"{kinds.name_of(eqn)} needs its logits whole")
@@ -240,7 +247,7 @@ def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
 
 
 def _gather_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
-    """The parallel dimensions of a gather: its batch, and those that it takes whole."""
+    """The parallel dimensions of a gather: its batch dimensions, and those that it takes whole."""
     numbers, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[0])
     batch = [n for n in range(equations.rank(eqn.outvars[0])) if n not in numbers.offset_dims]
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
@@ -255,7 +262,7 @@ def _gather_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
 def _arange_axes(gather: JaxprEqn, constants: Constants) -> list[tuple[int, int]]:
     """The dimensions that a gather indexes by an `arange`, as in `logits[arange(n), labels]`.
 
-    Each comes with the dimension of the indices that the `arange` runs along.
+    Returns pairs of such a dimension and the dimension of the indices that the `arange` runs along.
     """
     numbers = gather.params["dimension_numbers"]
     shape, indices = map(equations.shape, gather.invars)
@@ -274,7 +281,7 @@ def _arange_axes(gather: JaxprEqn, constants: Constants) -> list[tuple[int, int]
 
 
 def _scatter_axes(eqn: JaxprEqn) -> Parallel:
-    """The parallel dimensions of a scatter: its batch, and those that it writes whole."""
+    """The parallel dimensions of a scatter: its batch dimensions, and those it writes whole."""
     numbers, (shape, _, updates) = eqn.params["dimension_numbers"], map(equations.shape, eqn.invars)
     batch = [n for n in range(len(updates)) if n not in numbers.update_window_dims]
     gone = *numbers.inserted_window_dims, *numbers.operand_batching_dims
@@ -300,8 +307,8 @@ def on_one_token(
 ) -> list[Array]:
     """Runs an equation on one token's part of its operands.
 
-    `tokens` are the dimensions in which the first operand had tokens, and `shape` is the new
-    result's.
+    `tokens` are the token dimensions of the first operand, and `shape` is the shape of one token's
+    result.
     """
     name, params = eqn.primitive.name, dict[str, Any](eqn.params)
     if name in IDENTITIES:
@@ -322,10 +329,10 @@ def on_one_token(
 
 
 def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Array) -> Array:
-    """A gather for one token. A few elements are picked by comparing positions.
+    """Runs a gather for one token. If it picks few elements, it uses a mask and a sum instead.
 
-    The derivative of a gather would write an array as large as the logits, and a gather from a
-    sharded vocabulary may be given all of it.
+    The derivative of a real gather would write an array as large as the logits. And if the
+    vocabulary is sharded, XLA may all-gather the logits for a real gather.
     """
     is_counted = [n in tokens for n in params["dimension_numbers"].start_index_map]
     indices = jnp.where(jnp.array(is_counted, bool), 0, indices) if any(is_counted) else indices
