@@ -2,8 +2,8 @@
 
 Nothing here changes what a program computes. From the bottom up:
 
-- `kinds`, `equations`, `axes`: what a primitive is, and helpers for single equations.
-- `define`: making a primitive, and the small ones that several passes emit.
+- `kinds`, `equations`, `axes`: what a primitive does, and helpers for single equations.
+- `define`: helpers for defining primitives, and the small primitives that several passes emit.
 - `evaluation`: tracing a call to a jaxpr, and running a jaxpr with a hook.
 - `regions`: how a policy is marked on equations, and read back.
 - `calls`, `normal_form`, `view`: nested jaxprs, inlining, and producers, readers and patterns.

@@ -1,8 +1,13 @@
 """The data-flow analysis that fills in a `Graph`, through calls, branches and loops.
 
-It infers two sets of flags for each value. Its `Use` says where it goes, and is found from the
-outputs backwards. Its `Role` says where it comes from, and is found from the inputs forwards. Both
-depend only on what the program computes. The time is linear in the size of the program.
+It infers two sets of flags for each value. A value's `Use` says where it goes, and is propagated
+backwards from the outputs. Its `Role` says where it comes from, and is propagated forwards from the
+inputs. The forward sweep also decides each matmul's `Treatment`: whether and how it runs in half
+precision.
+
+The results depend on what the program computes, on the policies and on which inputs are marked as
+parameters, but never on the layer or file that traced an equation. The time is linear in the size
+of the program.
 """
 
 import collections
@@ -24,11 +29,14 @@ from mpjax._src.ir.graph import HELD_IN, READ_AS, STORED_IN, Graph, Place, Port,
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.normal_form import NormalForm
 
-# A jaxpr that is called twice has the same variables in two graphs.
+# A value is identified by its graph too, since a jaxpr that is called twice has two graphs with the
+# same variables.
 Node: TypeAlias = tuple[Graph, Atom]
 Flags = TypeVar("Flags", Role, Use)
 
-# A carry's cotangent may gain a term in every iteration, and a bf16 sum of like terms stops at 256.
+# The carries of a scan with at least this many iterations count as running sums, which
+# `activations=half` leaves in fp32. A carry's cotangent may gain a term in every iteration, and a
+# bf16 sum of similar terms stops growing after 256 of them.
 _LONG_LOOP = 128
 _THROUGH_SUMS = Use.MATMUL | Use.DECISION | Use.PHASE | Use.INDEX
 _FROM_LAYER = Role.ROUNDED | Role.EMBEDDED
@@ -50,8 +58,8 @@ def analyze(form: NormalForm, place: Place) -> Graph:
 
 
 def ports(graph: Graph, call: JaxprEqn) -> tuple[list[Port], list[Port]]:
-    """The operands and the results of a call, with their roles and uses in all iterations."""
-    if call not in graph.subgraphs:  # a pass has changed it
+    """Returns the `Port`s of a call's operands and results, with flags over all iterations."""
+    if call not in graph.subgraphs:  # a pass has replaced the call, so its bodies need analysing
         _infer(graph, [call], settled=graph)
     operands = [Port(atom, graph.role(atom), Use.NONE) for atom in call.invars]
     results = [Port(var, graph.role(var), graph.use(var)) for var in call.outvars]
@@ -77,7 +85,7 @@ def place_inside(graph: Graph, call: JaxprEqn, body: Body) -> Place:
 
 
 def _infer(graph: Graph, eqns: Sequence[JaxprEqn], settled: Graph | None = None) -> None:
-    """Uses come first, because a matmul's dtype, and so its result's role, depends on them."""
+    """Infers uses and then roles. A matmul's dtype, and so its result's role, depends on uses."""
     for flow in (_UseFlow(settled), _RoleFlow(settled)):
         flow.add(graph, eqns)
         flow.solve()
@@ -90,16 +98,19 @@ class _Flow(Generic[Flags]):
     bounded number of times, however the loops around it nest or shift their carries.
     """
 
-    read: Callable[[Graph, Atom], Flags]  # the flags of a value so far
-    table: Callable[[Graph], dict[Atom, Flags]]  # where a graph keeps them
+    read: Callable[[Graph, Atom], Flags]  # returns the flags that a value has so far
+    table: Callable[[Graph], dict[Atom, Flags]]  # returns the dict in which a graph keeps its flags
 
     def __init__(self, settled: Graph | None) -> None:
-        self._settled = settled  # a graph whose flags are only read
+        self._settled = settled  # a graph whose flags are final, and must not be changed
         self._steps: list[Callable[[], Iterable[tuple[Node, Flags]]]] = []
         self._watchers: dict[Node, list[int]] = collections.defaultdict(list)
 
     def step(self, reads: Iterable[Node], run: Callable[..., Any], *args: object) -> None:
-        """`run(*args)` gives pairs of a value and the flags that it gains."""
+        """Adds a step that reads the flags of `reads`, and runs again whenever they grow.
+
+        `run(*args)` returns pairs of a value and the flags that the value gains.
+        """
         for node in reads:
             if not isinstance(node[1], Literal):
                 self._watchers[node].append(len(self._steps))
@@ -156,7 +167,7 @@ class _UseFlow(_Flow[Use]):
             self.add(inner, inner.eqns)
         for body, inner in nested:
             for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next iteration reads what this one gives
+                if n in carries:  # the next iteration reads this iteration's output
                     output = giving[0], giving[0].outvars[carries[n]]
                     self.step([(inner, var)], _carried, eqn, inner, var, output)
         for body, inner in nested:
@@ -167,7 +178,8 @@ class _UseFlow(_Flow[Use]):
                     self.link((inner, var), (graph, atom))
         for n, result in carries.items():
             self.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
-        # A rule may read any operand, and is traced only later. A branch reads its index itself.
+        # A custom rule may read any operand in fp32, and is traced only later. An operand that no
+        # body receives, such as a branch index, is read by the call itself.
         passed = {n for body, _ in nested for n in body.operands or ()}
         for n, atom in enumerate(eqn.invars):
             if n not in passed or calls.has_own_rule(eqn):
@@ -185,7 +197,7 @@ def _use_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Use]]:
 
 
 def _later_use(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
-    """Whether an operand reaches another layer, and whether it reaches a softmax before that."""
+    """The `LAYER` and `SOFTMAX` uses that the operand at `index` gains from an equation."""
     if kinds.is_a(eqn, Kind.MATMUL):
         return result & Use.LAYER if equations.only_sums(eqn, index) else Use.LAYER
     if not kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT):
@@ -196,7 +208,8 @@ def _later_use(graph: Graph, eqn: JaxprEqn, index: int, result: Use) -> Use:
 
 def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple[Node, Use]]:
     """Passes the use of a loop's carry to the body's output that feeds the next iteration."""
-    if not (use := body.use(var)) & Use.STORED:  # half state is the model's own
+    # A carry that ends up in half state or a half output is exempt: the model stores it in half.
+    if not (use := body.use(var)) & Use.STORED:
         is_long = equations.count([loop.params.get("length", 1)]) >= _LONG_LOOP
         use |= Use.RUNNING_SUM | Use.AS_FLOAT32 if Use.CARRY in use else Use.NONE
         use |= Use.RUNNING_SUM if is_long else Use.NONE
@@ -206,19 +219,21 @@ def _carried(loop: JaxprEqn, body: Graph, var: Atom, output: Node) -> list[tuple
 def _is_a_store(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether an equation is a cast that puts state or an output into its stored dtype.
 
-    That includes the cast after `half.at[i].set(wide)`, for which JAX upcasts the whole array.
+    That includes the cast after `half_array.at[i].set(fp32_value)`, for which JAX upcasts the whole
+    array.
     """
     is_scatter = graph.made_by(eqn.invars[0], "scatter") is not None
     return (is_scatter and graph.readers(eqn.invars[0]) == [eqn]) or regions.is_a_store(eqn)
 
 
 def _with_stores(graph: Graph, eqn: JaxprEqn, use: Use, result: Use) -> Use:
-    """Adjusts an operand's use for a cast to half, or for a move on the way into half state."""
+    """Adjusts an operand's use if the equation casts it to half, or moves it into half state."""
     is_cast, unread = equations.is_conversion(eqn), use & ~Use.AS_ANY
     if is_cast and (half := equations.dtype(eqn.outvars[0])) in READ_AS:
         stores = STORED_IN[half] if _is_a_store(graph, eqn) else result & Use.STORED
         return unread | READ_AS[half] | stores
-    if result & Use.STORED and (is_cast or kinds.moves(eqn)):  # with which rounding commutes
+    # Rounding commutes with casts and moves, so the operand is read just as the result is.
+    if result & Use.STORED and (is_cast or kinds.moves(eqn)):
         return unread | result & (Use.AS_ANY | Use.STORED)
     return use
 
@@ -230,7 +245,8 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
         return result
     own = Use.BY_FLOAT32_REGION if region.wants_float32 else Use.NONE
     if Kind.MATMUL in kind:
-        # Roles may yet keep a short contraction in fp32.
+        # `rounding.decide` may still keep a short contraction in fp32 once the roles are known, so
+        # its operands count as read in fp32.
         is_short = equations.contraction_length(eqn) <= rounding.FEW_TERMS
         if rounding.obstacle(eqn, region, result) is None:
             is_exact = is_short or region.scales_operands
@@ -242,7 +258,8 @@ def _operand_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
     if Kind.DECISION in kind:
         return result & Use.MATMUL | Use.DECISION | Use.AS_FLOAT32 | Use.READ_UNSCALED | own
     if Kind.REDUCTION in kind:
-        # A sum averages the rounding of its terms away, so what needs it exact needs not them.
+        # A sum averages out the rounding errors of its terms. So only the uses in `_THROUGH_SUMS`
+        # pass from a reduction's result to its operand.
         return result & _THROUGH_SUMS | Use.AS_FLOAT32 | Use.READ_UNSCALED | own
     passed = result & _inherited_uses(graph, eqn) | _scaling_use(graph, eqn, result)
     return passed | _own_use(graph, eqn) | Use.AS_FLOAT32 | own
@@ -259,15 +276,20 @@ def _inherited_uses(graph: Graph, eqn: JaxprEqn) -> Use:
         passed |= Use.CARRY
     if Kind.PRODUCT not in kind:
         return passed | Use.PHASE | Use.INDEX | Use.LOGITS
-    # A computed factor is a norm's, a gate or a quantiser's, behind which lie ordinary layers.
+    # `INDEX` and `LOGITS` pass through a product only if a factor is a scalar, an input or a
+    # constant. A computed array factor belongs to a norm, a gate or a quantiser, and the values
+    # before those are ordinary activations.
     is_fixed = any(_is_fixed(graph, x) or equations.size(graph.source(x)) == 1 for x in eqn.invars)
     return passed | Use.PHASE | (Use.INDEX | Use.LOGITS if is_fixed else Use.NONE)
 
 
 def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
-    """Whether the operands of an elementwise equation are yet to be multiplied by a scale.
+    """Returns `SCALED_LATER` or `READ_UNSCALED` for the operands of an elementwise equation.
 
-    Masks and sums may stand between attention scores and their scale. A layer's bias may not.
+    These flags show whether a matmul's result is multiplied by a scale, such as attention's
+    1/sqrt(d), before anything else reads it. A mask, a sum or a constant factor near 1 passes on
+    the flags of its own result. Adding a vector, such as a layer's bias, counts as an unscaled
+    read.
     """
     onward, other = (
         result & (Use.SCALED_LATER | Use.READ_UNSCALED),
@@ -286,7 +308,7 @@ def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
 
 
 def _own_use(graph: Graph, eqn: JaxprEqn) -> Use:
-    """The use that an elementwise equation itself begins: as an angle, an index or logits."""
+    """The use that an elementwise equation itself makes: angle, index, decision or logits."""
     name, dtype = eqn.primitive.name, equations.dtype(eqn.outvars[0])
     # A complex number may be on its way to exp(1j * x).
     if kinds.is_a(eqn, Kind.PERIODIC) or jnp.issubdtype(dtype, jnp.complexfloating):
@@ -301,7 +323,7 @@ def _own_use(graph: Graph, eqn: JaxprEqn) -> Use:
 
 
 def _is_fixed(graph: Graph, atom: Atom) -> bool:
-    """Whether a value is an input or a constant, and no result of the arithmetic nearby."""
+    """Whether a value is an input, a constant or a layout op's result, rather than arithmetic."""
     made = graph.producer(graph.source(atom))
     return made is None or kinds.is_a(made, Kind.LAYOUT) or graph.constant(atom) is not None
 
@@ -327,7 +349,7 @@ class _RoleFlow(_Flow[Role]):
             self.add(inner, inner.eqns)
         for body, inner in nested:
             for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next iteration reads what this one gives
+                if n in carries:  # the next iteration reads this iteration's output
                     self.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
         for inner in giving:
             for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
@@ -354,11 +376,14 @@ def _role_step(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
 
 def _roles_in_body(call: JaxprEqn, roles: list[Role]) -> list[Role]:
     """The roles that the operands of a call have inside its body."""
-    # JAX hoists a whole scan that reads only constants of an outer one.
+    # JAX hoists an inner scan whole if it reads only constants of an outer scan. Nothing in its
+    # body then counts as `PER_ITERATION`.
     if call.primitive.name != "scan" or not any(Role.PER_ITERATION in role for role in roles):
         return roles
     consts, carried = jax_internals.scan_operand_counts(call)
-    # The slices of a stack are constants of an outer scan if the stack is.
+    # The scan's constants are not `PER_ITERATION`, and its carries are. A scanned input that comes
+    # from parameters or data keeps its role, since the slices of an outer scan's constant are
+    # constant in that scan too.
     return [role & ~Role.PER_ITERATION for role in roles[:consts]] + [
         role if n >= carried and role.ancestry else role | Role.PER_ITERATION
         for n, role in enumerate(roles[consts:])
@@ -372,20 +397,20 @@ def _entering(graph: Graph, eqn: JaxprEqn, body: Body, inner: Graph) -> list[tup
 
 
 def _unknown(graph: Graph, eqn: JaxprEqn) -> list[tuple[Node, Role]]:
-    """Treats the results of a call as inputs, where no jaxpr shows how they are computed."""
+    """Gives a call's results the role of inputs, if no jaxpr shows how they are computed."""
     role = union(map(graph.role, eqn.invars), Role.INPUT) & _INHERITED
     return [((graph, var), role) for var in eqn.outvars]
 
 
 def _matmul_role(graph: Graph, eqn: JaxprEqn) -> Role:
-    """Whether a matmul's result is rounded, is kept in fp32 on purpose, or neither."""
+    """The role of a matmul's result: `ROUNDED` to half, `WIDE` in an fp32 region, or `NONE`."""
     if (treatment := graph.treatments[eqn.outvars[0]]).half is None:
         return Role.WIDE if graph.region(eqn).wants_float32 else Role.NONE
     return Role.NONE if treatment.has_float32_result else Role.ROUNDED
 
 
 def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
-    """`Role.COMBINED`, if an equation or one before it does arithmetic on several arrays."""
+    """Returns `COMBINED` if an equation does arithmetic on several arrays, or an operand has it."""
     if not any(map(equations.is_inexact, eqn.outvars)):
         return Role.NONE
     pairs = zip(eqn.invars, roles, strict=True)
@@ -396,7 +421,7 @@ def _combined_role(eqn: JaxprEqn, roles: list[Role]) -> Role:
 
 
 def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
-    """The `HELD_IN` role of an equation's results, if they are half state that has only moved."""
+    """The `HELD_IN` role of an equation's results, if they are half state, upcast or moved."""
     if equations.is_upcast(eqn):
         half = equations.dtype(eqn.invars[0])
         is_state = STORED_IN[half] in graph.use(eqn.outvars[0])
@@ -410,11 +435,12 @@ def _state_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
 def _content_role(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Role:
     """The roles that say what the elements of an equation's results hold."""
     kind, region = kinds.kind_of(eqn), graph.region(eqn)
-    # Indices and predicates choose among values, and put nothing of their own into them.
+    # Indices and predicates only choose among values, so their roles are left out.
     floats = list(itertools.compress(roles, map(equations.is_inexact, eqn.invars)))
     held = union(floats, Role.NONE)
     if eqn.primitive.name == "gather" and not held & _FROM_LAYER:
-        # Any other array may hold data, such as angles or coordinates.
+        # Only rows of a parameter count as embeddings, which may be rounded. A gather from any
+        # other array may return data that needs fp32, such as angles or coordinates.
         is_table = held.is_parameter and region.is_half
         return held | Role.LAYERS | (Role.EMBEDDED if is_table else held)
     if Kind.LAYOUT in kind:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.ir import equations
 
-# Those that leave every element as it is, and where it is.
+# Primitives that change neither the value nor the position of any element.
 IDENTITIES = frozenset({"copy", "name", "pvary", "sharding_constraint"})
 
 
@@ -46,12 +46,12 @@ def size(axes: Iterable[Axis]) -> int:
 
 
 def broadcast_from(layout: Layout, shape: Sequence[int]) -> Layout:
-    """The layout of an operand of an elementwise step, given that of its result."""
+    """The layout of an elementwise equation's operand of this shape, from the result's layout."""
     return tuple(() if n == 1 else axes for axes, n in zip(layout, shape, strict=False))
 
 
 def after(eqn: JaxprEqn, layout: Layout) -> Layout | None:
-    """The layout of an equation's result, if it only rearranges its operand."""
+    """The layout of an equation's result, or `None` unless it only rearranges its operand."""
     if eqn.primitive.name == "transpose":
         return tuple(layout[n] for n in eqn.params["permutation"])
     old, new = equations.shape(eqn.invars[0]), equations.shape(eqn.outvars[0])
@@ -60,7 +60,7 @@ def after(eqn: JaxprEqn, layout: Layout) -> Layout | None:
 
 
 def before(eqn: JaxprEqn, layout: Layout) -> Layout | None:
-    """The layout of an equation's operand, if it only rearranges or repeats it."""
+    """The layout of an equation's operand, or `None` unless it is only rearranged or repeated."""
     name, shape = eqn.primitive.name, equations.shape(eqn.invars[0]) if eqn.invars else ()
     if name == "transpose":
         order = list(eqn.params["permutation"])
@@ -88,7 +88,7 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
 
 
 def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
-    """The layout after a reshape, for which axes are split. `None` if their sizes do not divide."""
+    """The layout after a reshape, with axes split as needed. `None` if the sizes do not divide."""
     left, dimensions = flatten(layout), []
     for wanted in shape:
         axes = []
@@ -107,7 +107,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 
 def narrowed(x: Array, layout: Layout, kept: Iterable[Axis]) -> tuple[Array, Layout]:
-    """Slices `x` to the first index of all axes but the `kept` ones. Returns it with its layout."""
+    """Slices `x` to index 0 along every axis not in `kept`. Returns the slice and its layout."""
     present, wanted = flatten(layout), flatten([kept])
     if set(present) <= set(wanted):
         return x, layout
@@ -119,7 +119,8 @@ def narrowed(x: Array, layout: Layout, kept: Iterable[Axis]) -> tuple[Array, Lay
 def rearranged(x: Array, old: Layout, new: Layout, *, repeat: bool = True) -> Array:
     """Transposes, reshapes and broadcasts `x` from one layout to another.
 
-    Without `repeat`, a dimension of which `x` has no axis at all gets the size 1.
+    If `repeat` is false, a dimension that has none of the axes of `x` gets size 1, and is not
+    broadcast.
     """
     present, dimensions = flatten(old), [flatten([axes]) for axes in new]
     dimensions = [axes if repeat or set(axes) & set(present) else [] for axes in dimensions]

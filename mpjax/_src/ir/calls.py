@@ -1,7 +1,7 @@
 """Equations that hold jaxprs, such as `jit`, `scan` and `custom_vjp`. All are "calls" here.
 
-This finds their jaxprs, matches those with their operands and results, and looks through them for
-matmuls, effects and custom derivative rules.
+This module finds a call's jaxprs, matches their inputs and outputs with the call's operands and
+results, and searches them for matmuls, effects and custom derivative rules.
 """
 
 import enum
@@ -25,14 +25,15 @@ from mpjax._src.ir.regions import Region
 Fact = TypeVar("Fact", bound=enum.Flag)
 
 
-# For a primitive of ours that holds a Python function: the equations that it would trace to.
+# For each mpjax primitive that holds a Python function: how to get that function's equations.
 HIDDEN_EQUATIONS: dict[Primitive, Callable[[JaxprEqn], Iterable[JaxprEqn]]] = {}
 
-Nesting: TypeAlias = tuple[str, ...]  # a primitive, after the loops, branches and calls around it
+# The names of the loops, branches and calls around an equation, and then of its own primitive.
+Nesting: TypeAlias = tuple[str, ...]
 F = TypeVar("F", bound=Callable[..., object])
 _OURS = "mpjax.rule"
 _RULES = frozenset({*jax_internals.JAXPR_RULES, *jax_internals.PYTHON_RULES})
-# JAX's own rules for these are pure, and true derivatives.
+# JAX's custom rules for these functions are pure and are true derivatives, so passes may move them.
 _PLAIN_FUNCTIONS = "_softmax", "logaddexp", "relu", "relu6"
 _immovable_cache = weakref.WeakKeyDictionary[AnyJaxpr, tuple[Nesting, ...]]()
 
@@ -41,8 +42,8 @@ class Body(NamedTuple):
     """One jaxpr of a call."""
 
     jaxpr: AnyJaxpr
-    operands: list[int] | None  # the equation's operand for each input; `None` if not known
-    gives_results: bool  # its outputs are the equation's results
+    operands: list[int] | None  # for each input, the index of the call's operand; `None` if unknown
+    gives_results: bool  # whether the jaxpr's outputs are the call's results
 
 
 def bodies(eqn: JaxprEqn) -> Iterator[Body]:
@@ -70,14 +71,15 @@ def _body(eqn: JaxprEqn, name: str, jaxpr: AnyJaxpr) -> Body:
     if name == "cond_jaxpr":
         first = eqn.params["cond_nconsts"]
         return Body(jaxpr, operands[:first] + operands[first + eqn.params["body_nconsts"] :], False)
-    skipped = len(operands) - len(inner.invars)  # a branch index, or the condition's constants
+    # The body does not receive a branch index, or the constants of a `while` condition.
+    skipped = len(operands) - len(inner.invars)
     if skipped < 0 or not kinds.is_a(eqn, Kind.CALL):
         return Body(jaxpr, None, False)
     return Body(jaxpr, operands[skipped:], len(inner.outvars) == len(eqn.outvars))
 
 
 def map_bodies(eqn: JaxprEqn, fn: Callable[[Body], AnyJaxpr]) -> JaxprEqn:
-    """The equation with `fn(body)` in place of each jaxpr. It is the same object if they are."""
+    """The equation with `fn(body)` in place of each jaxpr, or `eqn` itself if none changes."""
     old = jax_internals.params_of(eqn)
     new = dict(old)
     for name, value in old.items():
@@ -101,7 +103,7 @@ def carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
 
 
 def unchanged_carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
-    """The `carries` of a loop that each iteration returns as it got them."""
+    """The `carries` of a loop that every iteration returns unchanged."""
     if not (found := carries(eqn)):
         return []
     body = next(body for body in bodies(eqn) if body.gives_results)
@@ -110,7 +112,10 @@ def unchanged_carries(eqn: JaxprEqn) -> list[tuple[int, int]]:
 
 
 def _operands_returned(body: Body) -> list[int | None]:
-    """For each output, the call's operand that it is, also by way of plain calls and loops."""
+    """For each output of a body, the index of the operand that it returns unchanged, or `None`.
+
+    An operand may pass through nested calls, branches and loops on its way to the output.
+    """
     jaxpr = jax_internals.body_of(body.jaxpr)
     origins = dict(zip(map(id, jaxpr.invars), body.operands or (), strict=False))
     for eqn in jaxpr.eqns:
@@ -126,7 +131,7 @@ def _operands_returned(body: Body) -> list[int | None]:
 
 
 def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equations of a call at any depth, without the calls. Any other equation gives itself."""
+    """Yields the equations inside a call at any depth, except calls. A non-call yields itself."""
     if not kinds.is_a(eqn, Kind.CALL | Kind.SOLVER):
         yield eqn
         return
@@ -141,13 +146,14 @@ def propagate(
     step: Callable[[JaxprEqn, list[Fact]], list[Fact]],
     control: Callable[[Fact], Fact] | None = None,
 ) -> list[Fact]:
-    """Spreads flags forwards, through calls and loops, and returns those of the outputs.
+    """Propagates flags forwards, through calls and loops, and returns the flags of the outputs.
 
     Args:
-      jaxpr: to follow.
+      jaxpr: the program to analyse.
       inputs: the flags of its inputs.
       constant: the flags of a constant that is not zero.
-      step: maps the flags of an equation's operands to those of its results. It gets no calls.
+      step: maps the flags of an equation's operands to the flags of its results. It gets a call
+        only if the call's operands cannot be matched with the inputs of its jaxprs.
       control: maps the flags of a branch's index or a loop's condition to what the results gain.
     """
     body, none = jax_internals.body_of(jaxpr), type(constant)(0)
@@ -183,7 +189,7 @@ def propagate(
 
 
 def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
-    """An equation's own region, and those of the equations that it holds at any depth."""
+    """Yields `region`, which is the equation's own, and the region of each nested equation."""
     yield region
     for inner in held_by(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
         yield from regions_in(region.at(inner), inner)
@@ -199,7 +205,7 @@ def is_closed(eqn: JaxprEqn) -> bool:
 
 
 def reason_out_of_reach(eqn: JaxprEqn) -> str | None:
-    """Why the fp32 matmuls in a closed equation stay fp32, or `None` if it has none."""
+    """Why the fp32 matmuls inside an `is_closed` equation stay fp32, or `None` if it has none."""
     if eqn.primitive.name == "call_exported":
         text = eqn.params["exported"].mlir_module()
         has_matmuls = re.search(r"stablehlo\.(dot_general|convolution).*xf32>, ", text) is not None
@@ -221,19 +227,22 @@ def matmuls_out_of_reach(eqn: JaxprEqn) -> Iterator[tuple[JaxprEqn, int]]:
 
 
 def _contents(eqn: JaxprEqn) -> Iterable[JaxprEqn]:
-    """The equations inside one, for which a hijax primitive is expanded."""
+    """The equations directly inside an equation. A hijax primitive is expanded to find them."""
     if any(bodies(eqn)) or not is_closed(eqn) or not jax_internals.is_hijax(eqn):
         return held_by(eqn)
     expand = functools.partial(jax_internals.expand_hijax, eqn)
     try:
         with eqn.ctx.manager:
             return jax_internals.trace_on_types(expand, [x.aval for x in eqn.invars]).eqns
-    except (NameError, NotImplementedError):  # it needs a mapped axis, or cannot be run at all
+    except (NameError, NotImplementedError):  # it needs a mapped axis, or cannot be expanded
         return []
 
 
 def with_our_rule(fn: F) -> F:
-    """Marks a function that a pass splices in, and whose custom rule is a true derivative."""
+    """Marks a function that a pass inserts, so that its custom rule is not taken for the model's.
+
+    The rule must be a true derivative, since later passes may move or repeat the function.
+    """
     return jax.named_scope(_OURS)(fn)
 
 
@@ -249,9 +258,9 @@ def has_own_rule(eqn: JaxprEqn) -> bool:
 def immovable(eqns: Iterable[JaxprEqn]) -> tuple[Nesting, ...]:
     """Lists the equations that must run where, and as often as, the model says.
 
-    They are those with an effect or a custom rule, at any depth. A rule may be no true derivative,
-    and may have an effect that its equation does not show. The editor requires that a rewrite
-    leaves this list as it was.
+    These are the equations with an effect or a custom rule, at any depth, and those that may hide
+    one, such as kernels. A custom rule may differ from the true derivative, and may have an effect
+    that its equation does not show. The editor requires that a rewrite leaves this list unchanged.
     """
     return tuple(each for eqn in eqns for each in _immovable_in_equation(eqn))
 

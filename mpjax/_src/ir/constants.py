@@ -1,9 +1,9 @@
 """What can be proved of an array's values while tracing, without building the array.
 
-Masks and indices are mostly computed from `iota` and literals. Such an array is described as a
-`Ramp` (linear in its indices) or as `Diagonals` (constant along each diagonal, as a causal mask
-is). Failing that, the few values that its elements can have may be known. The cost is linear in the
-length of a mask's side.
+Masks and indices are mostly computed from `iota` and literals. Such an array is described by a
+`Fact`: a `Ramp` (linear in its indices) or `Diagonals` (constant along each diagonal, as a causal
+mask is). For an array without a `Fact`, it may still be known that its elements take only a few
+values. The cost is linear in the length of a mask's side.
 """
 
 import itertools
@@ -37,19 +37,22 @@ MAX_STEPS, _MAX_VALUES, _EXACT_INTEGERS = 64, 4, 2**24
 
 
 class Ramp(NamedTuple):
-    """An array of `start` plus each index times its slope. Without slopes it is a constant."""
+    """An array equal to `start + sum(slope * index)`. `slopes` has (dimension, slope) pairs.
+
+    Without slopes, the array is constant.
+    """
 
     start: float
     slopes: tuple[tuple[int, float], ...] = ()
 
 
 class Diagonals(NamedTuple):
-    """An array that depends only on the index along `row` less that along `column`."""
+    """An array whose elements depend only on the `row` index minus the `column` index."""
 
     row: int
     column: int
-    distances: np.ndarray  # each that the array has, in rising order
-    values: np.ndarray  # at those distances
+    distances: np.ndarray  # every value of that difference, in rising order
+    values: np.ndarray  # the array's value at each of those distances
 
     def transposed(self) -> "Diagonals":
         """The same array, with the roles of its two dimensions exchanged."""
@@ -60,7 +63,10 @@ Fact: TypeAlias = Ramp | Diagonals | None
 
 
 class Constants(View):
-    """Describes the values of a graph. `body` has more equations, from inside one of its calls."""
+    """Infers what is known of a graph's values while tracing.
+
+    `body` holds further equations to look through, taken from inside one of the graph's calls.
+    """
 
     def __init__(self, graph: Graph, body: Sequence[JaxprEqn] = ()) -> None:
         super().__init__(body, [])
@@ -72,7 +78,8 @@ class Constants(View):
         eqn = self._graph.producer(atom)
         if eqn is None:
             return super().producer(atom)
-        # Audit traces the code around a policy too, of which a real call sees only the results.
+        # `audit` also traces the code outside the policy. A real call sees only that code's
+        # results, so its equations are ignored.
         is_seen = self._graph.region(eqn).origin is not None or equations.is_upcast(eqn)
         return eqn if is_seen else None
 
@@ -151,9 +158,9 @@ def _computed(eqn: JaxprEqn, operands: Iterable[ArrayLike]) -> np.ndarray | None
 
 
 def _is_held(values: np.ndarray, dtype: Any) -> bool:
-    """Whether values fit an integer dtype, and the floats in which integers are kept here.
+    """Whether values fit an integer dtype, and also the float64 in which this module keeps them.
 
-    Beyond a dtype's range, NumPy wraps where XLA saturates.
+    Beyond a dtype's range, NumPy wraps where XLA saturates. Any other dtype gives `True`.
     """
     if not jnp.issubdtype(dtype, jnp.integer):
         return True
@@ -180,7 +187,10 @@ def _is_real(dtype: Any) -> bool:
 
 
 def _exact(ramp: Ramp, atom: Atom) -> Fact:
-    """The ramp, if the value's dtype holds it exactly. Positions in bf16 only look like a ramp."""
+    """Returns the ramp if the dtype of `atom` holds it exactly, and otherwise `None`.
+
+    Positions that are computed in bf16, for example, are rounded, and so are not a ramp.
+    """
     shape, dtype = equations.shape(atom), equations.dtype(atom)
     slopes = tuple(sorted((n, slope) for n, slope in ramp.slopes if slope and shape[n] != 1))
     largest = abs(ramp.start) + sum(abs(slope) * equations.count([shape[n]]) for n, slope in slopes)
@@ -199,9 +209,9 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
         factor, *others = sorted(ramps, key=lambda ramp: len(ramp.slopes))
         if name == "mul" and not factor.slopes and factor.start >= 1 and _is_whole(factor):
             return _exact(_summed(others, [int(factor.start)]), out)
-        if name in _COMPARISONS:  # of positions, which is one of their difference with zero
+        if name in _COMPARISONS:  # comparing two ramps is comparing their difference with zero
             if name == "lt" and _is_never_negative(_summed(ramps, _SIGNS["sub"])):
-                return Ramp(0)  # as when indexing looks for indices that count from the end
+                return Ramp(0)  # jnp's indexing makes this test for negative indices
             difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
             if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
                 return None
@@ -237,7 +247,7 @@ def _is_whole(ramp: Ramp) -> bool:
 
 
 def _on_diagonals(fact: Ramp | Diagonals, atom: Atom) -> Fact:
-    """A fact as a constant, or as diagonals whose row is the earlier dimension."""
+    """Converts a fact to a constant, or to `Diagonals` with `row < column`, or returns `None`."""
     if isinstance(fact, Diagonals):
         return fact.transposed() if fact.row > fact.column else fact
     if len(fact.slopes) != 2:

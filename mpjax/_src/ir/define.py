@@ -1,4 +1,4 @@
-"""Defining primitives from plain JAX functions, and the small ones that several passes emit.
+"""Helpers for defining primitives, and the small primitives that several passes emit.
 
 - `cast_p` casts to and from `STORED_FLOAT16`, and `with_tangent_p` returns one value with the
   derivative of another.
@@ -26,7 +26,7 @@ from mpjax._src.compat import jax_dtypes, jax_internals
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import AxisData, batched_in_front
 
-Tangent: TypeAlias = Array | ad.Zero  # or a cotangent
+Tangent: TypeAlias = Array | ad.Zero  # also used for cotangents
 Linear: TypeAlias = Array | ad.UndefinedPrimal  # an operand, as a transpose rule sees it
 Dims: TypeAlias = Sequence[int | None]  # the mapped axis of each operand
 
@@ -34,7 +34,8 @@ Dims: TypeAlias = Sequence[int | None]  # the mapped axis of each operand
 def declare(name: str, abstract_eval: Callable[..., Any], *, multiple_results: bool) -> Primitive:
     """A new primitive that still needs its lowering. An eager call of it is compiled.
 
-    It refuses each transformation until it is given a rule, and needs a conformance case.
+    The primitive raises under each transformation until it is given a rule for it. Every primitive
+    needs a case in the conformance test.
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
@@ -56,7 +57,7 @@ def _like_first(first: ShapedArray, *_: object, **__: object) -> ShapedArray:
 
 
 def in_half(first: ShapedArray, *_: object, half: Any, **__: object) -> ShapedArray:
-    """An `abstract_eval` for a result that is as the first operand, but in the dtype `half`."""
+    """An `abstract_eval` whose result has the first operand's type, but the dtype `half`."""
     return first.update(dtype=half, weak_type=False)
 
 
@@ -81,7 +82,7 @@ def define(name: str, run: Callable[..., Array], abstract_eval: Any = _like_firs
 
 
 def refusal(message: str) -> Callable[..., NoReturn]:
-    """A rule for what a primitive cannot do. The message gives the cause and the repair."""
+    """Returns a rule that raises `NotImplementedError`. `message` gives the cause and the fix."""
 
     def refuse(*_: object, **__: object) -> NoReturn:
         raise NotImplementedError(message)
@@ -107,7 +108,8 @@ def batch_with(primitive: Primitive, rule: Callable[..., tuple[object, object]])
 def batch_in_front(primitive: Primitive) -> None:
     """Gives a batching rule to a primitive whose operands all have one rank.
 
-    The mapped axis is moved to the front of each, and a parameter `axes` is shifted to match.
+    The rule moves the mapped axis to the front of each operand, and shifts any `axes` parameter to
+    match.
     """
 
     def rule(axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any) -> tuple[Array, int]:
@@ -130,15 +132,15 @@ def nonzero(tangents: Sequence[Any]) -> dict[int, Array]:
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:
-    """Casts an array. Unlike `astype`, it takes `STORED_FLOAT16` as either dtype."""
+    """Casts an array. Unlike `astype`, it can cast both to and from `STORED_FLOAT16`."""
     if value.dtype is STORED_FLOAT16 or dtype is STORED_FLOAT16:
         return value if value.dtype is dtype else cast_p.bind(value, dtype=dtype)
     return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
 
 
 def pinned(half_value: Array) -> Array:
-    """An identity that makes a cast to half stick. XLA would undo a cast to half and back."""
-    # With fp16's own five exponent bits, it could flush subnormal numbers.
+    """An identity that keeps XLA from removing a cast to half that is followed by an upcast."""
+    # With fp16's own five exponent bits, `reduce_precision` could flush subnormal numbers to zero.
     return lax.reduce_precision(half_value, 8, jnp.finfo(half_value.dtype).nmant)
 
 
@@ -161,12 +163,15 @@ batching.defvectorized(cast_p)
 
 
 def summed_to(aval: ShapedArray, value: Array) -> Array:
-    """Sums a value over the dimensions in which the type has the size 1."""
+    """Sums a value over the dimensions in which `aval` has size 1."""
     return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
 
 
 def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Array | None]:
-    """For a transpose rule: sums each cotangent to the shape of its operand, if that is linear."""
+    """For a transpose rule: sums each cotangent to the shape of its operand.
+
+    An operand that is not being transposed gets `None`.
+    """
     return [
         summed_to(x.aval, to(value, x.aval.dtype)) if isinstance(x, ad.UndefinedPrimal) else None
         for x, value in zip(operands, values, strict=True)
@@ -176,12 +181,14 @@ def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Arr
 def _batch_with_tangent(
     axis: AxisData, args: Sequence[Array], dims: Dims
 ) -> tuple[Array, int | None]:
-    if dims[0] is None:  # then the lanes of the second are all equal
+    # The operands have equal values, so the second is the same at every index of the mapped axis.
+    if dims[0] is None:
         return with_tangent_p.bind(args[0], args[1].mean(dims[1])), None
     return with_tangent_p.bind(*map(functools.partial(batched_in_front, axis), args, dims)), 0
 
 
-# (a value, the same again, as in fp32) -> the first, with the derivative of the second
+# `with_tangent(value, copy)` returns `value` with the derivative of `copy`. The two must be equal,
+# but `copy` may have another dtype, usually fp32.
 with_tangent_p = define("with_tangent", lambda _, value, __: value)
 ad.defjvp(with_tangent_p, None, lambda tangent, value, _: to(tangent, value.dtype))
 ad.primitive_transposes[with_tangent_p] = lambda cotangent, _, wide: [
@@ -212,7 +219,7 @@ def _computed_as_transpose(cts: Sequence[Any], *operands: Any, fn: object, count
 
 
 def _computed_as_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops unused results. JAX 0.10 may fail to transpose a scan that keeps one."""
+    """The DCE rule, which drops unused results. JAX 0.10 may fail to transpose a scan with one."""
     eqn = rest[-1]
     needed = [*used, *[any(used)] * (len(eqn.invars) - len(used))]
     invars, outvars = list(compress(eqn.invars, needed)), list(compress(eqn.outvars, used))

@@ -1,4 +1,4 @@
-"""Helpers for reading and building equations, and for the dimensions of matmuls among them.
+"""Helpers for reading and building equations, and for working with the dimensions of matmuls.
 
 An `Atom` is an operand of an equation: a variable or a literal. A matmul is a `dot_general`, a
 `ragged_dot` or a convolution.
@@ -52,7 +52,7 @@ def size(atom: Atom) -> int:
 
 
 def dtype(atom: Atom) -> Any:
-    """The dtype of a value, with `STORED_FLOAT16` as plain fp16. `None` for a token."""
+    """The dtype of a value, with `STORED_FLOAT16` as plain fp16. `None` for a JAX effect token."""
     return format_of(getattr(atom.aval, "dtype", None))
 
 
@@ -80,7 +80,7 @@ def variables(atoms: Iterable[Atom]) -> Iterator[Var]:
 
 
 def retyped(atom: Atom, new_dtype: DType) -> Var:
-    """A new variable of the same shape and sharding."""
+    """A new variable with the shape and sharding of `atom`, and the dtype `new_dtype`."""
     return Var(aval(atom).update(dtype=new_dtype, weak_type=False))
 
 
@@ -98,7 +98,7 @@ def new_eqn(
 
 
 def without_scopes(eqn: JaxprEqn) -> JaxprEqn:
-    """The equation with no named scopes, for a jaxpr whose caller or contents have them."""
+    """The equation without its named scopes, for use where a caller or a body already has them."""
     names = source_info_util.new_name_stack()
     return eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
 
@@ -156,7 +156,7 @@ def substituted(eqn: JaxprEqn, renamed: Mapping[Var, Atom]) -> JaxprEqn:
 
 
 def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
-    """The variables that these equations read and do not make."""
+    """The variables that these equations read but do not compute."""
     made = producers(eqns)
     read = (var for eqn in eqns for var in variables(eqn.invars) if var not in made)
     return list(dict.fromkeys(read))
@@ -165,7 +165,10 @@ def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
 def live(
     eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], spare: Container[Var] = ()
 ) -> list[JaxprEqn]:
-    """Drops unread equations, but only plain arithmetic and what makes the `spare` variables."""
+    """Removes dead equations, if they are pure and either plain or compute a `spare` variable.
+
+    Plain equations are layout changes, elementwise operations and reductions.
+    """
     needed, kept = set(variables(outputs)), []
     for eqn in reversed(eqns):
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
@@ -184,7 +187,7 @@ def jaxpr_of(inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[Jaxp
 def checkpoint(
     eqns: Sequence[JaxprEqn], readers: Readers, policy: Callable[..., bool] | None = None
 ) -> JaxprEqn:
-    """Wraps pure equations in one `jax.checkpoint`, which returns what others read of them."""
+    """Wraps pure equations in one `jax.checkpoint`, which returns the values read outside it."""
     inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
     outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
     jaxpr = jaxpr_of(inputs, outputs, eqns)
@@ -223,7 +226,10 @@ def flops(eqn: JaxprEqn) -> int:
 
 
 def only_sums(eqn: JaxprEqn, side: int) -> bool:
-    """Whether a matmul adds no axis to an operand, as in `losses @ weights`."""
+    """Whether a matmul only sums the operand at `side`, as `losses @ weights` sums `losses`.
+
+    That is so if the other operand adds no axis to the result.
+    """
     if eqn.primitive.name != "dot_general":
         return False
     summed, batch = dot_dimensions(eqn)

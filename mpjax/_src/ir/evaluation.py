@@ -18,7 +18,7 @@ Apply: TypeAlias = Callable[[JaxprEqn, list[Any]], Sequence[object]]
 
 
 class Environment(dict[Var, Any]):
-    """The values of variables: arrays, Refs, tokens, or whatever an interpreter puts for them."""
+    """The values of variables: arrays, Refs, tokens, or an interpreter's stand-ins for them."""
 
     def __init__(self, variables: Iterable[Var], values: Iterable[object]) -> None:
         self.write(variables, values)
@@ -42,7 +42,7 @@ class Environment(dict[Var, Any]):
 def evaluate(
     jaxpr: AnyJaxpr, args: Sequence[object], apply: Apply, consts: Sequence[object] | None = None
 ) -> list[Any]:
-    """As `jax.core.eval_jaxpr`, with a hook. It too lets go of each value after its last use."""
+    """Like `jax.core.eval_jaxpr`, but `apply` runs each equation. Frees values after last use."""
     body = jax_internals.body_of(jaxpr)
     consts = jax_internals.consts_of(jaxpr) if consts is None else consts
     values = Environment((*body.constvars, *body.invars), (*consts, *args))
@@ -68,7 +68,8 @@ def scan(eqn: JaxprEqn, body: Callable[..., Sequence[Any]], operands: Sequence[A
         return outputs[:carried], outputs[carried:]
 
     start, xs = list(operands[fixed : fixed + carried]), list(operands[fixed + carried :])
-    length = None if jax.tree.leaves(xs) else eqn.params["length"]  # which must not be symbolic
+    # `lax.scan` does not accept a symbolic length, so it is passed only if nothing is scanned over.
+    length = None if jax.tree.leaves(xs) else eqn.params["length"]
     carry, ys = lax.scan(step, start, xs, length, eqn.params["reverse"], eqn.params["unroll"])
     return [*carry, *ys]
 
@@ -94,7 +95,7 @@ class Traced:
 
 
 def trace(call: Callable[[], PyTree]) -> Traced:
-    """Traces a call to a jaxpr, leaving all that is not an array as it is.
+    """Traces a call to a jaxpr. The leaves of its result that are not tracers stay as they are.
 
     The arrays that `call` closes over, tracers included, become constants of the jaxpr.
     """

@@ -28,22 +28,23 @@ _LARGEST_FLOAT16 = 65504
 class Role(enum.Flag):
     """Where a value comes from. It says nothing of the value's size."""
 
-    NONE = 0  # as for a constant
-    # Its ancestors, of any size.
+    NONE = 0  # a constant has no role
+    # What the value is computed from, however small that ancestor is.
     PARAMETERS = enum.auto()
     DATA = enum.auto()  # an input that is not known to be a parameter
     LAYERS = enum.auto()  # a matmul, or a look-up in a table
-    # What its elements hold.
+    # What the value's elements hold.
     COMBINED = enum.auto()  # arithmetic on several arrays, since the last layer
     STATISTIC = enum.auto()  # a reduction's result
-    ROUNDED = enum.auto()  # a half matmul's result, and so its rounding error
+    ROUNDED = enum.auto()  # a half matmul's result, which already has its rounding error
     EMBEDDED = enum.auto()  # rows of a table that is known to be a parameter
     MAY_OVERFLOW = enum.auto()  # a raw input, or a constant beyond fp16 such as a mask's fill
-    WIDE = enum.auto()  # a result of an fp32 rule or island
-    HELD_IN_BFLOAT16 = enum.auto()  # elements of half state, which have only been moved
+    WIDE = enum.auto()  # a result of an fp32 rule or of `full_precision`
+    HELD_IN_BFLOAT16 = enum.auto()  # elements of half-precision state that have only been moved
     HELD_IN_FLOAT16 = enum.auto()
-    # It is no constant of a scan around it. JAX hoists what is computed from such constants alone,
-    # and a second derivative then sums its cotangent over the iterations. So that must be fp32.
+    # The value is not a constant of an enclosing scan. JAX hoists values that are computed from
+    # such constants alone, and a second derivative then sums their cotangents over the iterations.
+    # That sum must be fp32, so the passes do not store such a value in half.
     PER_ITERATION = enum.auto()
 
     INPUT = DATA | PER_ITERATION
@@ -75,32 +76,34 @@ class Use(enum.Flag):
     """Where a value goes."""
 
     NONE = 0
-    # How it is read, after any change of layout.
+    # The dtype in which the value is read, after any change of layout.
     AS_BFLOAT16 = enum.auto()
     AS_FLOAT16 = enum.auto()
     AS_FLOAT32 = enum.auto()
     BY_FLOAT32_REGION = enum.auto()
-    # The state or output that it becomes, by moves alone.
+    # The dtype of the state or output that the value is stored in, with no arithmetic on the way.
     STORED_IN_BFLOAT16 = enum.auto()
     STORED_IN_FLOAT16 = enum.auto()
-    # What it becomes in a loop, by moves alone.
+    # The value becomes a loop's carry, with no arithmetic on the way.
     CARRY = enum.auto()
-    RUNNING_SUM = enum.auto()  # by arithmetic too, a carry whose cotangent sums over the iterations
-    # What it reaches before any matmul.
+    # The value reaches a carry whose cotangent is a sum over the iterations, perhaps by way of
+    # arithmetic.
+    RUNNING_SUM = enum.auto()
+    # What the value reaches before any matmul.
     DECISION = enum.auto()  # a top_k, argmax or sort
     INDEX = enum.auto()  # a cast to an integer
     PHASE = enum.auto()  # a sine or cosine
-    LOGITS = enum.auto()  # a softmax, for which it may hold a mask
-    SOFTMAX = enum.auto()  # a softmax, after any steps on each element, such as a cap
-    SCALED_LATER = enum.auto()  # a factor, such as 1/sqrt(d), that is the same along its rows
-    READ_UNSCALED = enum.auto()  # anything else, before such a factor
-    # What it reaches in the end.
+    LOGITS = enum.auto()  # a softmax, so the value may hold a mask's large negative fill
+    SOFTMAX = enum.auto()  # a softmax, after any elementwise steps, such as a soft cap
+    SCALED_LATER = enum.auto()  # a factor that is the same along each row, such as 1/sqrt(d)
+    READ_UNSCALED = enum.auto()  # any other reader that comes before such a factor
+    # What the value reaches eventually.
     MATMUL = enum.auto()
-    LAYER = enum.auto()  # a matmul that does more than sum it with some weights
+    LAYER = enum.auto()  # a matmul that is more than a weighted sum of the value
 
     AS_ANY = AS_BFLOAT16 | AS_FLOAT16 | AS_FLOAT32
     STORED = STORED_IN_BFLOAT16 | STORED_IN_FLOAT16
-    OUTPUT = AS_FLOAT32 | READ_UNSCALED  # it is read as it is, as an output of the jaxpr is
+    OUTPUT = AS_FLOAT32 | READ_UNSCALED  # read unchanged, as an output of the jaxpr is
 
     @property
     def shared_half(self) -> DType | None:
@@ -116,37 +119,37 @@ Flags = TypeVar("Flags", Role, Use)
 
 
 def union(some: Iterable[Flags], start: Flags) -> Flags:
-    """Joins some flags. `start` is the result if there are none."""
+    """Returns the union of `start` and all the flags in `some`."""
     return functools.reduce(operator.or_, some, start)
 
 
 class Treatment(NamedTuple):
     """Whether one matmul runs in half precision, and how."""
 
-    half: DType | None  # the dtype of its operands, or `None` if it is left alone
-    reason: str | None = None  # why it is left alone
+    half: DType | None  # the dtype of its operands, or `None` if it runs as written
+    reason: str | None = None  # why it runs as written
     weights: tuple[bool, bool] = (False, False)  # the operands whose gradients are wanted in fp32
     has_float32_result: bool = False
-    prescale: float = 1.0  # a power of two by which the result is smaller while it is half
+    prescale: float = 1.0  # a power of two that scales the half result, so that it fits fp16
 
     @property
     def prescales(self) -> tuple[float, float]:
-        """The factor by which each operand is multiplied. A weight takes none."""
+        """The factor for each operand. `prescale` goes on the one that is not a weight, if any."""
         return (1.0, self.prescale) if self.weights == (True, False) else (self.prescale, 1.0)
 
 
 class Place(NamedTuple):
-    """What a jaxpr needs to know of the program around it to be rewritten."""
+    """The context of a jaxpr: what the passes need to know of the program around it."""
 
     region: Region = Region()
-    roles: tuple[Role, ...] | None = None  # of its inputs, if they are known
-    uses: tuple[Use, ...] | Use = Use.OUTPUT  # of its outputs
-    input_role: Role = Role.INPUT  # of an input that is not known
-    iterations: int = 1  # of all the scans around it
+    roles: tuple[Role, ...] | None = None  # the roles of the jaxpr's inputs, if they are known
+    uses: tuple[Use, ...] | Use = Use.OUTPUT  # the uses of the jaxpr's outputs
+    input_role: Role = Role.INPUT  # the role of an input whose role is not known
+    iterations: int = 1  # the product of the lengths of all enclosing scans
     in_derivative_rule: bool = False
-    is_eager: bool = False  # it is about to run, so nothing will differentiate it
-    has_custom_rule: bool = False  # it is part of a function whose derivative is another jaxpr
-    # Constants that `mpjax.grad` has upcast from bf16, and whose gradients it will round to that.
+    is_eager: bool = False  # the jaxpr is about to run, so nothing will differentiate it
+    has_custom_rule: bool = False  # the jaxpr is part of a function with a custom derivative rule
+    # Constants that `mpjax.grad` has upcast from bf16, and whose gradients it will round to bf16.
     upcast_by_grad: frozenset[Var] = frozenset()
 
 
@@ -155,7 +158,7 @@ class Port(NamedTuple):
 
     atom: Atom
     role: Role
-    use: Use  # of an operand, only by the call
+    use: Use  # for an operand, only the use that this call makes of it
     is_carried: bool = False
 
 
@@ -170,10 +173,11 @@ class Graph(View):
         super().__init__(form.jaxpr.eqns, form.jaxpr.outvars)
         self.place, self.parameters, self.consts = place, form.parameters, form.consts
         self.original = form.jaxpr
-        self.unedited: View | None = None  # the graph as it was, once a pass has changed it
+        # The graph before any pass, or `None` if this is that graph.
+        self.unedited: View | None = None
         self.roles: dict[Atom, Role] = {}
         self.uses: dict[Atom, Use] = {}
-        self.treatments: dict[Var, Treatment] = {}  # by the result of each matmul
+        self.treatments: dict[Var, Treatment] = {}  # keyed by each matmul's result
         self._regions: dict[JaxprEqn, Region] = {}
         self.subgraphs: dict[JaxprEqn, list[tuple[calls.Body, Graph]]] = {}
 
@@ -195,12 +199,16 @@ class Graph(View):
         return self._regions[eqn]
 
     def storage(self, eqn: JaxprEqn, half: DType) -> DType:
-        """The dtype for a half value that a pass makes: fp16 mostly becomes `STORED_FLOAT16`."""
+        """The dtype in which a pass stores a half value of its own.
+
+        fp16 becomes `STORED_FLOAT16`, whose tangents are fp32, unless the call is eager or the
+        policy turns gradient scaling off.
+        """
         is_plain = self.place.is_eager or self.region(eqn).policy.unscaled_gradients
         return half if half != FLOAT16 or is_plain else STORED_FLOAT16
 
     def is_minimal(self, eqn: JaxprEqn) -> bool:
-        """Whether an equation is, or holds, one under `passes=minimal`."""
+        """Whether an equation, or any equation inside it, is under `passes=minimal`."""
         return any(region.is_minimal for region in calls.regions_in(self.region(eqn), eqn))
 
     def may_move(self, eqn: JaxprEqn) -> bool:
@@ -222,13 +230,13 @@ class Graph(View):
         return Use.NONE if isinstance(atom, Literal) else self.uses.get(atom, Use.NONE)
 
     def treatment(self, eqn: JaxprEqn | None) -> Treatment | None:
-        """What becomes of an equation, if it is a matmul as the model wrote it."""
+        """The `Treatment` of one of the model's matmuls, or `None` for any other equation."""
         if eqn is None or not kinds.is_a(eqn, kinds.Kind.MATMUL):
             return None
         return self.treatments[eqn.outvars[0]]
 
     def share_facts(self, new: Atom, old: Atom) -> None:
-        """Declares that a variable which a pass made stands for `old`."""
+        """Gives `new`, a variable that a pass has created, the role and the use of `old`."""
         self.roles[new], self.uses[new] = self.role(old), self.use(old)
 
     def nested(self, eqn: JaxprEqn) -> list[tuple[calls.Body, "Graph"]]:
@@ -242,7 +250,7 @@ class Graph(View):
         return self.subgraphs[eqn]
 
     def nested_place(self, eqn: JaxprEqn) -> Place:
-        """The place of a call's jaxprs, still without the facts of their inputs and outputs."""
+        """The `Place` of a call's jaxprs, before the roles and uses at their boundary are set."""
         region, place = self.region(eqn), self.place._replace(upcast_by_grad=frozenset())
         if any(name in eqn.params for name in jax_internals.JAXPR_RULES):
             region = region._replace(why_not_quantized=OWN_RULE)

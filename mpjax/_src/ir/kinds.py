@@ -1,4 +1,4 @@
-"""The one table of what kind each primitive is. One that is not here runs as it was traced."""
+"""The table that classifies primitives. A primitive that is not listed runs as it was traced."""
 
 import enum
 
@@ -25,17 +25,18 @@ class Kind(enum.Flag):
     PRODUCT = enum.auto()
     SELECTION = enum.auto()  # returns one of its operands, so rounding commutes with it
     COSTLY = enum.auto()  # XLA stores its result rather than compute it twice
-    BOUNDED = enum.auto()  # and so is its derivative
+    BOUNDED = enum.auto()  # its result and its derivative are both bounded
     PERIODIC = enum.auto()
-    # Remat leaves it out: a policy must see it, or XLA would not fuse its recomputation.
+    # The `remat` pass keeps it out of checkpoints: either a checkpoint policy must see it, or XLA
+    # would not fuse its recomputation.
     PINNED = enum.auto()
 
     CALL = enum.auto()  # its jaxprs are the model's own code, and inherit the policy
-    PLAIN = enum.auto()  # a call that means no more than its body, and may be inlined
+    PLAIN = enum.auto()  # a call that is equivalent to its body, and may be inlined
     REMAT = enum.auto()
     SOLVER = enum.auto()  # its jaxprs stay in fp32, by design
     KERNEL = enum.auto()  # its jaxprs are not touched, by design
-    OPAQUE = enum.auto()  # mpjax cannot rewrite its matmuls, and warns of them
+    OPAQUE = enum.auto()  # mpjax cannot rewrite its matmuls, and warns about them
     SCALAR_BODY = enum.auto()  # its jaxpr only combines two elements
 
 
@@ -101,6 +102,6 @@ def moves(eqn: JaxprEqn) -> bool:
 
 
 def is_a(eqn: JaxprEqn | None, kinds: Kind) -> bool:
-    """Whether an equation is of any of these kinds. `None`, the caller of a jaxpr, is of none."""
-    # On the bare integers, since flags are slow to combine and every pass asks of every equation.
+    """Whether an equation is of any of these kinds. `None`, a jaxpr's caller, gives `False`."""
+    # Uses the bare integers, since enum flags are slow and every pass calls this on every equation.
     return eqn is not None and kind_of(eqn)._value_ & kinds._value_ != 0

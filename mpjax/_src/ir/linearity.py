@@ -34,7 +34,7 @@ class _Terms(enum.Flag):
 
 
 class _Observed(Exception):
-    """A cotangent reaches an effect, such as a print."""
+    """Raised when a cotangent reaches an effect, such as a print."""
 
 
 def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
@@ -65,9 +65,9 @@ def backward_rule(eqn: JaxprEqn) -> AnyJaxpr | str:
 def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool) -> str | None:
     """Why loss scaling might change the gradients of a tangent equation, or `None` if it cannot.
 
-    `rule` is the equation's `backward_rule`, if it has one. With `trusts_kernels`, whatever cannot
-    be looked into is taken to be linear, as a true gradient is. That is a kernel, a callback, a
-    hijax primitive, or a transpose that the model supplies.
+    `rule` is the equation's `backward_rule`, if it has one. With `trusts_kernels`, code that cannot
+    be inspected is assumed to be linear, as a true gradient is. Such code is a kernel, a callback,
+    a hijax primitive, or a transpose that the model supplies.
     """
     if rule is None:
         is_closed = jax_internals.hijax_primitive(eqn) and not any(calls.bodies(eqn))
@@ -123,7 +123,8 @@ def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -
         return _Terms.OTHER
     product = eqn.params.get("matmul") or eqn.params.get("attention")
     if getattr(product, "loss_scale", False) and not any(moves):
-        return _Terms.OTHER  # the rule gives a pullback a seed of its own, which has no scale
+        # The rule calls a pullback on a cotangent of its own, which does not have the loss scale.
+        return _Terms.OTHER
     if any(moves) and abs(eqn.params.get("fill_value") or 0) > 0:
         return _Terms.OTHER
     if name in ("convert_element_type", "broadcast_in_dim"):
@@ -141,12 +142,12 @@ def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -
 
 
 def _has_range(var: Atom) -> bool:
-    """Whether a value can hold a scaled number. Integers and 8-bit floats would saturate."""
+    """Whether a value's dtype can hold a scaled cotangent. Integers and fp8 would saturate."""
     return equations.is_inexact(var) and equations.dtype(var).itemsize > 1
 
 
 def _may_be_linear(eqn: JaxprEqn, operands: int, trusts_kernels: bool) -> bool:
-    """Whether an equation that has no entry in our table counts as linear.
+    """Whether an equation that `is_affine` does not know counts as linear.
 
     It does if it has a transpose and one floating operand. With several, a transpose does not tell
     a sum from a product.

@@ -27,14 +27,15 @@ def is_plain(eqn: JaxprEqn) -> bool:
     """Whether an equation is a call that may be inlined: one without effects or shardings."""
     if not kinds.is_a(eqn, Kind.PLAIN) or eqn.effects or not jax_internals.places_nothing(eqn):
         return False
-    # Nothing is gained from the likes of `jax.random.normal`, whose bits change with XLA's fusion.
+    # Calls such as `jax.random.normal` stay whole: inlining gains nothing, and their bits change
+    # with XLA's fusion.
     return calls.holds_a_matmul(eqn) or not any(
         step.primitive.name.startswith("random_") for step in calls.steps(eqn)
     )
 
 
 def is_plain_when_not_differentiated(eqn: JaxprEqn) -> bool:
-    """As `is_plain`, for inference, where checkpoints and custom rules mean nothing."""
+    """Like `is_plain`, but for inference, where checkpoints and custom rules do not matter."""
     has_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     is_wrapper = kinds.is_a(eqn, Kind.REMAT) or (has_rule and calls.holds_a_matmul(eqn))
     return is_plain(eqn) or (is_wrapper and not eqn.effects)
@@ -61,7 +62,7 @@ def inline(
 
 
 def expand(call: JaxprEqn, callee: AnyJaxpr) -> tuple[list[JaxprEqn], list[Atom]]:
-    """The equations of `callee`, in new variables and on the call's operands, and their outputs."""
+    """Returns the equations and outputs of `callee`, in new variables, on the call's operands."""
     body = jax_internals.body_of(callee)
     renamed: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
     eqns = []
@@ -71,7 +72,8 @@ def expand(call: JaxprEqn, callee: AnyJaxpr) -> tuple[list[JaxprEqn], list[Atom]
     scopes = call.source_info.name_stack
     if call.primitive.name == "jit":
         scopes = scopes.extend(f"{_SCOPE}{call.params['name']})")
-    # JAX's helpers are traced once, so their own tracebacks lead to whoever called them first.
+    # JAX's own helpers are traced once and cached, so their tracebacks lead to their first caller.
+    # Their equations get this call's source line instead.
     source_of = (lambda _: call) if jax_internals.is_from_jax(body) else (lambda eqn: eqn)
     for eqn in body.eqns:
         outputs = [Var(var.aval) for var in eqn.outvars]

@@ -27,10 +27,10 @@ from mpjax._src.rules import Path, Rules, RuleSet, choose
 from mpjax._src.util.context import TraceContext
 from mpjax._src.util.dtypes import FLOAT16, HALF, DType, PyTree, cast, is_float
 
-MINIMAL = "its policy has passes=minimal"  # as a reason to decline
+MINIMAL = "its policy has passes=minimal"  # the reason that a pass gives for declining
 _PREFIX = "mpjax."
 _PARAMETER, _STORE = "mpjax.parameter", "mpjax.store"
-# Profilers give these two characters a meaning of their own.
+# Profilers give "=" and "," a meaning of their own, so scope names avoid them.
 _TO_SCOPE, _FROM_SCOPE = str.maketrans("=,", "-."), str.maketrans("-.", "=,")
 
 SECOND_DERIVATIVE = "it is differentiated twice"
@@ -38,7 +38,7 @@ OWN_RULE = "it has a custom derivative rule"
 
 
 class Origin(enum.Enum):
-    """What began a region."""
+    """The kind of API call or layer that began a region."""
 
     MODULE = "policy"
     FUNCTION = "autocast"
@@ -53,16 +53,18 @@ class Region(NamedTuple):
 
     policy: PolicyWithOptions = options_of(FLOAT32_POLICY)
     origin: Origin | None = None
-    path: str | None = None  # of the enclosing module; recorded only on request
-    from_function: bool = False  # set inside that module, so no rule can override it
-    knows_parameters: bool = False  # under `with_policy`, which marks them
-    least_precision: lax.Precision | None = None  # of a matmul that is not under a half policy
+    path: str | None = None  # the path of the enclosing module; recorded only for `audit`
+    # A function inside that module set the policy, so no rule can override it.
+    from_function: bool = False
+    knows_parameters: bool = False  # under `with_policy`, which marks the parameters
+    least_precision: lax.Precision | None = None  # for matmuls that are not under a half policy
     in_solver: bool = False
     backward: bool = False  # inside a custom backward rule
-    why_not_quantized: str | None = None  # whatever its layers are like
-    is_minimal: bool = False  # under `passes=minimal`, which covers the fp32 parts within it too
-    in_fused_loss: bool = False  # a function around it has `loss=fused`, whatever its own policy
-    holds_derivatives: bool = False  # its values may be tangents or cotangents, of any size
+    why_not_quantized: str | None = None  # a reason that rules out fp8 for every matmul here
+    is_minimal: bool = False  # under `passes=minimal`, or in an fp32 region inside such a policy
+    # An enclosing function has `loss=fused`, whatever this region's own policy is.
+    in_fused_loss: bool = False
+    holds_derivatives: bool = False  # values here may be tangents or cotangents, of any magnitude
 
     @property
     def fuses_loss(self) -> bool:
@@ -97,7 +99,7 @@ class Region(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _inside(region: Region, scopes: tuple[str, ...]) -> Region:
-    """The region within these named scopes, which lie in `region`."""
+    """The region that results from entering these named scopes, starting in `region`."""
     for scope in scopes:
         label, _, text = scope.removeprefix(_PREFIX).partition(".")
         if label == "path":
@@ -151,7 +153,7 @@ def as_parameters(tree: PyTree) -> PyTree:
     """Marks the floating leaves as parameters, each by an unused equation that reads it."""
 
     def mark(leaf: PyTree) -> PyTree:
-        if isinstance(leaf, np.ndarray):  # which would become a new constant at each use
+        if isinstance(leaf, np.ndarray):  # a NumPy array would become a new constant at each use
             leaf = jnp.asarray(leaf)
         with jax.named_scope(_PARAMETER):
             lax.stop_gradient(leaf)
@@ -165,7 +167,7 @@ def marks_a_parameter(eqn: JaxprEqn) -> bool:
 
 
 def stored(value: PyTree, dtype: DTypeLike) -> PyTree:
-    """Casts state or an output to its stored dtype, and marks the cast as ours, not the model's."""
+    """Casts state or an output to its stored dtype, and marks the cast as made by mpjax."""
     with jax.named_scope(_STORE):
         return cast(value, dtype)
 
@@ -178,9 +180,9 @@ def is_a_store(eqn: JaxprEqn) -> bool:
 class Mode:
     """The state of the running trace, which tells a policy what to do when it is entered."""
 
-    deferred: bool = False  # regions are only marked: an enclosing trace deals with them
+    deferred: bool = False  # policies only mark their regions, and an enclosing trace converts them
     inspecting: bool = False  # module paths are marked too, and state changes are dropped
-    trial_rules: Rules = ()  # for audit to try, by those paths, before any of the model's own
+    trial_rules: Rules = ()  # rules that `audit` is trying out, which override the model's own
     in_untraced_island: bool = False
     precision_outside_island: str | None = None
 
@@ -212,7 +214,8 @@ def deferring() -> Iterator[None]:
     """A context in which policies only mark their equations, for the caller to convert later."""
     outer = mode()
     with contextlib.ExitStack() as stack:
-        if outer.in_untraced_island:  # or an inner half policy could convert nothing
+        # The precision "highest" would keep an inner half policy from converting any matmul.
+        if outer.in_untraced_island:
             stack.enter_context(jax.default_matmul_precision(outer.precision_outside_island))
         stack.enter_context(_mode(Mode(True, outer.inspecting, outer.trial_rules)))
         stack.enter_context(jax_internals.transparent_higher_order_primitives())
@@ -221,7 +224,7 @@ def deferring() -> Iterator[None]:
 
 @contextlib.contextmanager
 def untraced_island() -> Iterator[None]:
-    """The context for `full_precision` under no policy, which runs without being traced."""
+    """The context for `full_precision` outside any policy, where the call is not traced."""
     if mode().in_untraced_island:
         yield
         return

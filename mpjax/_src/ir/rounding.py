@@ -1,10 +1,9 @@
 """What may be rounded to half precision: which matmuls, and which fp32 values.
 
 `decide` gives each matmul its `Treatment`, which the passes, `audit` and `for_inference` all read.
-
 Four kinds of value may be rounded: a half matmul's result, a value that every reader would round
-anyway, one that was half before, and an activation under `activations=half`. The passes ask here,
-and the editor holds them to it.
+anyway, a value that was upcast from half, and an activation under `activations=half`. The passes
+consult this module, and the editor uses it to check their changes.
 """
 
 from __future__ import annotations
@@ -28,7 +27,7 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 ALREADY_HALF = "the model casts its operands to half"
 FEW_TERMS = 4
 PLAIN_PRECISIONS = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT)
-# An fp16 operand can give up this much of its range, which covers attention's scale.
+# The smallest factor by which an fp16 operand may be scaled down. It covers attention's 1/sqrt(d).
 _SMALLEST_PRESCALE = 2.0**-5
 
 
@@ -50,7 +49,7 @@ def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
 
 
 def obstacle(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
-    """Why a matmul runs as it was written, whatever the roles of its operands."""
+    """Why a matmul must run as written, or `None`. These reasons need no operand roles."""
     operands = [equations.dtype(atom) for atom in eqn.invars[:2]]
     if all(dtype in HALF for dtype in operands):
         return ALREADY_HALF
@@ -107,7 +106,7 @@ def _is_geometry(eqn: JaxprEqn, roles: list[Role]) -> bool:
 def _is_not_worth_rounding(eqn: JaxprEqn, use: Use) -> bool:
     """Whether a matmul's result should stay fp32, as a head's or a router's does."""
     (result,) = eqn.outvars
-    if jax_internals.is_unreduced(result.aval):  # its parts are yet to be summed
+    if jax_internals.is_unreduced(result.aval):  # the devices' partial results are yet to be summed
         return True
     is_small = equations.size(result) <= sum(map(equations.size, eqn.invars[:2]))
     return is_small and (Use.MATMUL not in use or Use.DECISION in use)
@@ -118,7 +117,8 @@ def weight_operands(eqn: JaxprEqn, lhs: Role, rhs: Role) -> tuple[bool, bool]:
     if lhs.is_parameter or rhs.is_parameter:
         return lhs.is_parameter, rhs.is_parameter
     if lhs.is_activation and rhs.is_activation:
-        # Unless it is batched, as attention is, either may be a computed kernel: LoRA's, say.
+        # Either operand may be a computed kernel, such as LoRA's, unless the matmul is batched, as
+        # in attention.
         return (not equations.is_batched(eqn),) * 2
     return not lhs.is_activation, not rhs.is_activation
 
@@ -126,9 +126,9 @@ def weight_operands(eqn: JaxprEqn, lhs: Role, rhs: Role) -> tuple[bool, bool]:
 def _prescale(graph: Graph, eqn: JaxprEqn) -> float | None:
     """The power of two in the scalar factors that follow an fp16 matmul, such as 1/sqrt(d).
 
-    An operand is multiplied by it first, so that the result cannot overflow before it is scaled
-    down. `None` if no operand can take it: the result is then fp32. bf16 has the range of fp32, so
-    there the order makes no difference.
+    An operand is multiplied by this power first, so that the result cannot overflow before it is
+    scaled down. Returns `None` if the scale cannot be moved to an operand, and the result is then
+    fp32. bf16 has the range of fp32, so it needs no prescale.
     """
     value: Atom = eqn.outvars[0]
     factor = 1.0
@@ -157,7 +157,7 @@ _cache: weakref.WeakKeyDictionary[Graph, dict[Atom, DType | None]] = weakref.Wea
 
 
 def is_activation(atom: Atom, role: Role) -> bool:
-    """Whether a value is an fp32 activation: large, from a layer, and new in each iteration."""
+    """Whether a value is an fp32 activation: not a vector, from a layer, and `PER_ITERATION`."""
     return (
         isinstance(atom, Var)
         and equations.is_float32(atom)
@@ -212,9 +212,10 @@ def may_cross_in(graph: Graph, call: JaxprEqn, port: Port, half: DType) -> bool:
 
 
 def half_behind(graph: Graph, atom: Atom) -> DType | None:
-    """The dtype of the half array that a value was upcast from, if it has only one reader.
+    """The dtype of the half array that a value was upcast from, if the value has one reader.
 
-    Then no other cotangent is added to this one, and it may be rounded as soon as it is made.
+    With one reader, nothing is added to the value's cotangent, so the cotangent may be rounded as
+    soon as it is computed. Returns `None` for any other value.
     """
     atom = first_copy(graph, atom)
     if not equations.is_float32(atom) or len(graph.readers(atom)) != 1:
@@ -225,16 +226,20 @@ def half_behind(graph: Graph, atom: Atom) -> DType | None:
 
 
 def first_copy(graph: Graph, atom: Atom) -> Atom:
-    """The array that a value is a slice, reshape or transpose of, if nothing else reads that."""
+    """Looks back through slices, reshapes and transposes, while each result has one reader.
+
+    Returns the array at which that chain begins.
+    """
     while len(graph.readers(atom)) == 1 and (eqn := graph.made_by(atom, *_REARRANGING)):
         atom = eqn.invars[0]
     return atom
 
 
 def storing(graph: Graph, eqn: JaxprEqn, out: Var) -> tuple[Region, str | None]:
-    """The region that would store an activation, and any reason that it must stay fp32."""
+    """The region whose policy decides how `out` is stored, and any reason to keep it fp32."""
     region, use = graph.region(eqn), graph.use(out)
-    if region.origin is Origin.BATCHNORM:  # its result belongs to the module around it
+    # A BatchNorm is an fp32 region, but its result belongs to the module around it.
+    if region.origin is Origin.BATCHNORM:
         around = [graph.region(reader) for reader in graph.readers(out) if reader] or [region]
         region = next((each for each in around if each.is_half), around[0])
     return region, why_not_half(graph.role(out), use, region)
@@ -243,7 +248,7 @@ def storing(graph: Graph, eqn: JaxprEqn, out: Var) -> tuple[Region, str | None]:
 def half_of_all_readers(graph: Graph, value: Atom) -> DType | None:
     """The half dtype to which all readers round a value, if there is one.
 
-    They may do so after steps with which rounding commutes, such as a ReLU.
+    The readers may round it after steps that commute with rounding, such as a ReLU.
     """
     if graph not in _cache:
         found = _cache[graph] = {}

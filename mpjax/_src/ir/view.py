@@ -4,8 +4,9 @@ A pattern matches a tree of equations, from its last one backwards:
 
     Op("exp", Op("sub", "logits", "shift"), bind="exp")
 
-matches `exp(logits - shift)`. A string matches any value, and must be the same value wherever it
-stands. A pattern says nothing of parameters or shapes: the pass must check all that it replaces.
+matches `exp(logits - shift)`. A string matches any value, but the same string must match the same
+value everywhere in the pattern. A pattern checks no parameters or shapes, so the pass must check
+them for every equation that it replaces.
 """
 
 import math
@@ -33,14 +34,15 @@ _SCALAR_ARITHMETIC: dict[str, Callable[..., float]] = {
 }
 
 Pattern: TypeAlias = "Op | Either | str"
-# Values by their strings, equations by their `bind`, and all the equations under "steps".
+# Maps each string of a pattern to its value, each `bind` name to its equation, and "steps" to all
+# the matched equations.
 Match: TypeAlias = dict[str, Any]
 
 
 class View:
     """Equations in order, with the producer and the readers of each variable.
 
-    A variable that is not made here is looked up in `outer`.
+    The producer of a variable that these equations do not compute is looked up in `outer`.
     """
 
     def __init__(
@@ -61,7 +63,7 @@ class View:
         return eqn if eqn and eqn.primitive.name in names else None
 
     def upcast_from(self, atom: Atom) -> Atom | None:
-        """The half value that a value is the fp32 copy of, if it is one."""
+        """The half value that `atom` was upcast from, or `None` if `atom` is not an upcast."""
         eqn = self.producer(atom)
         return eqn.invars[0] if eqn and equations.is_upcast(eqn) else None
 
@@ -93,7 +95,7 @@ class View:
         return found
 
     def constant(self, atom: Atom, depth: int = 6) -> float | None:
-        """The number that fills a value, if a few steps on literals decide it."""
+        """The number that fills `atom`, if at most `depth` steps compute it from literals."""
         atom = self.source(atom)
         if isinstance(atom, Literal):
             is_number = equations.shape(atom) == () and np.isrealobj(atom.val)
@@ -164,7 +166,7 @@ def _all(
 
 
 def _steps_to_one_value(view: View, first: Atom, second: Atom) -> list[JaxprEqn] | None:
-    """The equations by which two variables are the same layout of one value, if they are."""
+    """If two variables are the same layout changes of one value, returns those equations."""
     steps = []
     while first is not second:
         a, b = view.producer(first), view.producer(second)
