@@ -1,4 +1,4 @@
-"""cuDNN's attention kernel, for NVIDIA GPUs, and the shapes that it is safe to send."""
+"""cuDNN's attention kernel, for NVIDIA GPUs, and the shapes that it handles correctly."""
 
 import functools
 import math
@@ -16,9 +16,11 @@ from mpjax._src.ir.define import to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
-# Examples and heads are dimensions of its grid. With more, it compiles and then fails to launch.
+# The limit on examples and on heads, which are dimensions of the kernel's CUDA grid. With more, the
+# kernel compiles and then fails to launch.
 _MAX_BLOCKS = 2**16 - 1
-_WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000  # the first versions that have them
+# The first cuDNN versions that support a window together with a bias, and two head sizes.
+_WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
@@ -41,7 +43,7 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
 
 
 def forward(attention: Attention, inputs: Inputs, training: bool) -> list[Array]:
-    """The result, and each row's logsumexp. That is zero unless `training`."""
+    """Returns the attention's result and each row's logsumexp, which is zero unless `training`."""
     query, key, value, mask = inputs
     call = _CudnnCall(attention, query, key, mask, bias_grad=False)
     run = functools.partial(jax_cudnn.forward, call.options, training)
@@ -67,7 +69,8 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
         total = sum(to(each, FLOAT32) for each in parts[3])
         total = jnp.reshape(total, (*mask.dense.shape[:-4], *query.shape[-3:-1], call.queries, -1))
         total = total[..., : query.shape[-4], : key.shape[-3]]
-        if attention.window.is_limited:  # the kernel skips the rest, and may not write it
+        # The kernel skips the scores outside the window, and may leave their gradient unwritten.
+        if attention.window.is_limited:
             total = jnp.where(attention.window.kept(total.ndim, key.shape[-3]), total, 0)
         repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
         gradients.append(to(total.sum(repeated, keepdims=True), query.dtype))
@@ -75,7 +78,7 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
 
 
 class _CudnnCall:
-    """What the kernels get beside the query, key and value, and the padding."""
+    """Prepares a cuDNN call: its options, bias and sequence lengths, and the padding of arrays."""
 
     def __init__(
         self, attention: Attention, query: Array, key: Array, mask: KernelMask, *, bias_grad: bool
@@ -84,7 +87,7 @@ class _CudnnCall:
         kept, window = mask.kept(), attention.window
         own = _native_window(window, has_bias=bool(kept))
         near = [window.kept(query.ndim, keys)] if window.is_limited else []
-        # A trained bias stays as it is. What else the kernel's modes do not cover is added to it.
+        # The model's own bias is kept. Masks that no cuDNN mode covers are merged into the bias.
         added = [*kept[: len(kept) - mask.has_bias], *(near if own != window else [])]
         has_bias = mask.has_bias or bool(added)
         self.keys = _safe_length(keys, is_masked=has_bias)
@@ -98,7 +101,7 @@ class _CudnnCall:
             bias = jnp.asarray(mask.dense if mask.has_bias else 0, query.dtype)
             for each in added:
                 bias = jnp.where(each, bias, signature.lowest_bias(query.dtype))
-            # The form in which every version of cuDNN has a gradient for a bias.
+            # Every version of cuDNN can differentiate a bias of this shape.
             bias = signature.flattened_mask(bias, query.shape, per_head=bias_grad)
             bias = jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys))
             bias = _padded(bias, -2, self.queries)
@@ -111,7 +114,8 @@ class _CudnnCall:
 
     def inputs(self, query: Array, key: Array, value: Array) -> list[Array | None]:
         if self._is_seen is not None:
-            # cuDNN masks by adding, which hides neither NaN nor a huge score: as in a stale cache.
+            # cuDNN masks by adding a bias, which cannot hide a NaN or a huge score, as from a stale
+            # KV cache. So keys that no query sees are zeroed.
             key = jnp.where(self._is_seen, key, 0)
         key, value = (self.padded(x, self.keys) for x in (key, value))
         return [self.padded(query, self.queries), key, value, self._bias, self._lengths]
@@ -133,8 +137,9 @@ def _native_window(window: Window, *, has_bias: bool) -> Window:
 def _safe_length(keys: int, *, is_masked: bool) -> int:
     """The number of keys to pad to.
 
-    JAX trains the kernel only on even lengths. On Hopper, a mask over 64 keys beyond a multiple of
-    128 gives NaN gradients to a row whose scores are all very low (PyTorch's issue 196678).
+    JAX differentiates the kernel only for even lengths. On Hopper, a masked or padded call whose
+    key count is 64 more than a multiple of 128 gives NaN gradients to a row whose scores are all
+    very low (PyTorch's issue 196678).
     """
     even = keys + keys % 2
     return even + 8 if even % 128 == 64 and (is_masked or even != keys) else even
@@ -146,7 +151,7 @@ def _padded(x: Array, axis: int, length: int, fill: float = 0) -> Array:
 
 
 def _in_parts(run: Callable[..., Sequence[Array]], *arrays: Array | None) -> list[list[Array]]:
-    """Calls `run` on as many examples at a time as cuDNN takes. Lists the parts of each result."""
+    """Calls `run` on as many examples at a time as cuDNN takes. Returns each result's parts."""
     examples = len(jax.tree.leaves(arrays)[0])
 
     def part(start: int) -> Sequence[Array]:

@@ -1,12 +1,12 @@
 """Planning how a model's masks and biases reach a kernel.
 
 A kernel is fastest with its own modes: a causal or sliding window, key padding and segment ids. So
-`split_mask` takes a mask apart into conditions that must all hold, and `plan_masking` sorts those
-into the modes and a rest.
+`split_mask` takes a mask apart into conditions that must all hold, and `plan_masking` assigns each
+condition to a mode or to a remaining dense mask.
 
-No spelling is known here. Each step of a mask is run on the few values that its operands can have.
-If the results to keep are just those in which each operand has certain values, the condition falls
-into one for each operand.
+There is no pattern for each way to write a mask. Instead, each equation of a mask is evaluated on
+the few values that its operands can have. If it keeps a score exactly when each operand has certain
+values, as `and` does, then its condition splits into one condition for each operand.
 """
 
 import functools
@@ -32,27 +32,27 @@ Keeps: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 _GUESSED_VALUES, _MAX_GUESSES = np.array([0.0, 1.0]), 8
 
-# A logit this far below the others has no weight. BERT's own masks go no lower.
+# A logit this far below the others gets no weight. The limit admits BERT's masks, which add -10000.
 MASKED = -9000.0
 
 
 class Test(NamedTuple):
-    """The condition that an operand has one of these values. It has none if they are unknown."""
+    """The condition that an operand has one of `values`, which is empty if they are unknown."""
 
     operand: Operand
     values: tuple[float, ...]
 
 
 class Band(NamedTuple):
-    """The condition that the index along `rows` less that along `columns` lies within limits."""
+    """The condition that `lowest <= row index - column index <= highest`. `None` is no limit."""
 
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
     lowest: int | None
     highest: int | None
-    test: Test  # that it comes from
-    is_whole: bool  # the test holds all through the band
-    is_proved: bool  # or else it only holds if some unknown arrays have ordinary values
+    test: Test  # the condition that this band was derived from
+    is_whole: bool  # whether `test` holds everywhere inside the band
+    is_proved: bool  # false if the band assumes that some unknown arrays hold zeros and ones
 
     def transposed(self) -> "Band":
         lowest, highest = (None if n is None else -n for n in (self.highest, self.lowest))
@@ -60,15 +60,16 @@ class Band(NamedTuple):
 
 
 def split_mask(constants: Constants, operand: Operand, keeps: Keeps) -> list[Band | Test]:
-    """Splits the condition that `keeps` is true of a mask's value into several.
+    """Splits the condition `keeps(mask)` into several conditions that must all hold.
 
-    If the mask's possible values are known, it holds just where all the proved conditions do.
+    If the mask's possible values are known, the original condition holds exactly where all the
+    `Test`s and proved `Band`s hold.
     """
     return list(_Splitter(constants).conditions(operand, keeps, is_proved=True))
 
 
 class _Splitter:
-    """Walks back through the steps of one mask, up to a limit."""
+    """Walks back through the equations of one mask, for at most `MAX_STEPS` steps."""
 
     def __init__(self, constants: Constants) -> None:
         self._constants, self._steps_left = constants, MAX_STEPS
@@ -133,7 +134,7 @@ def _operands(eqn: JaxprEqn, result: Operand) -> list[Operand]:
 def varying_axes(constants: Constants, operand: Operand) -> list[Axis]:
     """The axes along which an operand's values may differ. Along the others it is a broadcast."""
     spec = equations.aval(operand.atom).sharding.spec
-    # One index of a sharded dimension cannot be taken.
+    # A sharded dimension counts as varying, since it cannot be sliced to one index.
     found = axes.flatten(
         held for held, sharded in zip(operand.layout, spec, strict=False) if sharded
     )
@@ -157,7 +158,7 @@ def _is_aligned(eqn: JaxprEqn) -> bool:
 
 
 def compared_ids(constants: Constants, test: Test) -> list[Operand]:
-    """The two sides of a test that integers are equal, if it is one and int32 holds them."""
+    """Returns `[a, b]` if a test is `a == b` on integers of at most 32 bits, or else `[]`."""
     eqn = constants.producer(test.operand.atom)
     if eqn is None or (eqn.primitive.name, test.values) not in [("eq", (1.0,)), ("ne", (0.0,))]:
         return []
@@ -167,36 +168,39 @@ def compared_ids(constants: Constants, test: Test) -> list[Operand]:
 
 
 def _absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
-    """The size of an offset that leaves no digit of any score, in a float of these digits."""
+    """The size of an offset that rounds away any score, in a float with `digits` mantissa bits."""
     return 2.0 ** (digits + 5)
 
 
 def losing(digits: int) -> float:
-    """The size of an offset that leaves no digit of an ordinary score: one within 4 of zero."""
+    """The size of an offset that rounds away an ordinary score, which is one within 4 of zero."""
     return 2.0 ** (digits + 3)
 
 
 class Parts(NamedTuple):
-    """What is left of a mask beside its window. A score is kept where all of it holds."""
+    """The conditions of a mask other than its window. A score is kept where all of them hold."""
 
     tests: list[Test]
     segments: tuple[Operand, Operand] | None  # the ids of the queries and of the keys
-    when_empty: Scores  # in a row that keeps no key
-    empty_gives: float | None  # if such a row has no weights at all
+    when_empty: Scores  # what becomes of the scores in a row that keeps no key
+    empty_gives: float | None  # the result of such a row (0 or NaN), if it has no weights at all
 
 
 class Masking(NamedTuple):
     """The plan for an attention's scale, masks and biases."""
 
     scale: float
-    factors: list[tuple[Operand, bool]]  # known only at run time; with whether each divides
-    stages: list[Stage]  # from the first mask or bias on
-    has_bias: bool  # or else each score is kept or masked
-    window: Window  # without `parts`, a row may turn out to reach beyond it
-    queries: tuple[Axis, ...]  # the rows of the window
-    parts: Parts | None  # if they stand for the stages, which are then not run
-    operands: list[Operand]  # all that the kernel's mask and query are made from
-    varying: dict[int, list[Axis]]  # by the `id` of each of those
+    # Factors of the scores that are known only at run time, each with whether it is a divisor.
+    factors: list[tuple[Operand, bool]]
+    stages: list[Stage]  # the stages from the first mask or bias on
+    has_bias: bool  # false if each score is simply kept or masked
+    # If `parts` is `None`, a row may turn out at run time to reach beyond the window.
+    window: Window
+    queries: tuple[Axis, ...]  # the query axes that the window is measured along
+    parts: Parts | None  # if set, these conditions replace `stages`, which are then not run
+    # All the arrays that the kernel's mask and the query's factors come from.
+    operands: list[Operand]
+    varying: dict[int, list[Axis]]  # the `varying_axes` of each operand, keyed by its `id`
 
 
 def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
@@ -204,7 +208,7 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
     scale, factors, stages = 1.0, list[tuple[Operand, bool]](), list[Stage]()
     keys, where = set(axes.flatten([attention.keys])), attention.where
     last = [Stage("keep", where, -math.inf)] if where else []
-    is_shifted = False  # after a mask
+    is_shifted = False  # whether the row maximum has been subtracted after a mask or bias
     for stage in (*attention.stages, *last):
         varies_by_key = stage.operand and not keys.isdisjoint(axes.flatten(stage.operand.layout))
         if stage.name in ("mul", "div") and (varies_by_key or stages):
@@ -212,7 +216,8 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
         if stage.name == "shift" and varies_by_key:
             raise Declined("its mask, bias or values are computed from its scores")
         if is_shifted and stage.name in ("add", "sub", "keep"):
-            # A row that was masked whole is then zero, and follows what comes next.
+            # The subtraction resets a fully masked row to zero, so the later mask or bias alone
+            # would decide that row's weights.
             raise Declined("its maximum is subtracted between two masks or biases")
         is_shifted |= stage.name == "shift" and bool(stages)
         if stage.operand and stage.name in ("mul", "div"):
@@ -239,7 +244,7 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
 
 
 def _may_tie(keep: Stage, stages: list[Stage], constants: Constants) -> bool:
-    """Whether a row could share its weight between replaced scores and others."""
+    """Whether a "keep" stage's fill could tie with scores that have a mask or bias added."""
     huge = _absorbing(jnp.finfo(keep.dtype).nmant)
     added = [s.operand.atom for s in stages if s.operand and s.name in ("add", "sub")]
     is_mask = any(
@@ -264,7 +269,9 @@ def _offsets(stages: list[Stage], index: int, values: np.ndarray) -> np.ndarray:
 
 def _has_bias(stages: list[Stage], constants: Constants) -> bool:
     """Whether the stages may do more to a score than keep it or mask it."""
-    mild: set[float] = set()  # two such values could be close enough to share a row's weight
+    # Masking offsets that are too small to round a score away. Two different ones could be close
+    # enough to share a row's weight.
+    mild: set[float] = set()
     for index, stage in enumerate(stages):
         if stage.operand is None:
             continue
@@ -281,10 +288,10 @@ def _has_bias(stages: list[Stage], constants: Constants) -> bool:
 def _split(
     attention: MatchedAttention, stages: list[Stage], constants: Constants, has_bias: bool
 ) -> tuple[Window, tuple[Axis, ...], Parts | None]:
-    """Sorts the masks into a window, the axes of its queries, and the other parts.
+    """Returns the masks' window, the query axes of that window, and the remaining `Parts`.
 
-    Without parts, the stages are run as the model wrote them, and the window is checked at run
-    time.
+    If the parts are `None`, the stages are run as the model wrote them, and the window is checked
+    at run time.
     """
 
     def keeps(index: int, values: np.ndarray) -> np.ndarray:
@@ -298,7 +305,7 @@ def _split(
     ]
     window, queries, tests = Window(), list[Axis](), list[Test]()
     bands = [each for each in found if isinstance(each, Band)]
-    likely = Window()  # a run-time check must bear this one out
+    likely = Window()  # also includes unproved bands, so it must be checked at run time
     for band in bands:
         rows, limits = _as_window(attention, band)
         if rows and rows == (queries := queries or rows):
@@ -315,7 +322,8 @@ def _split(
     if not (has_bias or tests):
         return window, tuple(queries), Parts([], None, Scores.REPLACED, None)
     segments, tests = _with_segments(attention, constants, tests, queries)
-    # With one run, a kernel then gives such a row its own scores.
+    # In this case the plain stages already give a fully masked row the softmax of its own scores,
+    # in one kernel call.
     needs_no_parts = ending == (Scores.SHIFTED, None) and not (window.is_limited or segments)
     if ending is None or needs_no_parts:
         return (likely, tuple(queries), None) if likely.is_causal else (Window(), (), None)
@@ -324,7 +332,7 @@ def _split(
 
 
 def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Window]:
-    """A band as a window, with the axes of its queries. There are none if it is no window."""
+    """Returns a band's query axes and its `Window`. The axes are empty if it is not a window."""
     keys = axes.flatten([attention.keys])
     band = band if axes.flatten([band.columns]) == keys else band.transposed()
     rows, others = (
@@ -332,7 +340,7 @@ def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Win
         axes.flatten((*attention.key.layout, *attention.value.layout)),
     )
     is_square = axes.flatten([band.columns]) == keys and axes.size(rows) == axes.size(keys)
-    # The kernels want each query to see its own position.
+    # The kernels require that each query sees its own position.
     behind = None if band.highest is None else max(band.highest, 0)
     ahead = None if band.lowest is None else max(-band.lowest, 0)
     return rows if is_square and set(rows).isdisjoint(others) else [], Window(behind, ahead)
@@ -341,7 +349,10 @@ def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Win
 def _with_segments(
     attention: MatchedAttention, constants: Constants, tests: list[Test], queries: list[Axis]
 ) -> tuple[tuple[Operand, Operand, list[Axis]] | None, list[Test]]:
-    """Finds a test that compares the ids of queries and keys. Also returns the other tests."""
+    """Finds a test that compares the segment ids of queries and keys.
+
+    Returns `(query ids, key ids, query axes)` or `None`, and the other tests.
+    """
     keys = set(axes.flatten([attention.keys]))
     shared = set(axes.flatten((*attention.key.layout, *attention.value.layout)))
     for test in tests:
@@ -362,13 +373,14 @@ def _with_segments(
 def _masked_row_outcome(
     attention: MatchedAttention, stages: list[Stage], constants: Constants
 ) -> tuple[Scores, float | None] | None:
-    """What becomes of a row that keeps no key: of its scores, and of its result.
+    """Returns `when_empty` and `empty_gives` of `Parts`, which describe a fully masked row.
 
-    `None` if that depends on which mask covers which key.
+    Returns `None` if the outcome depends on which mask covers which key.
     """
     if attention.where and sum(stage.operand is not None for stage in stages) > 1:
         return None
-    logits = {(0.0, True)}  # from a score of zero, each with whether the score is still in it
+    # The logits that a score of zero can become, each with whether it still depends on the score.
+    logits = {(0.0, True)}
     for stage in stages:
         possible = (constants.few_values(stage.operand.atom) if stage.operand else None) or [0.0]
         logits = {_after(stage, *each, value) for each in logits for value in possible}
@@ -385,7 +397,7 @@ def _masked_row_outcome(
 
 
 def _after(stage: Stage, logit: float, has_score: bool, value: float) -> tuple[float, bool]:
-    """A logit after one stage whose operand has this value, and whether it holds the score."""
+    """Applies one stage, whose operand has this value, to a logit and its `has_score` flag."""
     if stage.name == "keep" and bool(value) != stage.keeps_where:
         logit, has_score = stage.number, False
     logit += {"add": value, "sub": -value}.get(stage.name, 0)

@@ -1,9 +1,21 @@
-"""Making a mask again inside each loop, branch or checkpoint that it is passed to.
+"""The pass that recomputes a mask inside each scan, while, cond, jit or checkpoint that takes it.
 
-    m = and (ge (iota 0) (iota 1)) p        y = scan[p _ ->
-    y = scan[m -> attention m] m       ->         attention (and (ge (iota 0) (iota 1)) p)] p m
+Before:
 
-The `attention` pass sees one jaxpr at a time, and can then split the mask into its parts there.
+    mask = and (ge (iota 0) (iota 1)) padding
+    y    = scan[mask -> attention mask] mask
+
+After:
+
+    mask = and (ge (iota 0) (iota 1)) padding
+    y    = scan[padding, unused -> attention (and (ge (iota 0) (iota 1)) padding)] padding mask
+
+The `attention` pass sees one jaxpr at a time, so to it a mask that comes in as an operand is just a
+dense array. With the mask's equations inside the body, it can split the mask into the parts that
+kernels handle fastest: a causal or sliding window, key padding and segment ids.
+
+Plain `jit` calls are already inlined. One that remains gets no new operands, so a mask is
+recomputed inside it only if `iota` and constants suffice.
 """
 
 import functools
@@ -33,8 +45,8 @@ class _Recipe(NamedTuple):
     """How to compute a mask: its equations in order, and the arrays that they start from."""
 
     eqns: list[JaxprEqn]
-    from_iota: dict[Var, Ramp | Diagonals]  # made from nothing
-    passed: list[Var]  # which become operands of the call
+    from_iota: dict[Var, Ramp | Diagonals]  # the values that are rebuilt from `iota` and constants
+    passed: list[Var]  # the arrays that become new operands of the call
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -67,9 +79,10 @@ def _unchanging(eqn: JaxprEqn) -> list[int]:
 
 
 def _place_for_more(eqn: JaxprEqn) -> int | None:
-    """Where more operands can be inserted into a call, if anywhere.
+    """The index at which new operands can be inserted into a call, or `None` if it takes none.
 
-    Not beside Refs, since their effects name them by position.
+    A `jit` takes none. Nor does a call with any Ref among its operands, since effects refer to Refs
+    by position.
     """
     if eqn.primitive.name == "jit" or not all(map(equations.is_array, eqn.invars)):
         return None
@@ -77,17 +90,17 @@ def _place_for_more(eqn: JaxprEqn) -> int | None:
 
 
 def _recipe(graph: Graph, constants: Constants, mask: Atom) -> _Recipe | None:
-    """How to compute an operand again inside a call, if that shows more of it and costs no more.
+    """Returns a recipe to recompute a call's operand in its body, or `None` if that is no gain.
 
-    That is so for positions, a mask with a window in it, and a mask that is made from smaller
-    arrays.
+    Recomputing helps for positions, for a mask that contains a window, and for a mask that is built
+    from smaller arrays, because the `attention` pass can then see that structure.
     """
     if not isinstance(mask, Var) or not equations.is_array(mask) or graph.role(mask).is_parameter:
         return None
     recipe, worthy = _Recipe([], {}, []), dict[Var, bool]()
 
     def is_worth_making(var: Var) -> bool:
-        """Whether a value holds a window, or is larger than what it is made from."""
+        """Whether a value contains positions or a window, or is built from smaller arrays."""
         if var not in worthy:
             worthy[var], eqn = False, constants.producer(var)
             if _needs_only_iota(constants.fact(var)):
@@ -120,7 +133,9 @@ def _recipe(graph: Graph, constants: Constants, mask: Atom) -> _Recipe | None:
     has_window = mask in recipe.from_iota or any(
         isinstance(x, Diagonals) for x in recipe.from_iota.values()
     )
-    # What takes its place must cost no more to keep, and have its gradient summed no worse.
+    # Each array that is passed in for the mask may be saved as a residual, so it must be no larger
+    # than the mask. A loop sums that array's cotangent in the array's dtype, so a float array must
+    # be fp32, unless the mask has only a few possible values.
     are_fit = (
         _bytes(var) <= _bytes(mask)
         and (
@@ -159,10 +174,13 @@ def _edges(fact: Diagonals) -> np.ndarray:
 def _with_masks(
     edit: Editor, call: JaxprEqn, recipes: dict[int, _Recipe], passed: list[Var], body: Body
 ) -> AnyJaxpr:
-    """A call's jaxpr that takes the `passed` arrays first, and computes its masks from them."""
+    """Returns a call's body with `passed` as new leading inputs, and its masks recomputed."""
     if not body.gives_results:  # the condition of a `while`
         return body.jaxpr
     jaxpr, renamed = jax_internals.body_of(body.jaxpr), dict[Var, Atom]()
+    # `Replacement` serves only to build equations here, and needs an equation to take their source
+    # line from. `site` is a dummy for that: it has no scopes, since the call applies them, and it
+    # is a `copy`, since a `jit` would add a scope of its own.
     site = equations.without_scopes(call).replace(primitive=lax.copy_p)
     new = Replacement(edit.graph, site, (), ())
     inputs = [Var(var.aval) for var in passed]
@@ -172,6 +190,8 @@ def _with_masks(
         make = functools.partial(_run_recipe, recipe, call.invars[operand])
         given = [inputs[passed.index(each)] for each in recipe.passed]
         (mask,) = new.splice(jax_internals.trace_like(call, make, [x.aval for x in given]), given)
+        # The new mask replaces the input only if their types print alike: the same dtype, shape,
+        # sharding and varying mesh axes.
         if mask.aval.str_short() == var.aval.str_short():
             renamed[var] = mask
     eqns = [*new.eqns, *(equations.substituted(eqn, renamed) for eqn in jaxpr.eqns)]

@@ -1,9 +1,9 @@
-"""Finding `softmax(q @ k * scale + bias, mask) @ v` in a graph, however it is spelled.
+"""Finding `softmax(q @ k * scale + bias, mask) @ v` in a graph, however it is written.
 
 `find_candidates` starts at each softmax, and looks for a matmul on either side. `match` then reads
-the steps in between, or raises `Declined`. There is no pattern for each spelling. It follows the
-axes of the scores from the first matmul to the second, which tells the examples, heads, queries and
-keys apart in any order.
+the steps in between, or raises `Declined`. It needs no pattern for each way to write attention,
+because it follows the axes of the scores from the first matmul to the second. That tells the
+examples, heads, queries and keys apart in any order.
 """
 
 import dataclasses
@@ -29,7 +29,8 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
 _MAX_STEPS = 24
 
-# On a query, key or value these must stay, for a checkpoint policy or a partitioner to see.
+# On a query, key or value, these primitives must stay for a checkpoint policy or partitioner to
+# see.
 _ANNOTATIONS = ("name", "sharding_constraint")
 _MAX_DESCENDANTS = 256  # so that no search goes through the whole program
 _REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
@@ -46,10 +47,10 @@ class Division(NamedTuple):
     """The division by a softmax's row sums, where the model does it after the second matmul."""
 
     eqn: JaxprEqn
-    side: int  # the operand that holds the totals
-    result_steps: list[Link]  # the steps from the matmul to it
-    total_steps: list[JaxprEqn]  # and those from the sum
-    reciprocal: JaxprEqn | None  # among these, if it is a product
+    side: int  # the operand that holds the row sums
+    result_steps: list[Link]  # the steps from the second matmul to the division
+    total_steps: list[JaxprEqn]  # the steps from the row sums to the division
+    reciprocal: JaxprEqn | None  # the step that inverts the sums, if the model multiplies by 1/sum
 
 
 class Candidate(NamedTuple):
@@ -78,8 +79,8 @@ class Candidate(NamedTuple):
 def find_candidates(graph: Graph) -> Iterator[Candidate]:
     """Finds each softmax with a matmul on either side, and only elementwise steps between.
 
-    It goes backwards, since a softmax with `where` has a plain one inside it, and that has an
-    `exp`.
+    The search goes backwards, to find the outermost form first: a softmax with `where` contains a
+    plain softmax, which contains an `exp`.
     """
     seen = set()
     for eqn in reversed(graph.eqns):
@@ -156,8 +157,9 @@ def _may_be_softmax(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _passes_on(eqn: JaxprEqn, atom: Atom) -> bool:
-    """Whether an equation takes the scores in this operand, and gives an array as large."""
-    if eqn.primitive.name in ("concatenate", "pad", "slice", "scatter"):  # to be reported
+    """Whether an equation can take the scores as the operand `atom`, and pass them on."""
+    # These change the size. They are accepted here so that `match` can report why it declines.
+    if eqn.primitive.name in ("concatenate", "pad", "slice", "scatter"):
         return atom is max(eqn.invars, key=equations.size)
     is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT) and len(eqn.outvars) == 1
     keeps_size = is_plain and equations.size(atom) == equations.size(eqn.outvars[0])
@@ -200,22 +202,25 @@ class Operand(NamedTuple):
 
     atom: Atom
     layout: Layout
-    steps: tuple[JaxprEqn, ...] = ()  # from it to what the model reads, all told by the layout
+    # The equations from `atom` to the array that the model reads. The layout accounts for their
+    # effect.
+    steps: tuple[JaxprEqn, ...] = ()
 
 
 class Stage(NamedTuple):
-    """One thing that is done to the scores.
+    """One operation on the scores, between the first matmul and the softmax.
 
-    "scale" is by a constant, and "mul" and "div" by an array. "add" and "sub" are biases, "keep" is
-    a mask, "cast" changes their dtype, and "shift" takes away a figure of each row's own.
+    `name` says which. "scale" multiplies by a constant, and "mul" and "div" apply an array. "add"
+    and "sub" are biases, "keep" is a mask, "cast" changes the dtype, and "shift" subtracts each
+    row's maximum.
     """
 
     name: str
     operand: Operand | None = None
-    number: float = 0  # the factor; or for "keep", what takes the place of a masked score
+    number: float = 0  # the factor of a "scale", or the fill value of a "keep"
     dtype: DType = FLOAT32
     keeps_where: bool = True
-    fill: Atom | None = None  # where the number of a "keep" comes from
+    fill: Atom | None = None  # the atom that holds the fill value of a "keep"
 
 
 @dataclasses.dataclass
@@ -227,17 +232,17 @@ class MatchedAttention:
     value: Operand
     result: Layout
     half: DType
-    scale: float  # that has been taken out of the query and the key
-    prescales: tuple[float, float]  # by which they are multiplied before they are rounded
+    scale: float  # the constant factors that have been taken out of the query and the key
+    prescales: tuple[float, float]  # factors for the query and the key, applied before rounding
     stages: list[Stage]
-    where: Operand | None  # of the softmax: a row that it empties gives zeros
+    where: Operand | None  # the softmax's `where` mask; a row that it masks entirely gives zeros
     keys: tuple[Axis, ...]
-    features: tuple[Axis, ...]  # of the query and the key
+    features: tuple[Axis, ...]  # the axes that the first matmul contracts
     value_features: tuple[Axis, ...]
 
 
 def match(graph: Graph, found: Candidate, constants: Constants) -> MatchedAttention:
-    """Reads a candidate. It raises `Declined` unless a kernel would compute the same function."""
+    """Analyses a candidate. Raises `Declined` unless a kernel would compute the same function."""
     view, softmax, dot = View(found.softmax.body, [], graph), found.softmax, found.scores
     half = _half_dtype(graph, found)
     atoms = *dot.invars, *found.result.eqn.invars
@@ -311,7 +316,7 @@ def _score_layouts(dot: JaxprEqn) -> tuple[list[Operand], Layout, list[Axis]]:
 
 
 def _dot_layout(dot: JaxprEqn, *operands: Layout) -> Layout:
-    """The layout of a dot's result, from those of its operands."""
+    """The layout of a dot's result, from the layouts of its operands."""
     _, batch = dimensions = dot.params["dimension_numbers"]
     free = (x[n] for side, x in enumerate(operands) for n in free_axes(dimensions, side, len(x)))
     return *(operands[0][n] for n in batch[0]), *free
@@ -335,7 +340,7 @@ def _result_layouts(
 
 
 def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
-    """The layout of the quotient, if each row of the result is divided by its own total."""
+    """The layout of the quotient. Declines unless each row is divided by its own row sum."""
     for step in division.result_steps:
         result = _moved_only(step, result)
     divisor = axes.broadcast_from(result, equations.shape(division.eqn.invars[division.side]))
@@ -378,7 +383,7 @@ def _followed(layout: Layout | None) -> Layout:
 
 
 def _stages(view: View, constants: Constants, step: Link, layout: Layout) -> list[Stage]:
-    """What one step does to the scores. A mere change of layout gives no stage."""
+    """The stages that one step applies to the scores. A mere change of layout gives none."""
     eqn, name, dtype = step.eqn, step.eqn.primitive.name, equations.dtype(step.eqn.outvars[0])
     if _only_moves(eqn):
         return [Stage("cast", dtype=dtype)] if equations.is_conversion(eqn) else []
@@ -420,7 +425,7 @@ def _number(view: View, atom: Atom) -> float | None:
 
 
 def _is_maximum_of(view: View, atom: Atom, scores: Atom) -> bool:
-    """Whether a value is the maximum of the scores. Any other shift could swallow them."""
+    """Whether a value is the scores' maximum. Subtracting anything else could round them away."""
     made = view.made_by(view.source(atom), "reduce_max")
     return made is not None and made.invars[0] is scores
 
@@ -459,7 +464,7 @@ def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, flo
 
 
 def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
-    """The first matmul and all the equations that follow from it, up to the result."""
+    """The first matmul and all the equations that depend on it, up to the attention's result."""
     eqns, seen = [found.scores], {found.scores, found.last}
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):

@@ -1,12 +1,13 @@
-"""Attention as three primitives, so that a kernel with one derivative takes any transformation.
+"""Attention as three primitives, so that a kernel with only a VJP supports every transformation.
 
     attention          query key value *mask                              -> result logsumexp
     attention_jvp      the same, result logsumexp, and their tangents     -> the result's tangent
     attention_vjp      the same, result logsumexp, the result's cotangent -> their cotangents
 
-The second is the transpose of the third. Reverse mode runs only the first and the third, which are
-kernels. Forward mode and higher derivatives run the unfused form. `signature` has the shapes.
-All three are also linear in the values.
+`attention_jvp` is the transpose of `attention_vjp`. Reverse mode runs only `attention` and
+`attention_vjp`, which are kernels. Forward mode and higher derivatives run the unfused form. All
+three primitives can also be transposed in `value`, in which they are linear. `signature` has the
+shapes.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
 
 _INPUTS = [QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)]
-_VALUE = 2  # its place among the inputs
+_VALUE = 2  # the index of `value` among the inputs
 
 
 def fused_attention(
@@ -59,11 +60,12 @@ def _kernel_for(
 ) -> Kernel | None:
     """The kernel to lower to, or `None` for the unfused form.
 
-    The pass has checked already, but a program may be lowered for another device than it saw.
+    The pass has already checked the device, but a program may be lowered for a different one.
     """
     if platform is None or (devices.size > 1 and devices.mesh is None):
         return None
-    if platform == "cuda" and devices.is_export:  # JAX does not vouch for that custom call
+    # JAX does not guarantee that an exported cuDNN custom call stays compatible.
+    if platform == "cuda" and devices.is_export:
         return None
     known = (x for x in (attention.device, default_device()) if x and x.platform == platform)
     device = next(known, Device(platform))
@@ -102,7 +104,7 @@ def _forward(
 def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, bias_grad: bool
 ) -> list[Array]:
-    """The lowering of `attention_vjp`. In fp16 it scales the cotangent, unless a loss scale has."""
+    """Lowers `attention_vjp`. In fp16 it scales the cotangent, unless the loss is scaled."""
     if operands[0].dtype is STORED_FLOAT16:
         *halves, cotangent = map(plain, operands)
         size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
@@ -131,13 +133,14 @@ def _largest_in_kernel(
 ) -> Array:
     """A bound on the gradients and on the scores' cotangent, all of which a kernel rounds to fp16.
 
-    It is met if all queries attend to two keys, and their cotangents agree.
+    The bound is reached if all queries attend to two keys, and have the same cotangent.
     """
 
     def length(x: Array) -> Array:
         return jnp.linalg.norm(to(x, FLOAT32), axis=-1)
 
-    unit = exponent_for(largest(cotangent))  # or the squares may leave the range of fp32
+    # Without this scale, the squares may leave the range of fp32.
+    unit = exponent_for(largest(cotangent))
     lengths = length(times(cotangent, unit))
     total = largest(magnitudes(lengths).sum(None if bias_grad else (-3, -1)))
     operand = abs(attention.scale) * jnp.maximum(largest(query), largest(key))
@@ -183,21 +186,22 @@ def _forward_jvp(
     operands = *primals, result, logsumexp, *varied
     attention = dataclasses.replace(attention, loss_scale=LossScale.for_tangent())
     (tangent,) = _jvp_p.bind(*operands, attention=attention, bias_grad=bias_grad)
-    # The other two primitives read the logsumexp only where nothing differentiates them.
+    # The logsumexp needs no tangent: the other two primitives read it only in their kernels, which
+    # are never differentiated.
     return [result, logsumexp], [tangent, define.no_tangent(logsumexp)]
 
 
 def _jvp_through(
     form: Unfused, primals: Sequence[Array], tangents: Sequence[Tangent], **params: object
 ) -> tuple[list[Array], list[Array]]:
-    """The derivative of a derivative primitive, which is that of its unfused `form`."""
+    """The JVP rule of `attention_jvp` and `attention_vjp`: differentiates the unfused `form`."""
     active = list(define.nonzero(tangents))
     fn = partial_at(functools.partial(form, **params), primals, active)
     return jax.jvp(fn, [primals[n] for n in active], [tangents[n] for n in active])
 
 
 def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array]:
-    """The operands, with zeros for those to be transposed, which must all be `linear` ones."""
+    """Replaces the operands to be transposed with zeros. Raises unless `linear` lists them all."""
     if any(ad.is_undefined_primal(x) for n, x in enumerate(operands) if n not in linear):
         raise NotImplementedError(
             "Attention cannot be transposed in its queries, keys or bias: it is not linear in "
@@ -210,7 +214,7 @@ def _with_zeros(operands: Sequence[Linear], linear: Sequence[int]) -> list[Array
 def _forward_transpose(
     cotangents: Sequence[Tangent], *operands: Linear, attention: Attention, training: bool
 ) -> Gradients:
-    """Transposes in the values. Their gradient does not depend on them, so zeros will do."""
+    """Transposes `attention` in `value`, whose gradient does not depend on it, so zeros will do."""
     inputs = _with_zeros(operands, [_VALUE])
     saved = attention_p.bind(*inputs, attention=attention, training=True)
     cotangent = ad.instantiate_zeros(cotangents[0])
@@ -223,7 +227,8 @@ def _transposed_in_values(
 ) -> Gradients:
     """Transposes a derivative primitive in the values, by way of its unfused form.
 
-    The primitive has `count` inputs. The unfused form does not read the two operands after them.
+    The first `count` operands are the attention's inputs. The next two, the result and the
+    logsumexp, are not read by the unfused form.
     """
     tangent = count + 2 + _VALUE
     known = _with_zeros(operands, [_VALUE, count, count + 1, tangent])
@@ -258,7 +263,7 @@ def _vjp_transpose(cotangents: Sequence[Tangent], *operands: Linear, **params: A
 def _batch(
     primitive: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
 ) -> tuple[list[Array], list[int]]:
-    """The batching rule. The mapped axis becomes the first of the batch."""
+    """The batching rule. The mapped axis becomes the first batch dimension."""
     # A trained bias needs a gradient for each example. The rest of a mask can be shared.
     shared = range(3 + params.get("bias_grad", 0), 3 + len(params["attention"].given))
     args = [

@@ -5,7 +5,7 @@
     p = softmax s                              ->   o16 = attention[causal, 0.125] q16 k16 v16
     o = dot_general p v                             o   = convert o16
 
-Of the model's masks and biases, the kernel's own modes take what they can: a causal or sliding
+The kernel's own modes take as much of the model's masks and biases as they can: a causal or sliding
 window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
 """
 
@@ -37,7 +37,8 @@ from mpjax._src.rewrite.editor import Editor, Note
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
-_MAX_ITERATIONS = 32  # over which a second derivative may sum an operand's cotangent in half
+# The most loop iterations over which a second derivative may sum an operand's cotangent in half.
+_MAX_ITERATIONS = 32
 
 BesideScores: TypeAlias = Callable[[Operand], Array]
 _ADDING = frozenset({"add", "sub"})
@@ -69,12 +70,13 @@ def _fuse(
 ) -> None:
     """Replaces one matched attention with the primitive, or raises `Declined`."""
     shared = _shared(attention)
-    # Only heads may turn out to be repeats. The first of several shared axes is the examples.
+    # Repeats of the keys and values are undone only along heads. If several axes are shared, the
+    # first is the examples, and must be kept.
     kept = [*attention.keys, *attention.features, *attention.value_features, *shared[:-1][:1]]
     key, value = (matching.unrepeated(graph, x, kept) for x in (attention.key, attention.value))
     attention.key, attention.value = key, value
     (out,) = found.last.outvars
-    # A factor for each row joins the query before that is rounded.
+    # A factor for each row is multiplied into the query before the query is rounded to half.
     halves = [key, value] if masks.factors else [attention.query, key, value]
     others = [attention.query, *masks.operands] if masks.factors else list(masks.operands)
     half = graph.storage(found.scores, attention.half)
@@ -105,12 +107,13 @@ def _fuse(
     first = len(new.eqns)
     new.splice(traced, [*inputs, *(x.atom for x in others)], [out])
     for var in equations.producers(new.eqns[first:]):
-        if equations.dtype(var) == attention.half:  # or `sums` would take it for a weight
+        # Without the result's role, the `sums` pass would take this half value for a weight.
+        if equations.dtype(var) == attention.half:
             graph.share_facts(var, out)
 
 
 def _accounted(found: Candidate, attention: MatchedAttention) -> tuple[list[JaxprEqn], list[Atom]]:
-    """The equations that the kernel stands for, and the values that it may do without."""
+    """Returns the equations that the kernel replaces, and the values that it need not read."""
     masks = [x for x in (attention.where, *(stage.operand for stage in attention.stages)) if x]
     operands = attention.query, attention.key, attention.value, *masks
     eqns = [found.scores, *found.softmax.steps, *(step.eqn for step in found.links)]
@@ -154,7 +157,7 @@ def _layouts(attention: MatchedAttention, masks: Masking) -> _Layouts:
 def _attend(
     attention: MatchedAttention, masks: Masking, given: dict[int, Array], shape: Sequence[int]
 ) -> tuple[Array, list[str]]:
-    """Calls the primitive on the model's arrays, which are `given` by the ids of their operands.
+    """Calls the primitive on the model's arrays. `given` maps each operand's `id` to its array.
 
     Returns the result, and details for `audit`: the form of the mask, and on a CPU the devices that
     would fuse it.
@@ -225,9 +228,11 @@ class Rows(NamedTuple):
 
     mask: KernelMask
     when_empty: Scores = Scores.REPLACED
-    replaced: Array | None = None  # true for a row whose weights all lie on replaced scores
-    hidden: Array | None = None  # true for a key whose scores are all replaced
-    overrides: Sequence[tuple[Array, float]] = ()  # rows without weights, and what the model gives
+    # True for a row whose weight all goes to scores that a mask replaced.
+    replaced: Array | None = None
+    hidden: Array | None = None  # true for a key whose scores a mask replaces in every row
+    # Pairs of a mask of rows that have no weights, and the result that the model gives for them.
+    overrides: Sequence[tuple[Array, float]] = ()
 
 
 def _all(masks: Sequence[Array]) -> Array:
@@ -250,7 +255,8 @@ def _mask_from_parts(
     per_row = [test for test in tests if test.shape[-1] == 1]
     per_key = [test for test in tests if test.shape[-1] != 1]
     by_head = any(math.prod(x.shape[-4:-2]) > 1 for x in ids + per_key)
-    if ids and (by_head or any(x.shape[-2] > 1 for x in per_key)):  # then ids save nothing
+    # With a mask that varies by head or by query, segment ids save nothing, so they join the mask.
+    if ids and (by_head or any(x.shape[-2] > 1 for x in per_key)):
         ids, per_key = [], [*per_key, ids[0] == ids[1]]
     mask = KernelMask(_all(per_key) if per_key else None, *ids)
     kept = mask.kept()
@@ -264,12 +270,12 @@ def _mask_from_parts(
 def _mask_from_stages(
     attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
 ) -> Rows:
-    """The kernel's mask, from doing to scores of zero what the model does to its own.
+    """Builds the kernel's mask by running the model's masks and biases on scores of zero.
 
-    Each row is then shifted so that its largest entry is zero. That changes no weight, keeps the
-    digits that matter when a bias is rounded, and leaves no row without a key. The shift is
-    differentiated: it takes out of a row's gradient the sum that a kernel's rounding leaves there,
-    which a bias with a large offset would multiply.
+    Each row is then shifted so that its largest entry is zero. The shift changes no weight, keeps
+    the digits that matter when a bias is rounded, and leaves no row without a key. The shift is
+    also differentiated, which removes the nonzero sum that a kernel's rounding leaves in a row's
+    gradient. A bias with a large offset would multiply that sum.
     """
     shape, digits = (*[1] * (rank - 1), keys), jnp.finfo(FLOAT32).nmant
     offsets, passes = jnp.zeros(shape, FLOAT32), jnp.ones(shape, bool)
@@ -299,7 +305,8 @@ def _mask_from_stages(
         is_even = replaced & (shifted == 0).all(-1, keepdims=True)
         mask = mask._replace(empty=is_void | is_even)
         if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
-            # That bias has a gradient in such a row too, so the kernel must run it, on all keys.
+            # A bias added after the mask has a gradient even in a fully masked row, so the kernel
+            # must compute that row, on all keys.
             mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
     if masking.window.is_limited:
         outside = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""What the attention primitives and kernels take.
+"""The operands and parameters of the attention primitives and kernels.
 
     query      (*batch, queries, heads, group, features)
     key, value (*batch, keys, heads, features)
@@ -29,7 +29,7 @@ LEFT_OUT = 2.0**41
 
 
 def lowest_bias(half: DType) -> float:
-    """The bias that masks a score. It is what JAX itself gives cuDNN for that."""
+    """The bias that masks a score. It is the value that JAX itself passes to cuDNN for a mask."""
     return -(2.0**15 if format_of(half) == FLOAT16 else 2.0**41)
 
 
@@ -52,7 +52,7 @@ class Window(NamedTuple):
         return Window(*(min(limits, default=None) for limits in sides))
 
     def kept(self, rank: int, length: int) -> Array:
-        """The window as a boolean mask of that rank, for as many queries as keys."""
+        """The window as a boolean mask of rank `rank`, for `length` queries and as many keys."""
         shape = *[1] * (rank - 2), length, length
         query, key = (lax.broadcasted_iota(jnp.int32, shape, rank - n) for n in (2, 1))
         behind, ahead = (length if limit is None else limit for limit in self)
@@ -60,11 +60,11 @@ class Window(NamedTuple):
 
 
 class Scores(enum.Enum):
-    """What a mask does to the scores that it covers. It shows in a row that is covered whole."""
+    """What a mask does to the scores that it hides. This matters only in a fully masked row."""
 
-    REPLACED = enum.auto()  # by a constant
-    LOST = enum.auto()  # beside a huge number: they count as zero, but keep their derivatives
-    SHIFTED = enum.auto()  # by a number that leaves their digits
+    REPLACED = enum.auto()  # a constant replaces the scores
+    LOST = enum.auto()  # a huge offset rounds the scores away, but they keep their derivatives
+    SHIFTED = enum.auto()  # an offset is added that is small enough to preserve the scores
 
 
 class KernelMask(NamedTuple):
@@ -73,10 +73,12 @@ class KernelMask(NamedTuple):
     dense: Array | None = None  # boolean, or a half bias. It has an entry for each key
     query_ids: Array | None = None  # a query sees the keys whose int32 id is its own
     key_ids: Array | None = None
-    # Three kinds of rows:
-    empty: Array | None = None  # keep no key, and so attend to all. See `Attention.when_empty`
-    unwindowed: Array | None = None  # ignore the window
-    lost: Array | None = None  # have `Scores.LOST`. If there are unwindowed, these are among them
+    # Each of these three masks marks a kind of row:
+    # Rows that keep no key, and so attend to all keys. See `Attention.when_empty`.
+    empty: Array | None = None
+    unwindowed: Array | None = None  # rows that ignore the window
+    # Rows whose scores are `Scores.LOST`. If `unwindowed` is given, it includes these rows.
+    lost: Array | None = None
 
     @property
     def has_bias(self) -> bool:
@@ -87,7 +89,8 @@ class KernelMask(NamedTuple):
         found = []
         if self.query_ids is not None and self.key_ids is not None:
             found.append(self.query_ids == self.key_ids)
-        if (dense := self.dense) is not None:  # so written, a NaN in a bias is no mask
+        # The comparison is negated so that a NaN in a bias does not count as masked.
+        if (dense := self.dense) is not None:
             found.append(
                 ~(to(dense, FLOAT32) <= lowest_bias(dense.dtype)) if self.has_bias else dense
             )
@@ -108,9 +111,9 @@ class Attention:
     scale: float
     window: Window
     when_empty: Scores = Scores.REPLACED
-    device: Device | None = None  # that it was traced for
+    device: Device | None = None  # the device that the call was traced for
     given: tuple[str, ...] = ()  # the fields of the `KernelMask` that are operands
-    loss_scale: LossScale = LossScale.ABSENT  # on the cotangent of a derivative
+    loss_scale: LossScale = LossScale.ABSENT  # whether a derivative's cotangent has a loss scale
 
     def inputs(self, operands: Sequence[Array]) -> Inputs:
         """Groups the flat operands of a primitive."""

@@ -40,7 +40,7 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
 def forward(
     attention: Attention, inputs: Inputs, training: bool, interpret: bool = False
 ) -> list[Array]:
-    """The result, and each row's logsumexp. That is zero unless `training`."""
+    """Returns the attention's result and each row's logsumexp, which is zero unless `training`."""
     query, key, value, mask = inputs
     run = functools.partial(_attend, attention, mask, query.shape, interpret)
     arrays = [_heads_first(x, query.ndim - 4) for x in (query, key, value)]
@@ -81,7 +81,8 @@ def _attend(
     (query, key, value), window = arrays, attention.window
     (examples, heads, queries, _), keys = query.shape, key.shape[2]
     rows, columns = (math.gcd(length, 4 * _LANES) for length in (queries, keys))
-    # One kernel for all three gradients keeps a copy of the query's for each block of keys.
+    # The fused backward kernel keeps a copy of the query's gradient for each block of keys, so it
+    # is used only if there are few blocks.
     is_one = keys <= _MAX_KEY_BLOCKS * columns
     query_blocks = {} if is_one else {"block_q_dq": rows, "block_kv_dq": columns}
     sizes: dict[str, Any] = {"block_q_dkv": rows, "block_kv_dkv": columns, **query_blocks}
@@ -91,7 +92,8 @@ def _attend(
         made = splash.make_splash_mha_single_device(
             pattern, block_sizes=blocks, interpret=interpret
         )
-        # It has traced this flag, and would branch on it to name a profiler's scope.
+        # Splash has turned this flag into a tracer, and would branch on it to name a profiler
+        # scope.
         made.fwd_mask_info = made.fwd_mask_info._replace(is_dynamic_mask=None)
         return made
 
@@ -114,7 +116,7 @@ def _attend(
 
 
 def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
-    """The segment ids of the queries and keys. A key that is padding gets one that no query has."""
+    """The segment ids of the queries and keys. A padding key gets an id that no query has."""
 
     def flat(x: Array) -> Array:
         x = signature.flattened_mask(x, shape)
@@ -128,7 +130,7 @@ def _segment_ids(mask: KernelMask, shape: Sequence[int]) -> list[Array]:
 
 
 def _unused_id(ids: Array) -> Array:
-    """An id that no token has, for each example. Of n + 1 numbers, n ids leave one free."""
+    """An id that no token has, for each example. n tokens cannot use all the ids from 0 to n."""
     numbers = jnp.arange(ids.shape[-1] + 1)
     return (numbers[:, None] == ids[:, None]).any(-1).argmin(-1, keepdims=True)
 
@@ -142,7 +144,7 @@ def _pullback(
 ) -> Callable[[Array], Sequence[Array]]:
     """The kernel's own pullback, on a result and a logsumexp that were saved earlier.
 
-    They take the place of its residuals, so that XLA drops its forward pass.
+    These two arrays replace the pullback's residuals, so that XLA drops the repeated forward pass.
     """
     trace = jax.make_jaxpr(functools.partial(jax.vjp, run), return_shape=True)
     traced, (_, abstract) = trace(*arrays)

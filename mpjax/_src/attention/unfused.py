@@ -1,4 +1,4 @@
-"""What the kernels compute, in plain JAX. It runs on CPUs, and gives the derivatives they lack."""
+"""Attention in plain JAX, for devices without a kernel and for derivatives that kernels lack."""
 
 import functools
 from typing import Any
