@@ -37,7 +37,7 @@ from mpjax._src.rewrite import eager, editor
 from mpjax._src.rewrite.editor import Pass
 from mpjax._src.util.dtypes import is_float
 
-# In order. The docstring of each module shows its rewrite on a small jaxpr.
+# The passes, in the order in which they run. Each one's module docstring has a small example.
 PASSES = (
     Pass("precision", precision.run, is_essential=True),
     Pass("masks_in_calls", masks_in_calls.run),
@@ -72,14 +72,16 @@ def run(
     upcast_by_grad: Mapping[int, set[object]] = MappingProxyType({}),
     is_part: bool = False,
 ) -> T:
-    """Returns `call()`, with every region that it marks converted.
+    """Returns `call()`, with the equations under each policy converted as that policy asks.
 
     Args:
       call: runs the model. Any array it makes and does not return is lost.
       context: entered around `call`, and again around derivative rules that JAX traces later.
-      upcast_by_grad: by their ids, the arrays that were bf16 and whose gradients will be again.
-        Each has a set, to which a call adds itself if it rounds its own part of that gradient.
-      is_part: whether the policy also covers other calls, in which its options may have an effect.
+      upcast_by_grad: has the id of each array that `mpjax.grad` upcast from bf16, and whose
+        gradient it will round to bf16. The id maps to a set, to which `call` is added if it rounds
+        its own part of that gradient.
+      is_part: whether the policy also covers other calls. If so, there is no warning for an option
+        that finds nothing to apply to in this call.
     """
 
     @contextlib.contextmanager
@@ -129,7 +131,7 @@ def run(
 def _with_varying_tangent(value: jax.Array) -> jax.Array:
     """An identity whose tangent varies over the same `shard_map` axes as its value.
 
-    A `jit` accepts a tangent that does not vary. Its equations, once inlined, would not.
+    A `jit` accepts a tangent that does not vary, but its equations do not once they are inlined.
     """
     return value
 

@@ -2,8 +2,8 @@
 
     y = scan[jaxpr=body] x   ->   y = scan[jaxpr=rewritten body] x
 
-JAX traces a rule only when it needs it, so the rule is wrapped, and rewritten then. Where matmuls
-are out of reach, the pass says why.
+JAX traces a custom rule only when it needs it, so this pass wraps the rule, and the wrapper
+rewrites it at that time. If a call holds matmuls that cannot be rewritten, the pass records why.
 """
 
 import functools
@@ -54,7 +54,7 @@ def _around(graph: Graph, rewriter: Rewriter, eqn: JaxprEqn, name: str) -> Calla
         region, result_uses = region._replace(backward=True), Use.OUTPUT
     if name in jax_internals.LINEAR_RULES:
         region = region._replace(holds_derivatives=True)
-    # A rule's operands may be tangents, in which a matmul must stay linear.
+    # No fp8: a rule's operands may be tangents, and a matmul must stay linear in its tangents.
     region = region._replace(why_not_quantized=regions.OWN_RULE)
     role = union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
     place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
@@ -77,7 +77,7 @@ def _rewrite_python_rule(rewriter: Rewriter, place: Place, rule: Function, *args
 
 
 def _as_array(leaf: object) -> object:
-    """A residual as a JAX array. One that was a constant of the jaxpr comes back from NumPy."""
+    """Converts a NumPy residual, which was a constant of the jaxpr, to a JAX array."""
     is_constant = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
     has_values = getattr(leaf, "dtype", None) != jax.dtypes.float0
     return jnp.asarray(leaf) if is_constant and has_values else leaf

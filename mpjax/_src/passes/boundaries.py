@@ -4,8 +4,9 @@
     out = scan[body] h   ->   o16 = scan[convert; body; convert] h16
                               out = convert o16
 
-Autodiff saves a checkpoint's inputs, and a loop's carry once for each iteration. By default this is
-for values that every reader rounds anyway, and under `activations=half` for residual streams too.
+Autodiff saves a checkpoint's inputs, and a loop's carry once for each iteration, so this halves
+those residuals. By default the pass applies only to values that every reader rounds anyway. Under
+`activations=half` it applies to residual streams too.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from mpjax._src.rewrite.editor import Editor, Replacement
 from mpjax._src.util.dtypes import DType
 from mpjax._src.util.trees import Function
 
-Halves = dict[int, DType]  # by the index of an operand or result
+Halves = dict[int, DType]  # maps the index of an operand or result to its half dtype
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -79,7 +80,7 @@ def narrow(
 
 
 def _with_casts(call: JaxprEqn, body: calls.Body, operands: Halves, results: Halves) -> AnyJaxpr:
-    """A call's jaxpr that takes and returns these values in half, and casts them at once."""
+    """A call's jaxpr, changed to take and return these values in half, with casts at both ends."""
     jaxpr = jax_internals.body_of(body.jaxpr)
     site = equations.without_scopes(call)
     invars, outvars = list(jaxpr.invars), list(jaxpr.outvars)

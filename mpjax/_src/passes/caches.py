@@ -4,9 +4,11 @@
     d   = dynamic_update_slice c k i        d16 = dynamic_update_slice c16 (convert k) i
     d16 = convert[store] d             ->   d   = convert d16
 
-Half state is upcast so that it can take fp32 values, and is stored in half again. Between the two
-casts it would be copied whole, and stacked or carried in fp32 by the loops around it. If the call
-also reads the updated state in fp32, the update is made once more for those readers, exactly.
+A policy upcasts half state so that the model can write fp32 values into it, and stores it in half
+again afterwards. Without this pass, the state would be copied whole between the two casts, and any
+loop around it would stack or carry it in fp32. If the model also reads the updated state in fp32,
+the original fp32 update is kept as well, so that those readers get exact values.
+
 XLA can cancel the casts around a `dynamic_update_slice` by itself, but not those around a scatter.
 """
 
@@ -34,7 +36,10 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _state_dtype(atom: Atom, role: Role, use: Use) -> DType | None:
-    """The dtype of the half state that an fp32 value comes from and goes to, by moves alone."""
+    """The half dtype of the state that an fp32 value comes from and returns to, or `None`.
+
+    Only moves of elements, such as slices and updates, may lie on either path.
+    """
     held = [half for half, flag in HELD_IN.items() if flag in role]
     stored = [half for half, flag in STORED_IN.items() if flag in use]
     return held[0] if len(held) == 1 and held == stored and equations.is_float32(atom) else None
@@ -61,7 +66,7 @@ def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
 
 
 def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
-    """Replaces a cast back to half with the half copy that is there already."""
+    """Replaces a cast of state back to half with the half copy that already exists."""
     (value,), (out,) = eqn.invars, eqn.outvars
     half = _state_dtype(value, graph.role(value), graph.use(value))
     if half is not None and half == equations.dtype(out):
@@ -73,7 +78,8 @@ def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[boundaries.Halves, bounda
     """The operands and the results of a call that are state, and can be passed in half."""
     halves = {n: source for n, x in enumerate(eqn.invars) if (source := graph.upcast_from(x))}
     carries, first = dict(calls.carries(eqn)), boundaries.constants(eqn)
-    # A scan would copy all that it scans over, parameters too, before its first iteration.
+    # Upcasts of scanned operands move into the loop, parameters included. Otherwise the scan would
+    # make an fp32 copy of each before its first iteration.
     scanned = range(first + len(carries), len(eqn.invars)) if eqn.primitive.name == "scan" else ()
     operands = {n: equations.aval(halves[n]).dtype for n in scanned if n in halves}
     if not any(flag in graph.use(out) for out in eqn.outvars for flag in STORED_IN.values()):
@@ -89,7 +95,7 @@ def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[boundaries.Halves, bounda
 
 
 def _only_stored_in(port: Port) -> DType | None:
-    """The dtype of the state that a value goes to, if all its readers round it to that."""
+    """The half dtype of the state that a value goes into, if all its readers round it to that."""
     half = port.use.shared_half
     is_stored = half and STORED_IN[half] in port.use and equations.is_float32(port.atom)
     return half if is_stored else None

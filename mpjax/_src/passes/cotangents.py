@@ -3,10 +3,12 @@
     z = add y bias          z = half_cotangent (add y bias)
     h = gelu z        ->    h = gelu z
 
-Both the bias's sum and the matmul's transpose read that cotangent, so XLA would store it in fp32.
-By default the pass asks that only matmuls read the function's result. The cotangent is then theirs,
-which is rounded, times the function's derivative. If the bias ends a norm, that becomes one
-`normalise`, which sums the cotangent as it is made.
+Both the bias gradient's sum and the matmul's transpose read the cotangent of `z`, so XLA would
+store it in fp32. By default the pass applies only if matmuls alone read the activation's result.
+The cotangent of `z` is then a cotangent that is already rounded, times the activation's derivative.
+
+If the bias is the last step of a norm, the norm's last steps become one `normalise` primitive,
+which sums the cotangent as it is computed.
 """
 
 from collections.abc import Sequence
@@ -27,7 +29,7 @@ from mpjax._src.ir.view import Op, match
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import DType
 
-_MAX_STEPS = 32  # of an activation function
+_MAX_STEPS = 32  # the most equations that an activation function may have
 _NORM = Op("add", Op("mul", Op("sub", "x", "mean"), "factor"), "bias")
 
 
@@ -100,7 +102,10 @@ def _ends_a_layer(graph: Graph, eqn: JaxprEqn) -> bool:
 
 
 def _feeds_only_matmuls(graph: Graph, value: Atom, steps: list[JaxprEqn]) -> bool:
-    """Whether all that leaves the steps goes to half matmuls, as a loop's carry may."""
+    """Whether every value that leaves `steps` goes to half matmuls, or is an output that does.
+
+    Such an output may be a loop's carry, which a matmul reads in the next iteration.
+    """
     return all(
         Use.MATMUL in graph.use(x) if reader is None else _rounds(graph, reader, x)
         for x in (value, *equations.producers(steps))
@@ -116,7 +121,7 @@ def _rounds(graph: Graph, reader: JaxprEqn, value: Atom) -> bool:
 
 
 def _function_after(graph: Graph, value: Atom) -> list[JaxprEqn]:
-    """The elementwise steps after a value, up to one that only half matmuls read."""
+    """The elementwise steps after a value, up to a result that all its readers round to half."""
     steps: list[JaxprEqn] = []
     todo = [value]
     while todo and len(steps) < _MAX_STEPS:
@@ -145,7 +150,8 @@ def _normalise_transpose(cotangent: Tangent, *operands: Linear) -> list[Array | 
         raise NotImplementedError("A norm cannot be transposed, as it is not linear. Use jax.vjp.")
 
     def together(*pair: Array) -> list[Array]:
-        # XLA computes a cotangent inside the kernel of one reduction, but not of two.
+        # XLA fuses the cotangent's computation into one reduction, but not into two. So both sums
+        # are packed into one complex sum.
         both = define.summed_to(factor.aval, lax.complex(*pair))
         return [both.real, both.imag]
 
@@ -156,9 +162,9 @@ def _normalise_transpose(cotangent: Tangent, *operands: Linear) -> list[Array | 
     return [None, None, *define.unbroadcast(operands[2:], sums)]
 
 
-# The last steps of a norm, whose transpose takes both of its sums in one reduction on a GPU.
-# The operands are fp32 and of one rank.
-# `x` has the result's shape, and `mean` and `bias` fit into `factor`'s.
+# The last steps of a norm. On a GPU, the transpose takes both of its sums in one reduction. The
+# operands are fp32 and of one rank. `x` has the result's shape, and `mean` and `bias` broadcast to
+# the shape of `factor`.
 normalise_p = define.define(
     "normalise", lambda _, x, mean, factor, bias: (x - mean) * factor + bias
 )
@@ -185,7 +191,8 @@ def _round_cotangent(ct: Tangent, _: object, *, half: DType, is_cotangent: bool)
     return [half_cotangent_p.bind(ct, half=half, is_cotangent=True)]
 
 
-# Stores a cotangent in half. The sums that read it, a bias's or a norm's, are still fp32.
+# An identity whose cotangent is stored in half. The sums that read the cotangent, for a bias or a
+# norm, are still fp32.
 half_cotangent_p = define.define(
     "half_cotangent",
     lambda _, x, half, is_cotangent: as_stored(to(x, format_of(half))) if is_cotangent else x,

@@ -8,9 +8,10 @@ rounded to half before it is summed over devices. The primitive's operands are
 Values come from the half copies, which all matmuls that read a tensor share. Derivatives flow
 through `lhs` and `rhs`, so that the cotangents of those matmuls are summed in fp32.
 
-In fp16 the copies are `STORED_FLOAT16`, so tangents and cotangents are fp32, and of any size. Such
-an operand has no copy: it stands in that place too. The lowering scales it, rounds it to fp16, and
-unscales the product. So the primitive is bilinear, and no transformation sees a scale.
+In fp16 the copies are `STORED_FLOAT16`, so tangents and cotangents are fp32, and may have any
+magnitude. A tangent or cotangent operand has no half copy, and is passed in the copy's position
+too. The lowering scales it, rounds it to fp16, and unscales the product. So the primitive is
+bilinear, and no transformation sees a scale.
 """
 
 import dataclasses
@@ -38,14 +39,16 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 
 Copies: TypeAlias = tuple[DType, DType]
 
-_MAX_TERMS = 8192  # in a gradient with an fp16 result. More would leave its cotangent little room
+# The most terms that a gradient with an fp16 result may sum. With more, the bound on the sum would
+# leave the cotangent little of fp16's range.
+_MAX_TERMS = 8192
 
 
 class Bounds(NamedTuple):
     """Upper bounds on the gradients of one matmul, from which its cotangent's scale is chosen.
 
     Attributes:
-      axes: of the cotangent, to reduce first. `None` if there are no bounds.
+      axes: the axes of the cotangent to reduce first, or `None` if there are no bounds.
       terms: for each operand whose gradient is rounded to fp16, its side and the number of terms in
         an element of that gradient.
       are_sums: whether a term is the cotangent's whole sum along the axes, and not one element.
@@ -79,13 +82,14 @@ class Matmul:
     params: tuple[tuple[str, Any], ...]
     result: DType
     weights: tuple[bool, bool]  # the operands whose gradients are wanted in fp32
-    # The operands that all iterations of a loop may share. JAX hoists their copies, so a second
-    # derivative must reach the fp32 original, or it would sum over those iterations in half.
+    # Whether each operand may be the same in all iterations of a loop. JAX hoists the half copy of
+    # such an operand, so a second derivative must flow to the fp32 original. Otherwise it would be
+    # summed over the iterations in half.
     shared: tuple[bool, ...] = (False, False)
     fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1
     is_gradient: bool = False
     is_derivative: bool = False  # a gradient or a tangent
-    loss_scale: LossScale = LossScale.ABSENT  # on its fp32 operand
+    loss_scale: LossScale = LossScale.ABSENT  # whether the fp32 operand has a loss scale
     bounds: Bounds = Bounds()  # noqa: RUF009
 
     @classmethod
@@ -114,7 +118,8 @@ class Matmul:
 def bind(matmul: Matmul, half: DType | Copies, lhs: Array, rhs: Array, *others: Array) -> Array:
     """Makes the half copies and binds the primitive.
 
-    `half` is the dtype of the copies, or a pair. An operand that is to be scaled has fp32.
+    `half` is the dtype of both copies, or a pair of dtypes. In a pair, fp32 marks an operand that
+    the lowering must scale.
     """
     copies = map(to, (lhs, rhs), half if isinstance(half, tuple) else (half, half))
     return half_matmul_p.bind(lhs, rhs, *copies, *others, matmul=matmul)
@@ -145,15 +150,15 @@ def tangent_of(
 def _replay(
     jaxpr: AnyJaxpr, args: Sequence[Array], like: Matmul, half: Copies | None, *extra: Array
 ) -> Array:
-    """Runs a trace of one of JAX's own rules, with a `half_matmul` like `like` for its matmul.
+    """Evaluates a trace of one of JAX's own rules, with its matmul replaced by a `half_matmul`.
 
-    The rules' other equations only move data, so they take any dtype. Without `half`, the operands
-    are their own copies.
+    The new matmul takes its settings from `like`. The rule's other equations only move data, so
+    they accept any dtype. If `half` is `None`, each operand serves as its own copy.
     """
 
     def apply(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
         if eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None:
-            # JAX cannot lower both steps in one for an extended dtype.
+            # JAX cannot lower a reshape that also transposes, for an extended dtype.
             operands = [lax.transpose(operands[0], eqn.params["dimensions"])]
             eqn = eqn.replace(params={**eqn.params, "dimensions": None})
         if "preferred_element_type" not in eqn.params:
@@ -166,7 +171,7 @@ def _replay(
 
 
 def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matmul) -> Array:
-    """The lowering. It works around what each back end does with an fp32 result."""
+    """The lowering of `half_matmul`, with each back end's workarounds for an fp32 result."""
     (lhs, rhs, *others), result = operands, format_of(matmul.result)
     is_convolution = matmul.op is lax.conv_general_dilated_p
     if FLOAT32 in (lhs.dtype, rhs.dtype):
@@ -177,7 +182,8 @@ def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matm
         if matmul.op is lax.dot_general_p and not matmul.is_gradient:
             return _dot_in_plain_layout(*operands, **dict(matmul.params))
         if not is_convolution:
-            # That layout slows a train step, and `ragged_dot` cannot be given it.
+            # The plain layout would slow a train step, and `ragged_dot` cannot use it. So these
+            # matmuls give a bf16 result, which is then upcast.
             result = lhs.dtype
     return to(matmul.op.bind(*operands, **matmul.params_for(result)), format_of(matmul.result))
 
@@ -196,15 +202,19 @@ def _run_scaled(platform: str, matmul: Matmul, pair: list[Array], rest: list[Arr
     for side in (n for n in (0, 1) if pair[n].dtype == FLOAT32 and not matmul.loss_scale):
         value, other = pair[side], pair[1 - side]
         size = matmul.bounds.largest(value, factors) if is_bounded else largest(value)
-        if is_cudnn and not is_bounded:  # of two fp32 operands, the first is brought below 1
+        # A cuDNN convolution's result is fp16, so the product must fit too. If both operands are
+        # fp32, the first is scaled to below 1.
+        if is_cudnn and not is_bounded:
             terms = pair[1].size // pair[1].shape[numbers.rhs_spec[0]]
             size *= 2.0**15 if other.dtype == FLOAT32 else jnp.maximum(terms * largest(other), 1)
         inverses.append(-(exponent := exponent_for(size)))
         pair[side] = to(times(value, exponent), FLOAT16)
         if is_bounded and matmul.bounds.are_sums and side == 0:
-            # The kernel's gradient has set that scale, at which the input's might underflow.
+            # The bound on the kernel's gradient has set the cotangent's scale, at which the input's
+            # gradient might underflow. So the kernel is scaled up too.
             inverses.append(-(exponent := matmul.bounds.lift(factors)))
-            axes = numbers.rhs_spec[2:]  # XLA knows this gradient by the kernel's last `rev`
+            # XLA recognises an input gradient by a `rev` as the last step on the kernel.
+            axes = numbers.rhs_spec[2:]
             pair[1] = lax.rev(times(lax.rev(other, axes), exponent), axes)
     params = matmul.params_for(FLOAT16 if is_narrow else FLOAT32)
     product = matmul.op.bind(*(to(x, FLOAT16) for x in pair), *others, **params)
@@ -224,11 +234,13 @@ def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, active: Sequenc
     for side in active:
         other = copies[1 - side]
         count = math.prod([other.shape[n] for n in free_axes(numbers, 1 - side, other.ndim)])
-        # An fp32 result costs less than reading a large operand again, such as attention weights.
+        # Bounding a gradient reads the other operand again. If that operand is large, as attention
+        # weights are, an fp32 result costs less.
         is_cheap = matmul.fractions[1 - side] or other.size <= 2 * copies[side].size
         if is_cheap and count <= _MAX_TERMS and not matmul.weights[side]:
             terms.append((side, count))
-    # XLA joins the maximum with a bias's sum, or with the rows of a softmax or activation function.
+    # These axes let XLA fuse the maximum with a bias gradient's sum, or with the rows of a softmax
+    # or activation function.
     columns = len(free_axes(numbers, 1, copies[1].ndim))
     axes = range(out.ndim)[-1:] if out.size > copies[0].size else range(out.ndim - columns)
     return Bounds(tuple(axes), tuple(terms))
@@ -237,7 +249,10 @@ def _bounds(matmul: Matmul, copies: Sequence[Array], out: Array, active: Sequenc
 def _dot_in_plain_layout(
     lhs: Array, rhs: Array, *, dimension_numbers: lax.DotDimensionNumbers, **params: object
 ) -> Array:
-    """A dot that XLA can fold no transpose into. On a CPU, bf16 x bf16 = f32 would fail."""
+    """A dot into which XLA cannot fold a transpose.
+
+    On a CPU, a bf16 x bf16 = f32 dot with one fails.
+    """
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
     lhs_free, rhs_free = (free_axes(dimension_numbers, n, x.ndim) for n, x in enumerate((lhs, rhs)))
     lhs = lax.optimization_barrier(lax.transpose(lhs, (*lhs_batch, *lhs_free, *lhs_summed)))
@@ -287,7 +302,7 @@ def jax_transpose(
 
 
 def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[Array | None]:
-    """The gradient of one operand. It is a `half_matmul` too, laid out by JAX's own rule."""
+    """The transpose rule: an operand's gradient is a `half_matmul` too, laid out by JAX's rule."""
     gradients: list[Array | None] = [None] * len(args)
     if isinstance(cotangent, ad.Zero):
         return gradients
@@ -304,7 +319,7 @@ def _transpose(cotangent: Array | ad.Zero, *args: Any, matmul: Matmul) -> list[A
     operands = [to(cotangent, tangent_dtype(half := known.dtype)), known, *others]
     jaxpr = jax_transpose.trace(matmul, side, _as_half(aval, half), *_types(operands, half)).jaxpr
     loss_scale = matmul.loss_scale.for_cotangent()
-    # The bounds are for the transpose of a tangent, whose factors are known.
+    # The bounds apply only when a tangent is transposed, and their factors must be known values.
     is_of_tangent = not (matmul.is_gradient or any(map(ad.is_undefined_primal, factors)))
     bounds = matmul.bounds if is_of_tangent and not loss_scale else Bounds()
     is_unbounded = bounds.axes is not None and side not in dict(bounds.terms)
@@ -341,7 +356,8 @@ def _batch(
     half = args[2].dtype, args[3].dtype
     others, _ = matmul.split(args[4:])
     operands, in_axes = [*args[:2], *others], (*dims[:2], *dims[4 : 4 + len(others)])
-    matmul = dataclasses.replace(matmul, bounds=Bounds())  # the sums may have grown
+    # Batching may add terms to the gradients' sums, so the bounds no longer hold.
+    matmul = dataclasses.replace(matmul, bounds=Bounds())
     if all(axis is None for axis in in_axes):
         return bind(matmul, half, *operands), None
     types = _types(operands, half[0])

@@ -2,14 +2,14 @@
 
     h = scan[h -> tanh (half_matmul h w)] w h   ->   h = custom_jvp_call[the same scan] w h
 
-Autodiff would add each iteration's product into an fp32 sum, and so read and write the whole weight
-every time. But if each iteration computes `y = x @ w`, a change of `w` acts as an offset `x @ dw`
-added to each `y`. So the custom rule linearizes the loop in such offsets, and computes all of them
-in one matmul, whose transpose is one matmul too. If the loop scans over `x`, then `dx @ w` joins
-the offset.
+Autodiff would add each iteration's product into an fp32 sum, and so read and write an array of the
+weight's size every time. But if each iteration computes `y = x @ w`, a change of `w` acts as an
+offset `x @ dw` added to each `y`. So the custom rule linearizes the loop in such offsets, and
+computes all of them in one matmul, whose transpose is one matmul too. If the loop scans over `x`,
+then `dx @ w` is part of the offset as well.
 
-That saves values for each iteration, as reverse mode must anyway. Forward mode need not, so it
-computes the usual tangents, and XLA drops the others.
+This method saves values for each iteration, as reverse mode must do anyway. Forward mode need not
+save them, so it computes its tangents in the usual way, and XLA drops the offsets.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ from mpjax._src.passes.softmax import half_softmax_p
 from mpjax._src.rewrite.editor import Editor
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32, DType
 
-Numbered: TypeAlias = dict[int, Any]  # by the index of a product or an operand
+Numbered: TypeAlias = dict[int, Any]  # keyed by the index of a product or an operand
 
 _FIT_KINDS = Kind.MATMUL | Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION | Kind.DECISION
 _FIT_PRIMITIVES = half_matmul_p, half_softmax_p, remat_barrier_p
@@ -50,15 +50,18 @@ class Product(NamedTuple):
     """A matmul in a scan's body whose weight is the same in every iteration."""
 
     eqn: JaxprEqn  # a `half_matmul` in the body
-    side: int  # its operand that is the same in every iteration
-    scanned: int | None  # the scan's operand whose slices are its other operand, if there is one
+    side: int  # the index of the weight among the matmul's operands
+    scanned: int | None  # the index of the scanned input that is the other operand, if there is one
 
     @property
     def half(self) -> DType:
         return cast(ShapedArray, self.eqn.invars[2].aval).dtype
 
     def stacked_tangent(self, side: int, weight: Array, others: Array) -> Array:
-        """The tangents of its results in all iterations. The operand at `side` is a tangent."""
+        """The tangents of this matmul's result in all iterations, stacked.
+
+        The operand at `side` is a tangent, and `others` stacks the non-weight operand.
+        """
 
         def in_one_iteration(other: Array) -> Array:
             tangent, known = (weight, other) if side == self.side else (other, weight)
@@ -131,7 +134,7 @@ def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
 
 
 def _unfit_step(eqn: JaxprEqn) -> JaxprEqn | None:
-    """An equation, in or at this one, that cannot be linearized before a `vmap` batches it."""
+    """Returns `eqn` or an equation inside it that cannot be linearized before `vmap` batches it."""
     if calls.has_own_rule(eqn):
         return eqn
     if kinds.is_a(eqn, Kind.PLAIN | Kind.REMAT) or eqn.primitive.name == "custom_jvp_call":
@@ -151,7 +154,7 @@ def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
     body = jax_internals.body_of(eqn.params["jaxpr"])
     weights = [product.eqn.invars[product.side] for product in products]
     hoisted = View(body.eqns, body.outvars).ancestors(weights)
-    # Only a bare cell is cheap to run again.
+    # Recomputing the body is cheap only if it has no matmuls other than `products`.
     cell = set(body.eqns).difference(hoisted)
     steps = (step for each in cell for step in calls.steps(each))
     count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
@@ -161,12 +164,12 @@ def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    """A function equal to the equation `scan`, with the derivative rule described above."""
+    """A function that computes the equation `scan`, with the rule in the module's docstring."""
 
     scan: JaxprEqn
     hoisted: Sequence[JaxprEqn]  # the body's equations that make the weights
     products: Sequence[Product]
-    # Whether the backward pass runs the cell again, which makes room for the stacked cotangents.
+    # Whether the backward pass recomputes the body, to make room for the stacked cotangents.
     recomputes: bool
 
     @jax_internals.transparent_higher_order_primitives()
@@ -200,7 +203,8 @@ class Recurrence:
     ) -> tuple[list[Array], Numbered]:
         """Runs the scan, with the offsets added to the results of their matmuls.
 
-        Returns its results, and for each of those matmuls its other operand from all iterations.
+        Returns the scan's results, and the stacked non-weight operand of each of those matmuls,
+        unless that operand is a scanned input.
         """
         count = len(self._body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
@@ -222,7 +226,8 @@ class Recurrence:
                 elif n in offset:
                     others[n] = operands[3 - side]
                 if recurrent == [self.products[n]] and self.products[n].half is STORED_FLOAT16:
-                    # Its gradient becomes the fp32 carry, and a cast would be a kernel of its own.
+                    # This matmul's input gradient becomes the fp32 carry of the backward loop. It
+                    # is computed in fp32, since a cast would be a kernel of its own.
                     wide = dataclasses.replace(eqn.params["matmul"], weights=(True, True))
                     eqn = eqn.replace(params={"matmul": wide})
                 results = jax_internals.apply_equation(eqn, operands)
@@ -255,7 +260,8 @@ class Recurrence:
 
         start = {n: inputs[n] for n in changes}
         results, linear, others = jax.linearize(perturbed, start, zeros, has_aux=True)
-        # Upcast once, so that the cotangents from all its products are summed in fp32.
+        # Each tangent is upcast once, so that the cotangents from all its products are summed in
+        # fp32.
         wide = functools.cache(lambda n: changes[n].astype(FLOAT32))
         offsets = {}
         for n in zeros:
@@ -291,14 +297,15 @@ class Recurrence:
 def _stacked(result: DType) -> list[DType]:
     """The dtypes of an offset, in which the backward pass will keep each iteration's cotangent.
 
-    In fp16 that depends on whether a loss scale comes. So there are two, and XLA drops one.
+    In fp16 the right dtype depends on whether the loss will be scaled, which is not yet known. So
+    there is an fp32 and an fp16 offset, and XLA drops the unused one.
     """
     may_be_scaled = result is STORED_FLOAT16 and scaler.value is Scaler.NONE
     return [tangent_dtype(result), *([FLOAT16] if may_be_scaled else [])]
 
 
 def _gated(offsets: list[Array]) -> list[Array]:
-    """Of an fp32 and an fp16 offset, lets the cotangent reach only the one that suits the scale."""
+    """Routes the cotangent to the fp16 offset under a loss scale, and else to the fp32 one."""
     if len(offsets) == 1:
         return offsets
     return [gate_p.bind(to(x, FLOAT32), is_scaled=bool(n)) for n, x in enumerate(offsets)]
@@ -308,7 +315,8 @@ def _gate(x: Array, is_scaled: bool) -> Array:
     return lax.full_like(x, 0) if is_scaled else x
 
 
-# Lets a cotangent pass only with a loss scale, or only without. Tangents take the second way.
+# With `is_scaled`, passes a cotangent only under a loss scale, and without it, only under none.
+# Primal values and tangents pass only through a gate without `is_scaled`.
 gate_p = define("gate", lambda _, x, is_scaled: _gate(x, is_scaled))
 ad.defjvp(gate_p, lambda tangent, _, is_scaled: _gate(tangent, is_scaled))
 ad.primitive_transposes[gate_p] = lambda cotangent, _, is_scaled: [
@@ -319,7 +327,10 @@ batching.defvectorized(gate_p)
 
 @jax.custom_jvp
 def _plus_zeros(value: Array, _zeros: list[Array]) -> Array:
-    """`value`, with the tangents of the zeros added to its own. The zeros are never made."""
+    """Returns `value`, and adds the tangents of `_zeros` to its tangent.
+
+    The zeros themselves are never read, so they are never allocated.
+    """
     return value
 
 

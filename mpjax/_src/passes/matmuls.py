@@ -1,4 +1,4 @@
-"""Running matmuls and convolutions on half operands, as their treatments say.
+"""Running matmuls and convolutions on half operands, as the `Treatment` of each says.
 
                              x16 = convert x
                              w16 = convert w
@@ -70,8 +70,9 @@ def _convert(graph: Graph, new: Replacement, treatment: Treatment, half: DType) 
 def _may_be_shared(graph: Graph, operand: jax_internals.Atom) -> bool:
     """Whether an operand may be the same in all iterations of a loop.
 
-    A weight or an input may be the constant of a loop around the policy, which is not seen. If it
-    came in half, such a loop sums its first derivative in half too.
+    A weight or an input may be a constant of a loop around the policy, which mpjax cannot see. An
+    operand that came in half does not count, since such a loop sums even its first derivative in
+    half.
     """
     role, was_half = graph.role(operand), graph.upcast_from(graph.source(operand))
     return Role.PER_ITERATION not in role or not (role.is_activation or was_half)
@@ -84,7 +85,7 @@ def _is_a_softmax(graph: Graph, operand: jax_internals.Atom) -> bool:
 
 
 def matmul_warnings(notes: Sequence[Note]) -> Iterator[str]:
-    """The warnings for a call whose matmuls stayed in fp32, in whole or inside a kernel."""
+    """The warnings for a call in which all matmuls, or those inside a kernel, stayed in fp32."""
     outcomes = collections.Counter(note.reason for note in notes if note.name == "matmuls")
     closed = [note for note in notes if note.name == "bodies"]
     kernels = [note for note in closed if kinds.is_a(note.eqn, Kind.KERNEL)]
@@ -111,7 +112,10 @@ def matmul_warnings(notes: Sequence[Note]) -> Iterator[str]:
 
 
 def _gets_float32(note: Note) -> bool:
-    """Whether a kernel is passed fp32 operands. One with two narrow ones has chosen fp32 itself."""
+    """Whether a kernel is passed fp32 operands.
+
+    A kernel that is passed two matrices narrower than fp32 is assumed to have chosen fp32 itself.
+    """
     dtypes = [equations.dtype(x) for x in note.eqn.invars if not equations.is_vector(x)]
     return sum(dtype != np.bool_ and dtype.itemsize < 4 for dtype in dtypes) < 2
 

@@ -4,8 +4,9 @@
                                              b = slice x[1::2]
                                              y = select_n (gt b a) a b
 
-Autodiff would save the fp32 operand. Pooling a half copy is no way out: rounding makes ties, which
-send a gradient to another element, and overlapping windows would sum cotangents in half.
+Autodiff would save the pool's fp32 operand. Pooling a half copy would change the gradient: rounding
+makes ties, which send a gradient to another element, and overlapping windows would sum cotangents
+in half.
 """
 
 import functools
@@ -45,7 +46,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _pool(shape: tuple[int, ...], x: Array, **window: Any) -> Array:
-    """A max pool of this shape. As in JAX, the first of equal maxima wins, and a NaN beats all."""
+    """A max pool whose result has `shape`. As in JAX, the first maximum wins, and NaN beats all."""
     strides = window["window_strides"]
     x = lax.pad(x, np.float32(-np.inf), [(low, high, 0) for low, high in window["padding"]])
     spans = (np.array(shape) - 1) * strides + 1

@@ -2,7 +2,8 @@
 
     y = dot_general[precision=None] x w   ->   y = dot_general[precision=HIGHEST] x w
 
-That is for `full_precision`. An fp32 module within a half policy asks for at least `HIGH`.
+Matmuls under `full_precision` get `HIGHEST`. Those of an fp32 module inside a half policy get at
+least `HIGH`.
 """
 
 import jax.numpy as jnp

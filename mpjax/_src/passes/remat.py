@@ -50,9 +50,10 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _segments(graph: Graph, cheap: set[JaxprEqn]) -> Iterator[Segment]:
-    """All equations in a valid order: the cheap ones in runs, and each of the others alone.
+    """Yields all equations in a valid order: cheap ones in segments, and every other one alone.
 
-    A run is all that one consumer needs, even if other matmuls stand between its equations.
+    A segment holds the cheap equations that one consumer needs, even if other matmuls stand between
+    them in the jaxpr.
     """
     order = {eqn: index for index, eqn in enumerate(graph.eqns)}
     waiting: dict[Var, JaxprEqn] = {}
@@ -98,7 +99,7 @@ def _is_matmul(eqn: JaxprEqn | None) -> bool:
 
 
 def _cut_at_streams(graph: Graph, eqns: Segment, consumer: JaxprEqn | None) -> list[Segment]:
-    """Splits a segment after each large value that later code reads, and so is stored anyway."""
+    """Splits a segment after each large value that later code reads, as XLA stores it anyway."""
     largest = max((equations.size(var) for eqn in eqns for var in eqn.outvars), default=0)
     near = {*eqns, consumer}
     segments: list[Segment] = [[]]
@@ -111,7 +112,7 @@ def _cut_at_streams(graph: Graph, eqns: Segment, consumer: JaxprEqn | None) -> l
 
 
 def _large_kinds(graph: Graph, segment: Segment) -> Kind:
-    """The kinds of a segment's large steps that need residuals. None, if remat gains nothing."""
+    """The kinds of a segment's large steps that need residuals. Empty if remat gains nothing."""
     steps = [step for eqn in segment for step in calls.steps(eqn)]
     largest = max((equations.size(var) for step in steps for var in step.outvars), default=0)
     found = Kind.UNKNOWN
@@ -143,7 +144,8 @@ def _with_own_casts(
             continue
         half, *others = cast.invars
         if reads[var] > 2 and equations.aval(half).dtype in HALF:
-            # So many cotangents must be summed in fp32, where they pass by the first cast.
+            # Three or more cotangents must be summed in fp32. `with_tangent` sends this segment's
+            # cotangent to the original upcast, where that sum is taken.
             if others:
                 continue
             view = equations.new_eqn(cast, with_tangent_p, [half, var], half := Var(half.aval))
@@ -160,7 +162,7 @@ def _checkpoint(graph: Graph, segment: Segment, readers: Readers, is_costly: boo
     binders, barriers = list(body.invars), []
     largest = max(equations.size(var) for eqn in segment for var in eqn.outvars)
     for index, var in enumerate(body.invars):
-        # XLA would sooner store a costly fp32 result than compute it again.
+        # Without a barrier, XLA would store a costly fp32 result rather than compute it again.
         is_large = equations.size(var) == largest and equations.dtype(var) in (*HALF, FLOAT32)
         if is_costly and is_large:
             binders[index] = raw = Var(var.aval)
@@ -176,11 +178,10 @@ def _is_reduction(primitive: Primitive, *_: object, **__: object) -> bool:
 
 
 def _tie_sensitive(view: View) -> set[JaxprEqn]:
-    """The equations that look for a maximum's own bits among other values.
+    """The equations that test values for exact equality with a maximum or minimum.
 
-    XLA may compute a value in other bits the second time, by fusing it differently. Then no element
-    equals the maximum that was saved, and a gradient is silently lost. So these are never
-    recomputed.
+    XLA may fuse a recomputation differently, and so round it differently. Then no element equals
+    the saved maximum, and a gradient is silently lost. So these equations are never recomputed.
     """
     return _differentiated_extremes(view) | _comparisons_with_extremes(view)
 
@@ -197,7 +198,7 @@ def _differentiated_extremes(view: View) -> set[JaxprEqn]:
 
 
 def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
-    """The comparisons that read a maximum or minimum, or a value close to one."""
+    """The comparisons that read a maximum or minimum, or a value cheaply computed from one."""
     extremes, found = set[Var](), set()
     for eqn in view.eqns:
         name, operands = eqn.primitive.name, list(equations.variables(eqn.invars))
@@ -214,14 +215,14 @@ def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:
 def _raise_in_recomputation(
     _policy: object, unknown: Sequence[bool], present: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn, list[bool], list[bool], list[Var]]:
-    """The rule by which a checkpoint raises the barrier, in its recomputation alone."""
+    """The partial evaluation rule that turns the barrier on only in the recomputation."""
     raised = eqn.replace(params={"raised": True})
     residuals = [] if present[0] else [x for x in eqn.invars if isinstance(x, Var)]
     return (None if unknown[0] else eqn), raised, list(unknown), [True], residuals
 
 
 # Keeps XLA from merging a recomputation with the original. `jax.checkpoint`'s own barrier would
-# hold the fp32 cotangents too, and so put them in memory.
+# also cover the fp32 cotangents, and so force them into memory.
 remat_barrier_p = define(
     "remat_barrier", lambda _, x, raised: lax.optimization_barrier(x) if raised else x
 )

@@ -2,7 +2,8 @@
 
     y = gather x [0, 0, 1, 1, 2, 2]   ->   y = reshape (broadcast_in_dim x)
 
-The transpose of a gather scatters into an fp32 array. That of a broadcast is a sum that XLA fuses.
+The transpose of a gather scatters into an fp32 array. The transpose of a broadcast is a sum, which
+XLA fuses.
 """
 
 import functools

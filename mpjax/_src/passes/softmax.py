@@ -54,11 +54,14 @@ class Softmax(NamedTuple):
     """A softmax that has been matched."""
 
     logits: Atom
-    masks: list[Atom]  # its `where`, if it has one
+    masks: list[Atom]  # the softmax's `where` mask, if it has one
     axes: tuple[int, ...]
-    body: list[JaxprEqn]  # of a call; they make the logits and the mask from its operands
-    steps: tuple[JaxprEqn, ...] = ()  # in the graph
-    shifts: tuple[Atom, ...] = ()  # taken from each row's logits, which changes no weight
+    # For a call of `jax.nn.softmax`: its inlined equations, which compute `logits` and `masks` from
+    # the call's operands.
+    body: list[JaxprEqn]
+    steps: tuple[JaxprEqn, ...] = ()  # the graph's equations that make up the softmax
+    # Values subtracted from each row's logits, which change no weight.
+    shifts: tuple[Atom, ...] = ()
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -102,7 +105,7 @@ def match_softmax(view: View, eqn: JaxprEqn) -> Softmax | None:
 
 
 def match_unnormalized(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | None:
-    """For an `exp`: the sum of its results, and the softmax that dividing would complete."""
+    """For an `exp`: the equation that sums it, and the softmax that a division would complete."""
     terms = exp.outvars[0]
     upcasts = [eqn for eqn in view.readers(terms) if eqn and equations.is_upcast(eqn)]
     sums = [
@@ -117,7 +120,8 @@ def match_unnormalized(view: View, exp: JaxprEqn) -> tuple[JaxprEqn, Softmax] | 
     axes = tuple(map(int, total.params["axes"]))
     per_row = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     found = match(view, terms, _EXP) or {}
-    if "shift" in found and equations.shape(found["shift"]) != per_row:  # it is a bias
+    # A subtrahend that is not one value for each row is a bias, and so part of the logits.
+    if "shift" in found and equations.shape(found["shift"]) != per_row:
         return total, Softmax(exp.invars[0], [], axes, [], (exp, *sums[0]))
     shifts = (found["shift"],) if "shift" in found else ()
     softmax = Softmax(found["logits"], [], axes, [], (*found["steps"], *sums[0]), shifts)
@@ -155,7 +159,7 @@ def _half_softmax(
     for mask in where:
         logits = jnp.where(mask, logits, -jnp.inf)
     shifted = logits - jnp.max(logits, axes, keepdims=True, initial=-jnp.inf)
-    # A TPU stores one value from which it computes the weights, and it should be a half one.
+    # On a TPU, XLA stores one array from which it computes the weights. Rounding makes it half.
     if platform == "tpu" and rounds_logits:
         shifted = as_stored(to(shifted, half))
     weights = jnp.exp(shifted)
@@ -175,14 +179,15 @@ def _softmax_jvp(
 
 def _jacobian(platform: str, stored: Array, vector: Array, *, axes: Axes) -> Array:
     """The softmax's Jacobian times a vector, computed from its stored half result."""
-    # Rounded weights do not sum to one, which would swamp the gradient of a saturated row.
+    # Rounded weights do not sum to one, and that error would swamp the gradient of a saturated row.
+    # So they are normalised again.
     weights = as_stored(stored)
     total = jnp.sum(weights, axes, keepdims=True) + 1e-12  # `where=` may mask a whole row
-    if platform == "tpu":  # the same value, in the form that each back end fuses best
+    if platform == "tpu":  # each back end gets the same value in the form that it fuses best
         return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True) / total)
     if platform == "cpu":
-        # It changes nothing. But XLA 0.10, without excess precision, would fuse the cast before it
-        # into this sum, and a row's gradients would no longer cancel.
+        # This changes no value. Without it, XLA 0.10 with excess precision off would fuse the
+        # preceding cast into the sum below, and a row's gradients would no longer cancel.
         vector = jax.lax.reduce_precision(vector, 8, 23)
     weights = weights / total
     return weights * (vector - jnp.sum(weights * vector, axes, keepdims=True))
@@ -206,7 +211,7 @@ def _transpose(cotangent: Tangent, stored: Array, _: object, *, axes: Axes) -> l
     return [None, _jacobian_p.bind(stored, ad.instantiate_zeros(cotangent), axes=axes)]
 
 
-# (logits, and perhaps a mask of their shape) -> their softmax, rounded to half
+# `half_softmax(logits, *mask)` is a softmax that is rounded to half. A mask has the logits' shape.
 half_softmax_p = define("half_softmax", _half_softmax, in_half)
 _jacobian_p = define("softmax_jacobian", _jacobian, lambda _, vector, axes: vector)
 ad.primitive_jvps[half_softmax_p] = _softmax_jvp

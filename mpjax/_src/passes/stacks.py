@@ -3,8 +3,8 @@
     w32 = convert w16
     y   = scan[body] x w32   ->   y = scan[convert; body] x w16
 
-Neither the stack nor its gradient then exists in fp32. Each element of that gradient is rounded in
-the iteration that makes it, which gives what rounding them all afterwards gave.
+Neither the stack nor its gradient then exists in fp32. Each element of the gradient is rounded in
+the iteration that computes it, with the same result as rounding the whole gradient afterwards.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,7 +29,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if eqn.primitive.name == "scan":
             first = sum(jax_internals.scan_operand_counts(eqn))
         elif kinds.is_a(eqn, kinds.Kind.REMAT):
-            first = 0  # or the upcast weight would be saved for the backward pass
+            first = 0  # with the upcast outside, the fp32 weight would be saved as a residual
         else:
             continue
         halves = {
@@ -51,9 +51,10 @@ def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tupl
 def warnings_for(
     notes: Sequence[Note], rounded_by: Mapping[int, set[object]], call: object
 ) -> list[str]:
-    """Warns if two calls in one loss each round their own part of a weight's gradient.
+    """Returns a warning if two calls in one loss each round their part of a weight's gradient.
 
-    `rounded_by` has, for the id of each weight, the calls that have done so. This adds `call`.
+    `rounded_by` maps the id of each weight to the calls that have done so. This function adds
+    `call`.
     """
     fired = (note for note in notes if note.name == "stacks" and not note.reason)
     callers = [rounded_by[int(key)] for note in fired for key in note.details]

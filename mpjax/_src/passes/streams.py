@@ -1,4 +1,4 @@
-"""Storing in half, under `activations=half`, the activations that wait while a matmul runs.
+"""Storing in half, under `activations=half`, the activations that stay live across a matmul.
 
                             exact = add x y
     h = add x y             h16   = half_sum exact
@@ -6,8 +6,8 @@
     o = add h z             z     = conv (norm h)
                             o     = add h z
 
-Residual streams, skip connections and gated activations are such values. So is a sum that waits
-for a norm's statistics. Their cotangents are then stored in half too.
+Residual streams, skip connections and gated activations are such values. So is a sum that must be
+stored while a norm computes its statistics. Their cotangents are then stored in half too.
 """
 
 import functools
@@ -39,7 +39,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
-    """The equations whose results should be stored, each with its region and any reason not to."""
+    """Yields each equation whose result could be stored in half, its region, and any obstacle."""
     is_asked = any(graph.region(eqn).policy.half_activations for eqn in graph.eqns)
     if graph.place.in_derivative_rule or not is_asked:
         return
@@ -61,7 +61,7 @@ def find(graph: Graph) -> Iterator[tuple[JaxprEqn, Region, str | None]]:
 
 
 def _scaled_sum(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:
-    """The sum in `(x + y) / sqrt(2)`, if it is free to store because a matmul's kernel makes it."""
+    """The sum in `(x + y) / sqrt(2)`, if a matmul's kernel computes it, so storing it is free."""
     if not kinds.is_a(eqn, Kind.PRODUCT) or not graph.is_near_one(eqn.invars[1]):
         return None
     made = graph.producer(eqn.invars[0]) if graph.readers(eqn.invars[0]) == [eqn] else None
@@ -91,7 +91,7 @@ def _normalised(graph: Graph) -> set[Var]:
 def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether an equation joins several activations, as a residual sum does.
 
-    XLA would compute any other value again from the one half array that it comes from.
+    A value that comes from a single half array need not be stored, since XLA recomputes it.
     """
     joined = [atom for atom in eqn.invars if rounding.is_activation(atom, graph.role(atom))]
     return len(joined) > 1 and (kinds.is_a(eqn, Kind.SUM) or eqn.primitive.name == "concatenate")
@@ -106,7 +106,8 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
         return
     new = edit.replace(eqn)
     new.add(eqn.replace(outvars=[exact := new.like(out)]))
-    if eqn.primitive.name == "relu":  # `selections` will put it between the two casts
+    # The `selections` pass will move the ReLU between these two casts.
+    if eqn.primitive.name == "relu":
         new.convert(new.copy(exact, half), stored := new.like(out))
         new.emit(half_cotangent_p, [stored], out, half=half, is_cotangent=False)
     else:
@@ -114,7 +115,7 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
 
 
 def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
-    """An `add`, and the `add`s that it alone reads. The list is empty for any other equation."""
+    """Lists an `add` and the nested `add`s that only it reads. `[]` for any other equation."""
     if eqn.primitive.name != "add":
         return []
     found = [eqn]
@@ -126,7 +127,7 @@ def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
 
 
 def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
-    """The operands of an `add`, with each that is one of the `sums` replaced by its own."""
+    """The terms of an `add`, with each operand that is in `sums` expanded into its own terms."""
     return [
         term
         for atom in eqn.invars
@@ -135,7 +136,10 @@ def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
 
 
 def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
-    """The terms of a sum, if the first is a matmul's result, whose kernel may add the others."""
+    """The terms of a sum, with a half matmul's result first, or `[]` if it has no such term.
+
+    The matmul's kernel may add the other terms in its epilogue.
+    """
     if not (sums := _sums(graph, eqn)):
         return []
     (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
@@ -150,7 +154,7 @@ def _sum(platform: str, *terms: Array, half: DType) -> Array:
     """The lowering of `half_sum`: the sum of a matmul's result and other terms, as a half value."""
     half = format_of(half)
     if platform == "gpu" and len(terms) > 1:
-        # cuDNN and cuBLAS add half terms to their fp32 accumulator, and no kernel is left over.
+        # cuDNN and cuBLAS add half terms to their fp32 accumulator, so the sum needs no kernel.
         return functools.reduce(operator.add, (to(term, half) for term in terms))
     return pinned(to(functools.reduce(operator.add, terms), half))
 
@@ -172,7 +176,8 @@ def _transpose(cotangent: Tangent, *terms: Linear, half: DType) -> list[Array | 
     return define.unbroadcast(terms, [ad.instantiate_zeros(cotangent)] * len(terms))
 
 
-# fp32 terms of one rank, of which the first has the result's shape -> their sum in half
+# `half_sum(*terms)` adds fp32 terms of one rank, and returns the sum in half. The first term has
+# the result's shape.
 half_sum_p = define.define("half_sum", _sum, define.in_half)
 ad.primitive_jvps[half_sum_p] = _jvp
 ad.primitive_transposes[half_sum_p] = _transpose

@@ -3,9 +3,9 @@
                                 t32 = convert t16
     y = gather t16 rows   ->    y   = with_tangent (gather t16 rows) (gather t32 rows)
 
-Autodiff sums cotangents in the dtype of their value, and a bf16 sum of like terms stops growing at
-256 of them. The same goes for whatever is broadcast, for a loop's constant, and for a weight that
-many layers share. Only derivatives read the fp32 copies, so XLA never computes them.
+Autodiff sums cotangents in the dtype of their value, and a bf16 sum of similar terms stops growing
+after 256 of them. Such sums arise for a gathered table, a broadcast value, a loop's constant, and a
+weight that many layers share. Only derivatives read the fp32 copies, so XLA never computes them.
 """
 
 import functools
@@ -28,7 +28,8 @@ def run(graph: Graph, edit: Editor) -> None:
         halves = [x for x in equations.variables(eqn.invars) if _may_vary(graph, x)]
         if not halves or graph.region(eqn).origin is None:
             continue
-        # An activation's few readers are left to add their cotangents in half, as by hand.
+        # An activation has few readers, so its cotangents are added in half, as in a model that is
+        # cast by hand.
         shared = [
             x for x in halves if len(graph.readers(x)) > 1 and not graph.role(x).is_activation
         ]
@@ -53,7 +54,7 @@ def _may_vary(graph: Graph, atom: Atom) -> bool:
 def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether a half equation may read one element many times, and so sum its cotangents.
 
-    The shapes do not tell: a `vmap` that is yet to come may batch one operand and not another.
+    The shapes cannot rule that out, since a later `vmap` may batch one operand and not another.
     """
     if len(eqn.outvars) != 1 or getattr(eqn.outvars[0].aval, "dtype", None) not in HALF:
         return False
@@ -61,7 +62,8 @@ def _may_repeat(graph: Graph, eqn: JaxprEqn) -> bool:
     if name in ("broadcast_in_dim", "tile"):
         return equations.size(out) > equations.size(eqn.invars[0])
     has_several = len(set(equations.variables(eqn.invars))) > 1
-    if name in ("concatenate", "select_n"):  # which may be the update of a cache
+    # These two are left alone if they update half state, such as a cache.
+    if name in ("concatenate", "select_n"):
         return has_several and not graph.use(out) & Use.STORED
     is_arithmetic = kinds.is_a(eqn, kinds.Kind.ELEMENTWISE) and not eqn.params.get("out_dtype")
     return name == "gather" or (has_several and (is_arithmetic or name == "dynamic_slice"))
@@ -81,7 +83,7 @@ def _with_float32_derivative(graph: Graph, new: Replacement, eqn: JaxprEqn) -> N
         else:
             operands[n] = new.copy(x, FLOAT32)
     wide_eqn = eqn.replace(invars=operands, outvars=[wide])
-    if casts:  # so that activations are saved in half
+    if casts:  # the checkpoint saves the half activations, and not their fp32 copies
         steps = [*casts, wide_eqn]
         wide_eqn = equations.checkpoint(steps, equations.readers(steps, [wide]))
     new.add(wide_eqn, eqn.replace(outvars=[value := new.like(out)]))
@@ -97,7 +99,7 @@ def _own_views(new: Replacement, eqn: JaxprEqn, shared: Sequence[Var]) -> list[A
 
 
 def _half_constants(graph: Graph, eqn: JaxprEqn) -> list[int]:
-    """The positions of a scan's half constants, among them carries that never change."""
+    """The positions of a scan's half constants, including carries that never change."""
     if eqn.primitive.name != "scan":
         return []
     count, _ = jax_internals.scan_operand_counts(eqn)

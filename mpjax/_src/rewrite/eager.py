@@ -1,7 +1,8 @@
 """Running a converted jaxpr outside any transformation, without compiling it again at each call.
 
-What the model had jitted is compiled whole, though the normal form inlined it. So are loops and
-branches. Their jaxprs are new objects at each call, so compiled programs are found by structure.
+Each function that the model had jitted is compiled as one program, even though the normal form
+inlined it, and so is each loop and branch. Their jaxprs are new objects at each call, so compiled
+programs are cached by the structure of the jaxpr.
 """
 
 import dataclasses
@@ -37,7 +38,7 @@ def _compiled(keyed: _Keyed) -> Callable[..., list[jax.Array]]:
 
 
 def evaluate(jaxpr: AnyJaxpr) -> list[jax.Array]:
-    """Runs a jaxpr that has only constants. Under `jax.debug_nans` it names the line at fault."""
+    """Runs a jaxpr that has no arguments. Under `jax.debug_nans`, it names the line at fault."""
     body = jax_internals.body_of(jaxpr)
     values = Environment(body.constvars, jax_internals.consts_of(jaxpr))
     readers = equations.readers(body.eqns, body.outvars)
@@ -64,7 +65,7 @@ def checks_values() -> bool:
 
 
 def _compiled_with(eqn: JaxprEqn) -> Hashable:
-    """A key that is equal for neighbours that run as one program, or `None` to run alone."""
+    """A key that neighbouring equations share if they compile together. `None` to run op by op."""
     if eqn.effects or checks_values():
         return None
     return normal_form.outermost_call(eqn) or (eqn if eqn.primitive.name in _CONTROL_FLOW else None)
@@ -74,7 +75,7 @@ def _apply(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
     try:
         return jax_internals.apply_equation(eqn, operands)
     except FloatingPointError as error:
-        # The model's own frames are gone, since it was traced before it ran.
+        # The traceback lacks the model's frames, since the model was traced before it ran.
         frames = [(*line, "the model", None) for line in jax_internals.source_lines(eqn)]
         error.add_note("It was computed here:\n" + "".join(traceback.format_list(frames[2::-1])))
         raise
@@ -83,7 +84,7 @@ def _apply(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
 def _as_one_program(
     eqns: list[JaxprEqn], outputs: list[Var]
 ) -> tuple[Callable[..., list[jax.Array]], list[Atom]] | None:
-    """A jitted function for some equations, and its operands.
+    """Returns a jitted function for some equations and its operands, or `None` if unhashable.
 
     Literals are among the operands, as they may change from call to call.
     """
@@ -106,7 +107,7 @@ def _as_one_program(
 
 
 def _equation_key(eqn: JaxprEqn) -> Hashable:
-    # Nothing differentiates an eager call.
+    # Derivative rules are left out of the key, since nothing differentiates an eager call.
     names = (name for name in eqn.params if name not in jax_internals.DERIVATIVE_RULES)
     return eqn.primitive, eqn.ctx, tuple((name, _key(eqn.params[name])) for name in names)
 

@@ -1,10 +1,10 @@
 """Running passes over a jaxpr, and checking what they propose.
 
 A pass is a function `run(graph, edit)`. It reads the `Graph`, and proposes `Replacement`s to the
-`Editor`, which applies those that break no rule. A `Rewriter` does so for each pass in order.
+`Editor`, which applies those that pass its checks. A `Rewriter` runs a list of passes in order.
 
-The checks hold for every pass, so that a mistake in a matcher costs an optimisation and changes no
-result. Each returns the reason for a refusal, which `audit` shows, or `None`.
+The checks apply to every pass, so that a mistake in a matcher costs an optimisation and changes no
+result. Each check returns the reason for a refusal, which `audit` shows, or `None`.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ UNMADE = "it needs a value that nothing makes"
 
 
 class Replacement:
-    """The equations that take one equation's place. They must make all of its variables."""
+    """The equations that replace one equation. They must compute all of its output variables."""
 
     def __init__(
         self, graph: Graph, original: JaxprEqn, absorbs: Iterable[JaxprEqn], ignores: Iterable[Atom]
@@ -59,13 +59,13 @@ class Replacement:
         return out
 
     def like(self, atom: Atom, dtype: DType | None = None) -> Var:
-        """A new variable that stands for `atom`, in its dtype or another."""
+        """A new variable with the shape, role and use of `atom`, in its dtype or in `dtype`."""
         var = Var(atom.aval) if dtype is None else equations.retyped(atom, dtype)
         self._graph.share_facts(var, atom)
         return var
 
     def copy(self, atom: Atom, dtype: DType) -> Atom:
-        """A value cast to a dtype. All replacements share one such copy of it."""
+        """Returns `atom` cast to `dtype`. All replacements of one pass share a single such cast."""
         if equations.aval(atom).dtype == dtype:
             return atom
         if isinstance(atom, Literal) and dtype is not STORED_FLOAT16:
@@ -75,10 +75,11 @@ class Replacement:
         return copy
 
     def operand(self, atom: Atom, dtype: DType) -> Atom:
-        """As `copy`, for a value that derivatives pass through.
+        """Like `copy`, but for a value that derivatives pass through.
 
-        It is shared only if that sums two cotangents at most. One addition in half gives what
-        adding in fp32 and rounding gives. More would lose terms.
+        The cast is shared only if the value is read at most twice. Adding two cotangents in half
+        gives the same result as adding them in fp32 and rounding, but a longer half sum would lose
+        terms.
         """
         readers = self._graph.readers(atom)
         if sum(eqn.invars.count(atom) if eqn else 1 for eqn in readers) <= 2:
@@ -87,7 +88,7 @@ class Replacement:
         return own
 
     def offer(self, half: Var, out: Var) -> None:
-        """Lets `half` serve as every copy of `out` in its dtype."""
+        """Makes every `copy(out, half.dtype)` in this pass resolve to the variable `half`."""
         self.given_copies[out, equations.aval(half).dtype] = half
 
     def convert(self, source: Atom, out: Var) -> None:
@@ -97,7 +98,7 @@ class Replacement:
     def call(
         self, fn: Callable[..., Any], inputs: Sequence[Atom], outs: Sequence[Var] = ()
     ) -> list[Atom]:
-        """Traces `fn` on the types of the inputs, and splices it in. Returns its leaves."""
+        """Traces `fn` on the inputs' types, adds its equations, and returns its results."""
         avals = [x.aval for x in inputs]
         traced = jax_internals.trace_like(self.original, lambda *x: jax.tree.leaves(fn(*x)), avals)
         return self.splice(traced, inputs, outs)
@@ -108,7 +109,7 @@ class Replacement:
     def splice(
         self, traced: AnyJaxpr, inputs: Sequence[Atom], outs: Sequence[Var] = ()
     ) -> list[Atom]:
-        """Adds the equations of a jaxpr, and returns its results. They are `outs`, if given."""
+        """Adds the equations of a jaxpr and returns its results, which are `outs` if given."""
         eqns, results = normal_form.expand(self.original.replace(invars=list(inputs)), traced)
         made, renamed = equations.producers(eqns), dict[Var, Var]()
         for result, out in zip(results, outs, strict=False):
@@ -147,7 +148,7 @@ def check_reordering(
         return IMMOVABLE
     places = {eqn: n for n, eqn in enumerate(graph.eqns) if eqn.effects}
     if (order := [places[eqn] for eqn in eqns if eqn in places]) != sorted(order):
-        return IMMOVABLE  # two of one name have changed places
+        return IMMOVABLE  # two effects of the same primitive have changed places
     if any(map(graph.is_minimal, set(graph.eqns).difference(eqns))):
         return MINIMAL
     made = {*graph.invars, *graph.original.constvars}
@@ -161,7 +162,10 @@ def check_reordering(
 
 
 def _changes_mesh(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a `reshard` between meshes. New equations would take the wrong one."""
+    """Whether an equation is a `reshard` between two meshes.
+
+    The equations that replaced it would be given the wrong mesh.
+    """
     atoms = *eqn.invars, *eqn.outvars
     is_reshard = eqn.primitive.name == "reshard"
     return is_reshard and len({equations.aval(atom).sharding.mesh for atom in atoms}) > 1
@@ -175,7 +179,7 @@ def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:
 
 
 def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
-    """The equations behind a replacement's ignored values, which nothing else needs."""
+    """The equations that become dead because a replacement does not read its `ignores`."""
     gone, found, todo = {new.original, *new.absorbs}, [], list(new.ignores)
     still_made = set(map(graph.producer, equations.inputs_of(new.eqns)))
     while todo:
@@ -190,7 +194,7 @@ def _made_only_for(graph: Graph, new: Replacement) -> list[JaxprEqn]:
 
 
 def _accounts_for_all(graph: Graph, new: Replacement) -> bool:
-    """Whether all that the replaced equations read is still read, constant, or ignored."""
+    """Whether each value that the replaced equations read is still read, constant, or ignored."""
     kept = equations.live(new.eqns, new.original.outvars)
     known = {*equations.inputs_of(kept), *equations.variables(new.ignores)}
     known.update(var for eqn in new.absorbs for var in eqn.outvars)
@@ -205,7 +209,7 @@ def _roundings_allowed(graph: Graph, new: Replacement) -> Iterator[bool]:
         if eqn.primitive is lax.reduce_precision_p and old.primitive is not eqn.primitive:
             yield equations.dtype(eqn.outvars[0]) in HALF
         if eqn.primitive is with_tangent_p and eqn.invars[0] not in rounded:
-            continue  # it returns a half value of the model's own
+            continue  # this `with_tangent` returns a half value of the model's own
         before = next((rounded[x] for x in equations.variables(eqn.invars) if x in rounded), None)
         is_call = kinds.is_a(eqn, Kind.CALL)
         for var in eqn.outvars:
@@ -236,7 +240,7 @@ def _rescaled_matmuls(graph: Graph, new: Replacement) -> Iterator[JaxprEqn]:
 
 
 def _crossings_allowed(graph: Graph, old: JaxprEqn, new: JaxprEqn) -> Iterator[bool]:
-    """For each operand or result of a call whose dtype has changed, whether it may."""
+    """For each operand or result of a call whose dtype has changed, whether that is allowed."""
     dtypes = [equations.dtype(atom) for atom in (*new.invars, *new.outvars)]
     if dtypes != [equations.dtype(atom) for atom in (*old.invars, *old.outvars)]:
         operands, results = analysis.ports(graph, old)
@@ -253,13 +257,13 @@ class Declined(Exception):
 
 
 class Note(NamedTuple):
-    """The record that a pass fired at an equation, or that it declined and why."""
+    """The record that a pass rewrote an equation, or that it declined and why."""
 
     name: str
     eqn: JaxprEqn
     region: Region
     reason: str | None
-    details: tuple[str, ...] = ()  # more about how it fired, for `audit` or a warning
+    details: tuple[str, ...] = ()  # more about the rewrite, for `audit` or a warning
 
 
 class Pass(NamedTuple):
@@ -267,7 +271,7 @@ class Pass(NamedTuple):
 
     name: str  # as `audit` shows it
     run: Callable[[Graph, Editor], None]
-    is_essential: bool = False  # it is no optimisation, and so runs under `passes=minimal` too
+    is_essential: bool = False  # not just an optimisation, so it runs under `passes=minimal` too
     in_rules: bool = True  # whether it runs on custom derivative rules
     when_eager: bool = True  # whether it runs on a call that nothing will differentiate
 
@@ -279,18 +283,18 @@ class Pass(NamedTuple):
 class Editor:
     """Collects one pass's changes, so that the graph stays as it was while the pass reads it.
 
-    A change that no pass may make is left out, and its note then gives the reason.
+    A change that fails a check is left out, and its note then gives the reason.
     """
 
     def __init__(self, rewriter: Rewriter, running: Pass, graph: Graph) -> None:
         self.graph, self.rewriter = graph, rewriter
         self.notes: list[Note] = []
         self._name, self._is_essential = running.name, running.is_essential
-        self._proposed: dict[Replacement, int] = {}  # with the place of its note
+        self._proposed: dict[Replacement, int] = {}  # each with the index of its note
         self._eqns = graph.eqns
 
     def note(self, eqn: JaxprEqn, reason: str | None = None, details: tuple[str, ...] = ()) -> None:
-        """Records that the pass fired at an equation, or the reason that it declined."""
+        """Records that the pass rewrote an equation, or the reason that it declined."""
         self.notes.append(Note(self._name, eqn, self.graph.region(eqn), reason, details))
 
     def replace(
@@ -302,13 +306,14 @@ class Editor:
         noted: JaxprEqn | None = None,
         details: tuple[str, ...] = (),
     ) -> Replacement:
-        """Begins the replacement of an equation.
+        """Proposes to replace an equation, and returns an empty `Replacement` for the pass to fill.
 
         Args:
-          absorbs: the earlier equations whose work it does too. Those that are then unread go.
-          ignores: the values that these read, and that the pass has shown to make no difference.
-          noted: the equation at which the pass is said to fire, if it is another.
-          details: for its note.
+          absorbs: earlier equations whose work the replacement also does. They are removed if
+            nothing else reads them.
+          ignores: values that the old equations read, and that the pass has shown not to matter.
+          noted: the equation that the note names, if it is not `eqn`.
+          details: the `details` of the note.
         """
         new = Replacement(self.graph, eqn, absorbs, ignores)
         self._proposed[new] = len(self.notes)
@@ -318,13 +323,14 @@ class Editor:
     def replace_all(self, eqns: Sequence[JaxprEqn], rebuilt: Collection[JaxprEqn] = ()) -> None:
         """Proposes a whole new list of equations, for a pass that reorders or regroups them.
 
-        Such a pass makes its own notes. The `rebuilt` equations may go though they have custom
-        rules, since the pass has traced those rules, found no effect in them, and given them to the
-        new equations.
+        Such a pass makes its own notes. The `rebuilt` equations may be dropped even if they have
+        custom rules, since the pass has traced those rules, found no effect in them, and attached
+        them to the new equations.
         """
         if len(eqns) == len(self._eqns) and all(map(lambda a, b: a is b, eqns, self._eqns)):
             return
-        # The one essential pass that does so is `bodies`, whose changes have all been checked.
+        # The only essential pass that calls this is `bodies`, whose changes were already checked
+        # inside each nested jaxpr.
         if not self._is_essential and (reason := check_reordering(self.graph, eqns, rebuilt)):
             self.notes = [note._replace(reason=note.reason or reason) for note in self.notes]
         else:
@@ -345,7 +351,7 @@ class Editor:
         return traced if found == wanted else None
 
     def finish(self) -> Graph:
-        """The graph with the accepted changes, and without what they have left unread."""
+        """Returns the graph with the accepted changes applied, and their dead equations removed."""
         accepted = self._accepted()
         if not accepted:
             is_same = self._eqns is self.graph.eqns
@@ -404,10 +410,11 @@ def _with_shared_copies(eqns: list[JaxprEqn], changes: Iterable[Replacement]) ->
 
 class Rewritten(NamedTuple):
     jaxpr: AnyJaxpr  # in the form of the original, with the same types at its boundary
-    notes: tuple[Note, ...]  # of nested jaxprs too
+    notes: tuple[Note, ...]  # including the notes from nested jaxprs
 
 
-# With `None` for no change: a cached value that held its own key would never be collected.
+# An unchanged jaxpr is cached as `None`, since an entry that held its own weak key would never be
+# collected.
 _Cached: TypeAlias = tuple[AnyJaxpr | None, tuple[Note, ...]]
 Cache: TypeAlias = weakref.WeakKeyDictionary[AnyJaxpr, dict[Hashable, _Cached]]
 
