@@ -1,9 +1,10 @@
-"""What the BatchNorms of all frameworks share: fp32 arithmetic, and statistics that stay good.
+"""What the BatchNorms of all frameworks share: fp32 arithmetic, and guarded running statistics.
 
-A statistic never takes a value that is not finite. And after a step whose gradients are bad,
-`mpjax.grad` gives back the old statistics among the loss function's results. Those may have passed
-through `jit`, `vmap`, a loop or a mean over devices. So each update is marked, and the equations
-that lead from it to a result are staged again, with the update giving its old value.
+A running statistic never takes a value that is not finite. And after a step whose gradients are
+bad, `mpjax.grad` puts the old statistics in place of the new ones among the loss function's
+results. The new statistics may have passed through `jit`, `vmap`, a loop or a mean over devices on
+their way there. So each update is marked, and the equations from the update to a result are staged
+a second time, with the old value in place of the updated one.
 """
 
 import enum
@@ -34,8 +35,9 @@ from mpjax._src.util.trees import Args, Function, Kwargs
 _SCOPE = "mpjax.statistic"
 _OUR_LAYERS = "attention", "half_matmul", "in_chunks", "quantized_matmul"
 
-frozen = TraceContext(False)  # whether each update gives its old value
-# For the whole process, since outside `jit` nothing shows what a cached call has done.
+frozen = TraceContext(False)  # while true, `mark_statistic` returns the old value
+# This flag is global to the process, since outside `jit` there is no trace to show whether a cached
+# call has updated statistics.
 _has_marked_any = False
 
 
@@ -49,8 +51,8 @@ def call_in_float32(
 ) -> object:
     """Calls a BatchNorm in an fp32 region. Its result takes the layer's `dtype`, if that is set.
 
-    Under `params=keep` the rest of the model must get the dtype that it gets without a policy:
-    that of the input, promoted with `own_dtypes`, which the layer's arrays had before wrapping.
+    Under `params=keep`, the result must have the dtype that it has without a policy. That is the
+    input's dtype promoted with `own_dtypes`, the dtypes of the layer's arrays before wrapping.
     """
     first = next(filter(is_float, jax.tree.leaves((args, kwargs), is_state)), None)
     if dtype is None and not upcasting.is_on() and first is not None:
@@ -72,9 +74,10 @@ def last_finite(new: PyTree, old: PyTree) -> PyTree:
 
 
 def marked(new: PyTree, old: PyTree, guard: Function = lambda new, _: new) -> PyTree:
-    """New statistics that a model returns, marked so that `mpjax.grad` can give back the old.
+    """Returns a model's new statistics, marked so that `mpjax.grad` can restore the old ones.
 
-    Each array is first replaced by `guard(new, old)`. A tree of another structure is left alone.
+    Each array is first replaced by `guard(new, old)`. If the two trees differ in structure, `new`
+    is returned unchanged.
     """
     if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
         return new
@@ -90,7 +93,7 @@ class _Ancestry(enum.Flag):
 
 
 def mark_statistic(new: PyTree, old: PyTree) -> PyTree:
-    """Marks the new value of an array of statistics. While they are `frozen`, it gives the old."""
+    """Returns `new`, marked as an update of the statistic `old`. While `frozen`, returns `old`."""
     global _has_marked_any
     if not (is_array(new) and is_array(old) and new.shape == old.shape):
         return new
@@ -100,9 +103,11 @@ def mark_statistic(new: PyTree, old: PyTree) -> PyTree:
 
 
 def old_statistics(values: Sequence[object], start: int) -> list[Array | None] | None:
-    """The old value of each that is a statistic, from the equations staged since that index.
+    """For each of `values`, its value before the update if it is a statistic, or else `None`.
 
-    Returns `None` if they do not show it, as outside `jit`. The function must then run `frozen`.
+    The old values come from the equations that have been staged since the index `start`. If those
+    equations are not available, as outside `jit`, this returns `None` in place of the list, and the
+    caller must run the loss function again under `frozen`.
     """
     olds: list[Array | None] = [None] * len(values)
     if (staged := jax_internals.staged_equations()) is None:
@@ -146,7 +151,8 @@ def _without_updates(jaxpr: jax_internals.AnyJaxpr) -> jax_internals.AnyJaxpr:
     for eqn in body.eqns:
         if eqn.primitive is lax.select_n_p and _is_an_update(eqn):
             eqn = equations.new_eqn(eqn, lax.copy_p, eqn.invars[1:2], *eqn.outvars)
-        elif eqn.primitive is with_tangent_p:  # whose second operand may come from a layer
+        # Its second operand is dropped, as it may come from a layer.
+        elif eqn.primitive is with_tangent_p:
             eqn = equations.new_eqn(eqn, lax.copy_p, eqn.invars[:1], *eqn.outvars)
         eqn = calls.map_bodies(eqn, lambda each: _without_updates(each.jaxpr))
         eqns.append(eqn.replace(effects=jax_internals.without_side_effects(eqn.effects)))

@@ -2,9 +2,9 @@
 
 Under plain `jax.grad`, each fp16 matmul scales its own cotangent, with the helpers in the first
 half of this file. One scale for the whole backward pass is faster, and it also protects the fp16
-values that a model makes itself. The second half decides when `mpjax.grad` or `gradients=scaled`
-may use one. It reads the tangent equations of the forward pass that has just run, which show all
-that the backward pass will do.
+values that a model makes itself. The second half of the file decides when `mpjax.grad` or
+`gradients=scaled` may use such a scale. It reads the tangent equations of the forward pass that has
+just been traced, which show everything that the backward pass will do.
 
 The optimizer wrapper that owns and adapts the scale of `mpjax.grad` is in `optim/`.
 """
@@ -35,13 +35,13 @@ _LARGEST_EXPONENT = 15  # fp16 ends just below 2**16
 
 
 def power_of_two(exponent: Array) -> Array:
-    """`2**exponent` in fp32. It is exact, as `exp2` is not, and zero or inf beyond the range."""
+    """`2**exponent` in fp32. Unlike `exp2` it is exact. Beyond fp32's range it is zero or inf."""
     biased = lax.clamp(jnp.int32(0), exponent + EXPONENT_BIAS, jnp.int32(2 * EXPONENT_BIAS + 1))
     return lax.bitcast_convert_type(biased << MANTISSA_BITS, FLOAT32)
 
 
 def exponent_of(size: Array) -> Array:
-    """The exponent of an fp32 magnitude, as from `jnp.frexp`, which would lose its mesh."""
+    """The exponent of an fp32 magnitude, as `jnp.frexp` gives, but without losing its mesh."""
     biased = lax.bitcast_convert_type(size, jnp.int32) >> MANTISSA_BITS
     return jnp.where((size > 0) & jnp.isfinite(size), biased - EXPONENT_BIAS + 1, 0)
 
@@ -50,7 +50,7 @@ class Scaler(enum.Enum):
     """Who scales the cotangents of the backward pass that is being traced."""
 
     NONE = enum.auto()  # plain `jax.grad`, or no backward pass: each matmul scales for itself
-    MATMULS = enum.auto()  # as `NONE`, but no warning of unscaled values is due
+    MATMULS = enum.auto()  # like `NONE`, but without the warning about unscaled values
     LOSS = enum.auto()  # `mpjax.grad` has scaled the loss, so matmuls add no scale
 
 
@@ -58,13 +58,14 @@ scaler = TraceContext(Scaler.NONE)
 
 
 class LossScale(enum.Enum):
-    """Whether a loss scale has made the operand of a derivative fit fp16. Only `APPLIED` is true.
+    """Whether a loss scale makes a derivative's operand fit fp16. Only `APPLIED` is truthy.
 
-    A loss scale says nothing of the size of any derivative but the first of that loss.
+    A loss scale controls the magnitude of the loss's first derivative only, and of no other.
     """
 
     ABSENT = enum.auto()
-    POSSIBLE = enum.auto()  # for a tangent: it depends on who transposes it
+    # For a tangent: it becomes `APPLIED` if it is transposed under a loss scale.
+    POSSIBLE = enum.auto()
     APPLIED = enum.auto()
 
     def __bool__(self) -> bool:
@@ -80,23 +81,25 @@ class LossScale(enum.Enum):
 
 
 def magnitudes(value: Array) -> Array:
-    """Absolute values, with zero for a NaN or inf, which then leaves the others their scale."""
+    """Absolute values, with zero for a NaN or inf, so that those do not affect the scale."""
     return jnp.where(jnp.isfinite(value), abs(value), 0)
 
 
 def largest(value: Array, first: Sequence[int] = (-1,)) -> Array:
-    """The largest magnitude, in fp32. It leaves out what is not finite along the `first` axes.
+    """The largest magnitude in an array, in fp32.
 
-    XLA reduces along those in the kernel that makes the value, as it would not for the whole array.
+    It reduces along the `first` axes first, and ignores each maximum that is not finite. XLA fuses
+    that reduction into the kernel that computes the array, which it would not do for a reduction of
+    the whole array.
     """
     sizes = abs(jax_internals.with_sums_done(value)).max(first if value.ndim > 1 else (), initial=0)
     return to(magnitudes(sizes).max(initial=0), FLOAT32)
 
 
 def exponent_for(size: Array) -> Array:
-    """The largest exponent by which a value of this size can be scaled and still fit fp16.
+    """The largest `e` for which `size * 2**e` is below 2**15, and so safely fits fp16.
 
-    fp32 can hold both that power of two and its inverse.
+    `e` is limited so that fp32 can hold both `2**e` and `2**-e`.
     """
     size = jnp.minimum(size, jnp.finfo(FLOAT32).max)
     return jnp.minimum(_LARGEST_EXPONENT - exponent_of(size), 126)
@@ -105,10 +108,10 @@ def exponent_for(size: Array) -> Array:
 def in_each_lane(
     fn: Callable[..., Sequence[Array]], args: Sequence[Array], place: int, dim: int
 ) -> list[Array]:
-    """Calls `fn(*args)` in a batching rule, with a scale of its own for each lane of the `vmap`.
+    """Calls `fn(*args)` in a batching rule, with a separate scale for each lane.
 
-    `fn` must be linear in the cotangent `args[place]`, whose lanes lie along `dim`. The lanes of
-    the results come first.
+    A lane is one index along the `vmap`'s axis. `fn` must be linear in the cotangent `args[place]`,
+    whose mapped axis is `dim`. The results must have their mapped axis first.
     """
 
     def evened_out(*args: Array) -> list[Array]:
@@ -121,7 +124,7 @@ def in_each_lane(
 
 
 def times(value: Array, exponent: Array) -> Array:
-    """`value * 2**exponent`, in its own dtype."""
+    """`value * 2**exponent`, in the dtype of `value`."""
     wide = upcast(value)
     factor = jax_internals.reduced_for(to(power_of_two(exponent), wide.dtype), wide)
     return to(wide * factor, value.dtype)
@@ -131,7 +134,8 @@ Flat: TypeAlias = Callable[..., list[Array]]
 
 # Under `gradients=scaled`, the cotangents of a call's results stay this far below fp16's limit.
 _HEADROOM = 2.0**11
-_HEADROOM_OF_SUM = 2.0**4  # that of all their magnitudes, since a weight's gradient is such a sum
+# The headroom for the sum of those cotangents' magnitudes, since a weight's gradient is such a sum.
+_HEADROOM_OF_SUM = 2.0**4
 _NOT_LINEAR = (
     "mpjax cannot scale the cotangents of this model's own float16 values, because {}. Small "
     "gradients may underflow. Let the model compute in float32, and leave float16 to the policy."
@@ -161,7 +165,8 @@ def may_scale_loss(*, even_without_float16: bool = False) -> bool:
         rules = {x: linearity.backward_rule(x) for x in eqns if x.primitive.name == "custom_lin"}
     bodies = (jax_internals.body_of(x) for x in rules.values() if not isinstance(x, str))
     steps = [*eqns, *calls.at_any_depth(eqn for body in bodies for eqn in body.eqns)]
-    # Without a scale the model's own fp16 values would underflow, so kernels are then trusted.
+    # The model's own fp16 values would underflow without a loss scale. So if it has any, kernels
+    # that cannot be inspected are assumed to be linear.
     has_own = any(map(_has_own_float16, steps))
     if not (has_own or even_without_float16 or any(map(_holds_float16, steps))):
         return False
@@ -172,13 +177,16 @@ def may_scale_loss(*, even_without_float16: bool = False) -> bool:
 
 
 def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> list[Array]:
-    """Returns `fn(*inputs)`. If the model has fp16 values of its own, its gradient scales or warns.
+    """Returns `fn(*inputs)`, and guards the gradients of fp16 values that the model makes itself.
+
+    Under `gradients=scaled`, the call's backward pass is scaled as a whole. Otherwise the backward
+    pass warns if nothing scales it.
 
     Args:
       fn: runs the converted model.
       inputs: the values of the constants of `model`.
-      model: as it was traced.
-      region: the one that it was traced in.
+      model: the jaxpr as it was traced, before any pass.
+      region: the region that `model` was traced in.
     """
     inner = (each for eqn in model.eqns for each in calls.regions_in(region.at(eqn), eqn))
     policies = {each.policy for each in inner if each.compute == FLOAT16}
@@ -201,14 +209,15 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     """Returns `fn(*inputs)`, with a backward pass that is scaled as a whole.
 
-    The devices and lanes along named axes share the scale, as a collective may join them.
+    All devices and `vmap` lanes along named axes share the scale, since a collective may combine
+    their cotangents.
     """
 
     def twice(results: list[Array], inputs: Iterable[Array]) -> list[Array]:
-        """The results twice over. Cotangents come back by way of the first copies.
+        """Returns two copies of the results. Cotangents flow back through the first copies.
 
-        `vmap` maps those if it maps any input. It would otherwise count the cotangent of a result
-        that its lanes share once for each lane.
+        `vmap` batches the first copies if it batches any input. Otherwise the cotangent of an
+        unbatched result would be counted once for each lane.
         """
         return [*computed_as(lambda *x: x[: len(results)], results, *results, *inputs), *results]
 
@@ -273,7 +282,7 @@ def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
 
 
 def _holds_float16(eqn: JaxprEqn) -> bool:
-    """Whether an equation reads or makes an fp16 value, be it ours or the model's."""
+    """Whether an equation reads or computes an fp16 value, made by mpjax or by the model."""
     return FLOAT16 in map(equations.dtype, (*eqn.invars, *eqn.outvars)) or _has_own_float16(eqn)
 
 
@@ -290,7 +299,8 @@ def _warn_unless_scaled(cotangent: Array, _: object) -> list[Array]:
     return [cotangent]
 
 
-# An identity on an input from which the model computes fp16 values of its own.
+# An identity whose transpose warns if the backward pass is not scaled. It marks the inputs from
+# which the model computes fp16 values of its own.
 unscaled_p = define("unscaled", lambda _, x: x)
 ad.deflinear2(unscaled_p, _warn_unless_scaled)
 batching.defvectorized(unscaled_p)

@@ -1,4 +1,4 @@
-"""Quantising tensors to fp8, and the primitive for a matmul whose three products run in fp8.
+"""Quantising tensors to fp8, and the primitive that runs a matmul and both its gradients in fp8.
 
 A scale is a power of two that is taken from the tensor itself. So scaling rounds nothing, and a
 tensor's elements round alike however it is batched or sharded, except for those that underflow.
@@ -7,13 +7,14 @@ The operands of `quantized_matmul` are
 
     lhs, rhs, lhs_values, rhs_values, lhs_exponent, rhs_exponent
 
-As with `half_matmul`, values come from the copies, and derivatives flow through `lhs` and `rhs`.
-Its tangent is a second primitive, with tangents in their place. That one's transpose gives both
-gradients, and its residuals are the copies alone.
+As with `half_matmul`, values come from the quantised copies, and derivatives flow through `lhs` and
+`rhs`. The tangent is a second primitive, `quantized_tangent`, which takes tangents in place of
+`lhs` and `rhs`. Its transpose gives both gradients, and its only residuals are the quantised
+copies.
 
-Its result lacks the scales, which `rescale` must apply next. So the backward pass can keep what the
-matmul's kernel wrote, and no scaled copy. Its tangent has them already, since a row of zeros has a
-tangent but no useful scale.
+The result of `quantized_matmul` is still without the operands' scales, which `rescale` must apply
+next. So the backward pass can save the matmul kernel's own output, and needs no scaled copy. The
+tangent already includes the scales, since a row of zeros has a tangent but no useful scale.
 """
 
 import functools
@@ -41,13 +42,13 @@ from mpjax._src.passes.half_matmul import Matmul
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType
 
-ZERO_EXPONENT = -EXPONENT_BIAS  # the exponent of a row of zeros, and of no other
+ZERO_EXPONENT = -EXPONENT_BIAS  # marks a row of zeros; no other row has this exponent
 
 Axes: TypeAlias = tuple[int, ...]
 
-TILE = 16  # cuBLASLt takes multiples of it, and XLA would copy anything else to pad it
-# The least harmonic mean of a weight's two sizes. The gain grows with their product, and the
-# traffic of quantising with their sum.
+TILE = 16  # cuBLASLt needs sizes that are multiples of this, and XLA would copy others to pad them
+# The smallest harmonic mean of a weight's two sizes at which fp8 is used. The gain grows with the
+# product of the sizes, and the memory traffic of quantising with their sum.
 MIN_WIDTH = 1600
 
 
@@ -55,14 +56,14 @@ class Scaled(NamedTuple):
     """A quantised tensor, which stands for `values * 2**exponent`."""
 
     values: Array
-    exponent: Array  # of the same rank. It has the size 1 wherever elements share a scale
+    exponent: Array  # has the rank of `values`, with size 1 wherever elements share a scale
 
 
 class Encoding(NamedTuple):
     """An fp8 dtype, and how much of its range is used."""
 
     dtype: DType
-    largest: float  # of its values that are used
+    largest: float  # the largest magnitude that quantising may produce
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def quantize(self, x: Array, axes: Axes) -> Scaled:
@@ -70,7 +71,7 @@ class Encoding(NamedTuple):
         x = to(lax.stop_gradient(x), FLOAT32)
         others = [axis for axis in range(x.ndim) if axis not in axes]
         largest = jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max(others, keepdims=True, initial=0)
-        # The least exponent at which it fits: the quotient's own, rounded up.
+        # The smallest exponent at which the values fit is log2(largest / self.largest), rounded up.
         bits = lax.bitcast_convert_type(largest / self.largest, jnp.int32)
         exponent = jnp.maximum((bits + (2**MANTISSA_BITS - 1)) >> MANTISSA_BITS, 1) - EXPONENT_BIAS
         exponent = jnp.where(largest > 0, exponent, ZERO_EXPONENT)
@@ -79,7 +80,7 @@ class Encoding(NamedTuple):
     def values(self, x: Array, exponent: Array) -> Array:
         """`x / 2**exponent`, in fp8."""
         x = to(lax.stop_gradient(x), FLOAT32) * power_of_two(-exponent)
-        # The difference makes a NaN of an inf, which a device might saturate. A mask costs more.
+        # `x - x` turns an inf, which a device might saturate, into a NaN. A `where` costs more.
         return to(x + (x - x), self.dtype)
 
 
@@ -108,7 +109,8 @@ def dequantize(values: Array, exponent: Array, dtype: DType = FLOAT32) -> Array:
     return to(to(values, FLOAT32) * power_of_two(exponent), dtype)
 
 
-# For a kernel that is stored quantised. Its matmul takes the operands in place of the result.
+# Dequantises a weight that is stored in fp8. An fp8 matmul reads this equation's operands directly,
+# and not its result.
 dequantize_p = define.define(
     "dequantize",
     lambda _, values, exponent, dtype: dequantize(values, exponent, dtype),
@@ -120,7 +122,7 @@ ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = define
     "to the inputs alone, or differentiate the original model."
 )
 
-# e4m3 goes on to 448. But `jax.checkpoint` rounds what it saves to IEEE's range for those bits.
+# e4m3fn reaches 448, but `jax.checkpoint` rounds residuals to the IEEE range of those bits: 240.
 OPERANDS = Encoding(jnp.dtype(jnp.float8_e4m3fn), 240.0)
 COTANGENTS = Encoding(jnp.dtype(jnp.float8_e5m2), 57344.0)
 
@@ -135,8 +137,8 @@ def has_units(device: Device) -> bool:
 def operand_quantizer(eqn: JaxprEqn, side: int, *, is_weight: bool) -> Quantizer:
     """The quantizer for a matmul's operand.
 
-    An input has a scale for each token, and a weight one for each matrix of a stack. Of the axes
-    that a weight gives to the result, the longest is taken for the features.
+    An input has a scale for each token, and a weight has one for each matrix of a stack. The
+    weight's longest free axis is assumed to be the output features, which share a scale.
     """
     dimensions, shape = eqn.params["dimension_numbers"], equations.shape(eqn.invars[side])
     free = free_axes(dimensions, side, len(shape))
@@ -182,7 +184,7 @@ def _gradients(
     cotangent: Array,
     copies: Sequence[Scaled],
 ) -> list[Array]:
-    """The gradients of an fp8 matmul. `avals` has the side and the type of each that is wanted."""
+    """The gradients of an fp8 matmul. `avals` has the side and type of each gradient wanted."""
     places = _Places(dict(matmul.params)["dimension_numbers"], [x.values.ndim for x in copies])
     exponents = [
         _sharded_like(places.in_result(each.exponent, side), jax.typeof(cotangent))
@@ -194,8 +196,9 @@ def _gradients(
         values, other = shared.values, exponents[1 - side]
         exponent = shared.exponent + other
         if summed := [n for n in places.free(1 - side) if n in axes]:
-            # The sum runs over tokens or experts with scales of their own, so those go into its
-            # terms. A term of zeros must not decide their common scale.
+            # The gradient sums over tokens or experts that have different scales, so the cotangent
+            # is quantised again to put all terms on one scale. An all-zero term must not set that
+            # scale.
             is_zero = (shared.exponent == ZERO_EXPONENT) | (other == ZERO_EXPONENT)
             each = jnp.where(is_zero, 4 * ZERO_EXPONENT, exponent)
             exponent = each.max(summed, keepdims=True, initial=2 * ZERO_EXPONENT)
@@ -214,8 +217,8 @@ def _transposed(matmul: Matmul, side: int, like: ShapedArray, *values: Array) ->
     if _TRITON_HEEDS_PRECISION:
         return direct(*values)
 
-    # Triton sums fp8 operands in fewer bits, whatever it is asked. So it gets the same values in
-    # bf16. For cuBLASLt, XLA takes these casts off again.
+    # Triton accumulates fp8 operands in fewer bits, whatever precision is requested, so it gets the
+    # same values in bf16. If XLA chooses cuBLASLt instead, it removes these casts.
     def wide(*values: Array) -> Array:
         return direct(*(x.astype(BFLOAT16) for x in values))
 
@@ -247,7 +250,7 @@ class _Places:
 
 
 def _sharded_like(exponent: Array, scaled: ShapedArray) -> Array:
-    """Shards exponents as the array that they scale, which may differ from its operands."""
+    """Shards exponents like the array that they scale, whose sharding may not be its operands'."""
     pairs = zip(scaled.sharding.spec, exponent.shape, strict=True)
     spec = jax.P(*(None if size == 1 else axis for axis, size in pairs))
     if tuple(spec) == tuple(jax.typeof(exponent).sharding.spec):
@@ -265,7 +268,7 @@ def _jvp(
 ) -> tuple[Array, Tangent]:
     exponents = list(map(_last_derivative_p.bind, primals[4:], primals[:2]))
     copies = *primals[2:4], *exponents
-    # JAX's own primitive, which checkpoint policies recognise
+    # The product uses JAX's own primitive, so that checkpoint policies recognise it.
     out = functools.reduce(_last_derivative_p.bind, primals[:2], matmul(*copies[:2]))
     if not (active := tuple(n for n in sides if not isinstance(tangents[n], ad.Zero))):
         return out, define.no_tangent(out)
@@ -300,7 +303,7 @@ def _transpose(cotangent: Tangent, *args: Any, matmul: Matmul, sides: Sides) -> 
 def _batch(
     op: Primitive, axis: AxisData, args: Sequence[Array], dims: Dims, matmul: Matmul, sides: Sides
 ) -> tuple[Array, int]:
-    """The batching rule. A mapped operand takes its values and its exponents with it."""
+    """The batching rule. If an operand is mapped, so are its quantised values and exponents."""
     owners = (*sides, 0, 1, 0, 1)
     mapped = {side for side, dim in zip(owners, dims, strict=True) if dim is not None}
     args = [
@@ -308,7 +311,7 @@ def _batch(
         for side, arg, dim in zip(owners, args, dims, strict=True)
     ]
     (summed, batch), lhs = dict(matmul.params)["dimension_numbers"], args[-4]
-    # Where JAX's own rule leaves the axis, so that its trace is one equation.
+    # The axis goes where JAX's own rule puts it, so that the trace below is a single equation.
     place = 0 if len(mapped) == 2 else len(batch[0]) if 0 in mapped else lhs.ndim - len(summed[0])
     in_axes = tuple(0 if side in mapped else None for side in (0, 1))
     (eqn,) = jax.make_jaxpr(jax.vmap(matmul, in_axes, place))(*args[-4:-2]).eqns
@@ -346,8 +349,9 @@ ad.primitive_jvps[rescale_p] = _rescale_jvp
 ad.primitive_transposes[rescale_p] = _refuse_transpose
 define.batch_in_front(rescale_p)
 
-# Returns its first operand, which comes from quantising the second. The values carry no
-# tangent, so if that tensor were differentiated again, a term would be silently missing.
+# `last_derivative(x, source)` returns `x`, which comes from quantising `source`, and raises if it
+# is differentiated. Quantised values carry no tangent, so a second derivative would otherwise
+# silently lack a term.
 _last_derivative_p = define.define("last_derivative", lambda _, x, __: x)
 ad.primitive_jvps[_last_derivative_p] = _refuse
 ad.primitive_transposes[_last_derivative_p] = _refuse_transpose

@@ -38,7 +38,7 @@ _warned_devices: set[devices.Device] = set()
 class Choice(NamedTuple):
     """Whether a matmul runs in fp8. Both fields are `None` if its policy does not ask for that."""
 
-    weight: int | None = None  # if it does, the operand that is its weight
+    weight: int | None = None  # the index of the weight operand, if the matmul runs in fp8
     why_not: str | None = None
 
 
@@ -71,7 +71,7 @@ def run(graph: Graph, edit: Editor) -> None:
 def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> Choice:
     """Decides whether an equation is a matmul that runs in fp8. `roles` override the graph's."""
     region, treatment = graph.region(eqn), graph.treatment(eqn)
-    # fp8 is a step below half, also for a matmul that the model's own casts have made half.
+    # fp8 applies only to matmuls that run in half, whether by the policy or by the model's casts.
     if not (treatment and region.policy.format and treatment.reason in (None, ALREADY_HALF)):
         return Choice()
     use = graph.use(eqn.outvars[0])
@@ -82,13 +82,13 @@ def choose(graph: Graph, eqn: JaxprEqn, roles: Sequence[Role] | None = None) -> 
 
 
 def _weight_operand(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
-    """The operand that is the layer's weight, if that can be told without looking at its size."""
+    """The index of the weight operand, or `None` if roles and dimensions do not identify it."""
     lhs, rhs = roles[:2]
     if lhs.is_parameter or rhs.is_parameter:
         return None if lhs.is_parameter == rhs.is_parameter else int(rhs.is_parameter)
     if lhs.is_activation or rhs.is_activation:
         return None if lhs.is_activation == rhs.is_activation else int(lhs.is_activation)
-    # The first layer of a function, whose parameters are not marked.
+    # Neither role helps in the first layer of a function whose parameters are not marked.
     (_, summed), _ = equations.dot_dimensions(eqn)
     ranks = [equations.rank(operand) for operand in eqn.invars[:2]]
     if ranks.count(2) == 1 and len(summed) == 1 and 1 in ranks:
@@ -99,7 +99,8 @@ def _weight_operand(eqn: JaxprEqn, roles: Sequence[Role]) -> int | None:
 def _with_merged_weight(view: View, eqn: JaxprEqn, roles: Sequence[Role]) -> Sequence[Role]:
     """The operands' roles, corrected for a LoRA weight as in `x @ (w + a @ b)`.
 
-    If parameters are not marked, `a @ b` would make that weight pass for an earlier layer's result.
+    If parameters are not marked, `a @ b` would make that weight look like an earlier layer's
+    result.
     """
     unedited = view.producer(eqn.outvars[0]) or eqn
     made = view.producer(view.source(unedited.invars[1]))
@@ -162,7 +163,8 @@ def _quantized(
     if made := edit.graph.made_by(operand, "dequantize"):
         return made.invars
     if not is_weight and equations.is_float32(operand):
-        # It is read twice, for its scale and its values, so XLA may store it in between.
+        # An activation is read twice, for its scale and for its values, so XLA may store it in
+        # between. Rounding it to bf16 first makes that copy smaller.
         (operand,) = new.call(pinned, [new.copy(operand, BFLOAT16)])
     return new.call(quantizer.__call__, [operand])
 
