@@ -92,7 +92,7 @@ def largest(value: Array, first: Sequence[int] = (-1,)) -> Array:
     that reduction into the kernel that computes the array, which it would not do for a reduction of
     the whole array.
     """
-    sizes = abs(jax_internals.with_sums_done(value)).max(first if value.ndim > 1 else (), initial=0)
+    sizes = abs(jax_internals.fully_reduced(value)).max(first if value.ndim > 1 else (), initial=0)
     return to(magnitudes(sizes).max(initial=0), FLOAT32)
 
 

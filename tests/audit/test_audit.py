@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from support.helpers import assert_identical, normal, relative_error
 from support.models import X
 
 import mpjax
+from mpjax._src.audit.probes import PassOutcome
 
 matplotlib.use("agg")
 KEY = jax.random.key(0)
@@ -234,3 +236,9 @@ def test_a_large_report_stays_short_and_names_stay_text(tmp_path):
 def test_refuses_to_run_under_jit():
     with pytest.raises(TypeError, match="Call it outside"):
         jax.jit(lambda x: mpjax.audit(jnp.sin, x))(X)
+
+
+def test_a_shortened_list_names_the_field_that_has_the_rest():
+    report = mpjax.audit(half(jnp.matmul), X, W)
+    report = dataclasses.replace(report, passes=[PassOutcome("loss", None, ("a", "b", "c"))])
+    assert "and 2 more in report.passes" in report.table(max_rows=1)

@@ -167,12 +167,12 @@ def compared_ids(constants: Constants, test: Test) -> list[Operand]:
     return [matching.source(constants, x) for x in _operands(eqn, test.operand)] if fits else []
 
 
-def _absorbing(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
+def _absorbing_offset(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
     """The size of an offset that rounds away any score, in a float with `digits` mantissa bits."""
     return 2.0 ** (digits + 5)
 
 
-def losing(digits: int) -> float:
+def lossy_offset(digits: int) -> float:
     """The size of an offset that rounds away an ordinary score, which is one within 4 of zero."""
     return 2.0 ** (digits + 3)
 
@@ -245,7 +245,7 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
 
 def _may_tie(keep: Stage, stages: list[Stage], constants: Constants) -> bool:
     """Whether a "keep" stage's fill could tie with scores that have a mask or bias added."""
-    huge = _absorbing(jnp.finfo(keep.dtype).nmant)
+    huge = _absorbing_offset(jnp.finfo(keep.dtype).nmant)
     added = [s.operand.atom for s in stages if s.operand and s.name in ("add", "sub")]
     is_mask = any(
         abs(value) >= -MASKED for atom in added for value in constants.few_values(atom) or ()
@@ -279,7 +279,7 @@ def _has_bias(stages: list[Stage], constants: Constants) -> bool:
             return True
         offsets = set(_offsets(stages, index, np.array(list(possible))).tolist()) - {0}
         lows = {stage.number * _later_scale(stages, index)} if stage.name == "keep" else offsets
-        mild.update(low for low in lows if -low < _absorbing())
+        mild.update(low for low in lows if -low < _absorbing_offset())
         if len(mild) > 1 or not all(each <= MASKED for each in offsets):
             return True
     return False
@@ -392,7 +392,7 @@ def _masked_row_outcome(
     if not math.isfinite(logit):
         return Scores.REPLACED, 0.0 if attention.where else math.nan
     digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(s.dtype for s in stages)))
-    is_lost = -logit >= losing(digits)
+    is_lost = -logit >= lossy_offset(digits)
     return (Scores.LOST if is_lost else Scores.SHIFTED) if has_score else Scores.REPLACED, None
 
 

@@ -21,7 +21,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from mpjax._src.attention import kernels, matching, signature
-from mpjax._src.attention.masking import MASKED, Masking, Parts, losing, plan_masking
+from mpjax._src.attention.masking import MASKED, Masking, Parts, lossy_offset, plan_masking
 from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand, Stage
 from mpjax._src.attention.primitives import fused_attention
 from mpjax._src.attention.signature import Attention, KernelMask, Scores, for_each_query
@@ -299,7 +299,7 @@ def _mask_from_stages(
     if masking.has_bias:
         mask = KernelMask(jnp.maximum(shifted, signature.lowest_bias(attention.half)))
     if _ADDING.intersection(names):
-        mask = mask._replace(lost=has_scores & (abs(top) >= losing(digits)) & ~is_void)
+        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(digits)) & ~is_void)
     if "keep" in names:
         replaced = ~has_scores
         is_even = replaced & (shifted == 0).all(-1, keepdims=True)

@@ -82,7 +82,7 @@ class Diagnosis:
         if self._faults:
             return False, self._faults[:1]
         if outputs.error is None:
-            shares = (percent(x.changed_share) for x in outputs.choices if x.is_about_results)
+            shares = (percent(x.changed_share) for x in outputs.choices if x.is_integer_output)
             which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
             remark = f"The function returns no floating values to judge: {which}. Audit its logits."
             return True, [remark]

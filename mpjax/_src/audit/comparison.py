@@ -70,7 +70,7 @@ class Choices(NamedTuple):
     changed_share: float
 
     @property
-    def is_about_results(self) -> bool:
+    def is_integer_output(self) -> bool:
         """Whether this counts the function's integer results, not one operation's indices."""
         return self.operation == "integer"
 

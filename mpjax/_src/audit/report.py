@@ -331,7 +331,7 @@ def _pass_notes(report: Report, most: int | None) -> Iterator[str]:
         yield from _capped(declined, most, "attention")
     for _, reason, places in (each for each in report.passes if each.name == "loss"):
         how = f"is not fused, since {reason}" if reason else "is fused"
-        yield from _capped([f"The loss after {place} {how}." for place in places], most, "layers")
+        yield from _capped([f"The loss after {place} {how}." for place in places], most, "passes")
     if report.saved_bytes:
         ours, plain = map(_format_bytes, report.saved_bytes)
         yield f"The backward pass keeps {ours}, and {plain} without the policy."

@@ -42,7 +42,7 @@ _KEEP = (
     "which this policy gives it in float32. To leave them as they are, use the policy "
     "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
 )
-_WIDER_PART = (
+_UPCAST_PART = (
     "If this code runs without a policy, the cause may be a part that has another policy or is "
     "under full_precision: its results are float32, where the model expects half ones. Give the "
     "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
@@ -57,7 +57,7 @@ _HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it ar
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 
 
-class _WideState(enum.Enum):
+class _UpcastState(enum.Enum):
     """Which half state is upcast."""
 
     NONE = enum.auto()
@@ -80,7 +80,7 @@ class _Attempt(NamedTuple):
     """One way of choosing the dtypes for a trace."""
 
     inputs: _Inputs
-    state: _WideState
+    state: _UpcastState
     is_probe: bool = False  # a probe upcasts no parameter, and is only traced, never run
 
 
@@ -98,11 +98,11 @@ class _Findings:
     def may_help(self, attempt: _Attempt) -> bool:
         """Whether an attempt would differ from the earlier ones, given the half arrays found."""
         has_inputs = attempt.inputs is _Inputs.NONE or attempt.inputs in self.inputs
-        return has_inputs and (attempt.state is _WideState.NONE or self.state)
+        return has_inputs and (attempt.state is _UpcastState.NONE or self.state)
 
     def advice(self) -> list[str]:
         if self.keep:
-            return [_WIDER_PART] if self.was_upcast or self.upcast_for_float32 else []
+            return [_UPCAST_PART] if self.was_upcast or self.upcast_for_float32 else []
         return [_KEEP] if self.was_upcast else []
 
 
@@ -125,8 +125,8 @@ class Upcast(NamedTuple):
     rounded_by: set[object] | None  # the calls that round its gradient; `None` if it stays fp32
 
 
-_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _WideState)))
-_PROBE = _Attempt(max(_Inputs), _WideState.NONE, is_probe=True)
+_ATTEMPTS = list(itertools.starmap(_Attempt, itertools.product(_Inputs, _UpcastState)))
+_PROBE = _Attempt(max(_Inputs), _UpcastState.NONE, is_probe=True)
 _is_on = TraceContext[bool | None](None)
 _attempt = TraceContext[_Attempt | None](None)
 _findings = contextvars.ContextVar[_Findings]("findings")
@@ -193,9 +193,9 @@ def read_state_array(leaf: object, upcasts: bool, owner: object) -> PyTree:
         return leaf
     _findings.get(_Findings()).state = True
     state = (_attempt.value or _ATTEMPTS[0]).state
-    if state is _WideState.WHERE_KEYS_ARE_FLOAT32:
+    if state is _UpcastState.WHERE_KEYS_ARE_FLOAT32:
         return upcast(leaf) if upcasts and not _has_half_dtype(owner) else leaf
-    return upcast(leaf) if state is _WideState.ALL else leaf
+    return upcast(leaf) if state is _UpcastState.ALL else leaf
 
 
 def read_parameters(tree: PyTree) -> PyTree:
@@ -354,7 +354,7 @@ def not_repeatable(inputs: object, *, runs: bool = True) -> str | None:
 
 def copy_advice(source: Exception, target: Exception) -> None:
     """Copies the notes with advice about dtypes from one error to another."""
-    _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _WIDER_PART)])
+    _add_notes(target, [x for x in getattr(source, "__notes__", ()) if x in (_KEEP, _UPCAST_PART)])
 
 
 def _add_notes(error: Exception, notes: list[str]) -> None:

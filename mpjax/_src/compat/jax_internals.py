@@ -142,7 +142,7 @@ def with_more_operands(eqn: JaxprEqn, place: int, atoms: Sequence[Atom]) -> Jaxp
     return with_params(eqn.replace(invars=invars), params)
 
 
-def places_nothing(eqn: JaxprEqn) -> bool:
+def has_no_shardings(eqn: JaxprEqn) -> bool:
     """Whether a call leaves shardings and layouts to the compiler."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
     layouts = (*eqn.params.get("in_layouts", ()), *eqn.params.get("out_layouts", ()))
@@ -299,7 +299,7 @@ def defers_a_sum(aval: ShapedArray) -> bool:
     return is_unreduced(aval) or bool(aval.sharding.spec.reduced or aval.manual_axis_type.reduced)
 
 
-def with_sums_done(value: jax.Array) -> jax.Array:
+def fully_reduced(value: jax.Array) -> jax.Array:
     """Reshards a value so that it is neither reduced nor unreduced, doing any pending sum."""
     aval = jax.typeof(value)
     plain = aval.sharding.spec.update(reduced=frozenset(), unreduced=frozenset())

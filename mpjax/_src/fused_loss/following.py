@@ -89,7 +89,7 @@ class Follower:
         # an effect. Such a rule needs the real cotangent, so it rules out computing gradients in
         # the forward loop and scaling them afterwards.
         self.nonlinear_rules: list[JaxprEqn] = []
-        self._traced_back: dict[tuple[Var, Tokens], Slot] = {}
+        self._operand_slots: dict[tuple[Var, Tokens], Slot] = {}
 
     def input(self, var: Var, tokens: Tokens) -> Slot:
         """Returns the input slot for an array that the function cannot compute itself."""
@@ -146,11 +146,11 @@ class Follower:
             if not self.followed[atom].tokens.is_like(tokens):
                 raise mixing(reader)
             return self.followed[atom].slot
-        if (atom, tokens) not in self._traced_back:
+        if (atom, tokens) not in self._operand_slots:
             slot = self._made(atom, tokens, depth)
             slot = slot or self.guarded(self.input(atom, tokens), atom, tokens)
-            self._traced_back[atom, tokens] = slot
-        return self._traced_back[atom, tokens]
+            self._operand_slots[atom, tokens] = slot
+        return self._operand_slots[atom, tokens]
 
     def _made(self, var: Var, tokens: Tokens, depth: int) -> Slot | None:
         """Copies the equations behind `var` into the function. Returns its slot, or `None`."""

@@ -195,7 +195,7 @@ def _exact(ramp: Ramp, atom: Atom) -> Fact:
     slopes = tuple(sorted((n, slope) for n, slope in ramp.slopes if slope and shape[n] != 1))
     largest = abs(ramp.start) + sum(abs(slope) * equations.count([shape[n]]) for n, slope in slopes)
     is_wide = dtype in (jnp.int32, jnp.int64, jnp.float32, jnp.float64)
-    is_exact = is_wide and _is_whole(ramp) and largest < _EXACT_INTEGERS
+    is_exact = is_wide and _is_integral(ramp) and largest < _EXACT_INTEGERS
     return Ramp(ramp.start, slopes) if is_exact else None
 
 
@@ -207,13 +207,13 @@ def _elementwise(eqn: JaxprEqn, operands: list[Ramp | Diagonals]) -> Fact:
         if name in _SIGNS:
             return _exact(_summed(ramps, _SIGNS[name]), out)
         factor, *others = sorted(ramps, key=lambda ramp: len(ramp.slopes))
-        if name == "mul" and not factor.slopes and factor.start >= 1 and _is_whole(factor):
+        if name == "mul" and not factor.slopes and factor.start >= 1 and _is_integral(factor):
             return _exact(_summed(others, [int(factor.start)]), out)
         if name in _COMPARISONS:  # comparing two ramps is comparing their difference with zero
             if name == "lt" and _is_never_negative(_summed(ramps, _SIGNS["sub"])):
                 return Ramp(0)  # jnp's indexing makes this test for negative indices
             difference = _on_diagonals(_summed(ramps, _SIGNS["sub"]), out)
-            if not isinstance(difference, Diagonals) or not all(map(_is_whole, ramps)):
+            if not isinstance(difference, Diagonals) or not all(map(_is_integral, ramps)):
                 return None
             return _with_values(difference, getattr(operator, name)(difference.values, 0))
     if name == "select_n" and isinstance(which := operands[0], Ramp) and not which.slopes:
@@ -242,7 +242,7 @@ def _is_never_negative(ramp: Ramp) -> bool:
     return min(ramp.start, *(slope for _, slope in ramp.slopes), 0) == 0
 
 
-def _is_whole(ramp: Ramp) -> bool:
+def _is_integral(ramp: Ramp) -> bool:
     return all(float(x).is_integer() for x in (ramp.start, *(slope for _, slope in ramp.slopes)))
 
 

@@ -29,7 +29,7 @@ class Kind(enum.Flag):
     PERIODIC = enum.auto()
     # The `remat` pass keeps it out of checkpoints: either a checkpoint policy must see it, or XLA
     # would not fuse its recomputation.
-    PINNED = enum.auto()
+    NO_REMAT = enum.auto()
 
     CALL = enum.auto()  # its jaxprs are the model's own code, and inherit the policy
     PLAIN = enum.auto()  # a call that is equivalent to its body, and may be inlined
@@ -47,7 +47,7 @@ _TABLE = {
         broadcast_in_dim concatenate copy pad pvary reshape rev sharding_constraint slice split
         squeeze stack stop_gradient tile transpose unstack
     """,
-    K.LAYOUT | K.PINNED: "dynamic_slice dynamic_update_slice gather name reshard with_tangent",
+    K.LAYOUT | K.NO_REMAT: "dynamic_slice dynamic_update_slice gather name reshard with_tangent",
     K.ELEMENTWISE: """
         abs and ceil complex eq floor ge gt integer_pow is_finite le lt ne normalise not
         one_minus_square or rem round sign square xor
@@ -63,7 +63,7 @@ _TABLE = {
     K.ELEMENTWISE | K.COSTLY | K.PERIODIC: "cos cospi sin sinpi",
     K.REDUCTION: "reduce_max reduce_min",
     K.REDUCTION | K.LINEAR: "reduce_sum",
-    K.PINNED: "reduce_window_max reduce_window_sum",
+    K.NO_REMAT: "reduce_window_max reduce_window_sum",
     K.DECISION: "approx_top_k argmax argmin sort top_k",
     K.CALL | K.PLAIN: "call closed_call eval_jaxpr jaxpr_call jit",
     K.CALL | K.REMAT: "remat2 RematTraced",

@@ -25,7 +25,7 @@ _SCOPE = "jit("
 
 def is_plain(eqn: JaxprEqn) -> bool:
     """Whether an equation is a call that may be inlined: one without effects or shardings."""
-    if not kinds.is_a(eqn, Kind.PLAIN) or eqn.effects or not jax_internals.places_nothing(eqn):
+    if not kinds.is_a(eqn, Kind.PLAIN) or eqn.effects or not jax_internals.has_no_shardings(eqn):
         return False
     # Calls such as `jax.random.normal` stay whole: inlining gains nothing, and their bits change
     # with XLA's fusion.

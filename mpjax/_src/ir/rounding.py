@@ -217,7 +217,7 @@ def half_behind(graph: Graph, atom: Atom) -> DType | None:
     With one reader, nothing is added to the value's cotangent, so the cotangent may be rounded as
     soon as it is computed. Returns `None` for any other value.
     """
-    atom = first_copy(graph, atom)
+    atom = before_rearranging(graph, atom)
     if not equations.is_float32(atom) or len(graph.readers(atom)) != 1:
         return None
     if source := graph.upcast_from(atom):
@@ -225,7 +225,7 @@ def half_behind(graph: Graph, atom: Atom) -> DType | None:
     return BFLOAT16 if isinstance(atom, Var) and atom in graph.place.upcast_by_grad else None
 
 
-def first_copy(graph: Graph, atom: Atom) -> Atom:
+def before_rearranging(graph: Graph, atom: Atom) -> Atom:
     """Looks back through slices, reshapes and transposes, while each result has one reader.
 
     Returns the array at which that chain begins.

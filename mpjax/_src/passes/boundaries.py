@@ -53,13 +53,13 @@ def choose(
     inputs, outputs = analysis.ports(graph, eqn)
     results = {n: half for n, port in enumerate(outputs) if (half := half_for(port))}
     operands = {n: results[result] for n, result in calls.carries(eqn) if result in results}
-    for index, port in list(enumerate(inputs))[constants(eqn) :]:
+    for index, port in list(enumerate(inputs))[count_constants(eqn) :]:
         if not port.is_carried and (half := half_for(port)):
             operands[index] = half
     return operands, results
 
 
-def constants(eqn: JaxprEqn) -> int:
+def count_constants(eqn: JaxprEqn) -> int:
     """How many leading operands of a loop stay fp32, to have their cotangents summed in fp32."""
     if eqn.primitive.name == "scan":
         return jax_internals.scan_operand_counts(eqn)[0]

@@ -77,7 +77,7 @@ def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
 def _at_boundary(graph: Graph, eqn: JaxprEqn) -> tuple[boundaries.Halves, boundaries.Halves]:
     """The operands and the results of a call that are state, and can be passed in half."""
     halves = {n: source for n, x in enumerate(eqn.invars) if (source := graph.upcast_from(x))}
-    carries, first = dict(calls.carries(eqn)), boundaries.constants(eqn)
+    carries, first = dict(calls.carries(eqn)), boundaries.count_constants(eqn)
     # Upcasts of scanned operands move into the loop, parameters included. Otherwise the scan would
     # make an fp32 copy of each before its first iteration.
     scanned = range(first + len(carries), len(eqn.invars)) if eqn.primitive.name == "scan" else ()

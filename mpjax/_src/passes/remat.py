@@ -88,7 +88,7 @@ def _is_cheap(graph: Graph, eqn: JaxprEqn) -> bool:
         return False  # its residual is its result, which the next matmul saves
     return all(
         kinds.is_a(step, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
-        and not kinds.is_a(step, Kind.PINNED)
+        and not kinds.is_a(step, Kind.NO_REMAT)
         and not jax_internals.is_hijax(step)
         for step in calls.steps(eqn)
     )

@@ -44,7 +44,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def _taken_from_grad(graph: Graph, eqn: JaxprEqn, places: Iterable[int]) -> tuple[str, ...]:
     """The ids of the weights whose gradients this call rounds, in place of `mpjax.grad`."""
-    firsts = equations.variables(rounding.first_copy(graph, eqn.invars[n]) for n in places)
+    firsts = equations.variables(rounding.before_rearranging(graph, eqn.invars[n]) for n in places)
     return tuple(str(id(graph.consts[x])) for x in firsts if x in graph.place.upcast_by_grad)
 
 

@@ -45,10 +45,10 @@ class TraceContext(Generic[T]):
     @contextlib.contextmanager
     def __call__(self, value: T) -> Iterator[None]:
         key = (_key.value - {(self, self.value)} | {(self, value)}) - {(self, self._default)}
-        with setting(self._value, value), _key(_first_equal(key)):
+        with setting(self._value, value), _key(_interned(key)):
             yield
 
 
 @functools.lru_cache(maxsize=1024)
-def _first_equal(key: frozenset[Hashable]) -> frozenset[Hashable]:
+def _interned(key: frozenset[Hashable]) -> frozenset[Hashable]:
     return key

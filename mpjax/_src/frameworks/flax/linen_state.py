@@ -60,7 +60,7 @@ def casting_variables(module: nn.Module, dtype: DTypeLike | None) -> AbstractCon
 
     def get_variable(col: str, *args: PyTree, **kwargs: PyTree) -> object:
         value = cls.get_variable(module, col, *args, **kwargs)
-        return upcasting.read_state(value, module) if _is_state(module, col) else value
+        return upcasting.read_state(value, module) if _keeps_stored_dtype(module, col) else value
 
     def put_variable(col: str, name: str, value: object) -> None:
         old: PyTree = cls.get_variable(module, col, name)
@@ -116,7 +116,7 @@ def _unless_postponed(path: Path, dtype: DTypeLike | None) -> DTypeLike | None:
     return None
 
 
-def _is_state(module: nn.Module, collection: str) -> bool:
+def _keeps_stored_dtype(module: nn.Module, collection: str) -> bool:
     """Whether a collection is ordinary state, whose writes keep the stored dtype.
 
     Parameters are not such state. Nor are running averages, which become fp32 because small updates
@@ -128,7 +128,7 @@ def _is_state(module: nn.Module, collection: str) -> bool:
 
 def _written(module: nn.Module, collection: str, old: PyTree, new: PyTree) -> PyTree:
     """Returns the value to store when a module writes `new` over `old`."""
-    if _is_state(module, collection):
+    if _keeps_stored_dtype(module, collection):
         new = upcasting.written_state(old, new, module)
     elif collection == "batch_stats" and isinstance(module, nn.BatchNorm) and old is not None:
         new = jax.tree.map(batchnorm.last_finite, new, old)
@@ -144,7 +144,7 @@ class _CastingVariable(Variable[PyTree]):
     @property
     def value(self) -> object:
         value = Variable.value.fget(self)  # type: ignore[attr-defined]
-        if _is_state(self.owner, self.collection):
+        if _keeps_stored_dtype(self.owner, self.collection):
             return upcasting.read_state(value, self.owner)
         # A checkpoint may hold half statistics.
         return map_leaves(upcast, value) if isinstance(self.owner, nn.BatchNorm) else value
