@@ -38,14 +38,16 @@ class Variable(NamedTuple):
     path: Path
     value: PyTree
     is_parameter: bool | None = None  # `None` if its framework does not say
-    is_state: bool = False  # whether a call that changes it has changed the model
+    is_state: bool = False  # whether `for_inference` refuses a call that writes it
 
 
 class CallState:
     """Keeps a framework's mutable state correct across one call, which mpjax may be tracing.
 
-    The methods are called in the order in which they are defined. Only `write_back` and `roll_back`
-    are called outside mpjax's trace.
+    A traced call runs the methods from `copy_in` to `note_reached` in order, inside mpjax's trace,
+    and then `write_back` outside it. If the call fails or is only inspected, `roll_back` runs
+    instead of `write_back`. An untraced call uses only `copy_in`, `running`, `collect` and, if
+    anything was copied, `write_back`.
     """
 
     originals: Mapping[int, object] = {}  # the original of each copy, by the copy's id
@@ -72,7 +74,7 @@ class CallState:
         return False
 
     def note_reached(self, found: Sequence[object]) -> None:
-        """Receives all the objects that outlive the trace."""
+        """Receives the objects that outlive the trace, apart from its tracers and the copies."""
 
     def write_back(self) -> None:
         """Applies the writes to the originals."""
@@ -84,9 +86,9 @@ class CallState:
 class Adapter:
     """The interface to one framework.
 
-    A subclass must set `name` and `module_type`, and define `with_policy`.
-
-    The other defaults suit a framework whose modules are plain pytrees.
+    A subclass must set `name` and `module_type`, and define `with_policy`. If it generates classes
+    that may be pickled, it must define `subclass` too. The other defaults suit a framework whose
+    modules are plain pytrees.
     """
 
     name: str  # describes what `with_policy` takes, for error messages
@@ -174,7 +176,11 @@ class Adapter:
 
 
 class Training(Exception):
-    """A model did something that it would not do in evaluation. The text says what."""
+    """A model did something that it would not do in evaluation. The text says what.
+
+    With `changes_state`, the error of `for_inference` adds that a model which writes state, such as
+    a cache, cannot be frozen.
+    """
 
     def __init__(self, text: str, *, changes_state: bool) -> None:
         super().__init__(text)
@@ -207,7 +213,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_bound(value: object) -> bool:
-    """Whether an object belongs to a model that is running."""
+    """Whether an object has one of an adapter's `bound_types`, as every Linen module has."""
     return issubclass(type(value), _types(adapters())[1])
 
 

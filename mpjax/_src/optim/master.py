@@ -1,10 +1,11 @@
 """`with_master_weights`: exact fp32 weights for half parameters.
 
-A weight is stored as its parameter and a remainder, with nothing lost. docs/optimizer-memory.md
-gives that format, which checkpoints depend on.
+An fp32 weight is stored as its half parameter and a remainder. That is exact unless the parameter
+overflows, or a bf16 one rounds to zero. docs/optimizer-memory.md gives the format, which
+checkpoints depend on.
 
-`in_float32` is here too. All three wrappers call their optimizer through it, and it has to
-recognise a `with_master_weights` inside that optimizer.
+`in_float32` is here too. `with_master_weights`, `with_compact_state` and `with_loss_scaling` call
+their optimizer through it, and it has to recognise a `with_master_weights` inside that optimizer.
 """
 
 import inspect
@@ -121,7 +122,8 @@ def _apply_update(
     """Returns a parameter's update, in fp32 so that adding it is exact, and its new remainder."""
     new, remainder = _split((weight + update).astype(FLOAT32), _parameter_dtype(remainder))
     old = parameter.astype(FLOAT32)
-    return jnp.where(new == old, -0.0, new - old), remainder  # `inf - inf` would be NaN
+    # `inf - inf` would be NaN. Adding -0.0, unlike 0.0, keeps the sign of a zero.
+    return jnp.where(new == old, -0.0, new - old), remainder
 
 
 def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
@@ -244,9 +246,10 @@ def in_float32(
 ) -> optax.GradientTransformationExtraArgs:
     """Makes the optimizer given to `wrapper` work in fp32 on half parameters, and skip integers.
 
-    The gradients of half parameters are fp32, so a state that began in half would change its dtype
-    at the first step, and one kept in fp16 would lose Adam's second moments. A
-    `with_master_weights` inside `tx` gets its parameters as they are, and its updates stay exact.
+    Half gradients are upcast for `tx`, and their updates are cast back. The state is fp32 from the
+    start: one that began in half would change its dtype at the first step, and one kept in fp16
+    would lose Adam's second moments. A `with_master_weights` inside `tx` gets its parameters as
+    they are, and its updates stay exact.
     """
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
@@ -327,7 +330,10 @@ def _like_gradient(grad: Array, update: Array) -> Array:
 
 
 def _map_like_grads(fn: Callable[..., Array], grads: PyTree, tree: PyTree, *rest: PyTree) -> PyTree:
-    """Maps over each subtree that has the structure of `grads`. Lookahead's updates have two."""
+    """Maps over each subtree that has the structure of `grads`.
+
+    The updates of `optax.lookahead` hold two such subtrees, `fast` and `slow`.
+    """
     structure: object = jax.tree.structure(grads)
 
     def mirrors(node: PyTree) -> bool:

@@ -1,12 +1,12 @@
-"""Writing a small max pool as selections among slices, so that `remat` can recompute it.
+"""Writing a small max pool as selections among slices, so that the `remat` pass can recompute it.
 
     y = reduce_window_max[window=2] x   ->   a = slice x[0::2]
                                              b = slice x[1::2]
                                              y = select_n (gt b a) a b
 
-Autodiff would save the pool's fp32 operand. Pooling a half copy would change the gradient: rounding
-makes ties, which send a gradient to another element, and overlapping windows would sum cotangents
-in half.
+That pass never recomputes `reduce_window_max`, so autodiff would save the pool's fp32 operand.
+Pooling a half copy would change the gradient: rounding makes ties, which send a gradient to another
+element, and overlapping windows would sum cotangents in half.
 """
 
 import functools

@@ -25,7 +25,7 @@ def is_float(value: PyTree) -> bool:
 
 
 def is_inexact(value: PyTree) -> bool:
-    """True for any floating or complex array, or the type of one. Only those have derivatives."""
+    """Whether an array or an abstract value is floating or complex, and so has derivatives."""
     return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
@@ -34,12 +34,12 @@ def is_half(value: PyTree) -> bool:
 
 
 def spacing(dtype: DType) -> float:
-    """Returns the gap between adjacent numbers of a dtype, relative to their size: its `eps`."""
+    """Returns a dtype's `eps`: the gap between 1 and the next larger number."""
     return float(jnp.finfo(dtype).eps)
 
 
 def cast(value: PyTree, dtype: DTypeLike) -> PyTree:
-    """Casts a floating array to `dtype`, and returns anything else unchanged."""
+    """Casts a bf16, fp16, fp32 or fp64 array to `dtype`, and returns anything else unchanged."""
     if not is_float(value) or value.dtype == dtype:
         return value
     return jax.lax.convert_element_type(value, dtype)
