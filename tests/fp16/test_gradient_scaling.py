@@ -647,6 +647,33 @@ def test_such_a_rule_beside_the_models_own_float16_values_warns():
         jax.eval_shape(mpjax.grad(lambda p: rule(loss_of(scaled(in_half))(p)), STATE), PARAMS)
 
 
+@pytest.mark.parametrize("inside", [lambda fn: fn, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("between", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("grad", [jax.grad, lambda fn: mpjax.grad(fn, STATE)])
+def test_under_vmap_such_a_rule_of_a_shared_weight_sees_the_sum(inside, between, grad):
+    clip = inside(with_rule(lambda _, g: jnp.clip(g, -1, 1)))
+
+    def fn(w, x):
+        return (x @ clip(w)).astype(jnp.float16).astype(jnp.float32)
+
+    def gradient(fn):
+        mapped = jax.vmap(between(fn), (None, 0))
+        return grad(lambda w: mapped(w, jnp.ones((8, 2, 4))).sum())(jnp.ones((4, 4)))
+
+    with pytest.warns(UserWarning, match="is not linear"):
+        assert_identical(gradient(mpjax.autocast(fn, SCALED)), jnp.ones((4, 4)))
+
+
+def test_a_linear_rule_is_scaled_beside_an_input_that_has_no_derivative():
+    def fn(w, x):
+        x = jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        return with_rule(lambda _, g: 2 * g)((x @ w).astype(jnp.float16)).astype(jnp.float32)
+
+    x, w = jnp.ones((2, 4)), jnp.ones((4, 4))
+    gradient = jax.grad(lambda w: mpjax.autocast(fn, SCALED)(w, x).sum() * TINY)(w)
+    assert_identical(gradient, jnp.full((4, 4), 4 * TINY))
+
+
 @pytest.mark.slow
 def test_a_rule_that_a_fused_loss_has_absorbed_counts_too(monkeypatch):
     def loss(params):

@@ -136,14 +136,10 @@ def _recipe(graph: Graph, constants: Constants, mask: Atom) -> _Recipe | None:
     # Each array that is passed in for the mask may be saved as a residual, so it must be no larger
     # than the mask. A loop sums that array's cotangent in the array's dtype, so a float array must
     # be fp32, unless the mask has only a few possible values.
-    are_fit = (
-        _bytes(var) <= _bytes(mask)
-        and (
-            not equations.is_inexact(var) or equations.is_float32(var) or constants.few_values(mask)
-        )
-        for var in recipe.passed
-    )
-    return recipe if (has_window or constants.few_values(mask)) and all(are_fit) else None
+    is_small = all(_bytes(var) <= _bytes(mask) for var in recipe.passed)
+    sums_in_float32 = all(equations.is_float32(x) for x in recipe.passed if equations.is_inexact(x))
+    is_useful = constants.few_values(mask) or (has_window and sums_in_float32)
+    return recipe if is_small and is_useful else None
 
 
 def _bytes(var: Var) -> int:

@@ -172,9 +172,8 @@ class _UseFlow(_Flow[Use]):
                     self.step([(inner, var)], _carried, eqn, inner, var, output)
         for body, inner in nested:
             for place, var in enumerate(inner.invars):
-                for atom in (
-                    eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]
-                ):
+                atoms = eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]
+                for atom in atoms:
                     self.link((inner, var), (graph, atom))
         for n, result in carries.items():
             self.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))

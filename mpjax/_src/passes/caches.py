@@ -47,10 +47,8 @@ def _state_dtype(atom: Atom, role: Role, use: Use) -> DType | None:
 
 def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
     """Applies a slice, update or other move to the half copies of its operands."""
-    halves = {_state_dtype(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
-    if len(halves) > 1 or (half := halves.pop()) is None:
-        return
-    if eqn.params.get("fill_value") is not None:
+    half, *others = {_state_dtype(out, graph.role(out), graph.use(out)) for out in eqn.outvars}
+    if others or half is None or eqn.params.get("fill_value") is not None:
         return
     new = edit.replace(eqn)
     operands = [new.copy(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
