@@ -9,7 +9,6 @@ just been traced, which show everything that the backward pass will do.
 The optimizer wrapper that owns and adapts the scale of `mpjax.grad` is in `optim/`.
 """
 
-import contextlib
 import enum
 import functools
 import re
@@ -203,31 +202,8 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
 
     is_asked = any(policy.scaled_gradients for policy in policies)
     if is_asked and all(map(equations.is_array, model.constvars)):
-        return _with_one_scale(warning, inputs) if _rules_allow(fn, inputs, model) else fn(*inputs)
+        return _with_one_scale(warning, inputs)
     return warning(*inputs)
-
-
-def _linearized(fn: Flat, inputs: Sequence[Any], active: Iterable[int]) -> tuple[Any, Any, bool]:
-    """Returns `fn(*inputs)`, its pullback for the `active` inputs, and `may_scale_loss()`."""
-
-    def forward(arrays: dict[int, Array]) -> tuple[list[Array], bool]:
-        return fn(*(arrays.get(n, x) for n, x in enumerate(inputs))), may_scale_loss()
-
-    return jax.vjp(forward, {n: inputs[n] for n in active if is_inexact(inputs[n])}, has_aux=True)
-
-
-def _rules_allow(fn: Flat, inputs: Sequence[Any], model: Jaxpr) -> bool:
-    """Whether the model's own `custom_vjp` rules allow `_with_one_scale` to wrap it.
-
-    A nonlinear rule must be found before the call is wrapped. Under `vmap` the wrapper would run
-    the rule of a shared weight once for each lane, and not once on the sum of their cotangents.
-    """
-    answers, every = [], range(len(inputs))
-    if any(eqn.primitive.name == "custom_vjp_call" for eqn in calls.at_any_depth(model.eqns)):
-        # Some input may have no derivative. The wrapper checks again, for those that need one.
-        with contextlib.suppress(Exception):
-            jax.eval_shape(lambda: answers.append(_linearized(fn, inputs, every)[2]))
-    return all(answers)
 
 
 def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
@@ -246,11 +222,17 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
         return [*computed_as(lambda *x: x[: len(results)], results, *results, *inputs), *results]
 
     def forward(*primals: Any) -> tuple[list[Array], Any]:
-        values = [x.value for x in primals]
-        active = [n for n, x in enumerate(primals) if x.perturbed]
-        results, pullback, may_scale = _linearized(fn, values, active)
-        rule = functools.partial(_pulled_back, len(primals), may_scale)
-        return twice(results, values), jax.tree_util.Partial(rule, pullback)
+        may_scale = []
+
+        def in_active(active: dict[int, Array]) -> list[Array]:
+            results = fn(*(active.get(n, x.value) for n, x in enumerate(primals)))
+            may_scale.append(may_scale_loss())
+            return results
+
+        active = {n: x.value for n, x in enumerate(primals) if x.perturbed and is_inexact(x.value)}
+        results, pullback = jax.vjp(in_active, active)
+        rule = functools.partial(_pulled_back, len(primals), may_scale[0])
+        return twice(results, (x.value for x in primals)), jax.tree_util.Partial(rule, pullback)
 
     scaled = jax.custom_vjp(lambda *inputs: twice(fn(*inputs), inputs))
     later = jax_internals.with_these_axes

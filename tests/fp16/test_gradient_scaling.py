@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 
 import flax.linen as nn
 import jax
@@ -647,21 +648,41 @@ def test_such_a_rule_beside_the_models_own_float16_values_warns():
         jax.eval_shape(mpjax.grad(lambda p: rule(loss_of(scaled(in_half))(p)), STATE), PARAMS)
 
 
-@pytest.mark.parametrize("inside", [lambda fn: fn, jax.jit, jax.checkpoint])
-@pytest.mark.parametrize("between", [lambda fn: fn, jax.jit])
-@pytest.mark.parametrize("grad", [jax.grad, lambda fn: mpjax.grad(fn, STATE)])
-def test_under_vmap_such_a_rule_of_a_shared_weight_sees_the_sum(inside, between, grad):
-    clip = inside(with_rule(lambda _, g: jnp.clip(g, -1, 1)))
-
+def test_a_nonlinear_rule_that_is_not_differentiated_leaves_the_scale_alone():
     def fn(w, x):
-        return (x @ clip(w)).astype(jnp.float16).astype(jnp.float32)
+        x = with_rule(NOT_LINEAR["clips"])(x)
+        return (x @ w).astype(jnp.float16).astype(jnp.float32)
 
-    def gradient(fn):
-        mapped = jax.vmap(between(fn), (None, 0))
-        return grad(lambda w: mapped(w, jnp.ones((8, 2, 4))).sum())(jnp.ones((4, 4)))
+    x, w = jnp.ones((2, 4)), jnp.ones((4, 4))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gradient = jax.grad(lambda w: mpjax.autocast(fn, SCALED)(w, x).sum() * TINY)(w)
+    assert_identical(gradient, jnp.full((4, 4), 2 * TINY))
+    assert not caught
 
-    with pytest.warns(UserWarning, match="is not linear"):
-        assert_identical(gradient(mpjax.autocast(fn, SCALED)), jnp.ones((4, 4)))
+
+def test_a_jitted_rule_may_save_residuals_by_what_is_perturbed():
+    """JAX keeps one residual tree for such a rule, so an extra trace of it would mix them up."""
+
+    def forward(x, w):
+        saved = {"x": x.value, "w": w.value}, jax.tree_util.Partial(lambda: x.perturbed)
+        return x.value @ w.value, saved
+
+    def backward(saved, g):
+        arrays, wants_x = saved
+        return g @ arrays["w"].T if wants_x() else None, arrays["x"].T @ g
+
+    dot = jax.custom_vjp(jnp.dot)
+    dot.defvjp(forward, backward, symbolic_zeros=True)
+    dot = jax.jit(dot)
+
+    def layer(w, x):
+        return dot(x, w).astype(jnp.float16).astype(jnp.float32)
+
+    def gradient(layer):
+        x, w = jnp.ones((2, 4)), jnp.ones((4, 4))
+        return jax.jit(jax.grad(lambda ws: layer(ws[1], layer(ws[0], x)).sum()))([w, w])
+
+    assert_identical(gradient(mpjax.autocast(layer, SCALED)), [jnp.full((4, 4), 8.0)] * 2)
 
 
 def test_a_linear_rule_is_scaled_beside_an_input_that_has_no_derivative():
