@@ -46,6 +46,7 @@ def test_equal_policies_hash_equal(spec):
         ("c=f16,f32", ValueError, "'f32'"),
         (" ", ValueError, "empty"),
         ("mixed_bfloat16,activations=full", ValueError, "activations=half"),
+        ("fast_bfloat16,loss=fused,passes=minimal", ValueError, "asks for loss=fused, but"),
         ("params=keep", ValueError, "needs a compute dtype"),
         ("compute=keep", ValueError, "keep"),
         ("params=float8", ValueError, "float8"),
@@ -77,6 +78,11 @@ OPTIONS = {
     "p=keep,c=f16,o=f32": "p=keep,c=float16,o=float32",
     "mixed_float8": "p=float32,c=float8,o=float32",
     "compute=float8": "p=float32,c=float8,o=float32",
+    "fast_bfloat16": "fast_bfloat16,p=float32,o=float32",
+    "fast_float16,params=keep,loss=off": "fast_float16,p=keep,o=keep,loss=off",
+    "fast_float8,attention=fused": "fast_float8,p=float32,o=float32,attention=fused",
+    "fast_float16,compute=fp8": "fast_bfloat16,p=float32,o=float32,c=float8",
+    "fast_float8,compute=f16": "fast_float16,p=float32,o=float32",
     "bf16,activations=half": "p=bfloat16,c=bfloat16,o=bfloat16,activations=half",
 }
 
@@ -100,6 +106,22 @@ def test_a_copy_equals_a_policy_that_no_string_spells(copier):
 def test_keys_override_a_preset():
     policy = mpjax.get_policy("mixed_float8,compute=f16,output=bf16")
     assert policy == jmp.Policy(jnp.float32, jnp.float16, jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("text", "same"),
+    [
+        ("fast_float16,activations=off,attention=off,loss=off", "mixed_float16"),
+        ("mixed_bfloat16,passes=off,loss=off", "mixed_bfloat16"),
+        ("fast_bfloat16,passes=minimal", "mixed_bfloat16,passes=minimal"),
+        ("mixed_bfloat16,passes=minimal,loss=off", "mixed_bfloat16,passes=minimal"),
+        ("fast_bfloat16,compute=float32", "float32"),
+        ("fast_float8,loss=fused,activations=off,attention=off", "mixed_float8,loss=fused"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_options_are_switched_off(text, same):
+    assert mpjax.get_policy(text) == mpjax.get_policy(same)
 
 
 def test_keep_casts_nothing():

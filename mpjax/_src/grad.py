@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from mpjax._src import batchnorm, fp16
-from mpjax._src.call import tracing, upcasting
+from mpjax._src.call import tracing, upcasting, whole_loss
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp16 import Scaler, scaler
@@ -59,6 +59,9 @@ def value_and_grad(
     It is not scaled if a custom rule is not linear, as when it clips its cotangent. Half parameters
     get fp32 gradients, except that under `with_master_weights` those of bf16 ones are rounded.
 
+    Under `jax.jit`, if a policy in `fn` has `loss=fused` or `attention=fused`, all of `fn` is
+    traced with the model, so that those options see the loss and its masks.
+
     If the gradients are bad, so that the optimizer will skip the step, the running statistics stay
     as they were: each `nnx.BatchStat` and `nnx.Param` in the arguments, and the statistics of
     Linen, Haiku and Equinox in `aux`, if their model has a policy.
@@ -92,7 +95,8 @@ def value_and_grad(
     @functools.wraps(fn, updated=())
     def loss_and_grads(*args: object, **kwargs: object) -> PyTree:
         wanted = [n % len(args) for n in positions if -len(args) <= n < len(args)]
-        return _Step(state, argnums, wanted, has_aux, args, kwargs).run(fn)
+        step = _Step(state, argnums, wanted, has_aux, args, kwargs)
+        return whole_loss.differentiated(step.run, fn, (args, kwargs))
 
     return loss_and_grads
 

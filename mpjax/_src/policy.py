@@ -5,7 +5,7 @@ preset or a dtype, followed by `key=value` pairs that override it.
 """
 
 import dataclasses
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import jmp
@@ -33,13 +33,17 @@ _OPTIONS = {  # each spelling, with the field that it sets
     "passes=minimal": "minimal_passes",
 }
 _OPTION_KEYS = dict.fromkeys(option.partition("=")[0] for option in _OPTIONS)
-_OPTIMISATIONS = "activations", "attention", "loss"
+_OPTIMISATIONS = {"activations": "half", "attention": "fused", "loss": "fused"}
 _KEYS = {
     **{key: role for role in ("params", "compute", "output") for key in (role, role[0])},
     **{option: option for option in _OPTION_KEYS},
 }
-# Each preset, with its compute dtype. All have fp32 parameters and outputs.
-PRESETS = {f"mixed_{name}": name for name in ("bfloat16", "float16", "float8")}
+# Each preset, with the keys that it sets.
+PRESETS = {
+    f"{kind}_{compute}": {"params": "float32", "compute": compute, "output": "float32", **options}
+    for kind, options in {"mixed": {}, "fast": _OPTIMISATIONS}.items()
+    for compute in ("bfloat16", "float16", "float8")
+}
 _SPELLINGS = (
     f"Valid policies: {', '.join(map(repr, PRESETS))}, 'float32', "
     "'params=float32,compute=bfloat16,output=float32', 'mixed_bfloat16,activations=half', "
@@ -58,6 +62,8 @@ class PolicyWithOptions(jmp.Policy):
     fused_loss: bool = False
     scaled_gradients: bool = False
     unscaled_gradients: bool = False
+    # The keys that a `fast_` preset has set. They do not warn where they find nothing to do.
+    silent: frozenset[str] = frozenset()
 
     def cast_to_param(self, x: T) -> T:
         return x if self.param_dtype is None else super().cast_to_param(x)
@@ -80,9 +86,10 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
 
     Args:
       spec: `"mixed_bfloat16"`, `"mixed_float16"` or `"mixed_float8"` (parameters and outputs in
-        fp32), a `jmp.Policy`, or any string that jmp takes, with jmp's meaning: a bare `"bf16"`
-        makes the parameters half too. Keys may follow a preset, and override it. Spaces, letter
-        case and a trailing comma do not matter.
+        fp32); the same with `fast_`, which adds `activations=half,attention=fused,loss=fused`; a
+        `jmp.Policy`; or any string that jmp takes, with jmp's meaning: a bare `"bf16"` makes the
+        parameters half too. Keys may follow a preset, and override it. Each option takes the value
+        `off`. Spaces, letter case and a trailing comma do not matter.
 
     Returns:
       A plain `jmp.Policy`, or an instance of a subclass if an option is set.
@@ -93,6 +100,8 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     p=full,c=bf16,o=bf16
     >>> print(get_policy("mixed_bfloat16,activations=half"))
     p=float32,c=bfloat16,o=float32,activations=half
+    >>> print(get_policy("fast_bfloat16,loss=off"))
+    fast_bfloat16,p=float32,o=float32,loss=off
     """
     if not isinstance(spec, PolicyLike):
         shown = repr(spec) if isinstance(spec, type) or spec is None else type(spec).__name__
@@ -135,8 +144,15 @@ def spelling(policy: jmp.Policy) -> str:
     """Returns the string from which `get_policy` makes an equal policy."""
     fields = "param_dtype", "compute_dtype", "output_dtype"
     params, compute, output = (_field_name(policy, field) for field in fields)
-    dtypes = f"p={params},c={options_of(policy).format or compute},o={output}"
-    return ",".join([dtypes, *_options_set(policy)])
+    options, keys = options_of(policy), [f"p={params}", f"o={output}", *_options_set(policy)]
+    if not options.silent or compute not in ("bfloat16", "float16"):
+        return ",".join([keys[0], f"c={options.format or compute}", *keys[1:]])
+    keys += [f"{k}=off" for k, x in _OPTIMISATIONS.items() if not _is_set(policy, f"{k}={x}")]
+    if "compute" in options.silent:
+        return ",".join(["fast_float8", *keys])
+    return ",".join(
+        [f"fast_{compute}", *keys, *([f"c={options.format}"] if options.format else [])]
+    )
 
 
 def _field_name(policy: jmp.Policy, field: str) -> str:
@@ -153,21 +169,26 @@ def _field_name(policy: jmp.Policy, field: str) -> str:
     return name
 
 
+def _is_set(policy: jmp.Policy, option: str) -> bool:
+    return getattr(options_of(policy), _OPTIONS[option])
+
+
 def _options_set(policy: jmp.Policy) -> list[str]:
-    options = options_of(policy)
-    return [option for option, field in _OPTIONS.items() if getattr(options, field)]
+    """The options that the user has named."""
+    silent = options_of(policy).silent
+    return [x for x in _OPTIONS if _is_set(policy, x) and x.partition("=")[0] not in silent]
 
 
 def parse(spec: str) -> jmp.Policy:
     """As `get_policy` for a string, without its warnings."""
     try:
-        return _from_settings(_settings(spec))
+        return _from_settings(*_settings(spec))
     except ValueError as error:
         raise ValueError(f"The policy {spec!r} {error}. {_SPELLINGS}") from None
 
 
-def _settings(spec: str) -> dict[str, str]:
-    """The value that a string gives each key, by its preset or by name."""
+def _settings(spec: str) -> tuple[dict[str, str], dict[str, str]]:
+    """The values that a string gives to keys by its preset, and those that it gives by name."""
     parts = "".join(spec.lower().split()).removesuffix(",").split(",")
     if parts == [""]:
         raise ValueError("is empty")
@@ -178,12 +199,12 @@ def _settings(spec: str) -> dict[str, str]:
             raise ValueError(f"gives {key!r} two values, {named[key]} and {value}: keep one")
     if named.get("params") == "keep":
         named.setdefault("output", "keep")
-    return {"params": "float32", **preset, **named}
+    return preset, named
 
 
 def _preset(name: str) -> dict[str, str]:
     if name in PRESETS:
-        return {"params": "float32", "compute": PRESETS[name], "output": "float32"}
+        return PRESETS[name]
     return dict.fromkeys(("params", "compute", "output"), _full_name(name))
 
 
@@ -195,9 +216,11 @@ def _setting(part: str) -> tuple[str, str]:
     if (key := _KEYS.get(name)) is None:
         keys = ", ".join(map(repr, dict.fromkeys(_KEYS.values())))
         raise ValueError(f"has the unknown key {name!r}: the keys are {keys}")
-    if key in _OPTION_KEYS and part not in _OPTIONS:
-        valid = " or ".join(repr(x) for x in _OPTIONS if x.startswith(f"{key}="))
-        raise ValueError(f"gives {key!r} the unknown value {value!r}: write {valid}, or omit it")
+    if key in _OPTION_KEYS and part not in _OPTIONS and value != "off":
+        valid = next(x for x in _OPTIONS if x.startswith(f"{key}="))
+        raise ValueError(
+            f"gives {key!r} the unknown value {value!r}: write {valid!r} or '{key}=off'"
+        )
     if key in _OPTION_KEYS or (value == "keep" and key != "compute"):
         return key, value
     return key, "float8" if key == "compute" and value in _FLOAT8 else _full_name(value)
@@ -209,12 +232,14 @@ def _full_name(dtype: str) -> str:
     return jnp.dtype(_DTYPES.get(dtype) or jmp.half_dtype()).name
 
 
-def _from_settings(chosen: dict[str, str]) -> jmp.Policy:
+def _from_settings(preset: dict[str, str], named: dict[str, str]) -> jmp.Policy:
+    chosen = {"params": "float32", **preset, **named}
     compute = chosen.get("compute", chosen["params"])
     if compute == "keep":
         raise ValueError("needs a compute dtype: write 'params=keep,compute=bfloat16'")
-    wanted = " and ".join(f"{key}={chosen[key]}" for key in _OPTIMISATIONS if key in chosen)
-    if wanted and "passes" in chosen:
+    is_minimal = chosen.get("passes") == "minimal"
+    wanted = " and ".join(f"{k}={x}" for k, x in _OPTIMISATIONS.items() if named.get(k) == x)
+    if wanted and is_minimal:
         raise ValueError(
             f"asks for {wanted}, but passes=minimal switches every optimisation off. Leave one of "
             "them out"
@@ -223,9 +248,16 @@ def _from_settings(chosen: dict[str, str]) -> jmp.Policy:
     output = chosen.get("output", "float32" if format else compute)
     names = chosen["params"], "bfloat16" if format else compute, output
     dtypes = [None if name == "keep" else _DTYPES[name] for name in names]
-    options = {_OPTIONS[f"{key}={chosen[key]}"]: True for key in _OPTION_KEYS if key in chosen}
+    silent = (preset.keys() & _OPTIMISATIONS.keys()) - named.keys()
+    if is_minimal or dtypes[1] not in HALF:  # the preset's optimisations could do nothing
+        chosen |= dict.fromkeys(silent, "off")
+        silent = set()
+    if silent and format and "compute" not in named:
+        silent.add("compute")
+    options = {_OPTIONS[x]: True for x in map("=".join, chosen.items()) if x in _OPTIONS}
     if "keep" in names or format or options:
-        return dataclasses.replace(PolicyWithOptions(*dtypes), format=format, **options)
+        settings: dict[str, Any] = {"format": format, "silent": frozenset(silent), **options}
+        return PolicyWithOptions(*dtypes, **settings)
     return jmp.Policy(*dtypes)
 
 

@@ -324,6 +324,7 @@ def _stays_finite(stage: Stage) -> bool:
 
 def attention_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
     """The warnings for a call in which no attention was fused."""
+    notes = [note for note in notes if "attention" not in note.region.policy.silent]
     attentions = [note.reason for note in notes if note.name == "attention"]
     policies = {note.region.policy for note in notes if note.name == "matmuls"}
     if attentions and None not in attentions:

@@ -18,9 +18,13 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks.interface import is_bound, is_framework_object, is_stateful
 from mpjax._src.ir import regions
 from mpjax._src.util import objects
+from mpjax._src.util.context import TraceContext
 from mpjax._src.util.dtypes import PyTree, is_array, is_float, is_half
 from mpjax._src.util.objects import Contents, Search, contents, reachable
 from mpjax._src.util.trees import Args, Function, Kwargs, Pairs, is_tree_node, map_leaves
+
+# Called with each policy as it begins.
+on_policy = TraceContext[Callable[[jmp.Policy], None]](lambda _: None)
 
 
 def call_in_region(
@@ -37,6 +41,7 @@ def call_in_region(
     `is_held` selects pytrees of parameters or state, which are not cast as inputs or outputs.
     """
     require_available(policy)
+    on_policy.value(policy)
     read_input = upcasting.input_reader(policy, origin)
 
     def is_leaf(value: object) -> bool:

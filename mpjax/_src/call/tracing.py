@@ -38,7 +38,7 @@ _UNTRACEABLE = (
 def converted(
     fn: Function,
     inputs: Args,
-    policy: jmp.Policy,
+    policy: jmp.Policy | None,
     *,
     context: Context = contextlib.nullcontext,
     repair: str = "",
@@ -49,7 +49,8 @@ def converted(
     Args:
       fn: runs the model. It must receive all of the user's objects through `inputs`.
       inputs: the user's function or module, and its arguments.
-      policy: says whether stateful objects that have no policy of their own are upcast.
+      policy: says whether stateful objects that have no policy of their own are upcast. With
+        `None`, `fn` gets all its inputs as they are.
       context: entered around `fn`, and around derivative rules that JAX traces later.
       repair: more advice, for code that cannot be traced.
       is_part: whether the call runs only a part of the model that was given the policy.
@@ -61,7 +62,7 @@ def converted(
         calls[:] = [call := _Call(fn, inputs, policy)]
         resumed, rounded = upcasting.resuming(context), upcasting.with_rounded_gradients()
         try:
-            with _undone_on_error(call.undo):
+            with undone_on_error(call.undo):
                 values = pipeline.run(
                     call.in_trace, context=resumed, upcast_by_grad=rounded, is_part=is_part
                 )
@@ -101,7 +102,7 @@ def untraced(fn: Callable[[], T], inputs: Args) -> T:
 
 def undoing_errors(inputs: Args) -> AbstractContextManager[None]:
     """Returns a context that puts the inputs back as they are now, if an error is raised."""
-    return _undone_on_error(Snapshot(inputs, _writable_contents).restore)
+    return undone_on_error(Snapshot(inputs, _writable_contents).restore)
 
 
 def call_on_copies(fn: Function, inputs: Args, policy: jmp.Policy | None) -> object:
@@ -195,7 +196,8 @@ def _run(
 
 
 @contextlib.contextmanager
-def _undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
+def undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
+    """A context that calls `undo` if its block raises."""
     try:
         yield
     except BaseException:

@@ -135,7 +135,7 @@ _upcast_by_grad = contextvars.ContextVar[dict[int, Upcast]]("upcast_by_grad")
 
 def applies_to(policy: jmp.Policy | None) -> bool:
     """Whether a policy upcasts arrays and rounds stored values. `params=keep` does neither."""
-    return policy is None or policy.param_dtype is not None
+    return policy is not None and policy.param_dtype is not None
 
 
 def is_on() -> bool | None:
@@ -253,12 +253,12 @@ def done_by_grad(leaves: list[Upcast]) -> AbstractContextManager[object]:
     return setting(_upcast_by_grad, {**_upcast_by_grad.get({}), **{id(x[0]): x for x in leaves}})
 
 
-def require_visible(policy: jmp.Policy) -> None:
+def require_visible(policy: jmp.Policy | None) -> None:
     """Raises if a `jit` or a loop hides from `params=keep` what `mpjax.grad` has upcast."""
     trace, wide = jax_internals.current_trace(), _upcast_by_grad.get({}).values()
     traced = [x.value for x in wide if isinstance(x.value, jax.core.Tracer)]
     is_visible = not traced or any(jax_internals.belongs_to(x, trace) for x in traced)
-    if not (is_visible or applies_to(policy)):
+    if policy and not (is_visible or applies_to(policy)):
         raise HiddenFromKeep(_HIDDEN)
 
 

@@ -354,6 +354,31 @@ def staged_equations() -> list[JaxprEqn] | None:
     return None if (trace := staging()) is None else trace.frame.get_eqns()
 
 
+@contextlib.contextmanager
+def staging_all_or_nothing(ended: Sequence[Trace]) -> Iterator[None]:
+    """Takes back what a block has staged if it raises, or leaks a tracer of the `ended` traces.
+
+    Such a leak raises too. JAX would report it only when the finished jaxpr is called. Equations
+    are removed only if they could do harm, since a cache may hold one of their results.
+    """
+    eqns, consts = staging().frame.tracing_eqns, staging().frame.constvar_to_val
+    start = len(eqns)
+
+    def leaked() -> list[Var]:
+        return [var for var, x in consts.items() if any(belongs_to(x, each) for each in ended)]
+
+    try:
+        yield
+        for var in leaked():
+            raise core.escaped_tracer_error(consts[var])
+    except BaseException:
+        if leaked() or any(getattr(eqn, "effects", ()) for eqn in eqns[start:]):
+            del eqns[start:]
+        for var in leaked():
+            del consts[var]
+        raise
+
+
 def staged_atoms(values: Sequence[Any]) -> dict[int, Atom] | None:
     """Returns the atom in the jaxpr under construction for each value that has one, by index.
 

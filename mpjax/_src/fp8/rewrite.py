@@ -173,7 +173,8 @@ def fp8_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
     """The warnings for a call with no fp8 matmul, or on a device without fp8 units."""
     considered = [note for note in notes if note.name == "quantize"]
     wide = [note for note in considered if note.reason in (None, NO_UNITS)]
-    if considered and not (wide or is_part):
+    is_named = any("compute" not in note.region.policy.silent for note in considered)
+    if is_named and not (wide or is_part):
         reasons = "; ".join(dict.fromkeys(str(note.reason) for note in considered))
         yield (
             f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' does here "

@@ -33,9 +33,8 @@ FEW_LOGITS = "it has fewer than 2^24 logits"
 
 
 def run(graph: Graph, edit: Editor) -> None:
-    eqns = [
-        e for e in graph.eqns if graph.region(e).fuses_loss and matching.is_output_layer(graph, e)
-    ]
+    asked = (eqn for eqn in graph.eqns if graph.region(eqn).fused_loss_policy)
+    eqns = [eqn for eqn in asked if matching.is_output_layer(graph, eqn)]
     choices: list[list[Head]] = []
     for eqn in eqns:
         if reason := _obstacle(graph, eqn):
@@ -223,7 +222,8 @@ def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
     """The warning for a call that has a large output layer, and in which no loss was fused."""
     large = [note for note in notes if note.name == "loss" and note.reason != FEW_LOGITS]
     reasons = list(dict.fromkeys(note.reason for note in large))
-    if not reasons or None in reasons:
+    policies = filter(None, (note.region.fused_loss_policy for note in large))
+    if None in reasons or all("loss" in policy.silent for policy in policies):
         return
     because = " or ".join(map(str, reasons))
     message = f"mpjax found an output layer and could not fuse its loss, because {because}."
@@ -231,6 +231,7 @@ def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
         policy = dataclasses.replace(large[0].region.policy, fused_loss=True)
         message += (
             " loss=fused needs the layer and its loss in one function that does not return the "
-            f"logits. Add this line: loss_fn = mpjax.autocast(loss_fn, '{policy}')"
+            "logits. mpjax.grad sees to that under jax.jit. Otherwise add this line: "
+            f"loss_fn = mpjax.autocast(loss_fn, '{policy}')"
         )
     yield message

@@ -62,13 +62,15 @@ class Region(NamedTuple):
     backward: bool = False  # inside a custom backward rule
     why_not_quantized: str | None = None  # a reason that rules out fp8 for every matmul here
     is_minimal: bool = False  # under `passes=minimal`, or in an fp32 region inside such a policy
-    # An enclosing function has `loss=fused`, whatever this region's own policy is.
-    in_fused_loss: bool = False
+    # The policy of an enclosing function that has `loss=fused`, whatever this region's own is.
+    fused_loss_around: PolicyWithOptions | None = None
     holds_derivatives: bool = False  # values here may be tangents or cotangents, of any magnitude
 
     @property
-    def fuses_loss(self) -> bool:
-        return self.in_fused_loss or (self.policy.fused_loss and self.is_half)
+    def fused_loss_policy(self) -> PolicyWithOptions | None:
+        """The policy that asks for an output layer here to be fused with its loss, if any."""
+        is_own = self.policy.fused_loss and self.is_half
+        return self.policy if is_own else self.fused_loss_around
 
     @property
     def compute(self) -> DType:
@@ -119,7 +121,7 @@ def _begin(outer: Region, origin: Origin, policy: jmp.Policy) -> Region:
         policy=options,
         is_minimal=options.minimal_passes
         or (outer.is_minimal and policy.compute_dtype not in HALF),
-        in_fused_loss=outer.in_fused_loss or fuses_loss,
+        fused_loss_around=options if fuses_loss else outer.fused_loss_around,
         origin=origin,
         from_function=origin in (Origin.FUNCTION, Origin.ISLAND),
         knows_parameters=outer.knows_parameters or origin is Origin.MODULE,

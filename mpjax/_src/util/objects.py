@@ -199,7 +199,7 @@ class Snapshot:
         self._held = {
             id(holder): (holder, held)
             for holder, held in reachable(root, contents_of)
-            if is_data(holder)
+            if is_data(holder) or type(holder) is types.CellType
         }
 
     def before(self, holder: object) -> Contents:

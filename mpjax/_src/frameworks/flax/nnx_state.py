@@ -151,6 +151,7 @@ class GraphState(CallState):
     def __init__(self, policy: jmp.Policy | None, chooser: Upcasts | None = None) -> None:
         self._keeps_dtypes = default = upcasting.applies_to(policy)
         self._upcasts = chooser or (lambda _, owners: bool(policy) and upcasts(owners, default))
+        self._has_policy = policy is not None
         self._copier = Copier(self._variable, leaf=self._leaf)
         self._before: dict[int, dict[str, _Flat]] = {}  # by the id of a copy
         self._upcast: set[int] = set()  # the ids of original Variables and arrays
@@ -205,7 +206,7 @@ class GraphState(CallState):
         if isinstance(owner, nnx.bridge.ToNNX) and tag and tag.policy:
             return copy_variable(variable, raw)  # Linen's adapter will cast it
         read = raw[...] if isinstance(raw, jax.Ref) and raw.dtype.itemsize == 2 else raw
-        if isinstance(variable, nnx.Param):
+        if isinstance(variable, nnx.Param) and self._has_policy:
             value = map_leaves(lambda x: upcasting.read_parameter(x, wide), read)
         # Statistics are not upcast here: the check that they are finite needs their stored dtype.
         elif isinstance(owner, nnx.BatchNorm):
