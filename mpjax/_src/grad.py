@@ -21,9 +21,9 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
 from mpjax._src.ir.regions import Origin
-from mpjax._src.optim import good_steps
-from mpjax._src.optim.master import masters_in
+from mpjax._src.optim import good_steps, states
 from mpjax._src.optim.states import Names, by_names, map_with_names, scaling_metrics
+from mpjax._src.optim.weights import WEIGHT_STATES
 from mpjax._src.policy import parse
 from mpjax._src.rules import Path
 from mpjax._src.util import dtypes
@@ -57,7 +57,8 @@ def value_and_grad(
     The gradients are true gradients, so they can be logged, clipped and accumulated as usual. If
     the loss holds fp16 values, it is scaled for the backward pass and the gradients are unscaled.
     It is not scaled if a custom rule is not linear, as when it clips its cotangent. Half parameters
-    get fp32 gradients, except that under `with_master_weights` those of bf16 ones are rounded.
+    get fp32 gradients, except that those of bf16 ones are rounded under `optimizer` or
+    `with_master_weights`.
 
     Under `jax.jit`, if a policy in `fn` has `loss=fused` or `attention=fused`, all of `fn` is
     traced with the model, so that those options see the loss and its masks.
@@ -68,8 +69,8 @@ def value_and_grad(
 
     Args:
       fn: returns a scalar loss, or `(loss, aux)` with `has_aux`.
-      state: anything that holds the state of `with_loss_scaling`: the optax state, a `TrainState`
-        or an `nnx.Optimizer`.
+      state: anything that holds the state of `optimizer` or `with_loss_scaling`: the optax state, a
+        `TrainState` or an `nnx.Optimizer`.
       argnums: which positional arguments to differentiate. For NNX it takes `nnx.DiffState` too.
       has_aux: whether `fn` returns a pair.
 
@@ -84,6 +85,7 @@ def value_and_grad(
             "mpjax.value_and_grad(loss_fn, state)(params)."
         )
     scaling_metrics(state)  # refuses a bad state here, on the caller's line
+    states.refuse_earlier_steps(state)
     chosen = argnums if isinstance(argnums, Sequence) else [argnums]
     positions: list[PyTree] = [getattr(n, "argnum", n) for n in chosen]
     if not all(isinstance(n, numbers.Integral) for n in positions):
@@ -156,7 +158,7 @@ class _Step:
 
     def _differentiate(self, fn: Function, halves: _Halves) -> object:
         state, kwargs, scale = self.state, self.kwargs, scaling_metrics(self.state).scale
-        has_masters = any(masters_in(getattr(state, "opt_state", state)))
+        has_masters = any(states.find_nodes(WEIGHT_STATES, getattr(state, "opt_state", state)))
         rounded = [_bfloat16_names(self.args[n]) if has_masters else set() for n in self.wanted]
         loss_fn = functools.partial(_call_loss, fn, self.has_aux, halves, has_masters)
 

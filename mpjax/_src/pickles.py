@@ -22,14 +22,14 @@ from mpjax._src.call.callables import PolicyRunner, WrappedPytree
 from mpjax._src.frameworks import interface, tags
 from mpjax._src.inference import frozen, interpreter
 from mpjax._src.ir.regions import Origin
-from mpjax._src.optim import compact, master, states
+from mpjax._src.optim import accumulation, compact, states, weights
 from mpjax._src.util import subclasses
 
 _Fields = dict[str, Any]
 
 _PUBLIC: list[type] = [report.Report, sites.Row, non_finite.NonFinite, frozen.Frozen]
 _PUBLIC += [states.LossScalingState, states.ScalingMetrics]
-_PUBLIC += [master.MasterWeightsState, compact.CompactState]
+_PUBLIC += [*weights.WEIGHT_STATES, compact.CompactState, accumulation.AccumulationState]
 # Dataclasses and named tuples, each stored as its fields. Its name is its kind, so must not change.
 _RECORDS: dict[str, type] = {
     cls.__name__: cls

@@ -28,9 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FAST, WORDS = "fast_bfloat16", 200
 X, LABELS, W = normal(0, 24, 16), jnp.arange(24) * 7, normal(1, 16, WORDS) / 4
-STATE = mpjax.with_loss_scaling(mpjax.with_master_weights(optax.sgd(0.1)), initial_scale=256).init(
-    W
-)
+STATE = mpjax.optimizer(optax.sgd(0.1), initial_scale=256).init(W)
 KEY = jax.random.key(0)
 
 

@@ -146,6 +146,10 @@ class Adapter:
         """Returns a function that copies stateful objects, with `fn` applied to their leaves."""
         return lambda value: value
 
+    def new_variable(self, value: jax.Array) -> object:
+        """Returns a stateful object that holds one array, and has no metadata."""
+        raise NotImplementedError
+
     def call_state(self, inputs: Args, policy: jmp.Policy | None, *, is_traced: bool) -> CallState:
         """Returns the state for a new call. With no policy, half arrays are not upcast."""
         return CallState()
@@ -257,6 +261,11 @@ def map_state(fn: Callable[[PyTree], object], tree: PyTree) -> PyTree:
         return next((copy for types, copy in copiers if isinstance(leaf, types)), fn)(leaf)
 
     return map_leaves(mapped, tree, is_stateful, keep_unchanged=False)
+
+
+def new_variable(like: object, value: jax.Array) -> object:
+    """Returns a plain variable of the framework that the stateful object `like` belongs to."""
+    return next(a for a in adapters() if isinstance(like, a.stateful_types)).new_variable(value)
 
 
 def variables(tree: PyTree) -> Iterator[Variable]:

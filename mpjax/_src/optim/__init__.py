@@ -1,13 +1,16 @@
-"""Wrappers for optax optimizers: loss scaling, master weights and 8-bit moments.
+"""Wrappers for optax optimizers: loss scaling, master weights, 8-bit moments, accumulation.
 
 Each wrapper is a pair of pure functions over a named tuple that holds the wrapped optimizer's state
 as `inner_state`. Each calls that optimizer in fp32. Users' checkpoints hold these states, so their
 fields and their bit layouts must not change.
 
-- `states`: the state of the loss scaler, and tools for searching and checking any optimizer state.
-- `good_steps`: decides whether gradients may be applied. `mpjax.grad` uses the same test.
-- `master`: `with_master_weights`, and `in_float32`, through which each wrapper calls its optimizer.
+- `optimizer`: `optimizer`, which nests the wrappers.
 - `loss_scaling`: `with_loss_scaling`, which adapts the scale and skips bad steps.
-- `codes`: the 8-bit format of moments.
-- `compact`: `with_compact_state`, which finds the moments and stores them in that format.
+- `accumulation`: sums the gradients of several batches.
+- `master`, `weights`: the wrappers for half parameters, and the format of their remainders.
+- `compact`, `moments`, `codes`: `with_compact_state`, what it may store in 8 bits, and the format.
+- `nesting`: `in_float32`, through which each wrapper calls its optimizer.
+- `good_steps`: decides whether gradients may be applied. `mpjax.grad` uses the same test.
+- `states`: the state of the loss scaler, and tools for searching and checking any optimizer state.
+- `noise`, `elementwise`: bits for stochastic rounding, and bit arithmetic that compiles quickly.
 """

@@ -25,6 +25,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mpjax._src.optim import noise
+from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.util.dtypes import FLOAT32, DType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -36,7 +38,7 @@ _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 
 _MANTISSA = 23
 _COARSEST_STEP = 2**21  # the largest gap between two levels, in the bits of an fp32
 _LARGEST = 2.0**125
-_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio
+_SMALLEST = 2.0**-126
 
 
 def shape_of_scales(shape: Shape) -> Shape:
@@ -137,56 +139,96 @@ def choose_scales(
     is the array's only reader. So the largest and smallest exponents of two arrays are found in one
     reduction, as the four bytes of one integer.
     """
-    fields = [each for x in arrays for each in _exponents(x)]
     found = []
-    for start in range(0, len(fields), 4):
-        own = fields[start : start + 4]
-        word = functools.reduce(operator.or_, (x << 8 * n for n, x in enumerate(own)))
-        combine = functools.partial(_largest_bytes, len(own))
-        word = lax.reduce(groups.grouped(word), np.uint32(0), combine, [groups.axis + 1])
-        found += [(word >> 8 * n & 0xFF).astype(jnp.int32) for n in range(len(own))]
-    return list(map(_scales, forms, found[::2], (-x & 0xFF for x in found[1::2])))
+    for start in range(0, len(arrays), 2):
+        word = groups.grouped(elementwise(_exponents, *arrays[start : start + 2]))
+        word = lax.reduce(word, np.uint32(0), _largest_bytes, [groups.axis + 1])
+        word = elementwise(_both_scales, word, forms=tuple(forms[start : start + 2]))
+        found += [word & 0xFFFF, word >> 16]
+    return found[: len(arrays)]
 
 
-def _exponents(x: Array) -> tuple[Array, Array]:
-    """Each element's exponent with room to round up, and its exponent negated as a byte."""
-    bits = _magnitude(x).view(jnp.uint32)
-    # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
-    return (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
+def _exponents(*pair: Array) -> Array:
+    """Two bytes for each element: its exponent with room to round up, and its exponent negated."""
+    word = jnp.uint32(0)
+    for x in reversed(pair):
+        bits = _magnitude(x).view(jnp.uint32)
+        # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
+        largest, smallest = (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
+        word = word << 16 | smallest << 8 | largest
+    return word
 
 
-def _largest_bytes(count: int, x: Array, y: Array) -> Array:
-    """The maximum of two integers, taken separately for each of their low `count` bytes."""
-    masks = (np.uint32(0xFF << 8 * n) for n in range(count))
+def _largest_bytes(x: Array, y: Array) -> Array:
+    """The maximum of two integers, taken separately for each of their bytes."""
+    masks = (np.uint32(0xFF << 8 * n) for n in range(4))
     return functools.reduce(operator.or_, (lax.max(x & mask, y & mask) for mask in masks))
 
 
+def _both_scales(word: Array, *, forms: Sequence[CodeType]) -> Array:
+    """Turns each two bytes of exponents into a scale."""
+    parts = [(word >> 8 * n & 0xFF).astype(jnp.int32) for n in range(4)]
+    scales = map(_scales, forms, parts[::2], (-x & 0xFF for x in parts[1::2]))
+    return functools.reduce(operator.or_, (x << 16 * n for n, x in enumerate(scales)))
+
+
 def _magnitude(x: Array) -> Array:
-    """Returns `abs(x)`, with zero for NaN and huge values, which would spoil a group's scale."""
-    return jnp.where(abs(x) < _LARGEST, abs(x), 0)
+    """Returns `abs(x)`, but zero for what no scale can serve: NaN, huge values and denormals."""
+    return jnp.where((abs(x) >= _SMALLEST) & (abs(x) < _LARGEST), abs(x), 0)
 
 
 def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
     """Encodes with stochastic rounding, so that changes below one level count on average."""
-    magnitude, groups = _magnitude(x), find_groups(x.shape, scales.shape)
-    base, shift = map(groups.spread, _unpacked(form, scales))
+    offset = jnp.asarray(step).astype(jnp.uint32) * noise.GOLDEN
+    seed = offset if form is POSITIVE else noise.hashed(~offset)
+    return elementwise(_encode, x, spread(scales, x), noise.indices(x.shape), seed, form=form)
+
+
+def _encode(x: Array, scale: Array, index: Array, seed: Array, *, form: CodeType) -> Array:
+    magnitude, (base, shift) = _magnitude(x), _unpacked(form, scale)
     place = (magnitude + jnp.maximum(magnitude, base.view(FLOAT32))).view(jnp.int32)
-    noise = (_noise(form, x.shape, step) >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
-    level = jnp.minimum((place - base + noise) >> shift, 2**form.bits - 1)
+    # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
+    # the steps drops it by one level at regular intervals, whereas independent noise would make it
+    # wander.
+    bits = noise.hashed(index) + seed if form is POSITIVE else noise.hashed(index ^ seed)
+    fraction = (bits >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
+    level = jnp.minimum((place - base + fraction) >> shift, 2**form.bits - 1)
     if form is POSITIVE:
         return jnp.maximum(level, (magnitude > 0).astype(level.dtype)).astype(form.dtype)
     return jnp.where(x < 0, -level, level).astype(form.dtype)
 
 
-def decode(codes: Array, scales: Array) -> Array:
+def decode(codes: Array, form: CodeType, scales: Array) -> Array:
     """Turns codes back into fp32."""
-    form = SIGNED if codes.dtype == SIGNED.dtype else POSITIVE
-    groups = find_groups(codes.shape, scales.shape)
-    base, shift = map(groups.spread, _unpacked(form, jnp.asarray(scales)))
-    level = codes.astype(jnp.int32)
-    place = (base + ((abs(level) if form is SIGNED else level) << shift)).view(FLOAT32)
+    return elementwise(_decode, codes.astype(form.dtype), spread(scales, codes), form=form)
+
+
+def _decode(code: Array, scale: Array, *, form: CodeType) -> Array:
+    level, (base, shift) = code.astype(jnp.int32), _unpacked(form, scale)
+    place = (base + (abs(level) << shift)).view(FLOAT32)
     magnitude = jnp.minimum(place - base.view(FLOAT32), place * 0.5)
-    return jnp.where(level < 0, -magnitude, magnitude) if form is SIGNED else magnitude
+    return jnp.where(level < 0, -magnitude, magnitude)
+
+
+def inverse_root(variance: Array, scales: Array | None = None) -> Array:
+    """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device.
+
+    With `scales`, a variance below their first level counts as that level, as which it is stored.
+    """
+    scale = [] if scales is None else [spread(scales, variance)]
+    return elementwise(_inverse_root, variance, *scale)
+
+
+def _inverse_root(variance: Array, *scale: Array) -> Array:
+    if scale:
+        first = _decode(jnp.ones((), jnp.uint8), *scale, form=POSITIVE)
+        variance = jnp.where(_magnitude(variance) > 0, jnp.maximum(variance, first), variance)
+    return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
+
+
+def spread(scales: Array, like: Array) -> Array:
+    """The scale of each element of an array."""
+    return find_groups(like.shape, scales.shape).spread(jnp.asarray(scales))
 
 
 def _scales(form: CodeType, largest: Array, smallest: Array) -> Array:
@@ -204,26 +246,3 @@ def _unpacked(form: CodeType, scales: Array) -> tuple[Array, Array]:
     """The bits of the base, and how many bits of an fp32 mantissa lie between two levels."""
     scales = scales.astype(jnp.int32)
     return (scales & 0xFF) << _MANTISSA, _MANTISSA - form.bits + (scales >> 8)
-
-
-def _noise(form: CodeType, shape: tuple[int, ...], step: Array) -> Array:
-    """Returns 32 uniform bits per element for stochastic rounding.
-
-    They depend only on the element's index and the step, so all replicas round alike.
-    """
-    index = jnp.zeros((), jnp.uint32)
-    for axis, length in enumerate(shape):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        along = jnp.arange(length, dtype=jnp.uint32) * stride
-        index = index + lax.expand_dims(along, [n for n in range(len(shape)) if n != axis])
-    offset = jnp.asarray(step).astype(jnp.uint32) * jnp.uint32(_GOLDEN)
-    # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
-    # the steps drops it by one level at regular intervals, whereas independent noise would make it
-    # wander.
-    return _hashed(index) + offset if form is POSITIVE else _hashed(index ^ _hashed(~offset))
-
-
-def _hashed(x: Array) -> Array:
-    for _ in range(2):
-        x = (x ^ (x >> 16)) * jnp.uint32(0x45D9F3B)
-    return x ^ (x >> 16)

@@ -1,8 +1,13 @@
 """`with_compact_state`: the optax wrapper that stores an optimizer's moments in 8 bits.
 
-Moments are recognised by the type of the optax state that holds them. In the stored state, each
-such field holds a `Moment` in the format of `codes`. An update expands the moments to fp32, runs
-the optimizer, and rounds them again.
+In the stored state, each field that `moments.FIELDS` names holds a `Moment` in the format of `codes`.
+An update expands the moments to fp32, runs the optimizer, and rounds them again.
+
+A signed moment is stored times about 1/sqrt of its state's first variance, if there is one. That
+ratio is the size of the parameter's update, so rounding cannot make an update much larger.
+
+A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
+load. It is "wide": its codes are the floats themselves, and its scales are zero.
 
 The order of those steps is chosen so that XLA fuses them, and no moment exists whole in fp32. After
 a change here, check the peak memory of a large model's compiled step.
@@ -10,83 +15,46 @@ a change here, check the peak memory of a large model's compiled step.
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from mpjax._src.compat import jax_internals, optax_internals
-from mpjax._src.optim import codes
-from mpjax._src.optim.master import in_float32
+from mpjax._src.compat import jax_internals
+from mpjax._src.optim import codes, moments, states
+from mpjax._src.optim.moments import FIELDS, Fields
+from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, find_nodes, require_state, sharded_like
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_inexact
 from mpjax._src.util.trees import Function
+
+Arrays: TypeAlias = Sequence[Array]  # of one parameter, with one for each moment
 
 _MIN_SIZE = 4096
 # The dtype of the scales records the moment's original dtype. Decoding must restore that dtype, or
 # a `cond` around an optimizer with `mu_dtype` would get mismatched branches.
 _SCALES = {FLOAT32: jnp.dtype(jnp.uint16), BFLOAT16: jnp.dtype(jnp.int16)}
 _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
-
-
-class Fields(NamedTuple):
-    """The names of the moments in one type of optax state.
-
-    A signed moment is stored divided by the square root of the first positive moment, if there is
-    one. That ratio is the size of the parameter's update, so rounding either moment cannot make an
-    update much larger.
-    """
-
-    signed: tuple[str, ...] = ()
-    positive: tuple[str, ...] = ()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return *self.positive, *self.signed
-
-    @property
-    def formats(self) -> list[codes.CodeType]:
-        return [codes.SIGNED if name in self.signed else codes.POSITIVE for name in self.names]
-
-    def get(self, node: PyTree) -> list[PyTree]:
-        return [getattr(node, name) for name in self.names]
-
-    def replace(self, node: PyTree, values: Sequence[PyTree]) -> PyTree:
-        return node._replace(**dict(zip(self.names, values, strict=True)))
-
-    def scaled(self, apply: Function, arrays: Sequence[Array]) -> list[Array]:
-        """Combines one parameter's signed moments with 1/sqrt(variance), and returns all moments.
-
-        `apply` is `mul` before encoding, and `truediv` after decoding.
-        """
-        arrays, count = [x.astype(FLOAT32) for x in arrays], len(self.positive)
-        signed = (apply(x, _inverse_root(arrays[0])) if count else x for x in arrays[count:])
-        return [*arrays[:count], *signed]
-
-
-_FIELDS = {
-    optax.ScaleByAdamState: Fields(("mu",), ("nu",)),
-    optax.ScaleByAmsgradState: Fields(("mu",), ("nu", "nu_max")),
-    optax.ScaleByBeliefState: Fields(("mu",), ("nu",)),
-    optax.ScaleByAdanState: Fields(("m", "v"), ("n",)),
-    optax.contrib.ScaleByAdemamixState: Fields(("m1",), ("nu",)),  # `m2` changes too slowly
-    optax.ScaleByLionState: Fields(("mu",)),
-    optax.ScaleByNovogradState: Fields(("mu",)),
-    optax.contrib.MuonState: Fields(("mu",)),
-    optax.TraceState: Fields(("trace",)),
-    optax.ScaleByRmsState: Fields(positive=("nu",)),
-    optax_internals.ScaleByRmsWithCountState: Fields(positive=("nu",)),
-}
+_NOTHING = (
+    "with_compact_state found nothing to compact, so it saves no memory. It stores the moments of "
+    f"Adam and its like, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or more. "
+    "Leave it out for this optimizer."
+)
+_KEPT_WIDE = (
+    "with_compact_state keeps moments of this optimizer as they are, so it saves less memory. "
+    "Either the optimizer would magnify their rounding, as Muon and AdaBelief do, or its update "
+    "cannot be traced without further arguments. In that case give those arguments defaults."
+)
 
 
 class Moment(NamedTuple):
     """A stored moment. Both trees have the structure of the parameters."""
 
     codes: PyTree  # small arrays stay as they are
-    scales: PyTree  # with an `optax.MaskedNode` for each small array
+    scales: PyTree  # with a placeholder for each small array
 
 
 class CompactState(NamedTuple):
@@ -114,8 +82,9 @@ class CompactState(NamedTuple):
 def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that its large moments are stored in 8 bits, and computed in fp32.
 
-    It knows the moments of the Adam family, Lion, Muon, momentum and RMSProp, wherever they are
-    in `tx`. Arrays of fewer than 4,096 elements and all other state stay exact.
+    It compacts the moments of Adam and its like, Lion, momentum and RMSProp, wherever they are in
+    `tx`. Arrays of fewer than 4,096 elements and all other state stay exact. So do moments that `tx`
+    uses in a way that would magnify their rounding, as Muon and AdaBelief do.
 
     >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
     >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
@@ -126,26 +95,26 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
     @jax.jit  # so that the fp32 moments never exist
     def make(params: optax.Params) -> CompactState:
         plain = sharded_like(params, inner.init(params))
-        layout = CompactState(jnp.zeros((), jnp.uint32), _map_states(_with_layout, plain))
+        verdicts = iter(moments.qualifying(inner, params, plain))
+        shapes = _map_states(lambda node: _with_layout(node, next(verdicts)), plain)
+        layout = CompactState(jnp.zeros((), jnp.uint32), shapes)
         # Hide that the moments are zero, or XLA would spend minutes constant-folding their scales.
         is_true = jax.lax.optimization_barrier(True)
         hide = functools.partial(jax.tree.map, lambda x: jnp.where(is_true, x, jnp.ones_like(x)))
         return layout.with_inner_state(_map_states(hide, plain))
 
     def init(params: optax.Params) -> CompactState:
-        state = make(params)
+        state = make(params := states.as_arrays(params))
         if find_nodes(LossScalingState, state):
             raise ValueError(
                 "with_compact_state encloses with_loss_scaling, so a skipped step would round the "
                 "moments again. Write with_loss_scaling(with_compact_state(tx))."
             )
-        found = [each.scales for each in find_nodes(Moment, state)]
-        if jax.tree.leaves(params) and not jax.tree.leaves(found):
-            jax_internals.warn(
-                "with_compact_state found nothing to compact, so it saves no memory. It stores the "
-                "moments of the Adam family, Lion, Muon, momentum and RMSProp, for arrays of "
-                f"{_MIN_SIZE:,} elements or more. Leave it out for this optimizer."
-            )
+        found = [each for each in find_nodes(Moment, state) if states.present(each.scales)]
+        if any(all(map(is_inexact, jax.tree.leaves(each.codes))) for each in found):
+            jax_internals.warn(_KEPT_WIDE)
+        elif jax.tree.leaves(params) and not found:
+            jax_internals.warn(_NOTHING)
         return state
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
@@ -184,7 +153,7 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
 
 
 def _has_moments(node: object) -> bool:
-    return type(node) in _FIELDS
+    return type(node) in FIELDS
 
 
 def _map_states(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
@@ -203,21 +172,22 @@ def _map_moments(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
     """
 
     def visit(node: PyTree, *others: PyTree) -> PyTree:
-        fields = _FIELDS[type(node)]
+        fields = FIELDS[type(node)]
         held = [fields.get(each) for each in (node, *others)]
         return fields.replace(node, fn(fields, *held)) if isinstance(held[-1][0], Moment) else node
 
     return _map_states(visit, state, *rest)
 
 
-def _with_layout(node: PyTree) -> PyTree:
-    """Replaces the moments of a new optax state with `Moment`s that hold only scale shapes."""
-    fields = _FIELDS[type(node)]
+def _with_layout(node: PyTree, qualifies: bool) -> PyTree:
+    """Replaces the moments of a new optax state with `Moment`s that show only types."""
+    fields = FIELDS[type(node)]
     layouts = [jax.tree.map(_scales_layout, each) for each in fields.get(node)]
     shapes = [jax.tree.flatten(jax.tree.map(lambda x: x.shape, each)) for each in layouts]
     if any(each != shapes[0] for each in shapes):
         return node  # another optimizer uses this state type with differently shaped fields
-    return fields.replace(node, [Moment(None, each) for each in layouts])
+    types = jax.tree.map(lambda x: x.astype(jnp.int8) if qualifies else x, fields.get(node))
+    return fields.replace(node, list(map(Moment, types, map(states.with_placeholders, layouts))))
 
 
 def _new_scales(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list[Moment]:
@@ -226,62 +196,90 @@ def _new_scales(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list
     The shapes are reused because they cannot be derived from the shape of a shard.
     """
 
-    def per_parameter(old: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
-        if isinstance(old[0], optax.MaskedNode):
-            return old
+    def per_parameter(old: Arrays, stored: Arrays, values: Arrays) -> Arrays:
         where = codes.find_groups(values[0].shape, old[0].shape)
-        new = codes.choose_scales(fields.scaled(operator.mul, values), fields.formats, where)
+        new = codes.choose_scales(_scaled(fields, operator.mul, values), _forms(fields), where)
+        # Multiplying by zero keeps the sharding.
+        new = [0 * x for x in new] if _is_wide(fields, stored) else new
         return [x.astype(like.dtype) for x, like in zip(new, old, strict=True)]
 
-    return [Moment(None, each) for each in _map_parameters(per_parameter, held, plain)]
+    found = _map_parameters(per_parameter, held, plain, absent=[each.scales for each in held])
+    return [each._replace(scales=scales) for each, scales in zip(held, found, strict=True)]
 
 
 def _encode(step: Array, fields: Fields, plain: list[PyTree], held: list[Moment]) -> list[Moment]:
     """Rounds moments to codes, with the scales in `held`."""
 
-    def per_parameter(scales: Sequence[Array], values: Sequence[Array]) -> Sequence[Array]:
-        if isinstance(scales[0], optax.MaskedNode):
+    def per_parameter(scales: Arrays, stored: Arrays, values: Arrays) -> Arrays:
+        if _is_wide(fields, stored):
             return values
-        values = fields.scaled(operator.mul, values)
-        return list(map(functools.partial(codes.encode, step=step), values, fields.formats, scales))
+        values = _scaled(fields, operator.mul, values, scales[0])
+        return list(map(functools.partial(codes.encode, step=step), values, _forms(fields), scales))
 
-    found = _map_parameters(per_parameter, held, plain)
+    found = _map_parameters(per_parameter, held, plain, absent=plain)
     return list(map(Moment, found, (each.scales for each in held)))
 
 
 def _decode(fields: Fields, held: list[Moment]) -> list[PyTree]:
     """Expands stored moments to plain arrays."""
 
-    def per_parameter(scales: Sequence[Array], stored: Sequence[Array]) -> Sequence[Array]:
-        if isinstance(scales[0], optax.MaskedNode):
-            return stored
-        values = fields.scaled(operator.truediv, list(map(codes.decode, stored, scales)))
-        return [x.astype(_MOMENTS[like.dtype]) for x, like in zip(values, scales, strict=True)]
+    def per_parameter(scales: Arrays, stored: Arrays, _: Arrays) -> Iterator[Array]:
+        values = list(map(codes.decode, stored, _forms(fields), scales))
+        for x, own, scale in zip(
+            _scaled(fields, operator.truediv, values), stored, scales, strict=True
+        ):
+            x = x.astype(_MOMENTS[scale.dtype])
+            # Orbax casts a checkpoint's 8-bit codes to the floats of a wide target.
+            yield jnp.where(codes.spread(scale, own) == 0, own, x) if is_inexact(own) else x
 
-    return _map_parameters(per_parameter, held, [each.codes for each in held])
-
-
-def _map_parameters(fn: Function, held: list[Moment], others: list[PyTree]) -> list[PyTree]:
-    """Maps `fn` over the parameters, and returns one tree for each moment.
-
-    `fn` gets one parameter's scales from `held`, and its leaves from `others`.
-    """
-    structure: PyTree = jax.tree.structure(held[0].scales, lambda x: type(x) is optax.MaskedNode)
-    scales = zip(*(structure.flatten_up_to(each.scales) for each in held), strict=True)
-    results = list(map(fn, scales, zip(*map(structure.flatten_up_to, others), strict=True)))
-    return [structure.unflatten(each[n] for each in results) for n in range(len(held))]
+    stored = [each.codes for each in held]
+    return _map_parameters(per_parameter, held, stored, absent=stored)
 
 
 def _after(fields: Fields, held: list[Moment], earlier: list[Moment]) -> list[Moment]:
     """Returns `held`, behind a barrier that makes XLA finish the `earlier` scales first."""
+
+    def tied(scales: Arrays, _: Arrays, first: Arrays) -> Arrays:
+        return lax.optimization_barrier((scales, first))[0]
+
     first = [each.scales for each in earlier]
-    tied = _map_parameters(lambda *both: lax.optimization_barrier(both)[0], held, first)
-    return list(map(Moment, (each.codes for each in held), tied))
+    return list(map(Moment, (x.codes for x in held), _map_parameters(tied, held, first, first)))
 
 
-def _inverse_root(variance: Array) -> Array:
-    """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device."""
-    return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
+def _map_parameters(
+    fn: Function, held: list[Moment], others: list[PyTree], absent: list[PyTree]
+) -> list[PyTree]:
+    """Maps `fn` over the parameters that have scales, and returns one tree for each moment.
+
+    `fn` gets one parameter's scales and codes from `held`, and its leaves from `others`. The
+    results for the other parameters come from `absent`.
+    """
+    structure: PyTree = jax.tree.structure(held[0].scales, states.is_absent)
+    groups = [each.scales for each in held], [each.codes for each in held], others, absent
+    columns = (zip(*map(structure.flatten_up_to, trees), strict=True) for trees in groups)
+    rows = zip(*columns, strict=True)
+    results = [x if states.is_absent(given[0]) else list(fn(*given)) for *given, x in rows]
+    return [structure.unflatten(each[n] for each in results) for n in range(len(held))]
+
+
+def _is_wide(fields: Fields, stored: Arrays) -> bool:
+    return fields.is_wide or is_inexact(stored[0])
+
+
+def _forms(fields: Fields) -> list[codes.CodeType]:
+    return [codes.SIGNED if name in fields.signed else codes.POSITIVE for name in fields.names]
+
+
+def _scaled(fields: Fields, apply: Function, arrays: Arrays, scales: Array | None = None) -> Arrays:
+    """Combines one parameter's signed moments with 1/sqrt(variance), and returns all moments.
+
+    `apply` is `mul` before encoding, and `truediv` after decoding. `scales` are the variance's.
+    """
+    arrays, count = [x.astype(FLOAT32) for x in arrays], len(fields.positive)
+    signed = (
+        apply(x, codes.inverse_root(arrays[0], scales)) if count else x for x in arrays[count:]
+    )
+    return [*arrays[:count], *signed]
 
 
 def _scales_layout(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:

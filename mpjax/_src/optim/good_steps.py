@@ -4,6 +4,7 @@ The decision depends on the gradients alone. So `mpjax.grad`, which has to resto
 statistics after a bad step, makes the same decision as the optimizer does later.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mpjax._src.compat import jax_internals
+from mpjax._src.optim.states import Step
 from mpjax._src.util.dtypes import PyTree, is_inexact
 
 AxisNames = tuple[Hashable, ...]
@@ -44,6 +46,20 @@ def select(is_good: jax.Array, new: Any, old: Any) -> Any:
     if (spec := jax.typeof(new).sharding.spec) != jax.typeof(old).sharding.spec and any(spec):
         old = jax.reshard(old, jax.typeof(new).sharding)  # state may start out replicated
     return jnp.where(is_good, new, old)
+
+
+def taken_if(is_taken: jax.Array, step: Step, old_state: PyTree) -> Step:
+    """Returns an optimizer's updates and new state, or else no change and the old state.
+
+    Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
+    """
+
+    def or_no_change(update: jax.Array) -> jax.Array:
+        # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
+        return jnp.where(is_taken, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))
+
+    state = jax.tree.map(functools.partial(select, is_taken), step[1], old_state)
+    return jax.tree.map(or_no_change, step[0]), state
 
 
 def record_axes(update: object, axes: AxisNames) -> None:

@@ -1,6 +1,5 @@
 """`with_loss_scaling`: the optax wrapper that owns the loss scale and skips bad steps."""
 
-import functools
 import numbers
 import warnings
 from collections.abc import Callable, Hashable
@@ -9,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mpjax._src.optim import good_steps
-from mpjax._src.optim.master import in_float32, remainders_in
+from mpjax._src.compat import optax_internals
+from mpjax._src.optim import good_steps, states
+from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, by_names, require_state
+from mpjax._src.optim.weights import keeper
 from mpjax._src.util.dtypes import PyTree, is_half
 
 # A scale and its reciprocal must both be normal fp32 numbers, or unscaling gives zeros.
@@ -56,21 +57,20 @@ def with_loss_scaling(
     """
     inner = in_float32(tx, "with_loss_scaling")
     _check_scales(initial_scale, min_scale, max_scale, dynamic)
-    steps = "a whole number of steps, 1 or more"
-    _require("growth_interval", growth_interval, lambda n: 1 <= n < 2**31 and n == int(n), steps)
+    require_count("growth_interval", growth_interval)
     _require("growth_factor", growth_factor, lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
     _require("backoff_factor", backoff_factor, lambda x: 0 < x < 1, "a number between 0 and 1")
     axes = _axis_names(axis_name)
 
     def init(params: optax.Params) -> LossScalingState:
         _refuse_keys(params)
-        inner_state = inner.init(params)
-        kept = remainders_in(inner_state)
-        if any(is_half(x) and names not in kept for names, x in by_names(params).items()):
+        inner_state = inner.init(params := states.as_arrays(params))
+        is_kept = keeper(inner_state)
+        if any(is_half(x) and not is_kept(names) for names, x in by_names(params).items()):
             warnings.warn(
                 "with_loss_scaling was given half-precision parameters, which lose small updates. "
-                "Write with_loss_scaling(mpjax.with_master_weights(tx)), or upcast those that you "
-                "train. In Linen a policy does not change a checkpoint, so for that write params = "
+                "Write mpjax.optimizer(tx), which adds with_master_weights, or upcast those that "
+                "you train. In Linen a policy does not change a checkpoint, so for that write params = "
                 "optax.tree.cast(params, jnp.float32); in NNX, with_policy does it under a policy "
                 "with fp32 parameters. Leave frozen ones out of the optimizer.",
                 stacklevel=2,
@@ -89,12 +89,11 @@ def with_loss_scaling(
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         require_state(state, LossScalingState, "with_loss_scaling")
         _refuse_keys(params)
+        if any(before for before, _ in optax_internals.places_in_running_chains()):
+            raise ValueError(states.EARLIER_STEP)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
-        updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
-        # Selects fuse into the optimizer's kernels, where a `cond` would read every array again.
-        updates = jax.tree.map(lambda new: _or_no_change(is_good, new), updates)
-        select = functools.partial(good_steps.select, is_good)
-        inner_state = jax.tree.map(select, inner_state, state.inner_state)
+        step = inner.update(updates, state.inner_state, params, **extra_args)
+        updates, inner_state = good_steps.taken_if(is_good, step, state.inner_state)
         return updates, advance(state, is_good)._replace(inner_state=inner_state)
 
     def advance(state: LossScalingState, is_good: jax.Array) -> LossScalingState:
@@ -146,6 +145,11 @@ def _require(name: str, value: float, is_valid: Callable[[float], bool], wanted:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
 
+def require_count(name: str, value: float) -> None:
+    wanted = "a whole number of steps, 1 or more"
+    _require(name, value, lambda n: 1 <= n < 2**31 and n == int(n), wanted)
+
+
 def _refuse_keys(params: optax.Params) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
@@ -165,9 +169,3 @@ def _axis_names(axis_name: object) -> tuple[Hashable, ...]:
     if not all(isinstance(name, Hashable) for name in names):
         raise ValueError(f"axis_name must be an axis name or a tuple of them, not {axis_name!r}.")
     return () if axis_name is None else names
-
-
-def _or_no_change(is_good: jax.Array, update: jax.Array) -> jax.Array:
-    """Returns the update after a good step, and otherwise zeros."""
-    # Adding -0.0 keeps every bit of a parameter, where 0.0 would flip the sign of a zero.
-    return jnp.where(is_good, update, jnp.asarray(-0.0).astype(jnp.result_type(update)))

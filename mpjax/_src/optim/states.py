@@ -5,19 +5,29 @@ a state has `optax.MaskedNode`s, and a framework may wrap each array in a box, s
 Variable.
 """
 
+import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import ClosedJaxpr
 from jax.tree_util import GetAttrKey, KeyPath
 
-from mpjax._src.util.dtypes import PyTree
-from mpjax._src.util.trees import path_of
+from mpjax._src.frameworks import interface
+from mpjax._src.util.dtypes import PyTree, upcast
+from mpjax._src.util.trees import map_leaves, path_of
 
 Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
+
+EARLIER_STEP = (
+    "A chain has a step before with_loss_scaling, which could hide an overflow or be spoilt by one. "
+    "Put the wrapper outermost: mpjax.optimizer(optax.chain(...)), or the same with "
+    "with_loss_scaling."
+)
 
 
 class LossScalingState(NamedTuple):
@@ -101,9 +111,26 @@ def _find_state(holder: object) -> LossScalingState:
         )
     raise ValueError(
         f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling. Wrap the "
-        "optimizer, tx = mpjax.with_loss_scaling(tx), and pass its state, a TrainState or an "
+        "optimizer, tx = mpjax.optimizer(tx), and pass its state, a TrainState or an "
         "nnx.Optimizer."
     )
+
+
+def refuse_earlier_steps(holder: object) -> None:
+    """Raises if, by the look of a state, a chain has a step before `with_loss_scaling`."""
+
+    def is_of_optax(node: object) -> bool:
+        return type(node).__module__.startswith("optax.")
+
+    def is_suspect(node: PyTree) -> bool:
+        steps = [*node.values()] if type(node) is OrderedDict else node
+        if type(steps) not in (tuple, list) or not find_nodes(LossScalingState, steps[1:]):
+            return False
+        # A tuple may also be the user's own, such as `(params, state)`.
+        return any(map(is_of_optax, jax.tree.leaves(steps[0], is_of_optax)))
+
+    if any(map(is_suspect, jax.tree.leaves(getattr(holder, "opt_state", holder), is_suspect))):
+        raise ValueError(EARLIER_STEP)
 
 
 def require_state(
@@ -166,6 +193,47 @@ def by_names(tree: PyTree) -> dict[Names, PyTree]:
 def map_with_names(fn: Callable[[Names, PyTree], PyTree], tree: PyTree) -> PyTree:
     """As `jax.tree.map_with_path`, with the paths that `by_names` uses."""
     return jax.tree.map_with_path(lambda path, leaf: fn(_names(path), leaf), tree)
+
+
+def with_placeholders(tree: PyTree) -> PyTree:
+    """Puts `False` in each NNX Variable that holds no array, since trainers expect one in each."""
+
+    def filled(node: object) -> object:
+        is_empty = interface.is_stateful(node) and not jax.tree.leaves(node)
+        return interface.new_variable(node, jnp.zeros((), bool)) if is_empty else node
+
+    return jax.tree.map(filled, tree, is_leaf=interface.is_stateful)
+
+
+def is_absent(node: PyTree) -> bool:
+    """Whether a part of a state has only placeholders: `optax.MaskedNode`s, or `False` in NNX."""
+    return all(leaf.dtype == bool for leaf in jax.tree.leaves(node))
+
+
+def present(tree: PyTree) -> dict[Names, PyTree]:
+    """As `by_names`, without the placeholders."""
+    return {names: leaf for names, leaf in by_names(tree).items() if not is_absent(leaf)}
+
+
+def as_arrays(params: PyTree) -> PyTree:
+    """Replaces `ShapeDtypeStruct`s with zeros, since an optax `init` takes them for parameters."""
+    return map_leaves(lambda x: jnp.zeros_like(x) if type(x) is jax.ShapeDtypeStruct else x, params)
+
+
+def traced_update(
+    tx: optax.GradientTransformation, params: PyTree, state: PyTree
+) -> tuple[ClosedJaxpr, PyTree] | None:
+    """The jaxpr of an update, whose first inputs are the state, and the structure of its results.
+
+    Returns `None` if the update needs what `init` cannot know, such as an argument of its own.
+    """
+    grads = jax.tree.map(upcast, getattr(params, "fast", params))  # `optax.lookahead` has two sets
+    for extra_args in ({}, {"value": jnp.zeros(()), "grad": grads}):
+        with contextlib.suppress(Exception):
+            trace = jax.make_jaxpr(lambda s, g, p, x: tx.update(g, s, p, **x), return_shape=True)
+            jaxpr, results = trace(state, grads, params, extra_args)
+            return jaxpr, jax.tree.structure(results)
+    return None
 
 
 def sharded_like(params: PyTree, state: PyTree) -> PyTree:

@@ -38,6 +38,7 @@ class NNXAdapter(Adapter):
     with_policy = staticmethod(nnx_modules.with_policy)
     with_paths = staticmethod(nnx_modules.with_paths)
     subclass = staticmethod(nnx_modules.subclass)
+    new_variable = staticmethod(nnx.Variable)
     bridged_types = staticmethod(bridges.bridged_types)
 
     def variables(self, node: object) -> Iterable[Variable] | None:

@@ -1,0 +1,64 @@
+"""Gradient accumulation, as `mpjax.optimizer` does it.
+
+The optimizer runs on every batch, and its result is dropped until the sum is complete. Those
+selects fuse into its kernels. A `cond` would need its operands and its updates whole in fp32.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from mpjax._src.optim import good_steps, noise, states
+from mpjax._src.optim.states import Step
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_inexact, upcast
+
+
+class AccumulationState(NamedTuple):
+    """The state of `optimizer(accumulate=n)`. Checkpoints hold its fields by name."""
+
+    batches: jax.Array  # how many gradients are in the sums; zero just after an update
+    roundings: jax.Array  # counts all batches, to give each its own noise
+    sums: optax.Updates
+    inner_state: optax.OptState
+
+
+def accumulating(
+    tx: optax.GradientTransformationExtraArgs, count: int, dtype: DType
+) -> optax.GradientTransformationExtraArgs:
+    """Makes `tx` update with the mean of `count` fp32 gradients, whose sum is stored in `dtype`."""
+
+    @jax.jit
+    def zeros(params: optax.Params) -> optax.Updates:
+        def like(x: Array) -> Array:
+            return jnp.zeros_like(x, dtype if upcast(x).dtype == FLOAT32 else None)
+
+        return states.sharded_like(params, jax.tree.map(like, params))
+
+    def init(params: optax.Params) -> AccumulationState:
+        counters = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.uint32)
+        return AccumulationState(*counters, zeros(params), tx.init(params))
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
+        states.require_state(state, AccumulationState, "optimizer(accumulate=n)")
+        batches, seeds = state.batches + 1, noise.seeds(state.roundings, state.sums, stream=1)
+        is_due = batches >= count
+
+        def mean(total: Array) -> Array:
+            return total / batches.astype(total.dtype) if is_inexact(total) else total
+
+        def stored(total: Array, old: Array) -> Array:
+            if old.dtype == BFLOAT16:
+                total = noise.rounded_at_random(total.astype(FLOAT32), old, next(seeds))
+            return jnp.where(is_due, 0, total).astype(old.dtype)
+
+        totals = jax.tree.map(lambda old, new: upcast(old) + new, state.sums, grads)
+        step = tx.update(jax.tree.map(mean, totals), state.inner_state, params, **extra_args)
+        updates, inner_state = good_steps.taken_if(is_due, step, state.inner_state)
+        counters = jnp.where(is_due, 0, batches), state.roundings + 1
+        sums = jax.tree.map(stored, totals, state.sums)
+        return updates, AccumulationState(*counters, sums, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,174 @@
+"""How each wrapper calls the optimizer inside it, and which orders of nesting are refused."""
+
+import enum
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from mpjax._src.compat import jax_internals
+from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.optim import states
+from mpjax._src.optim.states import Step, map_with_names
+from mpjax._src.optim.weights import WEIGHT_STATES, keeper
+from mpjax._src.util.dtypes import PyTree, cast, is_half, upcast
+
+EXACT_UPDATE = "mpjax.exact_update"  # the scope of a step from one rounded weight to the next
+LATER_CHANGES = (
+    "Another transformation may change the updates of with_master_weights, which would spoil the "
+    "weights. Wrap the whole optimizer: mpjax.optimizer(optax.chain(...)), or the same with "
+    "with_master_weights."
+)
+
+
+def in_float32(
+    tx: optax.GradientTransformation, wrapper: str
+) -> optax.GradientTransformationExtraArgs:
+    """Makes the optimizer given to `wrapper` work in fp32 on half parameters, and skip integers.
+
+    Half gradients are upcast for `tx`, and their updates are cast back. The state is fp32 from the
+    start: one that began in half would change its dtype at the first step, and one kept in fp16
+    would lose Adam's second moments. A `with_master_weights` inside `tx` gets its parameters as
+    they are, and its updates stay exact.
+    """
+    require_optimizer(tx, wrapper)
+    takes = _keywords_taken(tx)
+
+    def init(params: PyTree) -> PyTree:
+        has_master = _has_half(params) and states.find_nodes(WEIGHT_STATES, tx.init(params))
+        return around_masters(params) if has_master else tx.init(_upcast(params))
+
+    def is_master(node: object) -> bool:
+        return isinstance(node, WEIGHT_STATES)
+
+    @jax.jit  # so that the discarded parts of the two states are never allocated
+    def around_masters(params: PyTree) -> PyTree:
+        """Initialises master weights from the half parameters, and all else from fp32 ones."""
+        both = tx.init(params), tx.init(_upcast(params))
+        state = jax.tree.map(lambda a, b: a if is_master(a) else b, *both, is_leaf=is_master)
+        if not is_master(state):
+            _refuse_later_changes(
+                optax.GradientTransformationExtraArgs(init, update), params, state
+            )
+        return states.sharded_like(params, state)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
+        extra_args = {name: value for name, value in extra_args.items() if takes(name)}
+        usable = jax.tree.map(upcast_gradient, grads)
+        is_kept = keeper(state)
+        params = map_with_names(lambda k, x: x if is_kept(k) else upcast(x), params)
+        grads = map_with_names(lambda k, x: upcast(x) if is_kept(k) else x, grads)
+        updates, new = tx.update(usable, state, params, **extra_args)
+        if any(is_half(leaf) or _is_float0(leaf) for leaf in jax.tree.leaves(grads)):
+            updates = _map_like_grads(_like_gradient, grads, updates)
+        if any(map(_is_float0, jax.tree.leaves(grads))):
+            new = _map_like_grads(lambda g, a, b: b if _is_float0(g) else a, grads, new, state)
+        return updates, new
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def require_optimizer(tx: object, wrapper: str) -> None:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`tx` must be an optax optimizer, not {type(tx).__name__}. For example: "
+            f"{wrapper}(optax.adam(1e-3)). Wrap it before making a TrainState or an "
+            "nnx.Optimizer."
+        )
+
+
+def upcast_gradient(grad: Array) -> Array:
+    """Makes a gradient fit for optax: fp32 if it is half, and integer zeros if it is float0."""
+    if _is_float0(grad):
+        return _no_update(grad)
+    # Without the barrier, XLA moves the cast that made a half gradient into the optimizer's kernel,
+    # and so keeps all gradients in fp32 until then.
+    return upcast(lax.optimization_barrier(grad)) if is_half(grad) else grad
+
+
+def _keywords_taken(tx: optax.GradientTransformation) -> Callable[[str], bool]:
+    """Returns a test of whether `tx.update` takes a keyword argument."""
+    if isinstance(tx, optax.GradientTransformationExtraArgs):
+        return lambda _: True
+    # Check the signature: `MultiSteps.gradient_transformation()` takes any keyword, though its type
+    # says that it takes none.
+    parameters = inspect.signature(tx.update).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return lambda name: takes_any or name in parameters
+
+
+def _has_half(tree: PyTree) -> bool:
+    return any(map(is_half, jax.tree.leaves(tree)))
+
+
+def _upcast(tree: PyTree) -> PyTree:
+    """Casts half leaves to fp32. A tree without any is returned as it is."""
+    return jax.tree.map(upcast, tree) if _has_half(tree) else tree
+
+
+def _is_float0(grad: object) -> bool:
+    """Whether this is the gradient of an integer, which holds no numbers."""
+    return getattr(grad, "dtype", None) == jax.dtypes.float0
+
+
+def _no_update(grad: Array) -> Array:
+    """Integer zeros in place of a float0 gradient, which optax cannot compute with."""
+    return jnp.zeros(grad.shape, jnp.int32)
+
+
+def _like_gradient(grad: Array, update: Array) -> Array:
+    """Gives an update the dtype that its gradient had, if that was half or float0."""
+    if _is_float0(grad):
+        return _no_update(grad)
+    return cast(update, grad.dtype) if is_half(grad) else update
+
+
+def _map_like_grads(fn: Callable[..., Array], grads: PyTree, tree: PyTree, *rest: PyTree) -> PyTree:
+    """Maps over each subtree that has the structure of `grads`.
+
+    The updates of `optax.lookahead` hold two such subtrees, `fast` and `slow`.
+    """
+    structure: object = jax.tree.structure(grads)
+
+    def mirrors(node: PyTree) -> bool:
+        return structure == jax.tree.structure(node)
+
+    def visit(node: PyTree, *others: PyTree) -> PyTree:
+        return jax.tree.map(fn, grads, node, *others) if mirrors(node) else node
+
+    return jax.tree.map(visit, tree, *rest, is_leaf=mirrors)
+
+
+class _Update(enum.Flag):
+    """What a value has to do with the exact updates of half parameters."""
+
+    NONE = 0
+    EXACT = enum.auto()  # it is such an update, or zero
+    CHANGED = enum.auto()
+    SWITCH = enum.auto()  # it is a boolean as a number, by which `MultiSteps` multiplies
+
+
+def _refuse_later_changes(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> None:
+    """Refuses an optimizer that changes the updates of master weights, which must stay exact."""
+
+    def step(eqn: JaxprEqn, operands: list[_Update]) -> list[_Update]:
+        name, found = eqn.primitive.name, set(operands) - {_Update.NONE, _Update.SWITCH}
+        if EXACT_UPDATE in jax_internals.scope_names(eqn):
+            found = {_Update.EXACT}
+        elif name == "convert_element_type" and equations.dtype(eqn.invars[0]) == bool:
+            found = {_Update.SWITCH}
+        elif found and not (kinds.moves(eqn) or (name == "mul" and _Update.SWITCH in operands)):
+            found = {_Update.CHANGED}
+        return [functools.reduce(operator.or_, found, _Update.NONE)] * len(eqn.outvars)
+
+    if traced := states.traced_update(tx, params, state):
+        jaxpr, results = traced
+        outputs = calls.propagate(jaxpr, [_Update.NONE] * len(jaxpr.in_avals), _Update.NONE, step)
+        if any(_Update.CHANGED in x for x in jax.tree.leaves(results.unflatten(outputs)[0])):
+            raise ValueError(LATER_CHANGES)

@@ -1,0 +1,153 @@
+"""The fp32 weights behind half parameters: how they are stored, and how they are read.
+
+An fp32 weight is stored as its half parameter and a remainder. That is exact unless the parameter
+overflows, or a bf16 one rounds to zero. docs/optimizer-memory.md gives the format, which
+checkpoints depend on.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from mpjax._src.optim import states
+from mpjax._src.optim.elementwise import elementwise
+from mpjax._src.optim.states import Names, by_names, map_with_names
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, upcast
+
+# The remainder's dtype for each parameter dtype. fp16 needs an fp32 remainder, because it lacks
+# fp32's range as well as its precision.
+REMAINDER_DTYPES = {BFLOAT16: jnp.dtype(jnp.int16), FLOAT16: FLOAT32}
+_SMALLEST_FLOAT16 = jnp.finfo(FLOAT16).smallest_subnormal.item()
+
+
+class MasterWeightsState(NamedTuple):
+    """The state of `with_master_weights`. Checkpoints hold its fields by name."""
+
+    remainders: optax.Params  # with a placeholder for each parameter that is not half
+    inner_state: optax.OptState
+
+    def with_weights(self, weights: optax.Params) -> tuple[optax.Params, "MasterWeightsState"]:
+        """Returns the parameters and the state that together hold these fp32 weights exactly."""
+        held, given = states.present(self.remainders), by_names(weights)
+        _require_parameters(held, given)
+        dtypes = {k: parameter_dtype(x) for k, x in held.items()}
+        parts = {k: split(jnp.asarray(given[k], FLOAT32), half) for k, half in dtypes.items()}
+        halves = {k: parts[k][0].astype(half) for k, half in dtypes.items()}
+        new = map_with_names(lambda k, x: parts[k][1] if k in parts else x, self.remainders)
+        return _with_leaves(weights, halves), self._replace(remainders=new)
+
+
+class StochasticWeightsState(NamedTuple):
+    """The state of `optimizer(weights="stochastic")`. Checkpoints hold its fields by name."""
+
+    roundings: jax.Array  # counts the steps, to give each its own noise
+    inner_state: optax.OptState
+
+
+WEIGHT_STATES = MasterWeightsState, StochasticWeightsState
+
+
+def master_weights(state: object, params: PyTree) -> PyTree:
+    """Returns the fp32 weights behind half parameters, in the structure of `params`.
+
+    With stochastic weights, those are the parameters themselves, upcast.
+
+    Args:
+      state: anything that holds the state of `optimizer` or `with_master_weights`: the optax
+        state, a `TrainState` or an `nnx.Optimizer`.
+      params: the parameters that belong to that state, or the NNX or Equinox model that has them.
+
+    >>> params = jnp.ones(2, jnp.bfloat16)
+    >>> state = mpjax.with_master_weights(optax.sgd(0.1)).init(params)
+    >>> master_weights(state, params)
+    Array([1., 1.], dtype=float32)
+    """
+    held = getattr(state, "opt_state", state)
+    if not states.find_nodes(WEIGHT_STATES, held):
+        states.refuse_restored_dict(held, "with_master_weights", "remainders")
+        raise ValueError(
+            f"`state` ({type(state).__name__}) holds no state of with_master_weights. Pass the "
+            "state of an optimizer that it wraps, and then the parameters."
+        )
+    found, given = remainders_in(held), by_names(params)
+    if len(found) < sum(len(states.present(each.remainders)) for each in _masters_in(held)):
+        raise ValueError("`state` holds several optimizers' master weights. Pass the state of one.")
+    _require_parameters(found, given)
+    weights = {names: join(given[names], x) for names, x in found.items()}
+    return jax.tree.map(upcast, _with_leaves(params, weights))
+
+
+def _masters_in(state: PyTree) -> list[MasterWeightsState]:
+    """The states of all `with_master_weights` wrappers in an optimizer's state."""
+    return states.find_nodes(MasterWeightsState, state)
+
+
+def remainders_in(state: PyTree) -> dict[Names, Array]:
+    """Returns all remainders by parameter path, from every `with_master_weights` in a state.
+
+    There may be several, since `optax.partition` can give each a part of the parameters.
+    """
+    return {k: x for each in _masters_in(state) for k, x in states.present(each.remainders).items()}
+
+
+def keeper(state: PyTree) -> Callable[[Names], bool]:
+    """Returns a test of whether a wrapper in `state` saves the small updates of a half parameter."""
+    if states.find_nodes(StochasticWeightsState, state):
+        return lambda _: True
+    return remainders_in(state).__contains__
+
+
+def parameter_dtype(remainder: Array) -> DType:
+    """The half dtype of the parameter that a remainder belongs to."""
+    return next(half for half, dtype in REMAINDER_DTYPES.items() if dtype == remainder.dtype)
+
+
+def split(weight: Array, half: DType) -> tuple[Array, Array]:
+    """Splits an fp32 weight into its rounded value, still in fp32, and the remainder.
+
+    The rounding avoids casts, because XLA may remove a downcast that is followed by an upcast.
+    """
+    if half == FLOAT16:
+        subnormal = jnp.round(weight / _SMALLEST_FLOAT16) * _SMALLEST_FLOAT16
+        is_normal = abs(weight) >= jnp.finfo(FLOAT16).tiny.item()
+        rounded = jnp.where(is_normal, lax.reduce_precision(weight, 5, 10), subnormal)
+        return rounded, jnp.where(jnp.isfinite(rounded), weight - rounded, 0)
+    # Ties round away from zero. With ties to even, an even bf16 value would stand for 65,537
+    # weights, one more than an int16 remainder can tell apart.
+    bits, is_finite = weight.view(jnp.int32), jnp.isfinite(weight)
+    nearest = (bits + 0x8000) & ~0xFFFF
+    remainder = jnp.where(is_finite, bits - nearest, 0).astype(jnp.int16)
+    return jnp.where(is_finite, nearest.view(FLOAT32), weight), remainder
+
+
+def join(parameter: Array, remainder: Array) -> Array:
+    """Undoes `split`. A bf16 parameter that was set to zero, inf or NaN ignores its remainder."""
+    return elementwise(_join, jnp.asarray(parameter).astype(FLOAT32), remainder)
+
+
+def _join(wide: Array, remainder: Array) -> Array:
+    if remainder.dtype == FLOAT32:
+        return wide + remainder  # an fp16 zero may be a weight that has underflowed
+    weight = (wide.view(jnp.int32) + remainder.astype(jnp.int32)).view(FLOAT32)
+    return jnp.where((wide != 0) & jnp.isfinite(wide), weight, wide)
+
+
+def _require_parameters(held: dict[Names, Array], given: dict[Names, PyTree]) -> None:
+    """Raises an error unless each remainder has a parameter of its shape."""
+    for names, remainder in held.items():
+        if getattr(given.get(names), "shape", None) != remainder.shape:
+            raise ValueError(
+                f"The parameters have no array of shape {remainder.shape} at {'/'.join(names)!r}, "
+                "as the optimizer's state has. Pass the tree that was given to tx.init."
+            )
+
+
+def _with_leaves(tree: PyTree, new: dict[Names, Array]) -> PyTree:
+    """Replaces leaves by path. A tied parameter is replaced at its other paths too."""
+    given = by_names(tree)
+    shared = {id(given[names]): x for names, x in new.items()}
+    return map_with_names(lambda k, x: new.get(k, shared.get(id(x), x)), tree)
