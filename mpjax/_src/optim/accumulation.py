@@ -43,7 +43,7 @@ def accumulating(
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, AccumulationState, "optimizer(accumulate=n)")
-        batches, seeds = state.batches + 1, noise.seeds(state.roundings, state.sums, stream=1)
+        batches, seeds = state.batches + 1, noise.seeds(state.roundings, stream=1)
         is_due = batches >= count
 
         def mean(total: Array) -> Array:

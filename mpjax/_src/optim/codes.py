@@ -12,6 +12,10 @@ with equally many levels each. The first segment goes from zero to `base`, a pow
 further segment ends at twice the previous end. So a group of similar values gets fine, nearly
 linear levels, and a group of widely spread values gets logarithmic ones. All the arithmetic is
 exact, and a value that is on a level stays there.
+
+A parameter's moments are coded together, its variances first. A signed moment is stored times about
+1/sqrt of the first variance, if there is one. That ratio is the size of the parameter's update, so
+rounding either moment cannot make an update much larger.
 """
 
 import functools
@@ -27,9 +31,10 @@ from jax import Array, lax
 
 from mpjax._src.optim import noise
 from mpjax._src.optim.elementwise import elementwise
+from mpjax._src.optim.noise import Shape
 from mpjax._src.util.dtypes import FLOAT32, DType
 
-Shape: TypeAlias = tuple[int, ...]
+Arrays: TypeAlias = Sequence[Array]  # of one parameter, with one for each moment
 
 _GROUP_SIZE = 32
 # Candidate numbers of blocks, best first, each with the shortest block that it allows. The scales
@@ -37,8 +42,7 @@ _GROUP_SIZE = 32
 _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
 _MANTISSA = 23
 _COARSEST_STEP = 2**21  # the largest gap between two levels, in the bits of an fp32
-_LARGEST = 2.0**125
-_SMALLEST = 2.0**-126
+_SMALLEST, _LARGEST = np.float32([2.0**-126, 2.0**125]).view(np.uint32)  # as bits
 
 
 def shape_of_scales(shape: Shape) -> Shape:
@@ -130,28 +134,27 @@ SIGNED = CodeType(jnp.dtype(jnp.int8), 7, 4, 0)
 POSITIVE = CodeType(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
 
 
-def choose_scales(
-    arrays: Sequence[Array], forms: Sequence[CodeType], groups: Groups
-) -> list[Array]:
-    """Finds the scale of each group, for several arrays of one shape.
+def choose_scales(moments: Arrays, forms: Sequence[CodeType], groups: Groups) -> list[Array]:
+    """Finds the scale of each group, for each of a parameter's fp32 moments.
 
     XLA fuses the computation of an array into a reduction only if the reduction has one operand and
     is the array's only reader. So the largest and smallest exponents of two arrays are found in one
     reduction, as the four bytes of one integer.
     """
     found = []
-    for start in range(0, len(arrays), 2):
-        word = groups.grouped(elementwise(_exponents, *arrays[start : start + 2]))
-        word = lax.reduce(word, np.uint32(0), _largest_bytes, [groups.axis + 1])
+    for start in range(0, len(moments), 2):
+        word = elementwise(_exponents, *moments, forms=tuple(forms), start=start)
+        word = lax.reduce(groups.grouped(word), np.uint32(0), _largest_bytes, [groups.axis + 1])
         word = elementwise(_both_scales, word, forms=tuple(forms[start : start + 2]))
-        found += [word & 0xFFFF, word >> 16]
-    return found[: len(arrays)]
+        found += [word, word >> 16]
+    return found[: len(moments)]
 
 
-def _exponents(*pair: Array) -> Array:
-    """Two bytes for each element: its exponent with room to round up, and its exponent negated."""
+def _exponents(*moments: Array, forms: Sequence[CodeType], start: int) -> Array:
+    """Two bytes for each of two moments: its exponent with room to round up, and that negated."""
     word = jnp.uint32(0)
-    for x in reversed(pair):
+    for n in reversed(range(len(moments))[start : start + 2]):
+        x = moments[n] * _inverse_root(moments[0]) if forms[n] != forms[0] else moments[n]
         bits = _magnitude(x).view(jnp.uint32)
         # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
         largest, smallest = (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
@@ -174,55 +177,60 @@ def _both_scales(word: Array, *, forms: Sequence[CodeType]) -> Array:
 
 def _magnitude(x: Array) -> Array:
     """Returns `abs(x)`, but zero for what no scale can serve: NaN, huge values and denormals."""
-    return jnp.where((abs(x) >= _SMALLEST) & (abs(x) < _LARGEST), abs(x), 0)
+    bits = abs(x).view(jnp.uint32)  # floats would compare differently where denormals are flushed
+    return jnp.where(bits - _SMALLEST < _LARGEST - _SMALLEST, abs(x), 0)
 
 
-def encode(x: Array, form: CodeType, scales: Array, step: Array) -> Array:
+def encode(moments: Arrays, forms: Sequence[CodeType], scales: Arrays, step: Array) -> list[Array]:
     """Encodes with stochastic rounding, so that changes below one level count on average."""
-    offset = jnp.asarray(step).astype(jnp.uint32) * noise.GOLDEN
-    seed = offset if form is POSITIVE else noise.hashed(~offset)
-    return elementwise(_encode, x, spread(scales, x), noise.indices(x.shape), seed, form=form)
+    offset, shape = jnp.asarray(step).astype(jnp.uint32) * noise.GOLDEN, moments[0].shape
+    found, pairs = [], [(x, spread(scale, x)) for x, scale in zip(moments, scales, strict=True)]
+    for pair, form in zip(pairs, forms, strict=True):
+        seed = offset if form is POSITIVE else noise.hashed(~offset)
+        operands = *pair, *pairs[0], seed, *noise.places(shape)
+        found.append(elementwise(_encode, *operands, forms=(form, forms[0]), shape=shape))
+    return found
 
 
-def _encode(x: Array, scale: Array, index: Array, seed: Array, *, form: CodeType) -> Array:
+def _encode(*operands: Array, forms: Sequence[CodeType], shape: Shape) -> Array:
+    x, scale, variance, variance_scale, seed, *at = operands
+    if (form := forms[0]) != forms[1]:
+        # A variance below the first level is stored as that level, and would inflate this moment.
+        first = _decode(jnp.uint8(1), variance_scale, form=POSITIVE)
+        x *= _inverse_root(jnp.where(_magnitude(variance) > 0, lax.max(variance, first), variance))
     magnitude, (base, shift) = _magnitude(x), _unpacked(form, scale)
-    place = (magnitude + jnp.maximum(magnitude, base.view(FLOAT32))).view(jnp.int32)
+    place = (magnitude + lax.max(magnitude, base.view(FLOAT32))).view(jnp.int32)
     # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
     # the steps drops it by one level at regular intervals, whereas independent noise would make it
     # wander.
+    index = noise.flat_index(at, shape)
     bits = noise.hashed(index) + seed if form is POSITIVE else noise.hashed(index ^ seed)
     fraction = (bits >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
     level = jnp.minimum((place - base + fraction) >> shift, 2**form.bits - 1)
     if form is POSITIVE:
         return jnp.maximum(level, (magnitude > 0).astype(level.dtype)).astype(form.dtype)
-    return jnp.where(x < 0, -level, level).astype(form.dtype)
+    return lax.select(x < 0, -level, level).astype(form.dtype)
 
 
-def decode(codes: Array, form: CodeType, scales: Array) -> Array:
-    """Turns codes back into fp32."""
-    return elementwise(_decode, codes.astype(form.dtype), spread(scales, codes), form=form)
+def decode(codes: Arrays, forms: Sequence[CodeType], scales: Arrays) -> list[Array]:
+    """Turns the codes of a parameter's moments back into fp32."""
+    found: list[Array] = []
+    for x, form, scale in zip(codes, forms, scales, strict=True):
+        operands = x.astype(form.dtype), spread(scale, x), *found[: form != forms[0]]
+        found.append(elementwise(_decode, *operands, form=form))
+    return found
 
 
-def _decode(code: Array, scale: Array, *, form: CodeType) -> Array:
+def _decode(code: Array, scale: Array, variance: Array | None = None, *, form: CodeType) -> Array:
     level, (base, shift) = code.astype(jnp.int32), _unpacked(form, scale)
-    place = (base + (abs(level) << shift)).view(FLOAT32)
-    magnitude = jnp.minimum(place - base.view(FLOAT32), place * 0.5)
-    return jnp.where(level < 0, -magnitude, magnitude)
+    place = (base + ((abs(level) if form is SIGNED else level) << shift)).view(FLOAT32)
+    x = lax.min(place - base.view(FLOAT32), place * 0.5)
+    x = lax.select(level < 0, -x, x) if form is SIGNED else x
+    return x if variance is None else x / _inverse_root(variance)
 
 
-def inverse_root(variance: Array, scales: Array | None = None) -> Array:
-    """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device.
-
-    With `scales`, a variance below their first level counts as that level, as which it is stored.
-    """
-    scale = [] if scales is None else [spread(scales, variance)]
-    return elementwise(_inverse_root, variance, *scale)
-
-
-def _inverse_root(variance: Array, *scale: Array) -> Array:
-    if scale:
-        first = _decode(jnp.ones((), jnp.uint8), *scale, form=POSITIVE)
-        variance = jnp.where(_magnitude(variance) > 0, jnp.maximum(variance, first), variance)
+def _inverse_root(variance: Array) -> Array:
+    """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device."""
     return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
 
 
@@ -233,11 +241,12 @@ def spread(scales: Array, like: Array) -> Array:
 
 def _scales(form: CodeType, largest: Array, smallest: Array) -> Array:
     """Packs a group's depth (high byte) and base exponent (low), from its extreme exponents."""
-    spread = largest - smallest
-    depth = 1 + sum(
-        (spread > 2**n - 2 + form.bits - n - form.least_level).astype(jnp.int32)
-        for n in range(1, form.most_depth)
-    )
+    # The depth is one more than the number of limits that the exponents' range exceeds. Each limit
+    # is a bit here, which the shift keeps only in that case.
+    limits = (2**n - 2 + form.bits - n - form.least_level for n in range(1, form.most_depth))
+    bits = np.uint32(sum(1 << 30 - limit for limit in (-1, *limits)))
+    depth = lax.population_count(bits >> jnp.clip(31 - largest + smallest, 0, 31).view(jnp.uint32))
+    depth = depth.astype(jnp.int32)
     exponent = jnp.maximum(largest + 2 - (1 << depth), 1)
     return depth << 8 | exponent
 

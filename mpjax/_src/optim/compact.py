@@ -1,10 +1,7 @@
 """`with_compact_state`: the optax wrapper that stores an optimizer's moments in 8 bits.
 
-In the stored state, each field that `moments.FIELDS` names holds a `Moment` in the format of `codes`.
-An update expands the moments to fp32, runs the optimizer, and rounds them again.
-
-A signed moment is stored times about 1/sqrt of its state's first variance, if there is one. That
-ratio is the size of the parameter's update, so rounding cannot make an update much larger.
+In the stored state, each field that `moments.FIELDS` names holds a `Moment` in the format of
+`codes`. An update expands the moments to fp32, runs the optimizer, and rounds them again.
 
 A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
 load. It is "wide": its codes are the floats themselves, and its scales are zero.
@@ -14,9 +11,8 @@ a change here, check the peak memory of a large model's compiled step.
 """
 
 import functools
-import operator
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +21,12 @@ from jax import Array, lax
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.optim import codes, moments, states
+from mpjax._src.optim.codes import Arrays
 from mpjax._src.optim.moments import FIELDS, Fields
 from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, find_nodes, require_state, sharded_like
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_inexact
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_inexact, upcast
 from mpjax._src.util.trees import Function
-
-Arrays: TypeAlias = Sequence[Array]  # of one parameter, with one for each moment
 
 _MIN_SIZE = 4096
 # The dtype of the scales records the moment's original dtype. Decoding must restore that dtype, or
@@ -83,8 +78,8 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
     """Wraps an optimizer so that its large moments are stored in 8 bits, and computed in fp32.
 
     It compacts the moments of Adam and its like, Lion, momentum and RMSProp, wherever they are in
-    `tx`. Arrays of fewer than 4,096 elements and all other state stay exact. So do moments that `tx`
-    uses in a way that would magnify their rounding, as Muon and AdaBelief do.
+    `tx`. Arrays of fewer than 4,096 elements and all other state stay exact. So do moments that
+    `tx` uses in a way that would magnify their rounding, as Muon and AdaBelief do.
 
     >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
     >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
@@ -198,7 +193,7 @@ def _new_scales(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list
 
     def per_parameter(old: Arrays, stored: Arrays, values: Arrays) -> Arrays:
         where = codes.find_groups(values[0].shape, old[0].shape)
-        new = codes.choose_scales(_scaled(fields, operator.mul, values), _forms(fields), where)
+        new = codes.choose_scales(list(map(upcast, values)), _forms(fields), where)
         # Multiplying by zero keeps the sharding.
         new = [0 * x for x in new] if _is_wide(fields, stored) else new
         return [x.astype(like.dtype) for x, like in zip(new, old, strict=True)]
@@ -213,8 +208,7 @@ def _encode(step: Array, fields: Fields, plain: list[PyTree], held: list[Moment]
     def per_parameter(scales: Arrays, stored: Arrays, values: Arrays) -> Arrays:
         if _is_wide(fields, stored):
             return values
-        values = _scaled(fields, operator.mul, values, scales[0])
-        return list(map(functools.partial(codes.encode, step=step), values, _forms(fields), scales))
+        return codes.encode(list(map(upcast, values)), _forms(fields), scales, step)
 
     found = _map_parameters(per_parameter, held, plain, absent=plain)
     return list(map(Moment, found, (each.scales for each in held)))
@@ -224,10 +218,8 @@ def _decode(fields: Fields, held: list[Moment]) -> list[PyTree]:
     """Expands stored moments to plain arrays."""
 
     def per_parameter(scales: Arrays, stored: Arrays, _: Arrays) -> Iterator[Array]:
-        values = list(map(codes.decode, stored, _forms(fields), scales))
-        for x, own, scale in zip(
-            _scaled(fields, operator.truediv, values), stored, scales, strict=True
-        ):
+        values = codes.decode(stored, _forms(fields), scales)
+        for x, own, scale in zip(values, stored, scales, strict=True):
             x = x.astype(_MOMENTS[scale.dtype])
             # Orbax casts a checkpoint's 8-bit codes to the floats of a wide target.
             yield jnp.where(codes.spread(scale, own) == 0, own, x) if is_inexact(own) else x
@@ -268,18 +260,6 @@ def _is_wide(fields: Fields, stored: Arrays) -> bool:
 
 def _forms(fields: Fields) -> list[codes.CodeType]:
     return [codes.SIGNED if name in fields.signed else codes.POSITIVE for name in fields.names]
-
-
-def _scaled(fields: Fields, apply: Function, arrays: Arrays, scales: Array | None = None) -> Arrays:
-    """Combines one parameter's signed moments with 1/sqrt(variance), and returns all moments.
-
-    `apply` is `mul` before encoding, and `truediv` after decoding. `scales` are the variance's.
-    """
-    arrays, count = [x.astype(FLOAT32) for x in arrays], len(fields.positive)
-    signed = (
-        apply(x, codes.inverse_root(arrays[0], scales)) if count else x for x in arrays[count:]
-    )
-    return [*arrays[:count], *signed]
 
 
 def _scales_layout(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:

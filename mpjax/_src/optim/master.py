@@ -21,7 +21,8 @@ from mpjax._src.optim.weights import (
     StochasticWeightsState,
     join,
     parameter_dtype,
-    split,
+    remainder_of,
+    rounded,
 )
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_half, upcast
 from mpjax._src.util.trees import Function
@@ -82,17 +83,17 @@ def with_stochastic_weights(
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, StochasticWeightsState, "optimizer(weights='stochastic')")
         _require_bfloat16(params)
-        weights, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, params, 0)
+        weights, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, stream=0)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         given = by_names(params)
 
-        def rounded(names: Names, update: Array) -> Array:
-            if not is_half(old := given.get(names)):
+        def at_random(names: Names, update: Array) -> Array:
+            if not is_half(old := given[names]):
                 return update
             new = (upcast(old) + update).astype(FLOAT32)
             return _step_to(noise.rounded_at_random(new, old, next(seeds)), old)
 
-        updates = map_with_names(rounded, updates)
+        updates = map_with_names(at_random, updates)
         return updates, StochasticWeightsState(state.roundings + 1, inner_state)
 
     return optax.GradientTransformationExtraArgs(_initializer(make), update)
@@ -117,8 +118,9 @@ def _apply_update(
     remainder: Array, update: Array, weight: Array, parameter: Array
 ) -> tuple[Array, Array]:
     """Returns a parameter's update and its new remainder."""
-    new, remainder = split((weight + update).astype(FLOAT32), parameter_dtype(remainder))
-    return _step_to(new, parameter), remainder
+    new, half = (weight + update).astype(FLOAT32), parameter_dtype(remainder)
+    rest = elementwise(remainder_of, new, half=half)
+    return _step_to(elementwise(rounded, new, half=half), parameter), rest
 
 
 def _step_to(new: Array, parameter: Array) -> Array:

@@ -161,7 +161,7 @@ def _refuse_later_changes(tx: optax.GradientTransformation, params: PyTree, stat
         name, found = eqn.primitive.name, set(operands) - {_Update.NONE, _Update.SWITCH}
         if EXACT_UPDATE in jax_internals.scope_names(eqn):
             found = {_Update.EXACT}
-        elif name == "convert_element_type" and equations.dtype(eqn.invars[0]) == bool:
+        elif name == "convert_element_type" and equations.dtype(eqn.invars[0]) == jnp.bool:
             found = {_Update.SWITCH}
         elif found and not (kinds.moves(eqn) or (name == "mul" and _Update.SWITCH in operands)):
             found = {_Update.CHANGED}

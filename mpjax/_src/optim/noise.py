@@ -5,15 +5,18 @@ round alike, a resumed run repeats itself, and no PRNG key has to be stored or p
 """
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from mpjax._src.optim.elementwise import elementwise
-from mpjax._src.util.dtypes import FLOAT32, PyTree
+from mpjax._src.util.dtypes import FLOAT32
+
+Shape: TypeAlias = tuple[int, ...]
 
 GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
 
@@ -25,21 +28,27 @@ def hashed(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def indices(shape: tuple[int, ...]) -> Array:
-    """Each element's place in the flattened array, modulo 2**32."""
-    index = jnp.zeros(shape, jnp.uint32)
-    for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return index
+def places(shape: Shape) -> list[Array]:
+    """Each element's index along each axis.
+
+    Pass these to `elementwise`, and call `flat_index` inside. An array of flat indices would be
+    shared by all arrays of one shape, whose kernels XLA would then merge and compile anew.
+    """
+    return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
 
 
-def seeds(step: Array, tree: PyTree, stream: int) -> Iterator[Array]:
-    """Yields a seed for each leaf of a tree. Each user of one step has its own `stream`."""
-    places = jnp.arange(len(jax.tree.leaves(tree)), dtype=jnp.uint32)
-    both = hashed(hashed(jnp.asarray(step, jnp.uint32) * GOLDEN + stream) + places)
-    # Without the barrier each array's kernel would hold its own place, and be compiled separately.
-    return iter(lax.optimization_barrier(jnp.unstack(both)))
+def flat_index(place: Sequence[Array], shape: Shape) -> Array:
+    """An element's index in the flattened array, modulo 2**32."""
+    strides = (np.uint32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape)))
+    return sum(map(operator.mul, place, strides), jnp.uint32(0))
+
+
+def seeds(step: Array, stream: int) -> Iterator[Array]:
+    """Yields a new seed for each array. Each wrapper that rounds has its own `stream`."""
+    seed = hashed(jnp.asarray(step, jnp.uint32) * GOLDEN + stream)
+    while True:
+        # The barrier keeps the seed out of the array's kernel, which all like arrays then share.
+        yield (seed := lax.optimization_barrier(elementwise(hashed, seed + GOLDEN)))
 
 
 def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
@@ -48,10 +57,10 @@ def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
     The `old` values also seed the noise. Under `shard_map` they tell the shards apart, whose
     elements have the same places.
     """
-    return elementwise(_round, new, old.astype(FLOAT32), indices(new.shape), seed)
+    return elementwise(_round, new, old.astype(FLOAT32), seed, *places(new.shape), shape=new.shape)
 
 
-def _round(new: Array, old: Array, index: Array, seed: Array) -> Array:
-    noise = hashed((index ^ seed) + (old.view(jnp.uint32) >> 16) * GOLDEN) >> 16
+def _round(new: Array, old: Array, seed: Array, *place: Array, shape: Shape) -> Array:
+    noise = hashed((flat_index(place, shape) ^ seed) + (old.view(jnp.uint32) >> 16) * GOLDEN) >> 16
     bits = (new.view(jnp.uint32) + noise) >> 16 << 16
     return jnp.where(jnp.isfinite(new), bits.view(FLOAT32), new)

@@ -24,8 +24,8 @@ Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
 
 EARLIER_STEP = (
-    "A chain has a step before with_loss_scaling, which could hide an overflow or be spoilt by one. "
-    "Put the wrapper outermost: mpjax.optimizer(optax.chain(...)), or the same with "
+    "A chain has a step before with_loss_scaling, which could hide an overflow or be spoilt by "
+    "one. Put the wrapper outermost: mpjax.optimizer(optax.chain(...)), or the same with "
     "with_loss_scaling."
 )
 

@@ -34,10 +34,10 @@ class MasterWeightsState(NamedTuple):
         """Returns the parameters and the state that together hold these fp32 weights exactly."""
         held, given = states.present(self.remainders), by_names(weights)
         _require_parameters(held, given)
-        dtypes = {k: parameter_dtype(x) for k, x in held.items()}
-        parts = {k: split(jnp.asarray(given[k], FLOAT32), half) for k, half in dtypes.items()}
-        halves = {k: parts[k][0].astype(half) for k, half in dtypes.items()}
-        new = map_with_names(lambda k, x: parts[k][1] if k in parts else x, self.remainders)
+        wide = {k: (jnp.asarray(given[k], FLOAT32), parameter_dtype(x)) for k, x in held.items()}
+        halves = {k: rounded(x, half=half).astype(half) for k, (x, half) in wide.items()}
+        rests = {k: remainder_of(x, half=half) for k, (x, half) in wide.items()}
+        new = map_with_names(rests.get, self.remainders)
         return _with_leaves(weights, halves), self._replace(remainders=new)
 
 
@@ -95,7 +95,7 @@ def remainders_in(state: PyTree) -> dict[Names, Array]:
 
 
 def keeper(state: PyTree) -> Callable[[Names], bool]:
-    """Returns a test of whether a wrapper in `state` saves the small updates of a half parameter."""
+    """Returns a test of whether `state` keeps the small updates of a half parameter."""
     if states.find_nodes(StochasticWeightsState, state):
         return lambda _: True
     return remainders_in(state).__contains__
@@ -106,26 +106,31 @@ def parameter_dtype(remainder: Array) -> DType:
     return next(half for half, dtype in REMAINDER_DTYPES.items() if dtype == remainder.dtype)
 
 
-def split(weight: Array, half: DType) -> tuple[Array, Array]:
-    """Splits an fp32 weight into its rounded value, still in fp32, and the remainder.
+def rounded(weight: Array, *, half: DType) -> Array:
+    """Rounds an fp32 weight to the nearest half value, but keeps it fp32.
 
-    The rounding avoids casts, because XLA may remove a downcast that is followed by an upcast.
+    This avoids casts, because XLA may remove a downcast that is followed by an upcast.
     """
     if half == FLOAT16:
         subnormal = jnp.round(weight / _SMALLEST_FLOAT16) * _SMALLEST_FLOAT16
         is_normal = abs(weight) >= jnp.finfo(FLOAT16).tiny.item()
-        rounded = jnp.where(is_normal, lax.reduce_precision(weight, 5, 10), subnormal)
-        return rounded, jnp.where(jnp.isfinite(rounded), weight - rounded, 0)
+        return jnp.where(is_normal, lax.reduce_precision(weight, 5, 10), subnormal)
     # Ties round away from zero. With ties to even, an even bf16 value would stand for 65,537
     # weights, one more than an int16 remainder can tell apart.
-    bits, is_finite = weight.view(jnp.int32), jnp.isfinite(weight)
-    nearest = (bits + 0x8000) & ~0xFFFF
-    remainder = jnp.where(is_finite, bits - nearest, 0).astype(jnp.int16)
-    return jnp.where(is_finite, nearest.view(FLOAT32), weight), remainder
+    nearest = (weight.view(jnp.int32) + 0x8000) & ~0xFFFF
+    return lax.select(jnp.isfinite(weight), nearest.view(FLOAT32), weight)
+
+
+def remainder_of(weight: Array, *, half: DType) -> Array:
+    """What `rounded` leaves out of a weight, or zero if that is not finite."""
+    if half == FLOAT16:
+        nearest = rounded(weight, half=half)
+        return jnp.where(jnp.isfinite(nearest), weight - nearest, 0)
+    return jnp.where(jnp.isfinite(weight), weight.view(jnp.int32), 0).astype(jnp.int16)
 
 
 def join(parameter: Array, remainder: Array) -> Array:
-    """Undoes `split`. A bf16 parameter that was set to zero, inf or NaN ignores its remainder."""
+    """The fp32 weight. A bf16 parameter that was set to zero, inf or NaN ignores its remainder."""
     return elementwise(_join, jnp.asarray(parameter).astype(FLOAT32), remainder)
 
 
