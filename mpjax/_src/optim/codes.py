@@ -18,9 +18,7 @@ A parameter's moments are coded together, its variances first. A signed moment i
 rounding either moment cannot make an update much larger.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -42,7 +40,7 @@ _GROUP_SIZE = 32
 _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
 _MANTISSA = 23
 _COARSEST_STEP = 2**21  # the largest gap between two levels, in the bits of an fp32
-_SMALLEST, _LARGEST = np.float32([2.0**-126, 2.0**125]).view(np.uint32)  # as bits
+_SMALLEST, _LARGEST = 1 << _MANTISSA, 252 << _MANTISSA  # the bits of 2**-126 and 2**125
 
 
 def shape_of_scales(shape: Shape) -> Shape:
@@ -137,42 +135,28 @@ POSITIVE = CodeType(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored a
 def choose_scales(moments: Arrays, forms: Sequence[CodeType], groups: Groups) -> list[Array]:
     """Finds the scale of each group, for each of a parameter's fp32 moments.
 
-    XLA fuses the computation of an array into a reduction only if the reduction has one operand and
-    is the array's only reader. So the largest and smallest exponents of two arrays are found in one
-    reduction, as the four bytes of one integer.
+    XLA fuses the computation of an array into a reduction only if that has one operand. So the
+    largest and smallest exponents are found in one reduction, as two bytes of one integer.
     """
     found = []
-    for start in range(0, len(moments), 2):
-        word = elementwise(_exponents, *moments, forms=tuple(forms), start=start)
-        word = lax.reduce(groups.grouped(word), np.uint32(0), _largest_bytes, [groups.axis + 1])
-        word = elementwise(_both_scales, word, forms=tuple(forms[start : start + 2]))
-        found += [word, word >> 16]
-    return found[: len(moments)]
+    for x, form in zip(moments, forms, strict=True):
+        word = groups.grouped(elementwise(_exponents, x, *moments[: form != forms[0]]))
+        word = lax.reduce(word, np.uint32(0), _largest_bytes, [groups.axis + 1])
+        found.append(elementwise(_scale, word, form=form))
+    return found
 
 
-def _exponents(*moments: Array, forms: Sequence[CodeType], start: int) -> Array:
-    """Two bytes for each of two moments: its exponent with room to round up, and that negated."""
-    word = jnp.uint32(0)
-    for n in reversed(range(len(moments))[start : start + 2]):
-        x = moments[n] * _inverse_root(moments[0]) if forms[n] != forms[0] else moments[n]
-        bits = _magnitude(x).view(jnp.uint32)
-        # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
-        largest, smallest = (bits + _COARSEST_STEP - 1) >> _MANTISSA, -(bits >> _MANTISSA) & 0xFF
-        word = word << 16 | smallest << 8 | largest
-    return word
+def _exponents(x: Array, variance: Array | None = None) -> Array:
+    """Two bytes: the exponent with room to round up, and above it the exponent negated."""
+    bits = _magnitude(x if variance is None else x * _inverse_root(variance)).view(jnp.uint32)
+    # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
+    return (bits + (_COARSEST_STEP - 1)) >> _MANTISSA | -(bits >> _MANTISSA) << 24
 
 
 def _largest_bytes(x: Array, y: Array) -> Array:
-    """The maximum of two integers, taken separately for each of their bytes."""
-    masks = (np.uint32(0xFF << 8 * n) for n in range(4))
-    return functools.reduce(operator.or_, (lax.max(x & mask, y & mask) for mask in masks))
-
-
-def _both_scales(word: Array, *, forms: Sequence[CodeType]) -> Array:
-    """Turns each two bytes of exponents into a scale."""
-    parts = [(word >> 8 * n & 0xFF).astype(jnp.int32) for n in range(4)]
-    scales = map(_scales, forms, parts[::2], (-x & 0xFF for x in parts[1::2]))
-    return functools.reduce(operator.or_, (x << 16 * n for n, x in enumerate(scales)))
+    """The maximum of two integers, taken separately for their highest and their lowest byte."""
+    low = np.uint32(0xFF)
+    return lax.max(x, y) & ~low | lax.max(x & low, y & low)
 
 
 def _magnitude(x: Array) -> Array:
@@ -196,8 +180,9 @@ def _encode(*operands: Array, forms: Sequence[CodeType], shape: Shape) -> Array:
     x, scale, variance, variance_scale, seed, *at = operands
     if (form := forms[0]) != forms[1]:
         # A variance below the first level is stored as that level, and would inflate this moment.
-        first = _decode(jnp.uint8(1), variance_scale, form=POSITIVE)
-        x *= _inverse_root(jnp.where(_magnitude(variance) > 0, lax.max(variance, first), variance))
+        base, shift = _unpacked(POSITIVE, variance_scale)
+        bits, first = variance.view(jnp.int32), base - (_MANTISSA - shift << _MANTISSA)
+        x *= _inverse_root(jnp.where(bits < _SMALLEST, 0, lax.max(bits, first)).view(FLOAT32))
     magnitude, (base, shift) = _magnitude(x), _unpacked(form, scale)
     place = (magnitude + lax.max(magnitude, base.view(FLOAT32))).view(jnp.int32)
     # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
@@ -239,8 +224,9 @@ def spread(scales: Array, like: Array) -> Array:
     return find_groups(like.shape, scales.shape).spread(jnp.asarray(scales))
 
 
-def _scales(form: CodeType, largest: Array, smallest: Array) -> Array:
+def _scale(word: Array, *, form: CodeType) -> Array:
     """Packs a group's depth (high byte) and base exponent (low), from its extreme exponents."""
+    largest, smallest = (word & 0xFF).view(jnp.int32), (-(word >> 24) & 0xFF).view(jnp.int32)
     # The depth is one more than the number of limits that the exponents' range exceeds. Each limit
     # is a bit here, which the shift keeps only in that case.
     limits = (2**n - 2 + form.bits - n - form.least_level for n in range(1, form.most_depth))
