@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from mpjax._src.audit import repairs
 from mpjax._src.audit.blame import NOT_FINITE, Blame, find_blame
 from mpjax._src.audit.comparison import Baseline, Loop
-from mpjax._src.audit.non_finite import find_non_finite
+from mpjax._src.audit.non_finite import READS_HALF, find_non_finite, reads_half
 from mpjax._src.audit.parts import Part, find_wrong_parts, flips_explain
 from mpjax._src.audit.program import AuditedCall, Program
-from mpjax._src.audit.sites import Site, flop_share
+from mpjax._src.audit.sites import Site, flop_share, locate
+from mpjax._src.ir import regions, tables
 from mpjax._src.util.text import percent
 
 # With more groups of similar culprits than this, the error is everywhere and none is named.
@@ -33,7 +34,7 @@ class Diagnosis:
     def __init__(self, baseline: Baseline, real: Program) -> None:
         self._baseline, self._call, self._sites = baseline, baseline.call, baseline.sites
         self.comparisons = found = baseline.compare(real)
-        self.first_non_finite = find_non_finite(found, real.has_loss)
+        self.first_non_finite = find_non_finite(found, self._call.marked)
         # The gradients are blamed, unless the outputs are further beyond their limit.
         excess = [(each.error or 0) / each.reference.limits.smooth for each in found]
         self.blamed = found[0] if excess[0] > max(excess[-1], 1) else found[-1]
@@ -43,7 +44,8 @@ class Diagnosis:
         # Loops come first, because a loop that was stopped explains the other errors. The
         # gradients' run has the loops of both the forward and the backward pass.
         loops = [_loop_advice(loop) for loop in found[-1].loops if loop.is_far_longer]
-        self._faults = [*loops, *self._culprits, *self._part_advice()]
+        self._tables = table_advice(self._call)
+        self._faults = [*self._tables, *loops, *self._culprits, *self._part_advice()]
 
     def advice(self) -> list[str]:
         lines = [*repairs.overflow_repairs(self._sites), *self._faults, *flop_advice(self._sites)]
@@ -55,17 +57,19 @@ class Diagnosis:
     def verdict(self) -> str:
         baseline, sites, first = self._baseline, self._sites, self.first_non_finite
         if first and (first.in_float32 or not baseline.overflows):
-            return " ".join([f"Do not trust this run. {first}", *self._culprits[:1]])
+            return " ".join([f"Do not trust this run. {first}", *self._culprits[:1], *self._tables])
         if baseline.overflows:
             has_rules = repairs.rules_against_overflow(sites)
             cure = "Use the rules below" if has_rules else "See the advice"
             return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
         left_out, low = flop_advice(sites), low_share_remark(sites)
-        if not (flop_share(sites) or any(each.sources for each in baseline.references)):
-            return f"{_NO_POLICY} {left_out[0] if left_out else _why_nothing_is_half(sites)}"
+        unmeasured = [READS_HALF] if reads_half(self._call.marked) else []
+        if not (flop_share(sites) or self._tables or any(x.sources for x in baseline.references)):
+            why = left_out[0] if left_out else _why_nothing_is_half(sites)
+            return " ".join([_NO_POLICY, *unmeasured, why])
         errors = [(x.measure, x.error) for x in self.comparisons if x.error is not None]
         off = " and ".join(f"its {measure}s by {percent(error)}" for measure, error in errors)
-        facts = [f"It differs from fp32: {off}."] if off else []
+        facts = [f"It differs from fp32: {off}.", *unmeasured] if off else []
         if baseline.why_no_gradients:
             facts.append(f"(The backward pass was not measured: {baseline.why_no_gradients})")
         # The verdict may end with a line of advice, which the report then does not repeat.
@@ -110,6 +114,11 @@ class Diagnosis:
                 causes = _culprit_advice(blame, "it", self._sites) or [none, *causes]
             lines[0] = " ".join([lines[0], *causes])
         return lines
+
+
+def table_advice(call: AuditedCall) -> list[str]:
+    """Names the fixed tables that are stored in half. No run shows those, as both read the same."""
+    return tables.warnings_for(call.marked.jaxpr, locate=lambda e: locate(e, regions.Region()).line)
 
 
 def _describe(part: Part, call: AuditedCall) -> str:

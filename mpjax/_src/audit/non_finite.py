@@ -13,17 +13,21 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.audit.comparison import Comparison, is_finite
 from mpjax._src.audit.interpreter import Interpreter, Log, Scope, can_enter
-from mpjax._src.audit.program import Run
+from mpjax._src.audit.program import Program, Run
 from mpjax._src.audit.reference import Float32
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import calls, equations, kinds
-from mpjax._src.util.dtypes import is_inexact
+from mpjax._src.util.dtypes import HALF, is_inexact
 
 _FINITE, _INF, _NAN = range(3)  # the state of a group of values, from best to worst
+READS_HALF = (
+    "The fp32 run reads the same half parameters or inputs, so it cannot show what rounding them "
+    "did: compare with the original fp32 ones."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +40,10 @@ class NonFinite:
       module: the path of the module, or `None` outside modules.
       line: `file:line` in the user's own code.
       direction: `"forward"`, or `"backward"` if only the gradients are not finite.
-      in_float32: whether the fp32 run has the value too, so that precision is not the cause.
+      in_float32: whether the fp32 run has the value too.
       is_given: whether the operation only reads the value, from an argument or a constant.
+      reads_half: whether both runs read arrays that are stored in half. If they do not, and
+        `in_float32` is true, precision is not the cause.
     """
 
     value: str
@@ -47,6 +53,7 @@ class NonFinite:
     direction: str
     in_float32: bool
     is_given: bool
+    reads_half: bool = False
 
     def __str__(self) -> str:
         what = "A NaN" if self.value == "NaN" else "An inf"
@@ -54,11 +61,12 @@ class NonFinite:
         where = f"{self.line}, in the module {self.module}" if self.module else self.line
         event = f"{what} {how} in the {self.direction} pass, in `{self.operation}` at {where}."
         if self.in_float32:
-            return f"{event} It is not finite in fp32 either, so precision is not the cause."
+            cause = f". {READS_HALF}" if self.reads_half else ", so precision is not the cause."
+            return f"{event} It is not finite in fp32 either{cause}"
         return f"{event} In fp32 it is finite."
 
 
-def find_non_finite(comparisons: Sequence[Comparison], has_loss: bool) -> NonFinite | None:
+def find_non_finite(comparisons: Sequence[Comparison], program: Program) -> NonFinite | None:
     """Searches the outputs and then the gradients, both under the policy and in fp32."""
     for found in comparisons:
         if found.is_finite and found.error != math.inf:
@@ -66,12 +74,25 @@ def find_non_finite(comparisons: Sequence[Comparison], has_loss: bool) -> NonFin
         reference = found.reference
         direction = "forward" if found.measure == "output" else "backward"
         # Outputs may hold a mask's -inf, but a loss and its gradients may not.
-        allows_masks = direction == "forward" and (not has_loss or is_finite(reference.results[:1]))
+        has_bad_loss = program.has_loss and not is_finite(reference.results[:1])
+        allows_masks = direction == "forward" and not has_bad_loss
         own = _Tracker(reference.log).search(found.run, direction, allows_masks)
         usual = _Float32Tracker(reference.log).search(reference.run, direction, allows_masks)
         if first := own or usual:
-            return dataclasses.replace(first, in_float32=bool(usual and usual.line == first.line))
+            is_usual, is_half = bool(usual and usual.line == first.line), reads_half(program)
+            return dataclasses.replace(first, in_float32=is_usual, reads_half=is_half)
     return None
+
+
+def reads_half(program: Program) -> bool:
+    """Whether a program reads an array that was half before the call began."""
+    eqns = list(calls.at_any_depth(jax_internals.body_of(program.jaxpr).eqns))
+    jaxprs = program.jaxpr, *(body.jaxpr for eqn in eqns for body in calls.bodies(eqn))
+    literals = (
+        x.val for eqn in eqns for x in eqn.invars if isinstance(x, Literal) and equations.rank(x)
+    )
+    consts = (x for jaxpr in jaxprs for x in jax_internals.consts_of(jaxpr))
+    return any(getattr(x, "dtype", None) in HALF for x in (*consts, *literals))
 
 
 @dataclasses.dataclass(eq=False)

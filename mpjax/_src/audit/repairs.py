@@ -115,8 +115,8 @@ def rules_for(call: AuditedCall, tolerance: float) -> dict[str, str]:
         )
     if (error := max(each.error or 0 for each in found)) <= tolerance:
         return {}
-    if (first := find_non_finite(found, call.marked.has_loss)) and first.in_float32:
-        raise ValueError(f"No rule can help. {non_finite_repair(first)}")
+    if (first := find_non_finite(found, call.marked)) and first.in_float32:
+        raise ValueError(f"No rule can help with these arrays. {non_finite_repair(first)}")
     squared = _squared_errors(found, sites, tolerance)
     gains, rest = _gains_of_rules(squared, sites)
 

@@ -68,7 +68,7 @@ def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Rep
         verdict = "Only shapes were given. Audit real arrays to see errors and overflows."
         return report(
             verdict=" ".join([verdict, *advice.low_share_remark(watched)]),
-            advice=advice.flop_advice(watched),
+            advice=advice.table_advice(call) + advice.flop_advice(watched),
             rows=sites.rows(watched, {}),
             loss_scales=None,
             has_values=False,

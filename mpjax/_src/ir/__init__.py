@@ -10,4 +10,5 @@ Nothing here changes what a program computes. From the bottom up:
 - `graph`, `analysis`: the `Graph` that a pass gets, and how its facts are inferred.
 - `rounding`, `linearity`, `constants`: what may run or be stored in half, whether a backward rule
   is linear, and what is known of an array while tracing.
+- `tables`: finding the fixed tables that a half param dtype has rounded.
 """

@@ -17,7 +17,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
-from mpjax._src.compat.jax_internals import UNNAMED, Atom
+from mpjax._src.compat.jax_internals import UNNAMED, Atom, source_lines
 from mpjax._src.ir import kinds
 from mpjax._src.ir.define import cast_p
 from mpjax._src.ir.kinds import Kind
@@ -95,6 +95,11 @@ def new_eqn(
         params=params,
         effects=frozenset(),
     )
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The user's `file:line` for an equation, or else its name."""
+    return next((f"{file}:{line}" for file, line in source_lines(eqn)), kinds.name_of(eqn))
 
 
 def without_scopes(eqn: JaxprEqn) -> JaxprEqn:

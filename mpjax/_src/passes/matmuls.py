@@ -93,7 +93,7 @@ def matmul_warnings(notes: Sequence[Note]) -> Iterator[str]:
     outcomes.update(None for note in notes if note.name in CONVERTING and note.reason is None)
     for reason in dict.fromkeys(x.reason for x in closed if not kinds.is_a(x.eqn, Kind.KERNEL)):
         yield f"mpjax found a matmul that it cannot convert, because {reason}. {_FLOAT32}"
-    places = dict.fromkeys(_place(note) for note in kernels if _gets_float32(note))
+    places = dict.fromkeys(equations.source_line(x.eqn) for x in kernels if _gets_float32(x))
     cast = ""
     if places:
         cast = (
@@ -118,9 +118,3 @@ def _gets_float32(note: Note) -> bool:
     """
     dtypes = [equations.dtype(x) for x in note.eqn.invars if not equations.is_vector(x)]
     return sum(dtype != np.bool_ and dtype.itemsize < 4 for dtype in dtypes) < 2
-
-
-def _place(note: Note) -> str:
-    """The user's file and line for a note."""
-    lines = (f"{file}:{line}" for file, line in jax_internals.source_lines(note.eqn))
-    return next(lines, kinds.name_of(note.eqn))
