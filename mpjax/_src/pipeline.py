@@ -14,7 +14,7 @@ from mpjax._src.attention import rewrite as attention_rewrite
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
-from mpjax._src.ir import evaluation, regions
+from mpjax._src.ir import evaluation, regions, tables
 from mpjax._src.ir.graph import Place
 from mpjax._src.passes import (
     bodies,
@@ -69,7 +69,7 @@ def run(
     call: Callable[[], T],
     *,
     context: editor.Context = contextlib.nullcontext,
-    upcast_by_grad: Mapping[int, set[object]] = MappingProxyType({}),
+    upcast_by_grad: Mapping[int, set[object] | None] = MappingProxyType({}),
     is_part: bool = False,
 ) -> T:
     """Returns `call()`, with the equations under each policy converted as that policy asks.
@@ -77,9 +77,9 @@ def run(
     Args:
       call: runs the model. Any array it makes and does not return is lost.
       context: entered around `call`, and again around derivative rules that JAX traces later.
-      upcast_by_grad: has the id of each array that `mpjax.grad` upcast from bf16, and whose
-        gradient it will round to bf16. The id maps to a set, to which `call` is added if it rounds
-        its own part of that gradient.
+      upcast_by_grad: has the id of each array that `mpjax.grad` upcast from half. If it will
+        round the array's gradient to bf16, the id maps to a set, to which `call` is added if it
+        rounds its own part of that gradient.
       is_part: whether the policy also covers other calls. If so, there is no warning for an option
         that finds nothing to apply to in this call.
     """
@@ -97,14 +97,16 @@ def run(
         traced = evaluation.trace(call)
     model = jax_internals.body_of(traced.jaxpr)
     consts = zip(model.constvars, jax_internals.consts_of(traced.jaxpr), strict=True)
-    wide = frozenset(var for var, value in consts if id(value) in upcast_by_grad)
+    rounded_by = {key: calls for key, calls in upcast_by_grad.items() if calls is not None}
+    wide = frozenset(var for var, value in consts if id(value) in rounded_by)
     place = Place(region, is_eager=is_eager, upcast_by_grad=wide)
     jaxpr, notes = editor.Rewriter(PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [
         *attention_rewrite.attention_warnings(notes, is_part),
         *matmuls.matmul_warnings(notes),
         *fp8_rewrite.fp8_warnings(notes, is_part),
-        *stacks.warnings_for(notes, upcast_by_grad, call),
+        *stacks.warnings_for(notes, rounded_by, call),
+        *tables.warnings_for(traced.jaxpr, upcast_by_grad),
     ]
     if all(region.at(eqn).origin is not regions.Origin.INITIALIZER for eqn in model.eqns):
         messages += fused_loss_rewrite.loss_warnings(notes)  # `init` has no loss yet

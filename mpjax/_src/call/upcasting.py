@@ -262,10 +262,9 @@ def require_visible(policy: jmp.Policy) -> None:
         raise HiddenFromKeep(_HIDDEN)
 
 
-def with_rounded_gradients() -> dict[int, set[object]]:
-    """Returns `rounded_by` for each parameter whose gradient is rounded to bf16, by its id."""
-    found = _upcast_by_grad.get({}).items()
-    return {key: each.rounded_by for key, each in found if each.rounded_by is not None}
+def with_rounded_gradients() -> dict[int, set[object] | None]:
+    """Returns `rounded_by` for each parameter that `mpjax.grad` has upcast, by its id."""
+    return {key: each.rounded_by for key, each in _upcast_by_grad.get({}).items()}
 
 
 # Retrying a trace
