@@ -188,7 +188,7 @@ def protected(fn: Flat, inputs: Sequence[Any], model: Jaxpr, region: Region) -> 
       model: the jaxpr as it was traced, before any pass.
       region: the region that `model` was traced in.
     """
-    inner = (each for eqn in model.eqns for each in calls.regions_in(region.at(eqn), eqn))
+    inner = calls.all_regions(region, model.eqns)
     policies = {each.policy for each in inner if each.compute == FLOAT16}
     if all(policy.unscaled_gradients for policy in policies):
         return fn(*inputs)

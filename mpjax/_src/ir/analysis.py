@@ -15,7 +15,7 @@ import functools
 import heapq
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax.numpy as jnp
@@ -63,9 +63,8 @@ def ports(graph: Graph, call: JaxprEqn) -> tuple[list[Port], list[Port]]:
         _infer(graph, [call], settled=graph)
     operands = [Port(atom, graph.role(atom), Use.NONE) for atom in call.invars]
     results = [Port(var, graph.role(var), graph.use(var)) for var in call.outvars]
-    for body, inner in graph.nested(call):
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            operands[n] = operands[n]._replace(use=operands[n].use | inner.use(var))
+    for n, inner, var in graph.nested_inputs(call):
+        operands[n] = operands[n]._replace(use=operands[n].use | inner.use(var))
     for n, result in calls.carries(call):
         role, use = results[result].role, operands[n].use | results[result].use
         operands[n] = Port(call.invars[n], role, use, is_carried=True)
@@ -82,6 +81,25 @@ def place_inside(graph: Graph, call: JaxprEqn, body: Body) -> Place:
         roles=tuple(given[n] for n in body.operands or ()) or None,
         uses=wanted if body.gives_results else union(wanted, Use.OUTPUT),
     )
+
+
+def forward_links(graph: Graph, call: JaxprEqn) -> Iterator[tuple[Node, Node]]:
+    """Pairs each carry of a call, and each output of its jaxprs, with the variable it becomes."""
+    yield from _between_iterations(graph, call)
+    for inner in (inner for body, inner in graph.nested(call) if body.gives_results):
+        for atom, var in zip(inner.outvars, call.outvars, strict=True):
+            yield (inner, atom), (graph, var)
+    for n, result in calls.carries(call):  # the loop may not run at all
+        yield (graph, call.invars[n]), (graph, call.outvars[result])
+
+
+def _between_iterations(graph: Graph, call: JaxprEqn) -> Iterator[tuple[Node, Node]]:
+    """Pairs each carried output of a loop's body with the inputs that read it next."""
+    carries = dict(calls.carries(call))
+    for n, inner, var in graph.nested_inputs(call):
+        if n in carries:
+            last = next(each for body, each in graph.nested(call) if body.gives_results)
+            yield (last, last.outvars[carries[n]]), (inner, var)
 
 
 def _infer(graph: Graph, eqns: Sequence[JaxprEqn], settled: Graph | None = None) -> None:
@@ -156,8 +174,7 @@ class _UseFlow(_Flow[Use]):
                 self.step([(graph, var) for var in eqn.outvars], _use_step, graph, eqn)
 
     def _add_call(self, graph: Graph, eqn: JaxprEqn) -> None:
-        nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
-        giving = [inner for body, inner in nested if body.gives_results]
+        nested = graph.nested(eqn)
         for body, inner in nested:
             for n, atom in enumerate(inner.outvars):
                 for var in [eqn.outvars[n]] if body.gives_results else eqn.outvars:
@@ -165,17 +182,14 @@ class _UseFlow(_Flow[Use]):
                 if not body.gives_results:
                     self.seed((inner, atom), Use.OUTPUT)
             self.add(inner, inner.eqns)
-        for body, inner in nested:
-            for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next iteration reads this iteration's output
-                    output = giving[0], giving[0].outvars[carries[n]]
-                    self.step([(inner, var)], _carried, eqn, inner, var, output)
+        for output, carry in _between_iterations(graph, eqn):
+            self.step([carry], _carried, eqn, *carry, output)
         for body, inner in nested:
             for place, var in enumerate(inner.invars):
                 atoms = eqn.invars if body.operands is None else [eqn.invars[body.operands[place]]]
                 for atom in atoms:
                     self.link((inner, var), (graph, atom))
-        for n, result in carries.items():
+        for n, result in calls.carries(eqn):
             self.link((graph, eqn.outvars[result]), (graph, eqn.invars[n]))
         # A custom rule may read any operand in fp32, and is traced only later. An operand that no
         # body receives, such as a branch index, is read by the call itself.
@@ -290,20 +304,17 @@ def _scaling_use(graph: Graph, eqn: JaxprEqn, result: Use) -> Use:
     the flags of its own result. Adding a vector, such as a layer's bias, counts as an unscaled
     read.
     """
-    onward, other = (
-        result & (Use.SCALED_LATER | Use.READ_UNSCALED),
-        eqn.invars[-1] if eqn.invars else None,
-    )
-    if other is None or not kinds.is_a(eqn, Kind.PRODUCT | Kind.SUM):
+    onward = result & (Use.SCALED_LATER | Use.READ_UNSCALED)
+    if not kinds.is_a(eqn, Kind.PRODUCT | Kind.SUM):
         return onward if eqn.primitive.name == "select_n" else Use.READ_UNSCALED
+    other = eqn.invars[-1]
     is_single = equations.size(source := graph.source(other)) == 1
     if kinds.is_a(eqn, Kind.SUM):
         return Use.READ_UNSCALED if equations.is_vector(source) and not is_single else onward
     if graph.is_near_one(other):
         return onward
-    return (
-        Use.SCALED_LATER if is_single or equations.shape(other)[-1:] == (1,) else Use.READ_UNSCALED
-    )
+    scales_rows = is_single or equations.shape(other)[-1:] == (1,)
+    return Use.SCALED_LATER if scales_rows else Use.READ_UNSCALED
 
 
 def _own_use(graph: Graph, eqn: JaxprEqn) -> Use:
@@ -340,22 +351,13 @@ class _RoleFlow(_Flow[Role]):
                 self.step([(graph, atom) for atom in eqn.invars], _role_step, graph, eqn)
 
     def _add_call(self, graph: Graph, eqn: JaxprEqn) -> None:
-        nested, carries = graph.nested(eqn), dict(calls.carries(eqn))
-        giving = [inner for body, inner in nested if body.gives_results]
-        operands = [(graph, atom) for atom in eqn.invars]
+        nested, operands = graph.nested(eqn), [(graph, atom) for atom in eqn.invars]
         for body, inner in nested:
             self.step(operands, _entering, graph, eqn, body, inner)
             self.add(inner, inner.eqns)
-        for body, inner in nested:
-            for n, var in zip(body.operands or (), inner.invars, strict=False):
-                if n in carries:  # the next iteration reads this iteration's output
-                    self.link((giving[0], giving[0].outvars[carries[n]]), (inner, var))
-        for inner in giving:
-            for atom, var in zip(inner.outvars, eqn.outvars, strict=True):
-                self.link((inner, atom), (graph, var))
-        for n, result in carries.items():
-            self.link((graph, eqn.invars[n]), (graph, eqn.outvars[result]))
-        if not giving:
+        for source, target in forward_links(graph, eqn):
+            self.link(source, target)
+        if not any(body.gives_results for body, _ in nested):
             self.step(operands, _unknown, graph, eqn)
 
 

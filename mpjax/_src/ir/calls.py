@@ -191,8 +191,13 @@ def propagate(
 def regions_in(region: Region, eqn: JaxprEqn) -> Iterator[Region]:
     """Yields `region`, which is the equation's own, and the region of each nested equation."""
     yield region
-    for inner in held_by(eqn) if kinds.is_a(eqn, Kind.CALL) else ():
-        yield from regions_in(region.at(inner), inner)
+    if kinds.is_a(eqn, Kind.CALL):
+        yield from all_regions(region, held_by(eqn))
+
+
+def all_regions(outer: Region, eqns: Iterable[JaxprEqn]) -> Iterator[Region]:
+    """The region of each equation at any depth, given that their jaxpr lies in `outer`."""
+    return (region for eqn in eqns for region in regions_in(outer.at(eqn), eqn))
 
 
 def holds_a_matmul(eqn: JaxprEqn) -> bool:

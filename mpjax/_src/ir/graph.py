@@ -7,9 +7,10 @@ Each value has a `Role` (where it comes from) and a `Use` (where it goes), and e
 import copy
 import enum
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -248,6 +249,11 @@ class Graph(View):
                 for body in calls.bodies(eqn)
             ]
         return self.subgraphs[eqn]
+
+    def nested_inputs(self, eqn: JaxprEqn) -> Iterator[tuple[int, "Graph", Var]]:
+        """Each input of a call's jaxprs, after the index of its operand and its graph."""
+        for body, inner in self.nested(eqn):
+            yield from zip(body.operands or (), itertools.repeat(inner), inner.invars, strict=False)
 
     def nested_place(self, eqn: JaxprEqn) -> Place:
         """The `Place` of a call's jaxprs, before the roles and uses at their boundary are set."""

@@ -8,7 +8,7 @@ trace the model. So it rounds both, and the table is recognised only when the mo
 """
 
 import collections
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -38,8 +38,7 @@ def warnings_for(
 
     `upcast_by_grad` has the ids of the constants that are stored in half, and arrive in fp32.
     """
-    eqns = jax_internals.body_of(jaxpr).eqns
-    regions = (each for eqn in eqns for each in calls.regions_in(Region().at(eqn), eqn))
+    regions = calls.all_regions(Region(), jax_internals.body_of(jaxpr).eqns)
     if not any(region.policy.param_dtype in HALF for region in regions):
         return []
     top = analysis.analyze(normal_form.normalize(jaxpr, Region()), Place())
@@ -63,7 +62,8 @@ class _Flow:
         for graph in self._graphs:  # the list grows
             for eqn in (eqn for eqn in graph.eqns if kinds.is_a(eqn, Kind.CALL)):
                 self._graphs += [inner for _, inner in graph.nested(eqn)]
-                for source, target in _crossings(graph, eqn):
+                links = [((graph, eqn.invars[n]), (g, x)) for n, g, x in graph.nested_inputs(eqn)]
+                for source, target in (*links, *analysis.forward_links(graph, eqn)):
                     if isinstance(source[1], Var):
                         self._crossings[source].append(target)
         self._from_layers, _ = self._follow(self.results(_is_a_layer), lambda *_: True)
@@ -111,20 +111,6 @@ class _Flow:
                 else:
                     ends.append((graph, eqn))
         return reached, ends
-
-
-def _crossings(graph: Graph, call: JaxprEqn) -> Iterator[tuple[Node, Node]]:
-    """Pairs each value that enters or leaves a call's jaxprs with the variable that it becomes."""
-    carries = dict(calls.carries(call))
-    for body, inner in graph.nested(call):
-        for n, var in zip(body.operands or (), inner.invars, strict=False):
-            yield (graph, call.invars[n]), (inner, var)
-            if n in carries:
-                yield (graph, call.outvars[carries[n]]), (inner, var)
-        for atom, var in (
-            zip(inner.outvars, call.outvars, strict=True) if body.gives_results else ()
-        ):
-            yield (inner, atom), (graph, var)
 
 
 def _is_an_upcast_input(graph: Graph, eqn: JaxprEqn) -> bool:

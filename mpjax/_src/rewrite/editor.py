@@ -443,11 +443,8 @@ class Rewriter:
 
     def _rewrite(self, jaxpr: AnyJaxpr, original: Graph) -> _Cached:
         graph, notes = original, list[Note]()
-        may_optimise = any(
-            region.origin is not None and not region.is_minimal
-            for eqn in graph.eqns
-            for region in calls.regions_in(graph.region(eqn), eqn)
-        )
+        regions = calls.all_regions(graph.place.region, graph.eqns)
+        may_optimise = any(each.origin is not None and not each.is_minimal for each in regions)
         for each in self._passes:
             if each.runs_at(original.place) and (each.is_essential or may_optimise):
                 each.run(graph, editor := Editor(self, each, graph))
