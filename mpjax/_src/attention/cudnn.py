@@ -12,7 +12,7 @@ from jax import Array
 from mpjax._src.attention import signature
 from mpjax._src.attention.signature import Attention, Inputs, KernelMask, Window
 from mpjax._src.compat import jax_cudnn
-from mpjax._src.ir.define import to
+from mpjax._src.ir.define import summed_to, to
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
@@ -72,8 +72,7 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
         # The kernel skips the scores outside the window, and may leave their gradient unwritten.
         if attention.window.is_limited:
             total = jnp.where(attention.window.kept(total.ndim, key.shape[-3]), total, 0)
-        repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
-        gradients.append(to(total.sum(repeated, keepdims=True), query.dtype))
+        gradients.append(to(summed_to(mask.dense, total), query.dtype))
     return gradients
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from mpjax._src.attention.signature import Attention, Inputs, Scores
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
-from mpjax._src.ir.define import to
+from mpjax._src.ir.define import summed_to, to
 from mpjax._src.passes.half_matmul import half_dot
 from mpjax._src.util.dtypes import FLOAT32, DType
 
@@ -36,8 +36,7 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
         dot("...hgqk,...qhgf->...khf", weights, cotangent),
     ]
     if bias_grad and mask.dense is not None:
-        repeated = tuple(n for n, size in enumerate(mask.dense.shape) if size == 1)
-        gradients.append(dlogits.sum(repeated, keepdims=True))
+        gradients.append(summed_to(mask.dense, dlogits))
     return [to(gradient, query.dtype) for gradient in gradients]
 
 

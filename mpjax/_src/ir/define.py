@@ -121,6 +121,17 @@ def batch_in_front(primitive: Primitive) -> None:
     batch_with(primitive, rule)
 
 
+def symmetric(jacobian: Primitive, jvp_of_first: Callable[..., Array] | None = None) -> None:
+    """Gives rules to `jacobian(saved, vector)`, a symmetric matrix times the vector."""
+
+    def times(vector: Tangent, saved: Array, _: object, **params: object) -> Array:
+        return jacobian.bind(saved, ad.instantiate_zeros(vector), **params)
+
+    ad.defjvp(jacobian, jvp_of_first, times)
+    ad.primitive_transposes[jacobian] = lambda *args, **params: [None, times(*args, **params)]
+    batch_in_front(jacobian)
+
+
 def no_tangent(value: Array) -> ad.Zero:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
@@ -162,9 +173,9 @@ ad.primitive_transposes[cast_p] = lambda cotangent, x, dtype: [
 batching.defvectorized(cast_p)
 
 
-def summed_to(aval: ShapedArray, value: Array) -> Array:
-    """Sums a value over the dimensions in which `aval` has size 1."""
-    return value.sum([n for n, size in enumerate(aval.shape) if size == 1], keepdims=True)
+def summed_to(like: ShapedArray | Array, value: Array) -> Array:
+    """Sums a value over the dimensions in which `like` has size 1."""
+    return value.sum([n for n, size in enumerate(like.shape) if size == 1], keepdims=True)
 
 
 def unbroadcast(operands: Sequence[Linear], values: Sequence[Array]) -> list[Array | None]:
@@ -255,10 +266,5 @@ def _where_positive(_platform: str, result: Array, tangent: Array) -> Array:
 relu_p = define("relu", lambda _, x: jax.nn.relu(x))
 _relu_jacobian_p = define("relu_jacobian", _where_positive, lambda _, tangent: tangent)
 ad.defjvp2(relu_p, lambda tangent, result, _: _relu_jacobian_p.bind(result, tangent))
-ad.defjvp(_relu_jacobian_p, None, lambda tangent, result, _: _relu_jacobian_p.bind(result, tangent))
-ad.primitive_transposes[_relu_jacobian_p] = lambda cotangent, result, _: [
-    None,
-    _relu_jacobian_p.bind(result, ad.instantiate_zeros(cotangent)),
-]
 batching.defvectorized(relu_p)
-batch_in_front(_relu_jacobian_p)
+symmetric(_relu_jacobian_p)

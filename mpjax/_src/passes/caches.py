@@ -54,13 +54,11 @@ def _move_in_half(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:
     operands = [new.copy(x, half) if equations.is_inexact(x) else x for x in eqn.invars]
     results = [new.like(out, half) for out in eqn.outvars]
     new.add(eqn.replace(invars=operands, outvars=results))
-    if all(rounding.half_of_all_readers(graph, out) == half for out in eqn.outvars):
-        for result, out in zip(results, eqn.outvars, strict=True):
-            new.convert(result, out)
-    else:
+    is_read_in_float32 = any(rounding.half_of_all_readers(graph, x) != half for x in eqn.outvars)
+    if is_read_in_float32:
         new.add(eqn)
-        for result, out in zip(results, eqn.outvars, strict=True):
-            new.offer(result, out)
+    for result, out in zip(results, eqn.outvars, strict=True):
+        (new.offer if is_read_in_float32 else new.convert)(result, out)
 
 
 def _cancel(graph: Graph, edit: Editor, eqn: JaxprEqn) -> None:

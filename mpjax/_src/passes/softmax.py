@@ -21,7 +21,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import equations, normal_form
-from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, in_half, to
+from mpjax._src.ir.define import Tangent, as_stored, batch_in_front, define, in_half, symmetric, to
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.ir.view import Either, Op, Pattern, View, match
 from mpjax._src.rewrite.editor import Editor
@@ -206,20 +206,9 @@ def _jacobian_jvp(stored_tangent: Array, stored: Array, vector: Array, *, axes: 
     return jax.jvp(product, (stored,), (stored_tangent,))[1]
 
 
-def _transpose(cotangent: Tangent, stored: Array, _: object, *, axes: Axes) -> list[Array | None]:
-    # The Jacobian is symmetric.
-    return [None, _jacobian_p.bind(stored, ad.instantiate_zeros(cotangent), axes=axes)]
-
-
 # `half_softmax(logits, *mask)` is a softmax that is rounded to half. A mask has the logits' shape.
 half_softmax_p = define("half_softmax", _half_softmax, in_half)
 _jacobian_p = define("softmax_jacobian", _jacobian, lambda _, vector, axes: vector)
 ad.primitive_jvps[half_softmax_p] = _softmax_jvp
-ad.defjvp(
-    _jacobian_p,
-    _jacobian_jvp,
-    lambda tangent, stored, _, axes: _jacobian_p.bind(stored, tangent, axes=axes),
-)
-ad.primitive_transposes[_jacobian_p] = _transpose
 batch_in_front(half_softmax_p)
-batch_in_front(_jacobian_p)
+symmetric(_jacobian_p, _jacobian_jvp)

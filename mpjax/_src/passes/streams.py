@@ -101,7 +101,7 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
     """Rounds an equation's result to half, and upcasts it again for its readers."""
     (out,), half = eqn.outvars, graph.storage(eqn, region.compute)
     if terms := _epilogue(graph, eqn):
-        new = edit.replace(eqn, absorbs=_sums(graph, eqn))
+        new = edit.replace(eqn, absorbs=_sums(graph, eqn)[0])
         new.convert(new.emit(half_sum_p, terms, new.like(out, half), half=half), out)
         return
     new = edit.replace(eqn)
@@ -114,25 +114,17 @@ def _store(graph: Graph, edit: Editor, eqn: JaxprEqn, region: Region) -> None:
         new.convert(new.emit(half_sum_p, [exact], new.like(out, half), half=half), out)
 
 
-def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> list[JaxprEqn]:
-    """Lists an `add` and the nested `add`s that only it reads. `[]` for any other equation."""
-    if eqn.primitive.name != "add":
-        return []
-    found = [eqn]
-    for atom in eqn.invars if depth else ():
-        inner = graph.producer(atom)
-        if inner and graph.readers(atom) == [eqn] and graph.region(inner).is_half:
-            found += _sums(graph, inner, depth - 1)
-    return found
-
-
-def _terms(eqn: JaxprEqn, sums: dict[Atom, JaxprEqn]) -> list[Atom]:
-    """The terms of an `add`, with each operand that is in `sums` expanded into its own terms."""
-    return [
-        term
-        for atom in eqn.invars
-        for term in (_terms(sums[atom], sums) if isinstance(atom, Var) and atom in sums else [atom])
-    ]
+def _sums(graph: Graph, eqn: JaxprEqn, depth: int = 2) -> tuple[list[JaxprEqn], list[Atom]]:
+    """Lists an `add` and the nested `add`s that only it reads, and then all their terms."""
+    sums, terms = [eqn], list[Atom]()
+    for atom in eqn.invars:
+        inner = graph.made_by(atom, "add") if depth and graph.readers(atom) == [eqn] else None
+        if inner and graph.region(inner).is_half:
+            more, parts = _sums(graph, inner, depth - 1)
+            sums, terms = sums + more, terms + parts
+        else:
+            terms.append(atom)
+    return sums, terms
 
 
 def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
@@ -140,9 +132,9 @@ def _epilogue(graph: Graph, eqn: JaxprEqn) -> list[Atom]:
 
     The matmul's kernel may add the other terms in its epilogue.
     """
-    if not (sums := _sums(graph, eqn)):
+    if eqn.primitive.name != "add":
         return []
-    (out,), terms = eqn.outvars, _terms(eqn, equations.producers(sums))
+    (out,), (_, terms) = eqn.outvars, _sums(graph, eqn)
     terms.sort(key=lambda term: not graph.treatment(graph.producer(term)))
     treatment = graph.treatment(graph.producer(terms[0]))
     has_one_rank = all(equations.rank(term) == equations.rank(out) for term in terms)
