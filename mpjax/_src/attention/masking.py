@@ -316,9 +316,8 @@ def _split(
         if band.is_proved:
             tests.append(band.test)
     tests += [each for each in found if isinstance(each, Test)]
-    ending = (
-        None if has_bias or window != likely else _masked_row_outcome(attention, stages, constants)
-    )
+    is_known = not has_bias and window == likely
+    ending = _masked_row_outcome(attention, stages, constants) if is_known else None
     if not (has_bias or tests):
         return window, tuple(queries), Parts([], None, Scores.REPLACED, None)
     segments, tests = _with_segments(attention, constants, tests, queries)
@@ -335,10 +334,8 @@ def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Win
     """Returns a band's query axes and its `Window`. The axes are empty if it is not a window."""
     keys = axes.flatten([attention.keys])
     band = band if axes.flatten([band.columns]) == keys else band.transposed()
-    rows, others = (
-        axes.flatten([band.rows]),
-        axes.flatten((*attention.key.layout, *attention.value.layout)),
-    )
+    rows = axes.flatten([band.rows])
+    others = axes.flatten((*attention.key.layout, *attention.value.layout))
     is_square = axes.flatten([band.columns]) == keys and axes.size(rows) == axes.size(keys)
     # The kernels require that each query sees its own position.
     behind = None if band.highest is None else max(band.highest, 0)

@@ -93,9 +93,8 @@ def find_candidates(graph: Graph) -> Iterator[Candidate]:
         division, has_sinks = None, False
         if eqn.primitive.name == "exp" and (late := match_unnormalized(graph, eqn)):
             division = _division(graph, after[-1].eqn, late[0])
-            softmax, has_sinks = (
-                (late[1], False) if division else (None, _is_added_to(graph, late[0]))
-            )
+            softmax = late[1] if division else None
+            has_sinks = not division and _is_added_to(graph, late[0])
         softmax = softmax or Softmax(eqn.invars[0], [], (), [])
         before = _from_scores(View(softmax.body, [], graph), softmax.logits)
         if before and before[0].eqn not in seen:

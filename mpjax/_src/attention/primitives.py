@@ -112,20 +112,16 @@ def _backward(
         halves.append(to(times(cotangent, exponent), FLOAT16))
         gradients = _backward(platform, devices, *halves, attention=attention, bias_grad=bias_grad)
         return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]
-    kernel = _kernel_for(platform, devices, attention, operands[:-3])
-    backward = (
-        unfused.backward if kernel is None else functools.partial(kernels.run_backward, kernel)
-    )
+    inputs, outputs = operands[:-3], operands[-3:]
+    if (kernel := _kernel_for(platform, devices, attention, inputs)) is None:
+        return unfused.backward(attention, attention.inputs(inputs), bias_grad, *outputs)
 
     def run(*arrays: Array) -> list[Array]:
-        return backward(attention, attention.inputs(arrays[:-3]), bias_grad, *arrays[-3:])
+        own = attention.inputs(arrays[:-3])
+        return kernels.run_backward(kernel, attention, own, bias_grad, *arrays[-3:])
 
-    kinds = [*_INPUTS[: len(operands) - 3], QUERY, ROWS, QUERY]
-    return (
-        kernels.partitioned(run, devices, operands, kinds, _INPUTS[: 3 + bias_grad])
-        if kernel
-        else run(*operands)
-    )
+    kinds = [*_INPUTS[: len(inputs)], QUERY, ROWS, QUERY]
+    return kernels.partitioned(run, devices, operands, kinds, _INPUTS[: 3 + bias_grad])
 
 
 def _largest_in_kernel(

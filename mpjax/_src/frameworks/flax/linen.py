@@ -100,15 +100,6 @@ def intercept(
         return call_in_region(method, args, kwargs, begun, regions.Origin.MODULE, output_dtype)
 
 
-def marking_paths() -> contextlib.AbstractContextManager[None]:
-    """Returns a context for `audit` in which each module marks its path on its equations.
-
-    In the trace of the real run, `intercept` would change how the model runs, so a lighter
-    interceptor is used that only marks paths.
-    """
-    return intercepting() if regions.mode().deferred else nn.intercept_methods(_mark_path)
-
-
 def _mark_path(
     method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
 ) -> object:
@@ -187,7 +178,12 @@ class LinenAdapter(interface.Adapter):
         return [Variable((), node)] if isinstance(node, nn.meta.AxisMetadata) else None
 
     def marking_paths(self) -> AbstractContextManager[object]:
-        return marking_paths()
+        """Returns a context for `audit` in which each module marks its path on its equations.
+
+        In the trace of the real run, `intercept` would change how the model runs, so a lighter
+        interceptor is used that only marks paths.
+        """
+        return intercepting() if regions.mode().deferred else nn.intercept_methods(_mark_path)
 
     def contents(self, value: object, *, users_only: bool) -> Contents:
         """Returns only a module's fields and scope, because `setup` will remake the rest."""

@@ -47,11 +47,9 @@ def run(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> obj
     inputs, policy = (module, method, args, kwargs), subclasses.tag_of(module).policy
     if policy and not regions.mode().deferred:
         return common.convert_method(_call, *inputs)
-    return (
-        _call(*inputs)
-        if _running.value.on_copies
-        else tracing.call_on_copies(_call, inputs, policy)
-    )
+    if _running.value.on_copies:
+        return _call(*inputs)
+    return tracing.call_on_copies(_call, inputs, policy)
 
 
 def _call(module: nnx.Module, method: Function, args: Args, kwargs: Kwargs) -> object:
@@ -191,9 +189,8 @@ class Assignment:
         return copy
 
     def _class_for(self, node: nnx.Pytree) -> type:
-        return (
-            subclass(type(node), self._chosen[id(node)].tag) if _has_methods(node) else type(node)
-        )
+        cls = type(node)
+        return subclass(cls, self._chosen[id(node)].tag) if _has_methods(node) else cls
 
     def _stored(self, variable: _Variable) -> object:
         """Returns the Variable in its chosen dtype. It is copied only if its dtype changes."""
