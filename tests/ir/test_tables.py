@@ -216,3 +216,11 @@ def test_audit_does_not_clear_precision_if_its_reference_read_half_parameters(is
     rounded = verdict((0.9999 * ones).astype(jnp.bfloat16))
     assert doubt in rounded and "not the cause" not in rounded
     assert doubt in verdict((ones / 2).astype(jnp.bfloat16))
+
+
+def test_for_inference_names_the_table():
+    with pytest.warns(UserWarning, match=TABLE):
+        mpjax.for_inference(
+            lambda m, x: m(x), mpjax.with_policy(build(rotary), BF16), X, policy=BF16
+        )
+    mpjax.for_inference(lambda m, x: m(x), build(rotary), X, policy=BF16)

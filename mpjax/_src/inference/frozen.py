@@ -22,12 +22,12 @@ from mpjax._src import pipeline
 from mpjax._src.call import callables, upcasting
 from mpjax._src.call.arguments import call_in_region
 from mpjax._src.call.tracing import call_on_copies
-from mpjax._src.compat.jax_internals import AnyJaxpr
+from mpjax._src.compat.jax_internals import AnyJaxpr, warn
 from mpjax._src.frameworks import interface
 from mpjax._src.inference import folding
 from mpjax._src.inference.expressions import Evaluator, Expression, ancestors, weight
 from mpjax._src.inference.interpreter import PartialEvaluator, Plan, Usage
-from mpjax._src.ir import regions
+from mpjax._src.ir import regions, tables
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import PolicyLike, get_policy
 from mpjax._src.util.dtypes import HALF, PyTree, is_array
@@ -78,6 +78,8 @@ def for_inference(
     model = Model(fn, chosen, skeleton, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in values])
     call, arrays = split_arrays((example_args, {}))
     traces = _traces(model, call, jax.eval_shape(lambda x: x, arrays))
+    for message in tables.warnings_for(traces[0][0]):
+        warn(message)
     by_key = {each.key: value for each, value in zip(model.weights, values, strict=True)}
 
     def compute(value: Expression) -> Array:
@@ -328,10 +330,10 @@ def _make_plan(
                     rebalanced.add((scaled.key, half))
             path = modules.get(min(norm.scale.weights), "")
             outcomes[identity] = BatchNormOutcome(path, reason is None, reason)
-    tables = {(table.key, half): table for usage in usages for table, half in usage.tables}
+    looked_up = {(table.key, half): table for usage in usages for table, half in usage.tables}
     half_tables = frozenset(
         (key, half)
-        for (key, half), table in tables.items()
+        for (key, half), table in looked_up.items()
         if table.weights <= parameters and folding.survives(compute(table), (-1,), half).all()
     )
     plan = Plan(frozenset(folded), frozenset(rebalanced), half_tables)
