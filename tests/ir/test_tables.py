@@ -69,7 +69,7 @@ TABLES = {
     "input mean": lambda m, x: m.project(x - stop_gradient(m.table)),
     "output mean": lambda m, x: m.project(x) + stop_gradient(m.table),
     "stopped later": lambda m, x: m.project(x) * stop_gradient(jnp.log(1 - m.table)),
-    "bin edges": lambda m, x: 1.0 * jnp.searchsorted(stop_gradient(m.table), m.project(x)),
+    "bin edges": lambda m, x: m.project(x) * jnp.searchsorted(stop_gradient(m.table), x),
     "returned": lambda m, x: (m.project(x), stop_gradient(m.table)),
     "island": lambda m, x: m.project(x) * mpjax.full_precision(jnp.cos)(x * m.table),
     "branch": lambda m, x: lax.cond(x[0, 0] > 0, lambda: rotary(m, x), lambda: x),
