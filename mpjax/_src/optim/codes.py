@@ -18,6 +18,7 @@ A parameter's moments are coded together, its variances first. A signed moment i
 rounding either moment cannot make an update much larger.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -128,11 +129,13 @@ class CodeType(NamedTuple):
     least_level: int
 
 
+Forms: TypeAlias = tuple[CodeType, ...]
 SIGNED = CodeType(jnp.dtype(jnp.int8), 7, 4, 0)
 POSITIVE = CodeType(jnp.dtype(jnp.uint8), 8, 6, 3)  # only zero is ever stored as zero
 
 
-def choose_scales(moments: Arrays, forms: Sequence[CodeType], groups: Groups) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def choose_scales(moments: Arrays, forms: Forms, groups: Groups) -> list[Array]:
     """Finds the scale of each group, for each of a parameter's fp32 moments.
 
     XLA fuses the computation of an array into a reduction only if that has one operand. So the
@@ -140,9 +143,9 @@ def choose_scales(moments: Arrays, forms: Sequence[CodeType], groups: Groups) ->
     """
     found = []
     for x, form in zip(moments, forms, strict=True):
-        word = groups.grouped(elementwise(_exponents, x, *moments[: form != forms[0]]))
+        word = groups.grouped(elementwise(_exponents, jnp.uint32, x, *moments[: form != forms[0]]))
         word = lax.reduce(word, np.uint32(0), _largest_bytes, [groups.axis + 1])
-        found.append(elementwise(_scale, word, form=form))
+        found.append(elementwise(_scale, jnp.int32, word, form=form))
     return found
 
 
@@ -165,44 +168,58 @@ def _magnitude(x: Array) -> Array:
     return jnp.where(bits - _SMALLEST < _LARGEST - _SMALLEST, abs(x), 0)
 
 
-def encode(moments: Arrays, forms: Sequence[CodeType], scales: Arrays, step: Array) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def encode(moments: Arrays, forms: Forms, scales: Arrays, step: Array) -> list[Array]:
     """Encodes with stochastic rounding, so that changes below one level count on average."""
     offset, shape = jnp.asarray(step).astype(jnp.uint32) * noise.GOLDEN, moments[0].shape
-    found, pairs = [], [(x, spread(scale, x)) for x, scale in zip(moments, scales, strict=True)]
-    for pair, form in zip(pairs, forms, strict=True):
-        seed = offset if form is POSITIVE else noise.hashed(~offset)
-        operands = *pair, *pairs[0], seed, *noise.places(shape)
-        found.append(elementwise(_encode, *operands, forms=(form, forms[0]), shape=shape))
-    return found
+    operands = *moments, *map(spread, scales, moments), offset, noise.hashed(~offset) | 1
+    word = elementwise(
+        _encode, jnp.int32, *operands, *noise.places(shape), forms=forms, shape=shape
+    )
+    return [(word >> 8 * n).astype(form.dtype) for n, form in enumerate(forms)]
 
 
-def _encode(*operands: Array, forms: Sequence[CodeType], shape: Shape) -> Array:
-    x, scale, variance, variance_scale, seed, *at = operands
-    if (form := forms[0]) != forms[1]:
-        # A variance below the first level is stored as that level, and would inflate this moment.
-        base, shift = _unpacked(POSITIVE, variance_scale)
-        bits, first = variance.view(jnp.int32), base - (_MANTISSA - shift << _MANTISSA)
-        x *= _inverse_root(jnp.where(bits < _SMALLEST, 0, lax.max(bits, first)).view(FLOAT32))
-    magnitude, (base, shift) = _magnitude(x), _unpacked(form, scale)
-    place = (magnitude + lax.max(magnitude, base.view(FLOAT32))).view(jnp.int32)
+def _encode(*operands: Array, forms: Forms, shape: Shape) -> Array:
+    """One element's codes, as the bytes of an integer."""
+    count, word, factor = len(forms), jnp.int32(0), None
+    offset, odd, *place = operands[2 * count :]
     # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
     # the steps drops it by one level at regular intervals, whereas independent noise would make it
-    # wander.
-    index = noise.flat_index(at, shape)
-    bits = noise.hashed(index) + seed if form is POSITIVE else noise.hashed(index ^ seed)
+    # wander. A signed moment's noise is made independent by a random odd factor.
+    even = noise.hashed(noise.flat_index(place, shape)) + offset
+    for n, (form, x, scale) in enumerate(zip(forms, operands, operands[count:], strict=False)):
+        base, shift = _unpacked(form, scale)
+        if form is POSITIVE:
+            level = _level(form, size := _magnitude(x), base, shift, even)
+            level = lax.select(size > 0, lax.max(level, jnp.int32(1)), level)
+        else:
+            level = _level(
+                form, _magnitude(x if factor is None else x * factor), base, shift, even * odd
+            )
+            level = lax.select(x < 0, -level & 0xFF, level)
+        if form is POSITIVE and factor is None:
+            # A variance below the first level is stored as that level. Its own root would inflate
+            # the signed moments.
+            first = (base - (_MANTISSA - shift << _MANTISSA)).view(FLOAT32)
+            factor = _inverse_root(lax.select(size > 0, lax.max(size, first), x))
+        word |= level << 8 * n
+    return word
+
+
+def _level(form: CodeType, size: Array, base: Array, shift: Array, bits: Array) -> Array:
+    """Rounds a magnitude up or down to a level, by 32 random bits."""
+    place = (size + lax.max(size, base.view(FLOAT32))).view(jnp.int32)
     fraction = (bits >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
-    level = jnp.minimum((place - base + fraction) >> shift, 2**form.bits - 1)
-    if form is POSITIVE:
-        return jnp.maximum(level, (magnitude > 0).astype(level.dtype)).astype(form.dtype)
-    return lax.select(x < 0, -level, level).astype(form.dtype)
+    return jnp.minimum((place - base + fraction) >> shift, 2**form.bits - 1)
 
 
-def decode(codes: Arrays, forms: Sequence[CodeType], scales: Arrays) -> list[Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def decode(codes: Arrays, forms: Forms, scales: Arrays) -> list[Array]:
     """Turns the codes of a parameter's moments back into fp32."""
     found: list[Array] = []
     for x, form, scale in zip(codes, forms, scales, strict=True):
         operands = x.astype(form.dtype), spread(scale, x), *found[: form != forms[0]]
-        found.append(elementwise(_decode, *operands, form=form))
+        found.append(elementwise(_decode, FLOAT32, *operands, form=form))
     return found
 
 

@@ -258,8 +258,8 @@ def _is_wide(fields: Fields, stored: Arrays) -> bool:
     return fields.is_wide or is_inexact(stored[0])
 
 
-def _forms(fields: Fields) -> list[codes.CodeType]:
-    return [codes.SIGNED if name in fields.signed else codes.POSITIVE for name in fields.names]
+def _forms(fields: Fields) -> codes.Forms:
+    return (codes.POSITIVE,) * len(fields.positive) + (codes.SIGNED,) * len(fields.signed)
 
 
 def _scales_layout(x: Array) -> jax.ShapeDtypeStruct | optax.MaskedNode:

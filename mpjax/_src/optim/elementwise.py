@@ -16,14 +16,16 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
+from jax.typing import DTypeLike
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir.define import batch_in_front, define
+from mpjax._src.util.dtypes import DType
 from mpjax._src.util.trees import Function
 
 
-def elementwise(fn: Function, *arrays: Array, **static: Hashable) -> Array:
-    """Returns `fn(*arrays, **static)`, where `fn` gives one array and works element by element.
+def elementwise(fn: Function, dtype: DTypeLike, *arrays: Array, **static: Hashable) -> Array:
+    """Returns `fn(*arrays, **static)`, where `fn` works element by element and gives a `dtype`.
 
     Each array has the shape of the first, or is a scalar. XLA wants all floating ones in one dtype.
     If their shardings differ, as when a state is sharded and its parameter is not, the finest wins.
@@ -31,18 +33,15 @@ def elementwise(fn: Function, *arrays: Array, **static: Hashable) -> Array:
     arrays = tuple(jnp.broadcast_to(x, jnp.shape(arrays[0])) for x in arrays)
     finest = max(map(jax.typeof, arrays), key=lambda x: len(jax.tree.leaves((*x.sharding.spec,))))
     alike = jax_internals.varying_alike(*(jax_internals.sharded_as(x, finest) for x in arrays))
-    return elementwise_p.bind(*alike, fn=fn, static=tuple(static.items()))
+    return elementwise_p.bind(*alike, fn=fn, dtype=jnp.dtype(dtype), static=tuple(static.items()))
 
 
-def _run(_platform: str, *arrays: Array, fn: Function, static: Any) -> Array:
+def _run(_platform: str, *arrays: Array, fn: Function, dtype: DType, static: Any) -> Array:
     return fn(*arrays, **dict(static))
 
 
-@functools.lru_cache(maxsize=1024)
-def _abstract_eval(*avals: ShapedArray, **params: Any) -> ShapedArray:
-    scalars = (jax.ShapeDtypeStruct((), x.dtype) for x in avals)
-    result = jax.eval_shape(functools.partial(_run, "", **params), *scalars)
-    return avals[0].update(dtype=result.dtype, weak_type=False)
+def _abstract_eval(first: ShapedArray, *_: ShapedArray, dtype: DType, **__: Any) -> ShapedArray:
+    return first.update(dtype=dtype, weak_type=False)
 
 
 def _as_map(ctx: Any, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:

@@ -24,7 +24,7 @@ from mpjax._src.optim.weights import (
     remainder_of,
     rounded,
 )
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_half, upcast
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_half, upcast
 from mpjax._src.util.trees import Function
 
 _NEEDS_PARAMETERS = "{} needs the parameters: call tx.update(grads, state, params)."
@@ -91,7 +91,7 @@ def with_stochastic_weights(
             if not is_half(old := given[names]):
                 return update
             new = (upcast(old) + update).astype(FLOAT32)
-            return _step_to(noise.rounded_at_random(new, old, next(seeds)), old)
+            return _step_to(noise.rounded_at_random(new, old, next(seeds)), upcast(old))
 
         updates = map_with_names(at_random, updates)
         return updates, StochasticWeightsState(state.roundings + 1, inner_state)
@@ -119,17 +119,16 @@ def _apply_update(
 ) -> tuple[Array, Array]:
     """Returns a parameter's update and its new remainder."""
     new, half = (weight + update).astype(FLOAT32), parameter_dtype(remainder)
-    rest = elementwise(remainder_of, new, half=half)
-    return _step_to(elementwise(rounded, new, half=half), parameter), rest
-
-
-def _step_to(new: Array, parameter: Array) -> Array:
-    """The update that takes a parameter to a value that its dtype can hold."""
     with jax.named_scope(nesting.EXACT_UPDATE):
-        return elementwise(_difference, new, parameter.astype(FLOAT32))
+        step = elementwise(_step_to_nearest, FLOAT32, new, parameter.astype(FLOAT32), half=half)
+    return step, remainder_of(new, half=half)
 
 
-def _difference(new: Array, old: Array) -> Array:
+def _step_to_nearest(new: Array, old: Array, *, half: DType) -> Array:
+    return _step_to(rounded(new, half=half), old)
+
+
+def _step_to(new: Array, old: Array) -> Array:
     # `inf - inf` would be NaN. Adding -0.0, unlike 0.0, keeps the sign of a zero.
     return jnp.where(new == old, -0.0, new - old)
 

@@ -48,7 +48,7 @@ def seeds(step: Array, stream: int) -> Iterator[Array]:
     seed = hashed(jnp.asarray(step, jnp.uint32) * GOLDEN + stream)
     while True:
         # The barrier keeps the seed out of the array's kernel, which all like arrays then share.
-        yield (seed := lax.optimization_barrier(elementwise(hashed, seed + GOLDEN)))
+        yield (seed := lax.optimization_barrier(elementwise(hashed, jnp.uint32, seed + GOLDEN)))
 
 
 def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
@@ -57,7 +57,9 @@ def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
     The `old` values also seed the noise. Under `shard_map` they tell the shards apart, whose
     elements have the same places.
     """
-    return elementwise(_round, new, old.astype(FLOAT32), seed, *places(new.shape), shape=new.shape)
+    return elementwise(
+        _round, FLOAT32, new, old.astype(FLOAT32), seed, *places(new.shape), shape=new.shape
+    )
 
 
 def _round(new: Array, old: Array, seed: Array, *place: Array, shape: Shape) -> Array:

@@ -122,16 +122,16 @@ def rounded(weight: Array, *, half: DType) -> Array:
 
 
 def remainder_of(weight: Array, *, half: DType) -> Array:
-    """What `rounded` leaves out of a weight, or zero if that is not finite."""
+    """What `rounded` leaves out of a weight."""
     if half == FLOAT16:
         nearest = rounded(weight, half=half)
         return jnp.where(jnp.isfinite(nearest), weight - nearest, 0)
-    return jnp.where(jnp.isfinite(weight), weight.view(jnp.int32), 0).astype(jnp.int16)
+    return weight.view(jnp.int32).astype(jnp.int16)
 
 
 def join(parameter: Array, remainder: Array) -> Array:
     """The fp32 weight. A bf16 parameter that was set to zero, inf or NaN ignores its remainder."""
-    return elementwise(_join, jnp.asarray(parameter).astype(FLOAT32), remainder)
+    return elementwise(_join, FLOAT32, jnp.asarray(parameter).astype(FLOAT32), remainder)
 
 
 def _join(wide: Array, remainder: Array) -> Array:
