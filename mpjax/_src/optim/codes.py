@@ -39,7 +39,7 @@ _GROUP_SIZE = 32
 # Candidate numbers of blocks, best first, each with the shortest block that it allows. The scales
 # can be sharded in any number of ways that divides the number of blocks.
 _BLOCKS = {192: 24, 96: 24, 48: 16, 24: 16, 64: 24, 32: 24, 16: 24, 8: 4, 4: 4, 2: 4}
-_MANTISSA = 23
+_MANTISSA, _BYTE = 23, np.uint32(0xFF)
 _COARSEST_STEP = 2**21  # the largest gap between two levels, in the bits of an fp32
 _SMALLEST, _LARGEST = 1 << _MANTISSA, 252 << _MANTISSA  # the bits of 2**-126 and 2**125
 
@@ -139,33 +139,43 @@ def choose_scales(moments: Arrays, forms: Forms, groups: Groups) -> list[Array]:
     """Finds the scale of each group, for each of a parameter's fp32 moments.
 
     XLA fuses the computation of an array into a reduction only if that has one operand. So the
-    largest and smallest exponents are found in one reduction, as two bytes of one integer.
+    largest and smallest elements are found in one reduction, as two parts of one integer.
     """
     found = []
     for x, form in zip(moments, forms, strict=True):
-        word = groups.grouped(elementwise(_exponents, jnp.uint32, x, *moments[: form != forms[0]]))
-        word = lax.reduce(word, np.uint32(0), _largest_bytes, [groups.axis + 1])
-        found.append(elementwise(_scale, jnp.int32, word, form=form))
+        word = groups.grouped(elementwise(_extremes, jnp.uint32, x, *moments[: form != forms[0]]))
+        word = lax.reduce(word, np.uint32(0), _both_maxima, [groups.axis + 1])
+        found.append(elementwise(_scale, jnp.uint32, word, form=form))
     return found
 
 
-def _exponents(x: Array, variance: Array | None = None) -> Array:
-    """Two bytes: the exponent with room to round up, and above it the exponent negated."""
-    bits = _magnitude(x if variance is None else x * _inverse_root(variance)).view(jnp.uint32)
-    # The maximum of the negated exponents gives the exponent of the smallest nonzero element.
-    return (bits + (_COARSEST_STEP - 1)) >> _MANTISSA | -(bits >> _MANTISSA) << 24
+def _extremes(x: Array, variance: Array | None = None) -> Array:
+    """The exponent with room to round up in the lowest byte, and the negated bits above it."""
+    bits = _magnitude(x if variance is None else x * _inverse_root(variance))
+    # The maximum of the negated bits gives the smallest element that is not zero.
+    return (bits + (_COARSEST_STEP - 1)) >> _MANTISSA | -bits & ~_BYTE
 
 
-def _largest_bytes(x: Array, y: Array) -> Array:
-    """The maximum of two integers, taken separately for their highest and their lowest byte."""
-    low = np.uint32(0xFF)
-    return lax.max(x, y) & ~low | lax.max(x & low, y & low)
+def _both_maxima(x: Array, y: Array) -> Array:
+    """The maximum of two integers, taken separately for their lowest byte and for the rest."""
+    return lax.max(x, y) & ~_BYTE | lax.max(x & _BYTE, y & _BYTE)
+
+
+def _scale(word: Array, *, form: CodeType) -> Array:
+    """Packs a group's depth (high byte) and base exponent (low), from its extremes."""
+    largest, smallest = word & _BYTE, -(word & ~_BYTE) >> _MANTISSA
+    # The depth is one more than the number of limits that the exponents' range exceeds. Each limit
+    # is a bit here, which the shift keeps only in that case.
+    limits = (2**n - 2 + form.bits - n - form.least_level for n in range(1, form.most_depth))
+    bits = np.uint32(sum(1 << 30 - limit for limit in (-1, *limits)))
+    depth = lax.population_count(bits >> 31 - jnp.minimum(largest - smallest, 31))
+    return depth << 8 | jnp.maximum(largest + 1, 1 << depth) + 1 - (1 << depth)
 
 
 def _magnitude(x: Array) -> Array:
-    """Returns `abs(x)`, but zero for what no scale can serve: NaN, huge values and denormals."""
+    """The bits of `abs(x)`, but zero for NaN, huge values and denormals, which fit no scale."""
     bits = abs(x).view(jnp.uint32)  # floats would compare differently where denormals are flushed
-    return jnp.where(bits - _SMALLEST < _LARGEST - _SMALLEST, abs(x), 0)
+    return jnp.where(bits - _SMALLEST < _LARGEST - _SMALLEST, bits, 0)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -174,43 +184,36 @@ def encode(moments: Arrays, forms: Forms, scales: Arrays, step: Array) -> list[A
     offset, shape = jnp.asarray(step).astype(jnp.uint32) * noise.GOLDEN, moments[0].shape
     operands = *moments, *map(spread, scales, moments), offset, noise.hashed(~offset) | 1
     word = elementwise(
-        _encode, jnp.int32, *operands, *noise.places(shape), forms=forms, shape=shape
+        _encode, jnp.uint32, *operands, *noise.places(shape), forms=forms, shape=shape
     )
     return [(word >> 8 * n).astype(form.dtype) for n, form in enumerate(forms)]
 
 
 def _encode(*operands: Array, forms: Forms, shape: Shape) -> Array:
     """One element's codes, as the bytes of an integer."""
-    count, word, factor = len(forms), jnp.int32(0), None
+    count, word, factor = len(forms), jnp.uint32(0), None
     offset, odd, *place = operands[2 * count :]
     # In one step a variance decays by a small fraction of a level. Noise that is evenly spread over
     # the steps drops it by one level at regular intervals, whereas independent noise would make it
     # wander. A signed moment's noise is made independent by a random odd factor.
-    even = noise.hashed(noise.flat_index(place, shape)) + offset
+    even = noise.at(place, shape) + offset
     for n, (form, x, scale) in enumerate(zip(forms, operands, operands[count:], strict=False)):
         base, shift = _unpacked(form, scale)
-        if form is POSITIVE:
-            level = _level(form, size := _magnitude(x), base, shift, even)
-            level = lax.select(size > 0, lax.max(level, jnp.int32(1)), level)
+        size = _magnitude(x * factor if form is SIGNED and factor is not None else x)
+        bits = (size.view(FLOAT32) + lax.max(size, base).view(FLOAT32)).view(jnp.uint32) - base
+        fraction = (even if form is POSITIVE else even * odd) >> 32 - shift
+        level = jnp.minimum((bits + fraction) >> shift, 2**form.bits - 1)
+        if form is SIGNED:
+            level = lax.select(x < 0, -level & _BYTE, level)
         else:
-            level = _level(
-                form, _magnitude(x if factor is None else x * factor), base, shift, even * odd
-            )
-            level = lax.select(x < 0, -level & 0xFF, level)
+            level = lax.max(level, jnp.minimum(size, 1))
         if form is POSITIVE and factor is None:
             # A variance below the first level is stored as that level. Its own root would inflate
             # the signed moments.
-            first = (base - (_MANTISSA - shift << _MANTISSA)).view(FLOAT32)
-            factor = _inverse_root(lax.select(size > 0, lax.max(size, first), x))
+            first = (base + (1 << shift)).view(FLOAT32) - base.view(FLOAT32)
+            factor = _inverse_root(lax.select(level == 1, lax.max(x, first), x))
         word |= level << 8 * n
     return word
-
-
-def _level(form: CodeType, size: Array, base: Array, shift: Array, bits: Array) -> Array:
-    """Rounds a magnitude up or down to a level, by 32 random bits."""
-    place = (size + lax.max(size, base.view(FLOAT32))).view(jnp.int32)
-    fraction = (bits >> (32 - shift).view(jnp.uint32)).view(jnp.int32)
-    return jnp.minimum((place - base + fraction) >> shift, 2**form.bits - 1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -224,16 +227,16 @@ def decode(codes: Arrays, forms: Forms, scales: Arrays) -> list[Array]:
 
 
 def _decode(code: Array, scale: Array, variance: Array | None = None, *, form: CodeType) -> Array:
-    level, (base, shift) = code.astype(jnp.int32), _unpacked(form, scale)
-    place = (base + ((abs(level) if form is SIGNED else level) << shift)).view(FLOAT32)
+    base, shift = _unpacked(form, scale)
+    place = (base + (abs(code).astype(jnp.uint32) << shift)).view(FLOAT32)
     x = lax.min(place - base.view(FLOAT32), place * 0.5)
-    x = lax.select(level < 0, -x, x) if form is SIGNED else x
+    x = x * lax.sign(code).astype(FLOAT32) if form is SIGNED else x
     return x if variance is None else x / _inverse_root(variance)
 
 
 def _inverse_root(variance: Array) -> Array:
     """Approximates 1/sqrt within 9%, finite at zero and bit-identical on every device."""
-    return (0x5F400000 - (abs(variance).view(jnp.int32) >> 1)).view(FLOAT32)
+    return (0x5F400000 - (variance.view(jnp.uint32) >> 1)).view(FLOAT32)
 
 
 def spread(scales: Array, like: Array) -> Array:
@@ -241,20 +244,7 @@ def spread(scales: Array, like: Array) -> Array:
     return find_groups(like.shape, scales.shape).spread(jnp.asarray(scales))
 
 
-def _scale(word: Array, *, form: CodeType) -> Array:
-    """Packs a group's depth (high byte) and base exponent (low), from its extreme exponents."""
-    largest, smallest = (word & 0xFF).view(jnp.int32), (-(word >> 24) & 0xFF).view(jnp.int32)
-    # The depth is one more than the number of limits that the exponents' range exceeds. Each limit
-    # is a bit here, which the shift keeps only in that case.
-    limits = (2**n - 2 + form.bits - n - form.least_level for n in range(1, form.most_depth))
-    bits = np.uint32(sum(1 << 30 - limit for limit in (-1, *limits)))
-    depth = lax.population_count(bits >> jnp.clip(31 - largest + smallest, 0, 31).view(jnp.uint32))
-    depth = depth.astype(jnp.int32)
-    exponent = jnp.maximum(largest + 2 - (1 << depth), 1)
-    return depth << 8 | exponent
-
-
-def _unpacked(form: CodeType, scales: Array) -> tuple[Array, Array]:
+def _unpacked(form: CodeType, scale: Array) -> tuple[Array, Array]:
     """The bits of the base, and how many bits of an fp32 mantissa lie between two levels."""
-    scales = scales.astype(jnp.int32)
-    return (scales & 0xFF) << _MANTISSA, _MANTISSA - form.bits + (scales >> 8)
+    scale = scale.astype(jnp.uint32)
+    return (scale & _BYTE) << _MANTISSA, _MANTISSA - form.bits + (scale >> 8)

@@ -19,28 +19,30 @@ from mpjax._src.util.dtypes import FLOAT32
 Shape: TypeAlias = tuple[int, ...]
 
 GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
+_MULTIPLIER = np.uint32(0x45D9F3B)
 
 
 def hashed(x: Array) -> Array:
     """Mixes the bits of a uint32."""
     for _ in range(2):
-        x = (x ^ (x >> 16)) * jnp.uint32(0x45D9F3B)
+        x = (x ^ (x >> 16)) * _MULTIPLIER
     return x ^ (x >> 16)
 
 
 def places(shape: Shape) -> list[Array]:
     """Each element's index along each axis.
 
-    Pass these to `elementwise`, and call `flat_index` inside. An array of flat indices would be
+    Pass these to `elementwise`, and call `at` inside. An array of flat indices would be
     shared by all arrays of one shape, whose kernels XLA would then merge and compile anew.
     """
     return [lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in range(len(shape))]
 
 
-def flat_index(place: Sequence[Array], shape: Shape) -> Array:
-    """An element's index in the flattened array, modulo 2**32."""
-    strides = (np.uint32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape)))
-    return sum(map(operator.mul, place, strides), jnp.uint32(0))
+def at(place: Sequence[Array], shape: Shape, seed: Array | int = 0) -> Array:
+    """Random bits for the element at a place. The high bits are the best."""
+    strides = (math.prod(shape[axis + 1 :]) * int(GOLDEN) % 2**32 for axis in range(len(shape)))
+    x = sum(map(operator.mul, place, map(np.uint32, strides)), jnp.uint32(seed))
+    return (x ^ x >> 16) * _MULTIPLIER
 
 
 def seeds(step: Array, stream: int) -> Iterator[Array]:
@@ -63,6 +65,6 @@ def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
 
 
 def _round(new: Array, old: Array, seed: Array, *place: Array, shape: Shape) -> Array:
-    noise = hashed((flat_index(place, shape) ^ seed) + (old.view(jnp.uint32) >> 16) * GOLDEN) >> 16
+    noise = hashed(at(place, shape, seed) + old.view(jnp.uint32)) >> 16
     bits = (new.view(jnp.uint32) + noise) >> 16 << 16
     return jnp.where(jnp.isfinite(new), bits.view(FLOAT32), new)
