@@ -78,8 +78,8 @@ def in_partition(tx):
 # Each with the bytes of state that it has for a parameter.
 OPTIMIZERS = {
     "MultiSteps": (optax.MultiSteps(ADAM, 4).gradient_transformation(), 6),
-    "muon": (optax.contrib.muon(1.0), 1),
-    "adabelief": (optax.adabelief(1.0), 2),
+    "lamb": (optax.lamb(1.0), 2),
+    "radam": (optax.radam(1.0), 2),
     "adamax": (optax.adamax(1.0), 2),
     "adan": (optax.adan(1.0), 7),
     "ademamix": (optax.contrib.ademamix(1.0), 6),

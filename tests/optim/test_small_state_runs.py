@@ -1,9 +1,10 @@
-"""Both wrappers in each framework: training, resuming, and the files that they have stored."""
+"""The wrappers in each framework: training, resuming, and the files that they have stored."""
 
 import pathlib
 
 import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,8 +69,22 @@ def equinox(tx):
     return start, step, structure.unflatten
 
 
+def haiku(tx):
+    net = mpjax.with_policy(hk.transform(lambda x: hk.Linear(64)(x)), POLICY)
+
+    def step(saved):
+        state, params = saved
+        grads = mpjax.grad(lambda p: loss(net.apply(p, None, X)), state)(params)
+        assert leaf_dtypes(grads) == {"bfloat16"}
+        updates, state = tx.update(grads, state, params)
+        return state, optax.apply_updates(params, updates)
+
+    params = net.init(jax.random.key(0), X)
+    return (tx.init(params), params), step, lambda saved: saved
+
+
 @pytest.mark.parametrize("round_trip", [through_orbax, through_msgpack])
-@pytest.mark.parametrize("framework", [linen, in_nnx, equinox])
+@pytest.mark.parametrize("framework", [linen, in_nnx, equinox, haiku])
 @pytest.mark.sampled(3)
 def test_it_trains_and_resumes_bit_for_bit(framework, round_trip, tmp_path):
     start, step, parts = framework(TX)
@@ -80,6 +95,21 @@ def test_it_trains_and_resumes_bit_for_bit(framework, round_trip, tmp_path):
     first, last = (jax.tree.leaves(mpjax.master_weights(*parts(x))) for x in (start, end))
     for x, y in zip(first, last, strict=True):
         assert np.median(abs(y - x)) == pytest.approx(4e-5, rel=0.1)  # Adam moves by its rate
+
+
+@pytest.mark.parametrize("round_trip", [through_orbax, through_msgpack])
+@pytest.mark.parametrize("framework", [linen, in_nnx, equinox, haiku])
+@pytest.mark.sampled(3)
+def test_stochastic_weights_resume_in_the_middle_of_a_sum(framework, round_trip, tmp_path):
+    tx = mpjax.optimizer(optax.adam(1e-4), weights="stochastic", moments="int8", accumulate=2)
+    start, step, parts = framework(tx)
+    step = jax.jit(step)
+    middle = step(step(step(start)))
+    end = step(middle)
+    assert_identical(step(round_trip(middle, start, tmp_path)), end)
+    first, last = (jax.tree.leaves(mpjax.master_weights(*parts(x))) for x in (start, end))
+    moved = np.concatenate([abs(y - x).ravel() for x, y in zip(first, last, strict=True)])
+    assert moved.mean() == pytest.approx(2e-4, rel=0.1)
 
 
 def test_linen_boxes_give_every_array_its_parameters_spec():

@@ -60,7 +60,7 @@ def converted(
 
     def attempt() -> object:
         calls[:] = [call := _Call(fn, inputs, policy)]
-        resumed, rounded = upcasting.resuming(context), upcasting.with_rounded_gradients()
+        resumed, rounded = upcasting.resuming(context), upcasting.upcast_by_grad()
         try:
             with undone_on_error(call.undo):
                 values = pipeline.run(

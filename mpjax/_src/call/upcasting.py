@@ -262,7 +262,7 @@ def require_visible(policy: jmp.Policy | None) -> None:
         raise HiddenFromKeep(_HIDDEN)
 
 
-def with_rounded_gradients() -> dict[int, set[object] | None]:
+def upcast_by_grad() -> dict[int, set[object] | None]:
     """Returns `rounded_by` for each parameter that `mpjax.grad` has upcast, by its id."""
     return {key: each.rounded_by for key, each in _upcast_by_grad.get({}).items()}
 

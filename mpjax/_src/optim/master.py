@@ -28,6 +28,11 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_half, up
 from mpjax._src.util.trees import Function
 
 _NEEDS_PARAMETERS = "{} needs the parameters: call tx.update(grads, state, params)."
+_NONE_IS_HALF = (
+    "weights='stochastic' can have no effect, because no parameter is bfloat16. Add "
+    "params=bfloat16 to the policy, and cast a checkpoint that you load. If eqx.apply_updates has "
+    "made the parameters float32, use optax.apply_updates."
+)
 
 
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -83,6 +88,8 @@ def with_stochastic_weights(
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, StochasticWeightsState, "optimizer(weights='stochastic')")
         _require_bfloat16(params)
+        if not any(map(is_half, jax.tree.leaves(params))):
+            jax_internals.warn(_NONE_IS_HALF)
         weights, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, stream=0)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         given = by_names(params)
@@ -143,12 +150,6 @@ def _require_bfloat16(params: optax.Params | None) -> None:
                 f"weights='stochastic' is for bfloat16, but the parameter {'/'.join(names)!r} is "
                 "float16. Use params=bfloat16 in the policy, or weights='exact'."
             )
-    if not any(map(is_half, jax.tree.leaves(params))):
-        jax_internals.warn(
-            "weights='stochastic' can have no effect, because no parameter is bfloat16. Add "
-            "params=bfloat16 to the policy, and cast a checkpoint that you load. If "
-            "eqx.apply_updates has made them float32, use optax.apply_updates."
-        )
 
 
 def _check_update(state: optax.OptState, params: optax.Params | None) -> None:

@@ -50,7 +50,7 @@ def seeds(step: Array, stream: int) -> Iterator[Array]:
     seed = hashed(jnp.asarray(step, jnp.uint32) * GOLDEN + stream)
     while True:
         # The barrier keeps the seed out of the array's kernel, which all like arrays then share.
-        yield (seed := lax.optimization_barrier(elementwise(hashed, jnp.uint32, seed + GOLDEN)))
+        yield (seed := lax.optimization_barrier(elementwise(hashed, jnp.uint32, ~seed)))
 
 
 def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:

@@ -22,6 +22,7 @@ from mpjax._src.fused_loss import chunks
 from mpjax._src.fused_loss.chunks import Layer, OutputLayers
 from mpjax._src.ir.define import computed_as, relu_p, scale_p, to, with_tangent_p
 from mpjax._src.ir.regions import Region
+from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.passes import half_matmul, loop_weights
 from mpjax._src.passes.cotangents import half_cotangent_p, normalise_p
 from mpjax._src.passes.half_matmul import Matmul
@@ -65,6 +66,10 @@ def _matmul(plain, args, half, result, stored=FLOAT32, **options):
         return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
 
     return Case(ours, plain, args, ([0], [1]), FLOAT16 if half != BFLOAT16 else half, **options)
+
+
+def _arithmetic(x, y, *, power):
+    return jnp.sin(x) * y**power
 
 
 def _dot(x, w):
@@ -294,6 +299,11 @@ CASES = {
         [X],
         ([0],),
         cannot={r"jvp|grad|linear_transpose|vmap\[\d": "mpjax's primitive 'watch'"},
+    ),
+    "elementwise": Case(
+        lambda x, y: elementwise(_arithmetic, FLOAT32, x, y, power=2),
+        functools.partial(_arithmetic, power=2),
+        [grid(0, 3, 4), grid(1, 3, 4)],
     ),
     "chunks": _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), False),
     "linear chunks": _in_chunks(lambda logits, bias: (logits * bias).sum(), False, ([0], [1], [2])),
