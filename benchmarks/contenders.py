@@ -3,14 +3,15 @@
 fp32             the model as written
 hand-bf16/fp16   Flax's `dtype=` on every layer; in fp16, with Flax's DynamicScale
 jmp-bf16         the usual jmp recipe: cast the parameters and inputs
-mpjax-bf16/fp16  `with_policy`; in fp16, with `with_loss_scaling`
+mpjax-bf16/fp16  `with_policy`; in fp16, with `mpjax.optimizer`
 mpjax-fp8        the same, with mixed_float8
 mpjax-...-half   the same, with activations=half
 mpjax-...-fused  the same, with attention=fused
-mpjax-...-loss   the same, with loss=fused, and `autocast` around the loss function
-mpjax-...-master   the same, with bf16 parameters, `with_master_weights` and `with_loss_scaling`
-mpjax-...-compact  the same, with `with_compact_state`
-mpjax-...-clipped  the same, with the gradients clipped by their global norm
+mpjax-...-fast   the `fast_` preset, with `mpjax.optimizer` and `mpjax.value_and_grad`
+mpjax-...-lean   `mpjax.optimizer` with 8-bit moments, and bf16 parameters
+mpjax-...-stochastic  the same, with stochastic weights
+mpjax-...-accumulate  the same, with eight batches to an update
+mpjax-...-clipped     the same, with the gradients clipped by their global norm
 hand-bf16-fused  by hand, with the model edited to call cuDNN's attention; NVIDIA GPUs only
 hand-fp8-fused   that, and edited to use Flax's fp8 matmul with delayed scaling
 mpjax-fp16-plain   with plain `jax.grad` and no wrapper, so that each matmul scales for itself
@@ -31,9 +32,9 @@ import mpjax
 NAMES = (
     *("fp32", "hand-bf16", "jmp-bf16", "mpjax-bf16", "mpjax-bf16-half"),
     *("hand-bf16-fused", "mpjax-bf16-fused", "mpjax-bf16-fused-half"),
-    "mpjax-bf16-fused-half-loss",
-    "mpjax-bf16-fused-half-loss-master-compact",
-    "mpjax-bf16-fused-half-loss-master-compact-clipped",
+    *("mpjax-bf16-fast", "mpjax-bf16-fast-lean", "mpjax-bf16-fast-lean-stochastic"),
+    "mpjax-bf16-fast-lean-stochastic-accumulate",
+    "mpjax-bf16-fast-lean-stochastic-accumulate-clipped",
     *("hand-fp8-fused", "mpjax-fp8", "mpjax-fp8-fused", "mpjax-fp8-fused-half"),
     *("hand-fp16", "mpjax-fp16", "mpjax-fp16-half", "mpjax-fp16-fused", "mpjax-fp16-bare"),
     "mpjax-fp16-plain",
@@ -41,10 +42,13 @@ NAMES = (
 _OPTIONS = {
     "half": ",activations=half",
     "fused": ",attention=fused",
-    "loss": ",loss=fused",
     "bare": ",gradients=off",
-    "master": ",params=bfloat16",
-    **dict.fromkeys(("plain", "clipped", "compact"), ""),
+    "lean": ",params=bfloat16",
+}
+_SETTINGS = {
+    "lean": {"moments": "int8"},
+    "stochastic": {"weights": "stochastic"},
+    "accumulate": {"accumulate": 8},
 }
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
 _FP8_STATE = "_overwrite_with_gradient"
@@ -60,11 +64,10 @@ class Contender:
         tx = tx or optax.adamw(1e-4)
         if "clipped" in self._options:
             tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
-        tx = mpjax.with_compact_state(tx) if "compact" in self._options else tx
-        tx = mpjax.with_master_weights(tx) if "master" in self._options else tx
         is_fp16 = name.startswith("mpjax-fp16") and {"bare", "plain"}.isdisjoint(self._options)
-        self._scales_loss = is_fp16 or "master" in self._options
-        self.tx = mpjax.with_loss_scaling(tx) if self._scales_loss else tx
+        self._scales_loss = is_fp16 or not {"fast", "lean"}.isdisjoint(self._options)
+        settings = {k: x for each in self._options for k, x in _SETTINGS.get(each, {}).items()}
+        self.tx = mpjax.optimizer(tx, **settings) if self._scales_loss else tx
         self.step = jax.jit(self._step, donate_argnums=0)
 
     def _model(self):
@@ -79,7 +82,8 @@ class Contender:
 
     @property
     def _policy(self):
-        return f"mixed_{_HALF[self._half]}" + "".join(map(_OPTIONS.get, self._options))
+        preset = f"{'fast' if 'fast' in self._options else 'mixed'}_{_HALF[self._half]}"
+        return preset + "".join(_OPTIONS.get(each, "") for each in self._options)
 
     def init(self, x, seed=0, params=None):
         """Given `params`, a jitted call draws none of its own."""
@@ -111,8 +115,6 @@ class Contender:
         """Returns (loss, new variables), gradients, and DynamicScale's results if it is used."""
         params, rest, opt_state, scale = state
         loss = functools.partial(self.loss, rest=rest, x=x, y=y, **self._training)
-        if "loss" in self._options:
-            loss = mpjax.autocast(loss, self._policy)
         if self.name == "hand-fp16":
             scale, finite, value, grads = scale.value_and_grad(loss, has_aux=True)(params)
             return value, grads, (scale, finite)

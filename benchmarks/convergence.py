@@ -61,7 +61,7 @@ TASKS = {
     "float8": (float8_task, ("mpjax-bf16", "mpjax-fp8")),
     "state": (
         functools.partial(language_task, 2500, 128, 64),
-        ("fp32", "mpjax-bf16-master-compact"),
+        ("fp32", "mpjax-bf16-lean"),
     ),
 }
 

@@ -11,7 +11,7 @@ COLOURS = {
     "hand-bf16": "#e0892c",
     "hand-fp16": "#f2c18d",
     "mpjax-bf16": "#1f5f8b",
-    "mpjax-bf16-master-compact": "#1f5f8b",
+    "mpjax-bf16-lean": "#1f5f8b",
     "mpjax-fp8": "#2a7f62",
     "mpjax-fp16": "#7fb6d9",
 }

@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
 LLAMA_1B = Sizes(16, 2048, 32, 8, 64, 8192, 128256)  # Llama 3.2 1B
 QWEN = Sizes(28, 1024, 16, 8, 128, 3072, 151936)  # Qwen3 0.6B
 LLAMA_8B = Sizes(32, 4096, 32, 8, 128, 14336, 128256, is_tied=False)  # Llama 3 8B
+NEMO_12B = Sizes(40, 5120, 32, 8, 128, 14336, 131072, is_tied=False)  # Mistral NeMo 12B
 SMALL = Sizes(2, 256, 4, 2, 64, 768, 32768)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import nnx_models
 from flax import nnx
 from models import GPT, GRU, LSTM, Decoder, DeepLlama, Llama, ResNet, UNet, ViT
-from published import LLAMA_1B, LLAMA_8B, QWEN, SMALL, Published
+from published import LLAMA_1B, LLAMA_8B, NEMO_12B, QWEN, SMALL, Published
 
 
 def on_tokens(model, size, *shape):
@@ -44,6 +44,7 @@ MODELS = {
     "qwen": published(QWEN, "full", 4, 4096),
     "llama1b": published(LLAMA_1B, "full", 4, 4096),
     "llama8b": published(LLAMA_8B, "full", 2, 4096),
+    "nemo12b": published(NEMO_12B, "full", 1, 4096),
     "padded": published(LLAMA_1B, "padded", 4, 4096),
     "packed": published(LLAMA_1B, "packed", 4, 4096),
     "windowed": published(LLAMA_1B, "full", 1, 16384, window=1024),
@@ -58,15 +59,16 @@ MODELS = {
     "gru": (on_tokens(GRU, (), 512, 50), on_tokens(GRU, (), 16, 12)),
 }
 _WITHOUT_ATTENTION = {"resnet", "unet", "decoder", "lstm", "gru"}
-_PUBLISHED = {"qwen", "llama1b", "llama8b", "padded", "packed", "windowed"}  # too long, unfused
+# These are too long for attention that is not fused.
+_PUBLISHED = {"qwen", "llama1b", "llama8b", "nemo12b", "padded", "packed", "windowed"}
 _WITH_WIDE_LAYERS = {"llama", "wide", "llama8b"}  # those on which fp8 is measured
 
 
 def applies(contender, model, has_cudnn):
     """Whether the contender runs there, and differs from the one without its option."""
+    if "fast" in contender:
+        return model in _PUBLISHED or "lean" not in contender
     if model in (_WITHOUT_ATTENTION if "fused" in contender else _PUBLISHED):
-        return False
-    if "loss" in contender and model not in _PUBLISHED:
         return False
     if contender.startswith("hand") and "fused" in contender and (model == "nnx" or not has_cudnn):
         return False

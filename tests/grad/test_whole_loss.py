@@ -242,6 +242,12 @@ def test_a_derivative_in_the_loss_is_of_the_converted_model():
     assert_identical(jax.jit(mpjax.grad(penalty, STATE))(W), jax.jit(jax.grad(penalty))(W))
 
 
+def test_audit_says_how_to_see_what_grad_sees():
+    loss, w = function(FAST)
+    assert "mpjax.grad does see the whole loss function" in str(mpjax.audit(loss, w))
+    assert "is fused." in str(mpjax.audit(mpjax.autocast(loss, FAST), w))
+
+
 @pytest.mark.parametrize("preset", [FAST, "fast_float16", "fast_float8"])
 def test_a_preset_is_silent_and_a_named_option_is_not(preset):
     def trace(policy):

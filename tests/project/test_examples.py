@@ -161,48 +161,19 @@ def test_finetune_lora():
     assert re.search(r"Base: .* in bfloat16\nAdapters: .* in float32", output)
 
 
+@pytest.mark.cpu_only("the example does not ask for deterministic kernels")
 @pytest.mark.pretrained
-def test_finetune_padded():
-    output = run("finetune_padded.py")
-    print(output)
-    assert figure("Padding:", output) > 20 and "Parameters: float32\n" in output
-    assert re.findall(r"Attention in .*", output) == ["Attention in 'layers': fused"]
-    assert figure("Matmul FLOPs in half:", output) == 100
-    gap, gap_by_hand = (
-        figure(f"{n} largest gap to float32's curve:", output) for n in ("mpjax", "by hand")
-    )
-    assert 0 < gap <= min(2.5, 2 * gap_by_hand)
-    before, exact, tuned = (
-        figure(f"{name} weights, held-out loss in fp32:", output)
-        for name in ("Pretrained", "float32", "mpjax")
-    )
-    assert before - tuned > 0.85 * (before - exact) > 0.2
-    rows = re.findall(r"^(\S+) +(\S+)% +(\S+)% +\S+% +\S+% +(\S+) +\S+$", output, re.MULTILINE)
-    assert len(rows) == 12 and "of 272 parameters" in output
-    for name, *figures in rows:
-        median, worst, against_hand = map(float, figures)
-        assert 0 < median <= 6 and worst <= 20, name
-        assert against_hand <= (1.05 if name == "all" else 1.25), name
+def test_finetune_learns_and_resumes_bit_for_bit(tmp_path):
+    def tune(name, updates):
+        folder = tmp_path / name
+        return run("finetune.py", "--rate", 1e-4, "--updates", updates, "--checkpoint-dir", folder)
 
-
-@pytest.mark.pretrained
-def test_finetune_fused_loss():
-    # With fewer tokens than the model is wide, the logits are not rounded without the option.
-    output = run("finetune_fused_loss.py", "--steps", 3, "--batch", 5)
-    plain, fused = (np.float32(x.split()) for x in re.findall("losses: (.*)", output))
-    np.testing.assert_allclose(fused, plain, rtol=0.01)
-    errors = [
-        figure(f"{n} loss=fused, error of a log-probability:", output) for n in ("With", "Without")
-    ]
-    assert 0 < errors[0] < errors[1]
-
-
-@pytest.mark.pretrained
-def test_finetune_master_weights():
-    output = run("finetune_master_weights.py", "--steps", 12)
-    names = "float32", "plain bf16", "Master weights in fp32"
-    exact, plain, ours = (figure(f"{name}, held-out loss:", output) for name in names)
-    assert abs(ours - exact) < abs(plain - exact) / 4
+    first, resumed, whole = tune("resumed", 1), tune("resumed", 3), tune("whole", 3)
+    assert "Resumed after update 1" in resumed and "Skipped batches: 0" in whole
+    assert figure("of the model:", whole) < figure("of the model:", first) - 0.02
+    assert figure("EMA, run in fp32:", whole) < figure("EMA, run in fp32:", first)
+    restore = ocp.StandardCheckpointer().restore
+    assert_identical(*(restore(tmp_path / x / "3" / "default") for x in ("resumed", "whole")))
 
 
 @pytest.mark.pretrained

@@ -16,12 +16,17 @@ from mpjax._src.audit.non_finite import NonFinite
 from mpjax._src.audit.program import AuditedCall, Program
 from mpjax._src.call import callables
 from mpjax._src.compat import jax_internals
+from mpjax._src.fused_loss import matching
 from mpjax._src.util.text import percent, printable, table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
+_UNDER_GRAD = (
+    ". Under jax.jit, mpjax.grad does see the whole loss function: to audit that, wrap the "
+    "function in mpjax.autocast"
+)
 _SHOWN = 12  # how many rows of the table, and items of each list, are shown
 _MAX_LABELS = 30  # in the plot
 _RED = "#d62728"
@@ -331,6 +336,7 @@ def _pass_notes(report: Report, most: int | None) -> Iterator[str]:
         yield from _capped(declined, most, "attention")
     for _, reason, places in (each for each in report.passes if each.name == "loss"):
         how = f"is not fused, since {reason}" if reason else "is fused"
+        how += _UNDER_GRAD if reason == matching.OUTSIDE else ""
         yield from _capped([f"The loss after {place} {how}." for place in places], most, "passes")
     if report.saved_bytes:
         ours, plain = map(_format_bytes, report.saved_bytes)

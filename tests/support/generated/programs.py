@@ -87,6 +87,10 @@ class Program:
         self.policy = ",".join([f"mixed_{self.half}", *self.options]).replace(
             "output=half", f"output={self.half}"
         )
+        if seed % 2 and OPTIMISATIONS.intersection(self.options):  # the same, from a `fast_` preset
+            others = [x for x in self.policy.split(",")[1:] if x not in OPTIMISATIONS]
+            off = [f"{x.partition('=')[0]}=off" for x in sorted(OPTIMISATIONS - set(self.options))]
+            self.policy = ",".join([f"fast_{self.half}", *others, *off])
         self.stack = _stack(rng, 1 if is_float8 else 2)  # fp8 has no second derivative
         self.setting = Setting(
             tuple(rng.sample(list(INGREDIENTS), rng.choice([1, 2, 2]))),
