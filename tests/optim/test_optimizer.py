@@ -189,6 +189,18 @@ def test_under_shard_map_replicas_round_alike(is_checked):
         assert len(shards) == (2 if x.ndim else 1)
 
 
+@pytest.mark.parametrize("weights", ["exact", "stochastic"])
+@pytest.mark.cpu_only("it runs a GPU's program beside the CPU's own")
+def test_the_program_for_a_gpu_computes_the_same(weights):
+    tx = mpjax.optimizer(ADAM, weights=weights, moments="int8", accumulate=2)
+    run = jax.jit(lambda *inputs: jax.tree.leaves(train(tx, *inputs)))
+    inputs = normal(0, 64, 128).astype(BF16), normal(1, 6, 64, 128)
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    for_gpu = jax.export.export(run, platforms=["cuda"], disabled_checks=anywhere)(*inputs)
+    assert "stablehlo.map" in for_gpu.mlir_module()
+    assert_identical(for_gpu.call(*inputs), run(*inputs))
+
+
 @each_setting
 def test_each_variable_of_an_nnx_optimizer_holds_an_array(settings):
     linear = nnx.Linear(64, 64, param_dtype=BF16, rngs=nnx.Rngs(0))

@@ -231,7 +231,7 @@ def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
         policy = dataclasses.replace(large[0].region.policy, fused_loss=True)
         message += (
             " loss=fused needs the layer and its loss in one function that does not return the "
-            "logits. mpjax.grad sees to that under jax.jit. Otherwise add this line: "
+            "logits. Only mpjax.grad under jax.jit sees to that by itself. Add this line: "
             f"loss_fn = mpjax.autocast(loss_fn, '{policy}')"
         )
     yield message

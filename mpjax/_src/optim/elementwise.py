@@ -66,6 +66,5 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
 elementwise_p = define("elementwise", _run, _abstract_eval)
 ad.primitive_jvps[elementwise_p] = _jvp
 batch_in_front(elementwise_p)
-# A TPU gets the plain operations, since only these two back ends are known to fuse a map.
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(elementwise_p, _as_map, platform=_platform)
+# Other back ends get the plain operations. A CPU stores a map's operands, and a TPU is untried.
+mlir.register_lowering(elementwise_p, _as_map, platform="cuda")
