@@ -199,6 +199,21 @@ def test_no_stack_of_weights_or_gradients_is_float32(remat):
         assert "3x16x16xbf16" in text and "3x16x16xf32" not in text
 
 
+def test_a_checkpoint_that_is_given_all_weights_saves_its_own_in_half():
+    """Haiku's `remat` is such a checkpoint."""
+
+    def model(weights, x):
+        for n in range(2):
+            x = jax.checkpoint(lambda weights, x, n=n: jnp.tanh(x @ weights[n]))(weights, x)
+        return x.var()
+
+    weights = [normal(n, 16, 16).astype(jnp.bfloat16) for n in range(2)]
+    gradient = jax.jit(jax.grad(mpjax.autocast(model, "mixed_bfloat16")))
+    lines = gradient.lower(weights, normal(2, 4, 16)).as_text().splitlines()
+    barriers = "".join(line for line in lines if "optimization_barrier" in line)
+    assert "<16x16xbf16" in barriers and "<16x16xf32" not in barriers
+
+
 def test_a_stack_that_has_another_reader_is_still_rounded_once():
     def penalised(params):
         return layers(params, jnp.arange(7) % 5) + (params["layers"]["kernel"] ** 2).sum()

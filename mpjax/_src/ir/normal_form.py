@@ -5,11 +5,13 @@
     d = custom_jvp_call[name=relu] c       d = relu c
 
 Plain calls are inlined, the larger operand of a sum or product comes first, and `jax.nn.relu` is
-one primitive. The marks on parameters are taken out and remembered.
+one primitive. A checkpoint has no operand that it does not read. The marks on parameters are taken
+out and remembered.
 """
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, primitives
@@ -134,7 +136,23 @@ def _respelled(eqn: JaxprEqn, region: regions.Region) -> JaxprEqn:
             return eqn.replace(invars=[second, first])
     elif _is_relu(eqn) and not region.at(eqn).is_minimal:
         return equations.new_eqn(eqn, relu_p, eqn.invars, *eqn.outvars)
+    elif eqn.primitive.name == "remat2" and isinstance(eqn.params["prevent_cse"], bool):
+        return eqn if eqn.effects else _without_unread_operands(eqn)
     return eqn
+
+
+def _without_unread_operands(remat: JaxprEqn) -> JaxprEqn:
+    """Haiku passes each checkpoint all the parameters, so it would count as a reader of each."""
+    body = remat.params["jaxpr"]
+    read = {*map(id, body.outvars), *(id(atom) for eqn in body.eqns for atom in eqn.invars)}
+    if all(is_read := [id(var) in read for var in body.invars]):
+        return remat
+    inputs = list(compress(body.invars, is_read))
+    params = {
+        **remat.params,
+        "jaxpr": body.replace(invars=inputs, debug_info=jax_internals.UNNAMED),
+    }
+    return remat.replace(invars=list(compress(remat.invars, is_read)), params=params)
 
 
 def _is_relu(eqn: JaxprEqn) -> bool:
