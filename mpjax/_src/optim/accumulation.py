@@ -46,19 +46,24 @@ def accumulating(
         batches, seeds = state.batches + 1, noise.seeds(state.roundings, stream=1)
         is_due = batches >= count
 
+        def added(old: Array, grad: Array) -> Array:
+            total = upcast(old) + grad
+            if old.dtype != BFLOAT16:
+                return total.astype(old.dtype)
+            total = noise.rounded_at_random(total.astype(FLOAT32), old, next(seeds))
+            # Without the barrier, a clip's second pass over the sum makes XLA store it in fp32.
+            return jax.lax.optimization_barrier(total.astype(BFLOAT16))
+
         def mean(total: Array) -> Array:
-            return total / batches.astype(total.dtype) if is_inexact(total) else total
+            return (
+                upcast(total) / batches.astype(upcast(total).dtype) if is_inexact(total) else total
+            )
 
-        def stored(total: Array, old: Array) -> Array:
-            if old.dtype == BFLOAT16:
-                total = noise.rounded_at_random(total.astype(FLOAT32), old, next(seeds))
-            return jnp.where(is_due, 0, total).astype(old.dtype)
-
-        totals = jax.tree.map(lambda old, new: upcast(old) + new, state.sums, grads)
+        totals = jax.tree.map(added, state.sums, grads)
         step = tx.update(jax.tree.map(mean, totals), state.inner_state, params, **extra_args)
         updates, inner_state = good_steps.taken_if(is_due, step, state.inner_state)
         counters = jnp.where(is_due, 0, batches), state.roundings + 1
-        sums = jax.tree.map(stored, totals, state.sums)
+        sums = jax.tree.map(lambda total: jnp.where(is_due, jnp.zeros_like(total), total), totals)
         return updates, AccumulationState(*counters, sums, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
