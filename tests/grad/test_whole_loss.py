@@ -1,7 +1,6 @@
 """`mpjax.grad` traces the loss function with a model whose options need to see it."""
 
 import functools
-import itertools
 import warnings
 
 import equinox as eqx
@@ -9,6 +8,7 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -197,10 +197,59 @@ def test_nnx_state_changes_once():
     assert_identical(after_a_step(FAST), after_a_step("float32"))
 
 
-def test_an_iterator_is_not_advanced_twice():
-    head, factors = mpjax.autocast(jnp.matmul, FAST), itertools.count(1)
-    loss = jax.jit(mpjax.value_and_grad(lambda w: next(factors) * head(X, w).var(), STATE))(W)[0]
-    assert relative_error(loss, (X @ W).var()) < 0.01
+def test_inside_a_haiku_transform_the_keys_are_the_same():
+    def keys(policy):
+        head = mpjax.autocast(jnp.matmul, policy)
+
+        def step(w):
+            loss = mpjax.grad(
+                lambda w: (hk.next_rng_key(), head(X, w).var())[::-1], STATE, has_aux=True
+            )
+            return loss(w)[1], hk.next_rng_key()
+
+        return jax.jit(hk.transform(step).apply)({}, KEY, W)
+
+    assert_identical(keys(FAST), keys("float32"))
+
+
+def nested_tracer(batch):
+    batch["inputs"]["x"] = batch["inputs"]["x"] / 2
+    return batch["inputs"]["x"]
+
+
+def nested_number(batch):
+    return X * batch["settings"].pop("factor", 1.0)
+
+
+def in_place(batch):
+    batch["array"] /= 2
+    return X * batch["array"]
+
+
+def from_an_iterator(batch):
+    return X * next(batch["factors"])
+
+
+def cached_beside_an_effect(batch):
+    jax.debug.callback(lambda: None)
+    return batch["cached"]()
+
+
+@pytest.mark.parametrize(
+    "read", [nested_tracer, nested_number, in_place, from_an_iterator, cached_beside_an_effect]
+)
+def test_state_deep_in_the_closure_is_rewound_or_the_function_runs_once(read):
+    head = mpjax.autocast(jnp.matmul, FAST)
+
+    def step(w, x):
+        batch = {"inputs": {"x": x}, "settings": {"factor": 0.5}, "array": np.ones(1, "f4")}
+        batch |= {"factors": iter([0.5, 9.0]), "cached": functools.cache(lambda: x / 2)}
+        batch = {k: v for k, v in batch.items() if k != "factors" or read is from_an_iterator}
+        return mpjax.value_and_grad(lambda w: head(read(batch), w).var(), STATE)(w)[0]
+
+    with warnings.catch_warnings(record=True, action="always") as told:
+        assert relative_error(jax.jit(step)(W, X), (X / 2 @ W).var()) < 0.01
+    assert bool(told) == (read not in (nested_tracer, cached_beside_an_effect))
 
 
 def test_outside_jit_the_loss_may_read_values():

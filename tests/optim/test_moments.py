@@ -75,7 +75,7 @@ def orthogonalized(x, _):
 
 def slow_weights():
     def update(grads, state, params):
-        trace = state.trace - 1e-3 * grads
+        trace = 0.9999 * state.trace - 1e-3 * grads
         return 0.1 * (trace - params), optax.TraceState(trace)
 
     return optax.GradientTransformation(optax.TraceState, update)
@@ -97,6 +97,17 @@ LOOK_ALIKES = {
     "the last gradient": borrowed(lambda g, a, b: ((g - a) / jnp.sqrt(b + 1), g, 0.9 * b + g * g)),
     "momentum, orthogonalized": optax.chain(optax.trace(0.95), optax.stateless(orthogonalized)),
     "Adam, orthogonalized": optax.chain(optax.scale_by_adam(), optax.stateless(orthogonalized)),
+    "centred": borrowed(
+        lambda g, a, b: (
+            g / jnp.sqrt(abs(b - a * a) + b / 1e3 + 1e-9),
+            0.9 * a + 0.1 * g,
+            0.9 * b + 0.1 * g * g,
+        )
+    ),
+    "a signed nu with a floor": borrowed(
+        lambda g, a, b: (a / jnp.maximum(b, 1e-3) ** 0.5, 0.9 * a + 0.1 * g, 0.9 * b + 0.1 * g)
+    ),
+    "momentum, centred": optax.chain(optax.trace(0.9), optax.rmsprop(1e-3, centered=True)),
     "weights in a trace": slow_weights(),
 }
 WIDE = {*LOOK_ALIKES, "acprop", "adabelief", "adopt", "galore", "muon"}
@@ -126,12 +137,26 @@ def test_each_part_of_a_partition_is_judged_alone():
 
 
 def test_an_update_that_needs_arguments():
-    def scaled(updates, state, params=None, *, rate):
-        return rate * updates, state
+    """`init` cannot trace it, so it is judged at the update."""
+    own = optax.GradientTransformationExtraArgs(
+        lambda _: (), lambda u, s, p, *, rate: (rate * u, s)
+    )
+    right, wrong = (mpjax.with_compact_state(optax.chain(ALL[x], own)) for x in ("adam", "centred"))
+    assert (
+        right.update(START, right.init(START), rate=2.0)[1].inner_state[0][0].mu.codes.itemsize == 1
+    )
+    with pytest.raises(ValueError, match="would magnify the rounding"):
+        wrong.update(START, wrong.init(START), rate=2.0)
 
-    own = optax.GradientTransformationExtraArgs(lambda _: (), scaled)
-    assert has_codes(optax.chain(ALL["adam"], optax.contrib.reduce_on_plateau()))
-    assert not has_codes(optax.chain(ALL["adam"], own))
+
+def test_wide_moments_that_a_loader_has_cast_to_codes_do_not_pass_for_zeros():
+    wide, narrow = (mpjax.with_compact_state(ALL[x]) for x in ("centred", "own Adam"))
+    saved, target = wide.update(START, wide.init(START))[1], narrow.init(START)
+    assert jnp.isnan(narrow.update(START, optax.tree.cast_like(saved, target))[0]).all()
+
+
+def test_a_complex_parameter_keeps_no_other_wide():
+    assert has_codes(ALL["adam"], [START, jnp.ones(4, jnp.complex64)])
 
 
 @pytest.mark.parametrize("tiny", [1e-40, 1e-37])

@@ -244,7 +244,19 @@ def test_a_step_after_master_weights_is_refused(name, wrap):
     mpjax.with_loss_scaling(CHAINS[name](CLIP, mpjax.with_master_weights(ADAM))).init(ONES)
 
 
-def test_so_is_one_in_a_chain_of_the_users_own():
+def test_a_transformation_with_weights_of_its_own_is_refused_around_it():
+    with pytest.raises(ValueError, match="Wrap the whole optimizer"):
+        optax.contrib.schedule_free(mpjax.optimizer(SGD), 1e-3).init(ONES)
+
+
+def test_lookahead_accumulates():
+    inner, grads = optax.lookahead(ADAM, 2, 0.5), normal(1, 4, 8)
+    params = optax.LookaheadParams.init_synced(normal(0, 8))
+    found, _ = train(mpjax.optimizer(inner, accumulate=2), params, jnp.repeat(grads, 2, 0))
+    assert relative_error(found, train(inner, params, grads)[0]) < 1e-6
+
+
+def test_a_later_step_in_a_chain_of_the_users_own_is_refused():
     master = mpjax.with_master_weights(ADAM)
     with pytest.raises(ValueError, match="Wrap the whole optimizer"):
         mpjax.with_loss_scaling(by_hand(master, optax.scale(0.5))).init(ONES)

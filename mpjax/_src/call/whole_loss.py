@@ -6,6 +6,7 @@ and is stopped where such a policy begins. It is then rewound and called again i
 which the code outside the policies stays as written. Any other loss function runs once, untraced.
 """
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -15,6 +16,7 @@ from typing import TypeVar
 
 import jax
 import jmp
+import numpy as np
 
 from mpjax._src.call import arguments, tracing, upcasting
 from mpjax._src.compat import jax_internals
@@ -23,20 +25,54 @@ from mpjax._src.ir import regions
 from mpjax._src.policy import FLOAT32_POLICY, options_of
 from mpjax._src.util.context import setting
 from mpjax._src.util.dtypes import HALF
-from mpjax._src.util.objects import Snapshot, contents, reachable
+from mpjax._src.util.objects import Contents, Snapshot, contents, reachable
 from mpjax._src.util.trees import Args, Function, Kwargs
 
 T = TypeVar("T")
-_UNTRACEABLE = (
-    "mpjax.grad could not trace this loss function as jax.jit would, because that raised {!r}. So "
-    "loss=fused and attention=fused see the model alone, and the step may need more memory."
+_MODEL_ALONE = (
+    "mpjax.grad could not trace this loss function as a whole, because {}. So loss=fused and "
+    "attention=fused see the model alone, and the step may need more memory. Make the function "
+    "pure, or add loss=off,attention=off to the policy."
 )
+_MAX_SIZE = 2**16  # a larger container or NumPy array is taken for data that the step only reads
 _CLOSURES = types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple
 _traces = contextvars.ContextVar[list[jax.core.Trace]]("traces")  # of the loss function so far
+_start: contextvars.ContextVar["_Start"] = contextvars.ContextVar("start")
 
 
 class _Stop(BaseException):
     """Ends a call of the loss function. The user's `except Exception` must not catch it."""
+
+
+class _Start:
+    """What a loss function's closure and inputs hold before it is called."""
+
+    def __init__(self, fn: Function, inputs: Args) -> None:
+        found = reachable(fn, lambda x: contents(x) if type(x) in _CLOSURES else {})
+        self._direct = {id(x): x for x, _ in (*found, *reachable(inputs, _small_contents))}
+        self._objects = Snapshot((fn, inputs), _small_contents)
+        arrays = (x for x, _ in reachable((fn, inputs), _small_contents) if type(x) is np.ndarray)
+        self._arrays = [(x, x.tobytes()) for x in arrays if x.size <= _MAX_SIZE]
+
+    def is_restorable(self) -> bool:
+        """Whether all changes since the start are the function's own, and not another thread's."""
+
+        def is_own(holder: object) -> bool:
+            held = *self._objects.before(holder).values(), *contents(holder).values()
+            return id(holder) in self._direct or any(isinstance(x, jax.core.Tracer) for x in held)
+
+        is_same = all(x.tobytes() == old for x, old in self._arrays)
+        has_iterator = upcasting.not_repeatable([*self._direct.values()], runs=False)
+        return is_same and not has_iterator and all(map(is_own, self._objects.changed()))
+
+    @contextlib.contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """If the block is stopped or fails, restores the objects and drops its JAX effects."""
+        states = (each.call_state((), None, is_traced=True) for each in interface.adapters())
+        undos = self._objects.restore, *(state.roll_back for state in states)
+        undoing = interface.entering(map(tracing.undone_on_error, undos))
+        with undoing, setting(_traces, []) as traces, jax_internals.staging_all_or_nothing(traces):
+            yield
 
 
 def differentiated(differentiate: Callable[[Function], T], fn: Function, inputs: Args) -> T:
@@ -47,40 +83,27 @@ def differentiated(differentiate: Callable[[Function], T], fn: Function, inputs:
     """
     if jax_internals.staging() is None or regions.mode().deferred:
         return differentiate(fn)
-    captured = [x for x, _ in reachable(fn, lambda x: contents(x) if type(x) in _CLOSURES else {})]
-    if upcasting.not_repeatable((captured, inputs), runs=False):
-        return differentiate(fn)
-    with contextlib.suppress(_Stop), _rewinding(captured, inputs):
+    start = _Start(fn, inputs)
+    with contextlib.suppress(_Stop), setting(_start, start), start.rewinding():
         return differentiate(functools.partial(_watched, _stop_if_fused, fn))
     try:
-        with _rewinding(captured, inputs):
+        with start.rewinding():
             return differentiate(functools.partial(_in_one_trace, fn))
     except _Stop:
         return differentiate(fn)
     except Warning:
         raise
     except Exception as error:  # for example, a custom rule closes over a value of the trace
-        message = _UNTRACEABLE.format(type(error).__name__)
+        message = _MODEL_ALONE.format(f"tracing it raised {type(error).__name__}")
     result = differentiate(fn)
     jax_internals.warn(message)
     return result
 
 
-@contextlib.contextmanager
-def _rewinding(captured: list[object], inputs: Args) -> Iterator[None]:
-    """If the block raises, restores a function's closure and inputs, and drops its JAX effects.
-
-    Only objects that the closure holds directly are restored, such as a batch or a key generator.
-    """
-    ids = {id(x) for x in (captured, *captured) if not interface.is_framework_object(x)}
-    closure = Snapshot(captured, lambda x: contents(x) if id(x) in ids else {})
-    with (
-        tracing.undoing_errors(inputs),
-        tracing.undone_on_error(closure.restore),
-        setting(_traces, []) as traces,
-        jax_internals.staging_all_or_nothing(traces),
-    ):
-        yield
+def _small_contents(value: object) -> Contents:
+    """The contents of an object, unless it is as large as a data set, or is a thread's queue."""
+    is_large = isinstance(value, list | tuple | dict) and len(value) > _MAX_SIZE
+    return {} if is_large or type(value) is collections.deque else interface.contents(value)
 
 
 def _watched(check: Function, fn: Function, /, *args: object, **kwargs: object) -> object:
@@ -91,7 +114,9 @@ def _watched(check: Function, fn: Function, /, *args: object, **kwargs: object) 
 def _stop_if_fused(policy: jmp.Policy) -> None:
     options = options_of(policy)
     if policy.compute_dtype in HALF and (options.fused_loss or options.fused_attention):
-        raise _Stop
+        if _start.get().is_restorable():
+            raise _Stop
+        jax_internals.warn(_MODEL_ALONE.format("it has Python state that cannot be rewound"))
 
 
 def _in_one_trace(fn: Function, /, *args: object, **kwargs: object) -> object:

@@ -358,8 +358,8 @@ def staged_equations() -> list[JaxprEqn] | None:
 def staging_all_or_nothing(ended: Sequence[Trace]) -> Iterator[None]:
     """Takes back what a block has staged if it raises, or leaks a tracer of the `ended` traces.
 
-    Such a leak raises too. JAX would report it only when the finished jaxpr is called. Equations
-    are removed only if they could do harm, since a cache may hold one of their results.
+    Such a leak raises too. JAX would report it only when the finished jaxpr is called. Only
+    effects, leaks and their readers are removed, since a cache may hold any other result.
     """
     eqns, consts = staging().frame.tracing_eqns, staging().frame.constvar_to_val
     start = len(eqns)
@@ -372,8 +372,13 @@ def staging_all_or_nothing(ended: Sequence[Trace]) -> Iterator[None]:
         for var in leaked():
             raise core.escaped_tracer_error(consts[var])
     except BaseException:
-        if leaked() or any(getattr(eqn, "effects", ()) for eqn in eqns[start:]):
-            del eqns[start:]
+        gone, staged, eqns[start:] = set(map(id, leaked())), eqns[start:], []
+        for eqn in staged:
+            reads = (id(x.val) for x in getattr(eqn, "in_tracers", ()))
+            if getattr(eqn, "effects", ()) or not gone.isdisjoint(reads):
+                gone.update(map(id, eqn.outvars))
+            else:
+                eqns.append(eqn)
         for var in leaked():
             del consts[var]
         raise

@@ -39,7 +39,7 @@ def accumulating(
 
     def init(params: optax.Params) -> AccumulationState:
         counters = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.uint32)
-        return AccumulationState(*counters, zeros(params), tx.init(params))
+        return AccumulationState(*counters, zeros(states.trained_part(params)), tx.init(params))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, AccumulationState, "optimizer(accumulate=n)")

@@ -151,7 +151,7 @@ def choose_scales(moments: Arrays, forms: Forms, groups: Groups) -> list[Array]:
 
 def _extremes(x: Array, variance: Array | None = None) -> Array:
     """The exponent with room to round up in the lowest byte, and the negated bits above it."""
-    bits = _magnitude(x if variance is None else x * _inverse_root(variance))
+    bits = _magnitude(x if variance is None else x * _inverse_root(abs(variance)))
     # The maximum of the negated bits gives the smallest element that is not zero.
     return (bits + (_COARSEST_STEP - 1)) >> _MANTISSA | -bits & ~_BYTE
 
@@ -211,7 +211,7 @@ def _encode(*operands: Array, forms: Forms, shape: Shape) -> Array:
             # A variance below the first level is stored as that level. Its own root would inflate
             # the signed moments.
             first = (base + (1 << shift)).view(FLOAT32) - base.view(FLOAT32)
-            factor = _inverse_root(lax.select(level == 1, lax.max(x, first), x))
+            factor = _inverse_root(lax.select(level == 1, lax.max(abs(x), first), abs(x)))
         word |= level << 8 * n
     return word
 

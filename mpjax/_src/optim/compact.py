@@ -3,14 +3,15 @@
 In the stored state, each field that `moments.FIELDS` names holds a `Moment` in the format of
 `codes`. An update expands the moments to fp32, runs the optimizer, and rounds them again.
 
-A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
-load. It is "wide": its codes are the floats themselves, and its scales are zero.
-
 The order of those steps is chosen so that XLA fuses them, and no moment exists whole in fp32. After
 a change here, check the peak memory of a large model's compiled step.
+
+A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
+load. It is "wide": its codes are the floats themselves, and its scales are `_WIDE`.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from jax import Array, lax
 from mpjax._src.compat import jax_internals
 from mpjax._src.optim import codes, moments, states
 from mpjax._src.optim.codes import Arrays
-from mpjax._src.optim.moments import FIELDS, Fields
+from mpjax._src.optim.moments import FIELDS, Fields, has_moments
 from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, find_nodes, require_state, sharded_like
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_inexact, upcast
@@ -33,6 +34,8 @@ _MIN_SIZE = 4096
 # a `cond` around an optimizer with `mu_dtype` would get mismatched branches.
 _SCALES = {FLOAT32: jnp.dtype(jnp.uint16), BFLOAT16: jnp.dtype(jnp.int16)}
 _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
+# No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
+_WIDE = 255
 _NOTHING = (
     "with_compact_state found nothing to compact, so it saves no memory. It stores the moments of "
     f"Adam and its like, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or more. "
@@ -40,8 +43,11 @@ _NOTHING = (
 )
 _KEPT_WIDE = (
     "with_compact_state keeps moments of this optimizer as they are, so it saves less memory. "
-    "Either the optimizer would magnify their rounding, as Muon and AdaBelief do, or its update "
-    "cannot be traced without further arguments. In that case give those arguments defaults."
+    "The optimizer would magnify their rounding, as Muon and AdaBelief do."
+)
+_NOT_FOR_8_BITS = (
+    "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
+    "out with_compact_state."
 )
 
 
@@ -86,11 +92,15 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
     2
     """
     inner = in_float32(tx, "with_compact_state")
+    is_checked = True  # false while `init` has had to trust the types of the states
 
     @jax.jit  # so that the fp32 moments never exist
     def make(params: optax.Params) -> CompactState:
+        nonlocal is_checked
         plain = sharded_like(params, inner.init(params))
-        verdicts = iter(moments.qualifying(inner, params, plain))
+        traced = states.try_update(inner.update, plain, params)
+        verdicts = iter(moments.qualifying(traced, plain)) if traced else itertools.repeat(True)
+        is_checked = traced is not None
         shapes = _map_states(lambda node: _with_layout(node, next(verdicts)), plain)
         layout = CompactState(jnp.zeros((), jnp.uint32), shapes)
         # Hide that the moments are zero, or XLA would spend minutes constant-folding their scales.
@@ -118,6 +128,10 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         def step(old: optax.OptState) -> Step:
             return inner.update(updates, old, params, **extra_args)
 
+        if not is_checked:
+            _require_qualifying(
+                functools.partial(inner.update, **extra_args), updates, state, params
+            )
         # A code needs its group's scale, so two kernels read the new moments, and XLA would write
         # them out in fp32 in between. So the step runs twice, with a barrier that hides that the
         # runs are equal, and each kernel fuses its own run.
@@ -129,6 +143,16 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         return result, state._replace(roundings=state.roundings + 1)._holding(new, scales)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require_qualifying(update: Function, grads: PyTree, state: PyTree, params: PyTree) -> None:
+    """Raises if an update that `init` could not trace would magnify its 8-bit moments' rounding."""
+    plain = jax.eval_shape(state.expanded)
+    verdicts = moments.qualifying(states.trace_update(update, grads, plain, params), plain)
+    nodes = filter(has_moments, jax.tree.leaves(state, has_moments))
+    for node, qualifies in zip(nodes, verdicts, strict=True):
+        if not (qualifies or FIELDS[type(node)].is_wide) and find_nodes(Moment, node):
+            raise ValueError(_NOT_FOR_8_BITS)
 
 
 def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None]:
@@ -147,17 +171,13 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
     return run(argument), None if jaxpr.effects else run
 
 
-def _has_moments(node: object) -> bool:
-    return type(node) in FIELDS
-
-
 def _map_states(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
     """Maps over the optax states that have moments, and leaves all else as it is."""
 
     def visit(node: PyTree, *others: PyTree) -> PyTree:
-        return fn(node, *others) if _has_moments(node) else node
+        return fn(node, *others) if has_moments(node) else node
 
-    return jax.tree.map(visit, state, *rest, is_leaf=_has_moments)
+    return jax.tree.map(visit, state, *rest, is_leaf=has_moments)
 
 
 def _map_moments(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
@@ -181,7 +201,9 @@ def _with_layout(node: PyTree, qualifies: bool) -> PyTree:
     shapes = [jax.tree.flatten(jax.tree.map(lambda x: x.shape, each)) for each in layouts]
     if any(each != shapes[0] for each in shapes):
         return node  # another optimizer uses this state type with differently shaped fields
-    types = jax.tree.map(lambda x: x.astype(jnp.int8) if qualifies else x, fields.get(node))
+    types = jax.tree.map(
+        lambda x: x.astype(jnp.int8) if qualifies and not fields.is_wide else x, fields.get(node)
+    )
     return fields.replace(node, list(map(Moment, types, map(states.with_placeholders, layouts))))
 
 
@@ -195,7 +217,7 @@ def _new_scales(fields: Fields, plain: list[PyTree], held: list[Moment]) -> list
         where = codes.find_groups(values[0].shape, old[0].shape)
         new = codes.choose_scales(list(map(upcast, values)), _forms(fields), where)
         # Multiplying by zero keeps the sharding.
-        new = [0 * x for x in new] if _is_wide(fields, stored) else new
+        new = [0 * x + _WIDE for x in new] if _is_wide(fields, stored) else new
         return [x.astype(like.dtype) for x, like in zip(new, old, strict=True)]
 
     found = _map_parameters(per_parameter, held, plain, absent=[each.scales for each in held])
@@ -222,7 +244,7 @@ def _decode(fields: Fields, held: list[Moment]) -> list[PyTree]:
         for x, own, scale in zip(values, stored, scales, strict=True):
             x = x.astype(_MOMENTS[scale.dtype])
             # Orbax casts a checkpoint's 8-bit codes to the floats of a wide target.
-            yield jnp.where(codes.spread(scale, own) == 0, own, x) if is_inexact(own) else x
+            yield jnp.where(codes.spread(scale, own) == _WIDE, own, x) if is_inexact(own) else x
 
     stored = [each.codes for each in held]
     return _map_parameters(per_parameter, held, stored, absent=stored)

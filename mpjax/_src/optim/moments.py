@@ -4,9 +4,10 @@ The type of an optax state names the candidates. But any optimizer may borrow th
 steps may do anything with the result. So the update is traced once, and a state qualifies only if
 the data flow shows that it is used as Adam uses its own:
 
-- A signed moment decays, so that rounding errors fade. A copy of the weights would not.
-- A variance goes under a root or into a maximum, so it is not negative.
+- A signed moment decays, so that rounding errors fade, and no weight is subtracted from it.
+- A variance goes under a root, or is itself a maximum, so it is not negative.
 - Neither is updated from the other. AdaBelief's variance would fill with the momentum's rounding.
+- No root or divisor is a difference of moments, which would be mostly rounding error.
 - They meet only elementwise steps and reductions. Muon's matmuls lift noise to the signal's size.
 """
 
@@ -23,10 +24,10 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.compat import optax_internals
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.optim.states import find_nodes, traced_update
+from mpjax._src.optim.states import TracedUpdate
 from mpjax._src.util.dtypes import PyTree
 
-_PLAIN = "elementwise", "optimization_barrier"  # beside those that `kinds` knows
+_LINEAR = "complex", "conj", "imag", "optimization_barrier", "real"  # beside those in `kinds`
 
 
 class Fields(NamedTuple):
@@ -71,41 +72,53 @@ class _Flow(enum.Flag):
     # It is such a moment times a scalar, plus other terms.
     LINEAR_IN_SIGNED = enum.auto()
     LINEAR_IN_POSITIVE = enum.auto()
+    WEIGHT = enum.auto()  # it is a parameter
     # What has happened on the way to it.
     DECAYED = enum.auto()
     ROOTED = enum.auto()
-    MIXED = enum.auto()
+    MAXIMUM = enum.auto()
+    DIFFERENCE = enum.auto()
+    MAGNIFIED = enum.auto()  # the moments' rounding errors may have grown
 
+    MOMENT = SIGNED | POSITIVE
     LINEAR = LINEAR_IN_SIGNED | LINEAR_IN_POSITIVE
 
 
-def qualifying(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> list[bool]:
+def qualifying(traced: TracedUpdate, state: PyTree) -> list[bool]:
     """For each node of `state` whose type is in `FIELDS`, whether its moments may have 8 bits."""
-    count = len(find_nodes(tuple(FIELDS), state))
-    if (traced := traced_update(tx, params, state)) is None:
-        return [False] * count
-    return [_qualifies(*traced, state, n) for n in range(count)]
+    return [_qualifies(traced, n) for n in range(len(_nodes(state)))]
 
 
-def _qualifies(jaxpr: PyTree, results: PyTree, state: PyTree, index: int) -> bool:
+def has_moments(node: object) -> bool:
+    return type(node) in FIELDS
+
+
+def _nodes(state: PyTree) -> list[PyTree]:
+    return list(filter(has_moments, jax.tree.leaves(state, has_moments)))
+
+
+def _qualifies(traced: TracedUpdate, index: int) -> bool:
     def moments(state: PyTree, names: Sequence[str]) -> list[PyTree]:
-        node = find_nodes(tuple(FIELDS), state)[index]
-        return jax.tree.leaves([getattr(node, name) for name in names])
+        return jax.tree.leaves([getattr(_nodes(state)[index], name) for name in names])
 
-    fields = FIELDS.get(type(find_nodes(tuple(FIELDS), state)[index]), Fields(is_wide=True))
-    inputs = dict.fromkeys(range(len(jaxpr.in_avals)), _Flow.NONE)
-    places = jax.tree.unflatten(jax.tree.structure(state), range(len(jax.tree.leaves(state))))
-    for names, flow in ((fields.signed, _Flow.SIGNED), (fields.positive, _Flow.POSITIVE)):
-        linear = _Flow[f"LINEAR_IN_{flow.name}"]
-        inputs |= dict.fromkeys(moments(places, names), flow | linear)
-    outputs = calls.propagate(jaxpr, list(inputs.values()), _Flow.NONE, _step)
-    updates, new = results.unflatten(outputs)
+    flows = [_Flow.NONE] * traced.inputs.num_leaves
+    _, state, params = traced.inputs.unflatten(range(len(flows)))
+    fields = FIELDS[type(_nodes(state)[index])]
+    for places, flow in (
+        (moments(state, fields.signed), _Flow.SIGNED | _Flow.LINEAR_IN_SIGNED),
+        (moments(state, fields.positive), _Flow.POSITIVE | _Flow.LINEAR_IN_POSITIVE),
+        (jax.tree.leaves(params), _Flow.WEIGHT),
+    ):
+        for n in places:
+            flows[n] = flow
+    outputs = calls.propagate(traced.jaxpr, flows, _Flow.NONE, _step)
+    updates, new = traced.outputs.unflatten(outputs)
     signed, positive = moments(new, fields.signed), moments(new, fields.positive)
+    is_rooted = _Flow.ROOTED in _union(jax.tree.leaves(updates))
     return (
-        not (fields.is_wide or _Flow.MIXED in _union(outputs))
+        _Flow.MAGNIFIED not in _union(outputs)
         and all(_Flow.DECAYED in x and _Flow.POSITIVE not in x for x in signed)
-        and _Flow.SIGNED not in _union(positive)
-        and (not positive or _Flow.ROOTED in _union(jax.tree.leaves(updates)))
+        and all(_Flow.SIGNED not in x and (is_rooted or _Flow.MAXIMUM in x) for x in positive)
     )
 
 
@@ -116,14 +129,24 @@ def _union(flows: Sequence[_Flow]) -> _Flow:
 def _step(eqn: JaxprEqn, operands: list[_Flow]) -> list[_Flow]:
     flow, name = _union(operands), eqn.primitive.name
     factors = eqn.invars[name == "div" :] if kinds.is_a(eqn, Kind.PRODUCT) else []
-    is_scaled = any(not equations.shape(x) for x in factors)
-    if is_scaled and _Flow.LINEAR_IN_SIGNED in flow:
-        flow |= _Flow.DECAYED
-    if name in ("sqrt", "rsqrt", "max") and _Flow.LINEAR_IN_POSITIVE in flow:
-        flow |= _Flow.ROOTED
-    if not (is_scaled or kinds.is_a(eqn, Kind.LINEAR | Kind.LAYOUT | Kind.SELECTION)):
+    is_scaled, is_root = any(not equations.shape(x) for x in factors), name in ("sqrt", "rsqrt")
+    is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT | Kind.REDUCTION)
+    is_plain |= name in (*_LINEAR, "elementwise")
+    events = {
+        _Flow.DECAYED: is_scaled and _Flow.LINEAR_IN_SIGNED in flow,
+        _Flow.ROOTED: is_root and _Flow.LINEAR_IN_POSITIVE in flow,
+        _Flow.MAXIMUM: name == "max" and _Flow.LINEAR_IN_POSITIVE in flow,
+        _Flow.DIFFERENCE: name == "sub"
+        and _Flow.SIGNED in flow
+        and all(x & _Flow.MOMENT for x in operands),
+        _Flow.MAGNIFIED: ((is_root or name == "div") and _Flow.DIFFERENCE in operands[-1])
+        or (name == "sub" and _Flow.LINEAR_IN_SIGNED | _Flow.WEIGHT in flow)
+        or (flow & _Flow.MOMENT and not is_plain and any(map(equations.shape, eqn.outvars))),
+    }
+    if kinds.is_a(eqn, Kind.SELECTION):  # `max(x, 0)` says that `x` may be negative
+        flow &= functools.reduce(operator.and_, operands[name == "select_n" :]) | ~_Flow.LINEAR
+    elif not (is_scaled or name in _LINEAR or kinds.is_a(eqn, Kind.LINEAR | Kind.LAYOUT)):
         flow &= ~_Flow.LINEAR
-    is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT | Kind.REDUCTION) or name in _PLAIN
-    if flow and not is_plain and any(map(equations.shape, eqn.outvars)):
-        flow |= _Flow.MIXED
-    return [flow] * len(eqn.outvars)
+    if not (kinds.is_a(eqn, Kind.LAYOUT) or equations.is_conversion(eqn)):
+        flow &= ~_Flow.WEIGHT
+    return [flow | _union([event for event, is_met in events.items() if is_met])] * len(eqn.outvars)

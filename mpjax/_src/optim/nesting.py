@@ -52,10 +52,8 @@ def in_float32(
         """Initialises master weights from the half parameters, and all else from fp32 ones."""
         both = tx.init(params), tx.init(_upcast(params))
         state = jax.tree.map(lambda a, b: a if is_master(a) else b, *both, is_leaf=is_master)
-        if not is_master(state):
-            _refuse_later_changes(
-                optax.GradientTransformationExtraArgs(init, update), params, state
-            )
+        if not is_master(state) and (traced := states.try_update(update, state, params)):
+            _refuse_later_changes(traced)
         return states.sharded_like(params, state)
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
@@ -154,7 +152,7 @@ class _Update(enum.Flag):
     SWITCH = enum.auto()  # it is a boolean as a number, by which `MultiSteps` multiplies
 
 
-def _refuse_later_changes(tx: optax.GradientTransformation, params: PyTree, state: PyTree) -> None:
+def _refuse_later_changes(traced: states.TracedUpdate) -> None:
     """Refuses an optimizer that changes the updates of master weights, which must stay exact."""
 
     def step(eqn: JaxprEqn, operands: list[_Update]) -> list[_Update]:
@@ -167,8 +165,7 @@ def _refuse_later_changes(tx: optax.GradientTransformation, params: PyTree, stat
             found = {_Update.CHANGED}
         return [functools.reduce(operator.or_, found, _Update.NONE)] * len(eqn.outvars)
 
-    if traced := states.traced_update(tx, params, state):
-        jaxpr, results = traced
-        outputs = calls.propagate(jaxpr, [_Update.NONE] * len(jaxpr.in_avals), _Update.NONE, step)
-        if any(_Update.CHANGED in x for x in jax.tree.leaves(results.unflatten(outputs)[0])):
-            raise ValueError(LATER_CHANGES)
+    inputs = [_Update.NONE] * traced.inputs.num_leaves
+    updates, _ = traced.outputs.unflatten(calls.propagate(traced.jaxpr, inputs, _Update.NONE, step))
+    if any(_Update.CHANGED in x for x in jax.tree.leaves(updates)):
+        raise ValueError(LATER_CHANGES)

@@ -6,6 +6,7 @@ Variable.
 """
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
@@ -18,7 +19,7 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from mpjax._src.frameworks import interface
 from mpjax._src.util.dtypes import PyTree, upcast
-from mpjax._src.util.trees import map_leaves, path_of
+from mpjax._src.util.trees import Function, map_leaves, path_of
 
 Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
@@ -220,20 +221,31 @@ def as_arrays(params: PyTree) -> PyTree:
     return map_leaves(lambda x: jnp.zeros_like(x) if type(x) is jax.ShapeDtypeStruct else x, params)
 
 
-def traced_update(
-    tx: optax.GradientTransformation, params: PyTree, state: PyTree
-) -> tuple[ClosedJaxpr, PyTree] | None:
-    """The jaxpr of an update, whose first inputs are the state, and the structure of its results.
+class TracedUpdate(NamedTuple):
+    """The jaxpr of an optimizer's update, and the structures of its arguments and results."""
 
-    Returns `None` if the update needs what `init` cannot know, such as an argument of its own.
-    """
-    grads = jax.tree.map(upcast, getattr(params, "fast", params))  # `optax.lookahead` has two sets
+    jaxpr: ClosedJaxpr
+    inputs: PyTree  # of the gradients, the state and the parameters
+    outputs: PyTree
+
+
+def trace_update(update: Function, grads: PyTree, state: PyTree, params: PyTree) -> TracedUpdate:
+    jaxpr, results = jax.make_jaxpr(update, return_shape=True)(grads, state, params)
+    return TracedUpdate(jaxpr, *map(jax.tree.structure, ((grads, state, params), results)))
+
+
+def try_update(update: Function, state: PyTree, params: PyTree) -> TracedUpdate | None:
+    """Traces an update during `init`, unless it needs more, such as an argument of its own."""
+    grads = jax.tree.map(upcast, trained_part(params))
     for extra_args in ({}, {"value": jnp.zeros(()), "grad": grads}):
         with contextlib.suppress(Exception):
-            trace = jax.make_jaxpr(lambda s, g, p, x: tx.update(g, s, p, **x), return_shape=True)
-            jaxpr, results = trace(state, grads, params, extra_args)
-            return jaxpr, jax.tree.structure(results)
+            return trace_update(functools.partial(update, **extra_args), grads, state, params)
     return None
+
+
+def trained_part(params: PyTree) -> PyTree:
+    """The parameters that get gradients. `optax.lookahead` has a second set."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
 def sharded_like(params: PyTree, state: PyTree) -> PyTree:
