@@ -16,15 +16,12 @@ import jax.numpy as jnp
 
 from mpjax._src import batchnorm, fp16
 from mpjax._src.call import tracing, upcasting, whole_loss
-from mpjax._src.call.arguments import call_in_region
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
-from mpjax._src.ir.regions import Origin
 from mpjax._src.optim import good_steps, states
 from mpjax._src.optim.states import Names, by_names, map_with_names, scaling_metrics
 from mpjax._src.optim.weights import WEIGHT_STATES
-from mpjax._src.policy import parse
 from mpjax._src.rules import Path
 from mpjax._src.util import dtypes
 from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, is_half, upcast
@@ -147,8 +144,9 @@ class _Step:
         if isinstance(first, upcasting.HiddenFromKeep):
             # This attempt traces the loss function, which fails outside `jit` if it reads array
             # values.
-            with contextlib.suppress(Exception), tracing.undoing_errors(inputs):
-                return self._differentiate(functools.partial(_on_stored_parameters, fn), halves)
+            whole = functools.partial(whole_loss.on_stored_parameters, fn)
+            with contextlib.suppress(Exception, whole_loss.Stop), tracing.undoing_errors(inputs):
+                return self._differentiate(whole, halves)
             return self._differentiate(fn, {})
         try:
             return self._differentiate(fn, {})
@@ -223,12 +221,6 @@ def _call_loss(
     ]
     with upcasting.done_by_grad(wide):
         return _split_result(fn(*args, **kwargs), has_aux)
-
-
-def _on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> PyTree:
-    """Calls `fn` with the upcast parameters cast back to half. Their cotangents sum in fp32."""
-    keep = parse("params=keep,compute=float32")
-    return tracing.converted(call_in_region, (fn, args, kwargs, keep, Origin.FUNCTION), keep)
 
 
 def _with_old_statistics(

@@ -282,8 +282,18 @@ def test_an_error_of_the_loss_function_is_its_own():
         jax.jit(mpjax.grad(lambda w: cross_entropy(head(X, w), {}["labels"]), STATE))(W)
 
 
-def test_a_derivative_in_the_loss_is_of_the_converted_model():
-    head = mpjax.autocast(lambda x, w: jnp.tanh(x @ w), FAST)
+def test_a_derivative_in_the_loss_sums_in_float32_for_a_model_that_keeps_half_parameters():
+    def total(w):
+        return (jnp.ones((4096, 1), w.dtype) + w[jnp.zeros(4096, int), None]).astype("f4").sum()
+
+    inner = jax.grad(jax.jit(mpjax.autocast(total, "params=keep,compute=bfloat16")))
+    step = mpjax.grad(lambda w: (w.sum(), inner(w)), STATE, has_aux=True)
+    assert jax.jit(step)(jnp.ones(1, jnp.bfloat16))[1] == 4096
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+def test_a_derivative_in_the_loss_is_of_the_converted_model(transform):
+    head = transform(mpjax.autocast(lambda x, w: jnp.tanh(x @ w), FAST))
 
     def penalty(w):
         return jnp.square(jax.grad(lambda x: head(x, w).sum())(X)).mean()

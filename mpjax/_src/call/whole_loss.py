@@ -21,8 +21,8 @@ import numpy as np
 from mpjax._src.call import arguments, tracing, upcasting
 from mpjax._src.compat import jax_internals
 from mpjax._src.frameworks import interface
-from mpjax._src.ir import regions
-from mpjax._src.policy import FLOAT32_POLICY, options_of
+from mpjax._src.ir import calls, regions
+from mpjax._src.policy import FLOAT32_POLICY, options_of, parse
 from mpjax._src.util.context import setting
 from mpjax._src.util.dtypes import HALF
 from mpjax._src.util.objects import Contents, Snapshot, contents, reachable
@@ -40,7 +40,7 @@ _traces = contextvars.ContextVar[list[jax.core.Trace]]("traces")  # of the loss 
 _start: contextvars.ContextVar["_Start"] = contextvars.ContextVar("start")
 
 
-class _Stop(BaseException):
+class Stop(BaseException):
     """Ends a call of the loss function. The user's `except Exception` must not catch it."""
 
 
@@ -84,12 +84,12 @@ def differentiated(differentiate: Callable[[Function], T], fn: Function, inputs:
     if jax_internals.staging() is None or regions.mode().deferred:
         return differentiate(fn)
     start = _Start(fn, inputs)
-    with contextlib.suppress(_Stop), setting(_start, start), start.rewinding():
+    with contextlib.suppress(Stop), setting(_start, start), start.rewinding():
         return differentiate(functools.partial(_watched, _stop_if_fused, fn))
     try:
         with start.rewinding():
             return differentiate(functools.partial(_in_one_trace, fn))
-    except _Stop:
+    except Stop:
         return differentiate(fn)
     except Warning:
         raise
@@ -115,7 +115,7 @@ def _stop_if_fused(policy: jmp.Policy) -> None:
     options = options_of(policy)
     if policy.compute_dtype in HALF and (options.fused_loss or options.fused_attention):
         if _start.get().is_restorable():
-            raise _Stop
+            raise Stop
         jax_internals.warn(_MODEL_ALONE.format("it has Python state that cannot be rewound"))
 
 
@@ -123,16 +123,30 @@ def _in_one_trace(fn: Function, /, *args: object, **kwargs: object) -> object:
     def marked(fn: Function, args: Args, kwargs: Kwargs) -> object:
         _traces.get().append(jax_internals.current_trace())
         with regions.mark_policy(FLOAT32_POLICY, regions.Origin.FUNCTION):
-            return _watched(_check_place, fn, *args, **kwargs)
+            return _without_derivatives(_watched, _check_place, fn, *args, **kwargs)
 
     if regions.mode().deferred:
         return fn(*args, **kwargs)
     return tracing.converted(marked, (fn, args, kwargs), None)
 
 
+def on_stored_parameters(fn: Function, /, *args: object, **kwargs: object) -> object:
+    """Calls `fn` with the upcast parameters cast back to half. Their cotangents sum in fp32."""
+    keep, whole = parse("params=keep,compute=float32"), functools.partial(_without_derivatives, fn)
+    inputs = whole, args, kwargs, keep, regions.Origin.FUNCTION
+    return tracing.converted(arguments.call_in_region, inputs, keep)
+
+
+def _without_derivatives(fn: Function, /, *args: object, **kwargs: object) -> object:
+    """Calls `fn` in a trace, and stops if it took a derivative: the model was not converted yet."""
+    result = fn(*args, **kwargs)
+    eqns = calls.at_any_depth(jax_internals.staged_equations() or ())
+    if any(map(jax_internals.is_in_a_derivative, eqns)):
+        raise Stop
+    return result
+
+
 def _check_place(policy: jmp.Policy) -> None:
-    """Raises if a transformation between the loss function and a policy would change the model."""
-    if jax_internals.derivative_order():
-        raise _Stop  # that derivative would be taken before the model is converted
+    """Raises if a transformation hides the half parameters from the outermost policy."""
     if upcasting.is_on() is None and jax_internals.current_trace() not in _traces.get():
         upcasting.require_visible(policy)

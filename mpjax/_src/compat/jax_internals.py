@@ -424,6 +424,10 @@ def _running_traces() -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def is_in_a_derivative(eqn: JaxprEqn) -> bool:
+    return Transform("jvp") in eqn.source_info.name_stack.stack
+
+
 def is_in_a_backward_pass(eqn: JaxprEqn) -> bool:
     return Transform("transpose") in eqn.source_info.name_stack.stack
 
