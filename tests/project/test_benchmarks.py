@@ -66,6 +66,15 @@ def test_compact_state(run):
     assert re.search(r"\| [\d.]+% \| [\d.]+% \|", run("compact_state", "--steps", 2))
 
 
+def test_optimizer(monkeypatch, capsys):
+    import optimizer
+
+    monkeypatch.setattr(optimizer, "LAYER", [(64, 64)])
+    monkeypatch.setattr("compilers.compiled", lambda _, fn, *args: fn.lower(*args).compile())
+    optimizer.main("v5e", 1)  # whose figures need no reading of a GPU's program
+    assert capsys.readouterr().out.count("seconds_to_build") == len(optimizer.OPTIMIZERS)
+
+
 def test_tracing(run):
     assert [json.loads(x)["layers"] for x in run("tracing", "--layers", 2).splitlines()] == [2] * 4
 
