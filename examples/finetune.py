@@ -90,7 +90,8 @@ def main(args):
             print(f"Resumed after update {done}")
         for update in range(done + 1, args.updates + 1):
             numbers = range((update - 1) * args.accumulate, update * args.accumulate)
-            losses = [train_step(model, optimizer, data[n % len(data)]) for n in numbers]
+            # `float` waits for each step. A CPU would otherwise hold two steps' buffers at once.
+            losses = [float(train_step(model, optimizer, data[n % len(data)])) for n in numbers]
             ema = averaged(ema, model, optimizer)
             print(f"Update {update}: loss {np.mean(losses):.4f}", flush=True)
             if update % args.save_every == 0 or update == args.updates:
