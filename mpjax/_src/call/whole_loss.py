@@ -3,7 +3,8 @@
 `loss=fused` has to see the loss, and `attention=fused` the masks that the loss function makes. But
 only running that function shows whether a policy in it has those options. So it starts as usual,
 and is stopped where such a policy begins. It is then rewound and called again inside one trace, in
-which the code outside the policies stays as written. Any other loss function runs once, untraced.
+which the code outside the policies stays as written. If rewinding would not be exact, it is not
+stopped. Any other loss function runs once, untraced.
 """
 
 import collections
