@@ -188,13 +188,14 @@ def test_a_state_that_0_2_stored_in_8_bits_goes_on(name, route, tmp_path):
     tx, params = mpjax.with_loss_scaling(mpjax.with_compact_state(plain(1e-2))), drawn(0, 64, 64)
     fresh = tx.init(params)
     state = fresh._replace(inner_state=ROUTES[route](saved, fresh.inner_state, tmp_path))
+    if name == "adopt":  # whose state's type does not show that it should be wide
+        state = state._replace(
+            inner_state=fresh.inner_state.with_inner_state(state.inner_state.expanded())
+        )
     _, state = jax.jit(tx.update)(params * jnp.nan, state, params)
     updates, state = jax.jit(tx.update)(drawn(9, 64, 64), state, params)
     assert relative_error(updates, expected) < 1e-4
-    if name != "adopt":  # whose state type alone does not show that it should be wide
-        assert [x.dtype for x in jax.tree.leaves(state)] == [
-            x.dtype for x in jax.tree.leaves(fresh)
-        ]
+    assert [x.dtype for x in jax.tree.leaves(state)] == [x.dtype for x in jax.tree.leaves(fresh)]
 
 
 @pytest.mark.parametrize("route", ROUTES)
