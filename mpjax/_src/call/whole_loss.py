@@ -52,7 +52,7 @@ class _Start:
         found = reachable(fn, lambda x: contents(x) if type(x) in _CLOSURES else {})
         self._direct = {id(x): x for x, _ in (*found, *reachable(inputs, _small_contents))}
         self._objects = Snapshot((fn, inputs), _small_contents)
-        arrays = (x for x, _ in reachable((fn, inputs), _small_contents) if type(x) is np.ndarray)
+        arrays = (x for x in self._objects.holders() if type(x) is np.ndarray)
         self._arrays = [(x, x.tobytes()) for x in arrays if x.size <= _MAX_SIZE]
 
     def is_restorable(self) -> bool:

@@ -116,7 +116,7 @@ READ_AS = {BFLOAT16: Use.AS_BFLOAT16, FLOAT16: Use.AS_FLOAT16}
 STORED_IN = {BFLOAT16: Use.STORED_IN_BFLOAT16, FLOAT16: Use.STORED_IN_FLOAT16}
 
 
-Flags = TypeVar("Flags", Role, Use)
+Flags = TypeVar("Flags", bound=enum.Flag)
 
 
 def union(some: Iterable[Flags], start: Flags) -> Flags:

@@ -149,8 +149,7 @@ def _require_qualifying(update: Function, grads: PyTree, state: PyTree, params: 
     """Raises if an update that `init` could not trace would magnify its 8-bit moments' rounding."""
     plain = jax.eval_shape(state.expanded)
     verdicts = moments.qualifying(states.trace_update(update, grads, plain, params), plain)
-    nodes = filter(has_moments, jax.tree.leaves(state, has_moments))
-    for node, qualifies in zip(nodes, verdicts, strict=True):
+    for node, qualifies in zip(moments.states_in(state), verdicts, strict=True):
         if not (qualifies or FIELDS[type(node)].is_wide) and find_nodes(Moment, node):
             raise ValueError(_NOT_FOR_8_BITS)
 

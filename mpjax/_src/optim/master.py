@@ -88,7 +88,7 @@ def with_stochastic_weights(
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, StochasticWeightsState, "optimizer(weights='stochastic')")
         _require_bfloat16(params)
-        if not any(map(is_half, jax.tree.leaves(params))):
+        if not nesting.has_half(params):
             jax_internals.warn(_NONE_IS_HALF)
         weights, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, stream=0)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
@@ -114,7 +114,7 @@ def _initializer(make: Function) -> Function:
     def init(params: optax.Params) -> optax.OptState:
         params = states.as_arrays(params)
         is_followed = any(after for _, after in optax_internals.places_in_running_chains())
-        if is_followed and any(map(is_half, jax.tree.leaves(params))):
+        if is_followed and nesting.has_half(params):
             raise ValueError(nesting.LATER_CHANGES)
         return compiled(params)
 

@@ -23,6 +23,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import optax_internals
 from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.graph import union
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.optim.states import TracedUpdate
 from mpjax._src.util.dtypes import PyTree
@@ -86,24 +87,25 @@ class _Flow(enum.Flag):
 
 def qualifying(traced: TracedUpdate, state: PyTree) -> list[bool]:
     """For each node of `state` whose type is in `FIELDS`, whether its moments may have 8 bits."""
-    return [_qualifies(traced, n) for n in range(len(_nodes(state)))]
+    return [_qualifies(traced, n) for n in range(len(states_in(state)))]
 
 
 def has_moments(node: object) -> bool:
     return type(node) in FIELDS
 
 
-def _nodes(state: PyTree) -> list[PyTree]:
+def states_in(state: PyTree) -> list[PyTree]:
+    """The optax states in a tree that have moments."""
     return list(filter(has_moments, jax.tree.leaves(state, has_moments)))
 
 
 def _qualifies(traced: TracedUpdate, index: int) -> bool:
     def moments(state: PyTree, names: Sequence[str]) -> list[PyTree]:
-        return jax.tree.leaves([getattr(_nodes(state)[index], name) for name in names])
+        return jax.tree.leaves([getattr(states_in(state)[index], name) for name in names])
 
     flows = [_Flow.NONE] * traced.inputs.num_leaves
     _, state, params = traced.inputs.unflatten(range(len(flows)))
-    fields = FIELDS[type(_nodes(state)[index])]
+    fields = FIELDS[type(states_in(state)[index])]
     for places, flow in (
         (moments(state, fields.signed), _Flow.SIGNED | _Flow.LINEAR_IN_SIGNED),
         (moments(state, fields.positive), _Flow.POSITIVE | _Flow.LINEAR_IN_POSITIVE),
@@ -114,20 +116,16 @@ def _qualifies(traced: TracedUpdate, index: int) -> bool:
     outputs = calls.propagate(traced.jaxpr, flows, _Flow.NONE, _step)
     updates, new = traced.outputs.unflatten(outputs)
     signed, positive = moments(new, fields.signed), moments(new, fields.positive)
-    is_rooted = _Flow.ROOTED in _union(jax.tree.leaves(updates))
+    is_rooted = _Flow.ROOTED in union(jax.tree.leaves(updates), _Flow.NONE)
     return (
-        _Flow.MAGNIFIED not in _union(outputs)
+        _Flow.MAGNIFIED not in union(outputs, _Flow.NONE)
         and all(_Flow.DECAYED in x and _Flow.POSITIVE not in x for x in signed)
         and all(_Flow.SIGNED not in x and (is_rooted or _Flow.MAXIMUM in x) for x in positive)
     )
 
 
-def _union(flows: Sequence[_Flow]) -> _Flow:
-    return functools.reduce(operator.or_, flows, _Flow.NONE)
-
-
 def _step(eqn: JaxprEqn, operands: list[_Flow]) -> list[_Flow]:
-    flow, name = _union(operands), eqn.primitive.name
+    flow, name = union(operands, _Flow.NONE), eqn.primitive.name
     factors = eqn.invars[name == "div" :] if kinds.is_a(eqn, Kind.PRODUCT) else []
     is_scaled, is_root = any(not equations.shape(x) for x in factors), name in ("sqrt", "rsqrt")
     is_plain = kinds.is_a(eqn, Kind.ELEMENTWISE | Kind.LAYOUT | Kind.REDUCTION)
@@ -149,4 +147,4 @@ def _step(eqn: JaxprEqn, operands: list[_Flow]) -> list[_Flow]:
         flow &= ~_Flow.LINEAR
     if not (kinds.is_a(eqn, Kind.LAYOUT) or equations.is_conversion(eqn)):
         flow &= ~_Flow.WEIGHT
-    return [flow | _union([event for event, is_met in events.items() if is_met])] * len(eqn.outvars)
+    return [union((event for event, is_met in events.items() if is_met), flow)] * len(eqn.outvars)

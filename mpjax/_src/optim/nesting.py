@@ -1,9 +1,7 @@
 """How each wrapper calls the optimizer inside it, and which orders of nesting are refused."""
 
 import enum
-import functools
 import inspect
-import operator
 from collections.abc import Callable
 
 import jax
@@ -14,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import calls, equations, kinds
+from mpjax._src.ir.graph import union
 from mpjax._src.optim import states
 from mpjax._src.optim.states import Step, map_with_names
 from mpjax._src.optim.weights import WEIGHT_STATES, keeper
@@ -41,7 +40,7 @@ def in_float32(
     takes = _keywords_taken(tx)
 
     def init(params: PyTree) -> PyTree:
-        has_master = _has_half(params) and states.find_nodes(WEIGHT_STATES, tx.init(params))
+        has_master = has_half(params) and states.find_nodes(WEIGHT_STATES, tx.init(params))
         return around_masters(params) if has_master else tx.init(_upcast(params))
 
     def is_master(node: object) -> bool:
@@ -101,13 +100,13 @@ def _keywords_taken(tx: optax.GradientTransformation) -> Callable[[str], bool]:
     return lambda name: takes_any or name in parameters
 
 
-def _has_half(tree: PyTree) -> bool:
+def has_half(tree: PyTree) -> bool:
     return any(map(is_half, jax.tree.leaves(tree)))
 
 
 def _upcast(tree: PyTree) -> PyTree:
     """Casts half leaves to fp32. A tree without any is returned as it is."""
-    return jax.tree.map(upcast, tree) if _has_half(tree) else tree
+    return jax.tree.map(upcast, tree) if has_half(tree) else tree
 
 
 def _is_float0(grad: object) -> bool:
@@ -163,7 +162,7 @@ def _refuse_later_changes(traced: states.TracedUpdate) -> None:
             found = {_Update.SWITCH}
         elif found and not (kinds.moves(eqn) or (name == "mul" and _Update.SWITCH in operands)):
             found = {_Update.CHANGED}
-        return [functools.reduce(operator.or_, found, _Update.NONE)] * len(eqn.outvars)
+        return [union(found, _Update.NONE)] * len(eqn.outvars)
 
     inputs = [_Update.NONE] * traced.inputs.num_leaves
     updates, _ = traced.outputs.unflatten(calls.propagate(traced.jaxpr, inputs, _Update.NONE, step))

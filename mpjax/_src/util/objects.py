@@ -202,6 +202,10 @@ class Snapshot:
             if is_data(holder) or type(holder) is types.CellType
         }
 
+    def holders(self) -> list[object]:
+        """Returns the objects that the snapshot has recorded."""
+        return [holder for holder, _ in self._held.values()]
+
     def before(self, holder: object) -> Contents:
         """Returns what an object held when the snapshot was taken."""
         return self._held[id(holder)][1] if id(holder) in self._held else {}
