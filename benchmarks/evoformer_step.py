@@ -74,9 +74,13 @@ def build(args, name):
     return init, step, batch
 
 
-if __name__ == "__main__":
+def main():
     parser = other_code.parser(__doc__, POLICIES, layers=48)
     parser.add_argument("--residues", type=int, default=256)
     parser.add_argument("--sequences", type=int, default=128)
     args = other_code.parse(parser)
     other_code.measure(args, "evoformer", functools.partial(build, args))
+
+
+if __name__ == "__main__":
+    main()

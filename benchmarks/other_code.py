@@ -20,7 +20,9 @@ import jax
 
 
 def parser(description, contenders, *, layers):
-    result = argparse.ArgumentParser(description=description)
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     result.add_argument("target", choices=["h100"])
     result.add_argument("contenders", nargs="+", choices=contenders)
     result.add_argument("--packages", metavar="DIR", help="where their code is installed")
@@ -70,7 +72,7 @@ def skip_init(package):
 def measure(args, workload, build):
     """Prints a line for each contender. `build(name)` gives `init`, `step` and the batch's shapes.
 
-    `init()` makes the state, and `step(state, batch)` returns the next state and the loss.
+    `init()` makes the state, and `step(state, batch)` returns the next state and its metrics.
     """
     for name in args.contenders:
         init, step, batch = build(name)

@@ -90,7 +90,7 @@ def build(args, name):
     return init, step, batch if args.mask_in_step else jax.eval_shape(model_inputs, batch)
 
 
-if __name__ == "__main__":
+def main():
     parser = other_code.parser(__doc__, POLICIES, layers=28)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=4096)
@@ -102,3 +102,7 @@ if __name__ == "__main__":
     args = other_code.parse(parser)
     import_tunix()
     other_code.measure(args, "tunix", functools.partial(build, args))
+
+
+if __name__ == "__main__":
+    main()
