@@ -37,7 +37,7 @@ CONTENDERS = {
 # Each with the sequences in a batch, and its usual contenders.
 MODELS = {
     "qwen3-0.6b": (4, ["own", "own-tiled", "mpjax", "mpjax-casts-kept"]),
-    "llama3.1-8b": (2, ["stochastic-accumulate", "stochastic-own-accumulation"]),
+    "llama3.1-8b": (2, ["stochastic", "stochastic-accumulate", "stochastic-own-accumulation"]),
 }
 
 

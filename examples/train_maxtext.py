@@ -71,3 +71,57 @@ def command_line(**settings):
     offline = {"dataset_type": "synthetic", "skip_jax_distributed_system": True}
     quiet = {"enable_tensorboard": False, "log_config": False, "override_model_config": True}
     return ["maxtext", str(base), *(f"{k}={v}" for k, v in (offline | quiet | settings).items())]
+
+
+STEPS = 12
+TINY = {
+    "model_name": "qwen3-0.6b",
+    "base_num_decoder_layers": 2,
+    "base_emb_dim": 128,
+    "base_mlp_dim": 256,
+    "base_num_query_heads": 4,
+    "base_num_kv_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 512,
+    "logits_via_embedding": False,
+    "max_target_length": 64,
+    "per_device_batch_size": 4,
+    "hardware": "cpu",
+    "learning_rate": 1e-3,
+    "learning_rate_schedule_steps": STEPS,
+}
+
+
+def losses_of(directory, name, steps, **settings):
+    """Trains up to `steps`, from the run's checkpoint if it has one. Gives the new losses."""
+    from maxtext.trainers.pre_train import train
+
+    log = pathlib.Path(directory, f"{name}-{steps}.jsonl")
+    run = {"base_output_directory": directory, "run_name": name, "metrics_file": log}
+    train.main(command_line(**TINY | run | settings, steps=steps))
+    return [json.loads(line)["learning/loss"] for line in log.read_text().splitlines()]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--packages", required=True, metavar="DIR", help="where MaxText is")
+    parser.add_argument("--weights", default="exact", choices=["exact", "stochastic"])
+    args = parser.parse_args()
+    go_offline(args.packages)
+    with tempfile.TemporaryDirectory() as directory:
+        fp32 = losses_of(directory, "fp32", STEPS, dtype="float32", attention="dot_product")
+        with use_mpjax(weights=args.weights):
+            whole = losses_of(directory, "whole", STEPS, **SETTINGS)
+            resumed = losses_of(directory, "resumed", STEPS // 2, **SETTINGS)
+            resumed += losses_of(directory, "resumed", STEPS, **SETTINGS)
+    print("step     fp32    mpjax  resumed")
+    for step, row in enumerate(zip(fp32, whole, resumed, strict=True)):
+        print(f"{step:4}", *(f"{loss:8.4f}" for loss in row))
+    assert resumed == whole  # a run that began again would have too many losses
+    np.testing.assert_allclose(whole, fp32, rtol=0.01)
+
+
+if __name__ == "__main__":
+    main()
