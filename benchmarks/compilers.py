@@ -94,7 +94,11 @@ def figures_of(target, program):
             **found,
             "traffic_GiB": round(program.cost_analysis()["bytes accessed"] / 2**30, 2),
         }
-    total = hlo.totals(program.as_text())
+    text = program.as_text()
+    total = hlo.totals(text)
+    if " conditional(" in text:
+        others = (hlo.totals(text, branch=n)["seconds"] for n in (1, 2))
+        found["other_branches_ms"] = [round(1e3 * seconds, 2) for seconds in others]
     return {
         **found,
         "traffic_GiB": round(total["bytes"] / 2**30, 2),

@@ -99,7 +99,8 @@ def run(
     consts = zip(model.constvars, jax_internals.consts_of(traced.jaxpr), strict=True)
     rounded_by = {key: calls for key, calls in upcast_by_grad.items() if calls is not None}
     wide = frozenset(var for var, value in consts if id(value) in rounded_by)
-    place = Place(region, is_eager=is_eager, upcast_by_grad=wide)
+    repetitions = jax_internals.repetitions()
+    place = Place(region, repetitions=repetitions, is_eager=is_eager, upcast_by_grad=wide)
     jaxpr, notes = editor.Rewriter(PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [
         *attention_rewrite.attention_warnings(notes, is_part),

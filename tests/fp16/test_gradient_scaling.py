@@ -14,6 +14,7 @@ from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 from jax import lax
 from jax.experimental import checkify, io_callback
+from support.engine import fuse_small_losses
 from support.helpers import (
     assert_identical,
     dense,
@@ -25,7 +26,6 @@ from support.helpers import (
 )
 
 import mpjax
-from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 
 FP16, TINY = "mixed_float16", 2.0**-30
 SCALED, OFF = FP16 + ",gradients=scaled", FP16 + ",gradients=off"
@@ -126,7 +126,7 @@ def test_a_fused_loss(total, monkeypatch):
         losses = optax.softmax_cross_entropy_with_integer_labels(model(params, X), LABELS)
         return TINY * total(losses)
 
-    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
+    fuse_small_losses(monkeypatch, 1)
     check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=FP16 + ",loss=fused")
 
 
@@ -387,7 +387,7 @@ def test_examples_that_are_mapped_along_an_explicit_axis(option, monkeypatch):
         each = jax.vmap(jax.jit(jax.grad(convert(loss))), (None, 0))
         return lambda *args: jax.reshard(each(*args), jax.P())
 
-    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
+    fuse_small_losses(monkeypatch, 1)
     with jax.set_mesh(make_mesh((4,), ("examples",))):
         x = jax.device_put(X.reshape(4, 16, 32), jax.P("examples"))
         check(program, PARAMS, x, policy=FP16 + option)
@@ -701,7 +701,7 @@ def test_a_rule_that_a_fused_loss_has_absorbed_counts_too(monkeypatch):
         logits = with_rule(lambda _, g: jnp.tanh(g))(model(params, X))
         return -jax.nn.log_softmax(logits)[:, 0].sum()
 
-    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1)
+    fuse_small_losses(monkeypatch, 1)
     fused = mpjax.autocast(loss, FP16 + ",loss=fused")
     assert_close(jax.jit(mpjax.grad(fused, STATE))(PARAMS), jax.grad(loss)(PARAMS))
 

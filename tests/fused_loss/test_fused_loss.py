@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import P
-from support.engine import outcomes
+from support.engine import fuse_small_losses, outcomes
 from support.helpers import (
     assert_identical,
     counting_compilations,
@@ -21,7 +21,6 @@ from support.helpers import (
 from support.loss_forms import DECLINED, FUSED, VOCABULARY, cross_entropy, head, inputs
 
 import mpjax
-from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 
 POLICY, IN_FP16 = "mixed_bfloat16,loss=fused", "mixed_float16,loss=fused"
 PARAMS, BATCH = inputs()
@@ -31,7 +30,7 @@ PLAIN_LOSS = FUSED["integer labels"][0]
 @pytest.fixture(autouse=True)
 def small_layers_qualify(request, monkeypatch):
     if "real_size" not in request.node.name:
-        monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1000)
+        fuse_small_losses(monkeypatch, 1000)
 
 
 def with_gradient(fn):
@@ -257,7 +256,7 @@ def test_at_real_size_ten_times_the_tokens_make_no_larger_logits():
         text = (
             jax.jit(jax.grad(mpjax.autocast(real_loss, POLICY))).lower(*real_size(tokens)).as_text()
         )
-        return max(int(n) for n in re.findall(r"tensor<(\d+)x(?:1x)*8192x", text))
+        return max(int(n) for n in re.findall(r"tensor<8x(\d+)x(?:1x)*8192x", text)) * 8
 
     assert largest(8192) == largest(81920) == 2048
 

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from support.engine import fuse_small_losses
 from support.helpers import (
     assert_identical,
     leaf_dtypes,
@@ -21,7 +22,6 @@ from support.helpers import (
 )
 
 import mpjax
-from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.ir import calls
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -34,7 +34,7 @@ KEY = jax.random.key(0)
 
 @pytest.fixture(autouse=True)
 def small_layers_qualify(monkeypatch):
-    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", 1000)
+    fuse_small_losses(monkeypatch, 1000)
 
 
 def cross_entropy(logits, labels=LABELS):

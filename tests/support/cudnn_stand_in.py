@@ -8,7 +8,7 @@ MOST_EXAMPLES = 2**16 - 1
 def _logits(options, query, key, value, bias, lengths):
     (examples, queries, heads, _), keys = query.shape, key.shape[1]
     assert examples <= MOST_EXAMPLES and queries % 2 == keys % 2 == 0
-    assert keys % 128 != 64 or (bias is None and lengths is None)
+    assert keys % 128 != 64
     assert options.is_causal or options.window is None
     query, key, value = (
         jnp.repeat(x.astype(float), heads // x.shape[2], 2) for x in (query, key, value)
@@ -22,8 +22,8 @@ def _logits(options, query, key, value, bias, lengths):
     if options.is_causal:
         assert queries == keys
         kept = (behind >= 0) & (behind < (options.window or keys))
-    elif lengths is not None:
-        kept = jnp.arange(keys) < lengths[:, 1, None, None, None]
+    if lengths is not None:
+        kept &= jnp.arange(keys) < lengths[:, 1, None, None, None]
     return jnp.where(kept, logits, -jnp.inf), kept, query, key, value
 
 
@@ -51,7 +51,11 @@ def backward(options, bias_grad, *arrays):
         each.reshape(*x.shape[:3], -1, x.shape[3]).sum(3)
         for each, x in zip(gradients, inputs, strict=False)
     ]
+    if (lengths := inputs[4]) is not None:
+        is_key = jnp.arange(key.shape[1]) < lengths[:, 1, None]
+        gradients[1:] = [jnp.where(is_key[..., None, None], x, jnp.nan) for x in gradients[1:]]
     if bias_grad:
-        assert inputs[3].shape[:2] == (1, query.shape[2])
-        gradients.append(jnp.where(kept, of_logits, jnp.nan).sum(0, keepdims=True))
+        assert inputs[3].shape[1] == query.shape[2]
+        of_bias = jnp.where(kept, of_logits, jnp.nan)
+        gradients.append(of_bias if len(inputs[3]) > 1 else of_bias.sum(0, keepdims=True))
     return [each.astype(inputs[0].dtype) for each in gradients]

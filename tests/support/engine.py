@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 from mpjax._src import pipeline
+from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.ir import evaluation, regions
 from mpjax._src.ir.graph import Place
 from mpjax._src.rewrite import editor
@@ -102,3 +103,9 @@ def checkpointed_stream(w, x):
 
 CAUSAL = jnp.tri(512, dtype=bool)
 KEPT = jax.random.bernoulli(KEY, 0.9, (512, 512))
+
+
+def fuse_small_losses(monkeypatch, least_logits):
+    """Lets `loss=fused` take layers that are too small to gain from it."""
+    monkeypatch.setattr(fused_loss_rewrite, "MIN_LOGITS", least_logits)
+    monkeypatch.setattr(fused_loss_rewrite, "_no_gain", lambda *_: None)

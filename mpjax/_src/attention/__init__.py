@@ -2,6 +2,7 @@
 
 - `matching` finds attention in a graph, however it is written, or declines with a reason.
 - `masking` splits its masks into a window, segment ids and a remaining dense mask.
+  `kernel_mask` computes those, and tests at run time for the modes that tracing could not prove.
 - `rewrite` is the pass. `masks_in_calls` runs first, and moves a mask into the call that reads it.
 - `primitives` has the derivative and batching rules, and `signature` describes their operands.
 - `kernels` chooses and partitions a kernel: `cudnn` for NVIDIA GPUs, or `splash` for TPUs.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from mpjax._src.attention import signature
 from mpjax._src.attention.signature import Attention, Inputs, KernelMask, Window
@@ -19,8 +19,9 @@ from mpjax._src.util.dtypes import FLOAT32
 # The limit on examples and on heads, which are dimensions of the kernel's CUDA grid. With more, the
 # kernel compiles and then fails to launch.
 _MAX_BLOCKS = 2**16 - 1
-# The first cuDNN versions that support a window together with a bias, and two head sizes.
-_WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES = 91002, 91000
+# The first cuDNN versions that support a window together with a bias, two head sizes, and the
+# gradient of a bias for each example.
+_WINDOW_BESIDE_BIAS, _TWO_HEAD_SIZES, _BIAS_FOR_EACH = 91002, 91000, 91800
 
 
 def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None:
@@ -42,11 +43,17 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
     return None
 
 
+def has_gradient_for(mask: KernelMask) -> bool:
+    """Whether cuDNN can differentiate this mask's bias."""
+    is_shared = mask.dense is None or math.prod(mask.dense.shape[:-4]) == 1
+    return is_shared or not 0 < jax_cudnn.version() < _BIAS_FOR_EACH
+
+
 def forward(attention: Attention, inputs: Inputs, training: bool) -> list[Array]:
     """Returns the attention's result and each row's logsumexp, which is zero unless `training`."""
     query, key, value, mask = inputs
     call = _CudnnCall(attention, query, key, mask, bias_grad=False)
-    run = functools.partial(jax_cudnn.forward, call.options, training)
+    run = functools.partial(call.run, jax_cudnn.forward, training)
     parts = _in_parts(run, *call.inputs(query, key, value))
     result, *saved = map(jnp.concatenate, parts)
     rows = *query.shape[:-4], *query.shape[-3:-1], query.shape[-4]
@@ -61,17 +68,22 @@ def backward(attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Ar
     result, cotangent = (call.padded(x, call.queries) for x in (result, cotangent))
     logsumexp = logsumexp.reshape(len(result), -1, query.shape[-4])
     logsumexp = _padded(logsumexp, -1, call.queries, signature.LEFT_OUT)
-    run = functools.partial(jax_cudnn.backward, call.options, bias_grad)
+    run = functools.partial(call.run, jax_cudnn.backward, bias_grad)
     parts = _in_parts(run, *call.inputs(query, key, value), logsumexp, result, cotangent)
     pairs = zip(parts, (query, key, value), strict=False)
     gradients = [call.unpadded(jnp.concatenate(each), x.shape) for each, x in pairs]
+    if mask.lengths is not None:  # the kernel may leave the gradients of the padding unwritten
+        is_key = lax.broadcasted_iota(jnp.int32, key.shape, key.ndim - 3) < mask.lengths[..., 0]
+        gradients[1:] = [jnp.where(is_key[..., :1], x, 0) for x in gradients[1:]]
     if bias_grad and mask.dense is not None:
-        total = sum(to(each, FLOAT32) for each in parts[3])
-        total = jnp.reshape(total, (*mask.dense.shape[:-4], *query.shape[-3:-1], call.queries, -1))
+        batch, total = query.shape[:-4], jnp.concatenate(parts[3]).astype(FLOAT32)
+        if math.prod(mask.dense.shape[:-4]) == 1:
+            batch, total = mask.dense.shape[:-4], total.sum(0)
+        total = total.reshape(*batch, *query.shape[-3:-1], call.queries, -1)
         total = total[..., : query.shape[-4], : key.shape[-3]]
         # The kernel skips the scores outside the window, and may leave their gradient unwritten.
-        if attention.window.is_limited:
-            total = jnp.where(attention.window.kept(total.ndim, key.shape[-3]), total, 0)
+        for near in mask.near(attention.window, total.ndim, key.shape[-3]):
+            total = jnp.where(near, total, 0)
         gradients.append(to(summed_to(mask.dense, total), query.dtype))
     return gradients
 
@@ -85,31 +97,44 @@ class _CudnnCall:
         self._rank, queries, keys = query.ndim - 4, query.shape[-4], key.shape[-3]
         kept, window = mask.kept(), attention.window
         own = _native_window(window, has_bias=bool(kept))
-        near = [window.kept(query.ndim, keys)] if window.is_limited else []
+        near = mask.near(window, query.ndim, keys)
         # The model's own bias is kept. Masks that no cuDNN mode covers are merged into the bias.
-        added = [*kept[: len(kept) - mask.has_bias], *(near if own != window else [])]
+        needs_window = own != window and mask.unwindowed is None
+        added = [*kept[: len(kept) - mask.has_bias], *(near if needs_window else [])]
         has_bias = mask.has_bias or bool(added)
-        self.keys = _safe_length(keys, is_masked=has_bias)
+        self.keys = _safe_length(keys)
         self.queries = self.keys if own.is_causal else queries + queries % 2
         self._is_seen = None
         if mask.empty is not None:
-            seen = functools.reduce(operator.and_, [*kept, *near], ~mask.empty)
+            parts = [*kept, *near] if mask.unwindowed is None else kept
+            seen = functools.reduce(operator.and_, parts, ~mask.empty)
             self._is_seen = seen.any((-3, -2)).mT[..., None]
         self._bias = self._lengths = None
         if has_bias:
             bias = jnp.asarray(mask.dense if mask.has_bias else 0, query.dtype)
             for each in added:
                 bias = jnp.where(each, bias, signature.lowest_bias(query.dtype))
-            # Every version of cuDNN can differentiate a bias of this shape.
+            # Every version of cuDNN differentiates a shared bias only if each head has its own.
             bias = signature.flattened_mask(bias, query.shape, per_head=bias_grad)
             bias = jnp.broadcast_to(bias, (*bias.shape[:2], queries, keys))
             bias = _padded(bias, -2, self.queries)
             self._bias = _padded(bias, -1, self.keys, signature.lowest_bias(query.dtype))
-        elif self.keys != keys and not own.is_causal:
-            examples = math.prod(query.shape[:-4])
-            self._lengths = jnp.full((examples, 2), jnp.array([self.queries, keys], jnp.int32))
+        elif mask.lengths is not None or (self.keys != keys and not own.is_causal):
+            counts = self.queries, keys if mask.lengths is None else mask.lengths[..., 0, 0, 0, 0]
+            self._lengths = jnp.stack(
+                [jnp.full(query.shape[:-4], n, jnp.int32).ravel() for n in counts], 1
+            )
         length = None if own.behind is None else own.behind + 1
-        self.options = jax_cudnn.Options(attention.scale, own.is_causal, length)
+        self._options = jax_cudnn.Options(attention.scale, own.is_causal, length)
+        self._unwindowed = mask.unwindowed if own.is_causal else None
+
+    def run(self, kernel: Callable[..., list[Array]], *args: object) -> list[Array]:
+        """Calls a kernel, in its causal mode unless a row reaches beyond the window."""
+        windowed = functools.partial(kernel, self._options, *args)
+        if self._unwindowed is None:
+            return windowed()
+        whole = self._options._replace(is_causal=False, window=None)
+        return lax.cond(self._unwindowed.any(), functools.partial(kernel, whole, *args), windowed)
 
     def inputs(self, query: Array, key: Array, value: Array) -> list[Array | None]:
         if self._is_seen is not None:
@@ -133,15 +158,15 @@ def _native_window(window: Window, *, has_bias: bool) -> Window:
     return Window(ahead=0) if has_bias and 0 < jax_cudnn.version() < _WINDOW_BESIDE_BIAS else window
 
 
-def _safe_length(keys: int, *, is_masked: bool) -> int:
+def _safe_length(keys: int) -> int:
     """The number of keys to pad to.
 
-    JAX differentiates the kernel only for even lengths. On Hopper, a masked or padded call whose
-    key count is 64 more than a multiple of 128 gives NaN gradients to a row whose scores are all
-    very low (PyTorch's issue 196678).
+    JAX differentiates the kernel only for even lengths. On Hopper, a key count that is 64 more than
+    a multiple of 128 gives NaN gradients to a row whose scores are all very low, with a mask or
+    without one (PyTorch's issue 196678).
     """
     even = keys + keys % 2
-    return even + 8 if even % 128 == 64 and (is_masked or even != keys) else even
+    return even + 8 if even % 128 == 64 else even
 
 
 def _padded(x: Array, axis: int, length: int, fill: float = 0) -> Array:

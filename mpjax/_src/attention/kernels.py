@@ -1,28 +1,30 @@
 """Choosing the attention kernel of a device, and running it there.
 
-One call of a kernel is enough, unless a mask covers some rows whole. Such a row attends to keys
-that the kernel would skip. Mostly it gives the mean of the values. The others take another call
-without the window, but only in a step that has them, and in the backward pass only if the loss
-reads them.
+A call branches at run time to the fastest mode of the kernel that its mask fits. That call is
+enough, unless a mask covers some rows whole. Such a row attends to keys that the kernel would skip.
+Mostly it gives the mean of the values. The others take another call without the mask, but only in a
+step that has them, and in the backward pass only if the loss reads them.
 """
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from mpjax._src.attention import cudnn, signature, splash, unfused
-from mpjax._src.attention.signature import Attention, Inputs, Scores, for_each_query
+from mpjax._src.attention import cudnn, splash, unfused
+from mpjax._src.attention.signature import (
+    LEFT_OUT,
+    Attention,
+    Inputs,
+    KernelMask,
+    Scores,
+    Window,
+    for_each_query,
+)
 from mpjax._src.compat import jax_cudnn
-from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.ir.define import to
-from mpjax._src.util import devices
 from mpjax._src.util.devices import Device
 from mpjax._src.util.dtypes import FLOAT32
 
@@ -33,21 +35,19 @@ _EMULATED = {
     "Blackwell GPUs": Device("cuda", "B200"),
     "TPUs": Device("tpu"),
 }
-# The last dimensions of each kind of array, after those of the batch.
-QUERY, KEY = "queries heads group size", "keys heads size"
-ROWS, MASK = "heads group queries", "heads group queries keys"
 
 
 class Kernel(NamedTuple):
-    """One call of a device's kernel. It leaves the special rows of a `KernelMask` undefined."""
+    """One call of a device's kernel. It ignores `lost`, and leaves `empty` rows undefined."""
 
     obstacle: Callable[..., str | None]
     forward: Callable[..., list[Array]]
     backward: Callable[..., list[Array]]
+    takes_lengths: bool = False
 
 
 KERNELS = {
-    "cuda": Kernel(cudnn.obstacle, cudnn.forward, cudnn.backward),
+    "cuda": Kernel(cudnn.obstacle, cudnn.forward, cudnn.backward, takes_lengths=True),
     "tpu": Kernel(splash.obstacle, splash.forward, splash.backward),
 }
 
@@ -73,151 +73,100 @@ def obstacles_elsewhere(attention: Attention, inputs: Inputs) -> dict[str, str |
     }
 
 
-class _Rerun(NamedTuple):
-    """A second call of the kernel, without the window, whose results count for some rows."""
-
-    rows: Array
-    attention: Attention
-    inputs: Inputs
-
-
-def _reruns(attention: Attention, inputs: Inputs) -> Iterator[_Rerun]:
-    """The further calls that the rows without a window and the rows without a key need."""
-    unlimited, mask = dataclasses.replace(attention, window=signature.Window()), inputs.mask
-    if (rows := mask.unwindowed) is not None:
-        yield _Rerun(rows, unlimited, inputs._replace(mask=mask._replace(unwindowed=None)))
-    if (rows := mask.empty) is not None and attention.when_empty is not Scores.REPLACED:
-        lost = rows if attention.when_empty is Scores.LOST else None
-        yield _Rerun(rows, unlimited, inputs._replace(mask=signature.KernelMask(lost=lost)))
+def _with_lengths_if_they_fit(
+    run: Callable[[Inputs], list[Array]], inputs: Inputs, may_use_them: bool
+) -> list[Array]:
+    """Returns `run(inputs)`, with either the lengths or the rest of the mask."""
+    lengths, general = inputs.mask.lengths, inputs._replace(mask=inputs.mask._replace(lengths=None))
+    if lengths is None or not may_use_them:
+        return run(general)
+    compact = inputs._replace(mask=KernelMask(lengths=lengths))
+    return lax.cond((lengths == 0).any(), lambda: run(general), lambda: run(compact))
 
 
-def _first_run(inputs: Inputs) -> tuple[Inputs, Array | None]:
-    """Zeroes the query in the rows whose scores are lost. Returns the inputs and those rows."""
-    if inputs.mask.lost is None or inputs.mask.unwindowed is not None:
-        return inputs, None
-    lost = for_each_query(inputs.mask.lost)
-    return inputs._replace(query=jnp.where(lost, 0, inputs.query)), lost
+def _unmasked(attention: Attention, inputs: Inputs) -> tuple[Attention, Inputs]:
+    """The call that gives the right results for the rows that keep no key."""
+    lost = inputs.mask.empty if attention.when_empty is Scores.LOST else None
+    return dataclasses.replace(attention, window=Window()), inputs._replace(
+        mask=KernelMask(lost=lost)
+    )
+
+
+def _without_lost_scores(inputs: Inputs) -> Inputs:
+    if inputs.mask.lost is None:
+        return inputs
+    return inputs._replace(query=jnp.where(for_each_query(inputs.mask.lost), 0, inputs.query))
 
 
 def run_forward(
     kernel: Kernel, attention: Attention, inputs: Inputs, training: bool
 ) -> list[Array]:
     """The result of attention, and a logsumexp that only `run_backward` can read, if `training`."""
-    _, _, value, mask = inputs
-    result, logsumexp = kernel.forward(attention, _first_run(inputs)[0], training)
 
-    def again(rerun: _Rerun, result: Array) -> Array:
-        more, _ = run_forward(kernel, rerun.attention, rerun.inputs, False)
-        return jnp.where(for_each_query(rerun.rows), more, result)
+    def run(inputs: Inputs) -> list[Array]:
+        result, logsumexp = kernel.forward(attention, _without_lost_scores(inputs), training)
+        if (rows := inputs.mask.empty) is None:
+            return [result, logsumexp]
 
-    is_uniform = attention.when_empty is not Scores.SHIFTED
-    # An empty row that attends uniformly needs no rerun: its result is the mean of the values.
-    rest = inputs._replace(mask=mask._replace(empty=None)) if is_uniform else inputs
-    for rerun in _reruns(attention, rest):
-        result = lax.cond(rerun.rows.any(), functools.partial(again, rerun), lambda x: x, result)
-    if mask.empty is not None and is_uniform:
-        mean = to(value.mean(-3, FLOAT32, keepdims=True), value.dtype)
-        result = jnp.where(for_each_query(mask.empty), mean[..., None, :], result)
-    for rows in (mask.empty, mask.unwindowed):
-        if rows is not None:
-            logsumexp = jnp.where(rows[..., 0], signature.LEFT_OUT, logsumexp)
-    return [result, logsumexp]
+        def again(result: Array) -> Array:
+            more, _ = run_forward(kernel, *_unmasked(attention, inputs), False)
+            return jnp.where(for_each_query(rows), more, result)
+
+        if attention.when_empty is Scores.SHIFTED:
+            return [lax.cond(rows.any(), again, lambda x: x, result), logsumexp]
+        mean = to(inputs.value.mean(-3, FLOAT32, keepdims=True), result.dtype)
+        return [jnp.where(for_each_query(rows), mean[..., None, :], result), logsumexp]
+
+    return _with_lengths_if_they_fit(run, inputs, kernel.takes_lengths)
 
 
 def run_backward(
     kernel: Kernel, attention: Attention, inputs: Inputs, bias_grad: bool, *outputs: Array
 ) -> list[Array]:
     """The gradients of the inputs. `outputs` are the result, its logsumexp and its cotangent."""
-    (_, key, value, mask), cotangent = inputs, outputs[-1]
-    if bias_grad and mask.dense is not None and math.prod(mask.dense.shape[:-4]) > 1:
-        return unfused.backward(attention, inputs, bias_grad, *outputs)  # cuDNN may not have it
-    first, lost = _first_run(inputs)
-    gradients = kernel.backward(attention, first, bias_grad, *outputs)
-
-    def with_lost_rows(rows: Array, key_gradient: Array) -> Array:
-        """Of the gradients, only the keys' notices a query of zero. This run has keys of zero."""
-        zeroed = inputs._replace(key=jnp.zeros_like(key), mask=mask._replace(lost=None))
-        saved = run_forward(kernel, attention, zeroed, True)
-        own = jnp.where(rows, cotangent, 0)
-        return key_gradient + kernel.backward(attention, zeroed, False, *saved, own)[1]
-
-    def again(rerun: _Rerun, gradients: list[Array]) -> list[Array]:
-        saved = run_forward(kernel, rerun.attention, rerun.inputs, True)
-        own = jnp.where(for_each_query(rerun.rows), cotangent, 0)
-        more = run_backward(kernel, rerun.attention, rerun.inputs, bias_grad, *saved, own)
-        return [total + part for total, part in zip(gradients, more, strict=True)]
+    result, logsumexp, cotangent = outputs
+    if bias_grad and not cudnn.has_gradient_for(inputs.mask):
+        return unfused.backward(attention, inputs, bias_grad, *outputs)
 
     def are_read(rows: Array) -> Array:
-        return (rows & (cotangent != 0)).any()
+        return (for_each_query(rows) & (cotangent != 0)).any()
 
-    if lost is not None:
-        add = functools.partial(with_lost_rows, lost)
-        gradients[1] = lax.cond(are_read(lost), add, lambda x: x, gradients[1])
-    for rerun in _reruns(attention, inputs):
-        is_needed = are_read(for_each_query(rerun.rows))
-        gradients = lax.cond(is_needed, functools.partial(again, rerun), lambda x: x, gradients)
-    if mask.empty is not None and attention.when_empty is Scores.REPLACED:
-        total = jnp.where(for_each_query(mask.empty), cotangent, 0).sum((-4, -2), FLOAT32)
-        share = total[..., None, :, :] / value.shape[-3]
-        gradients[2] = to(to(gradients[2], FLOAT32) + share, value.dtype)
-    return gradients
+    def of_rows(rows: Array, attention: Attention, inputs: Inputs) -> list[Array]:
+        """The gradients that flow from some rows of another call."""
+        saved = run_forward(kernel, attention, inputs, True)
+        own = jnp.where(for_each_query(rows), cotangent, 0)
+        return run_backward(kernel, attention, inputs, False, *saved, own)
 
+    def run(inputs: Inputs) -> list[Array]:
+        (_, key, value, mask), totals = inputs, logsumexp
+        first = _without_lost_scores(inputs)
+        if (rows := mask.unwindowed) is not None:  # if the loss ignores them, the window will do
+            matter = are_read(rows)
+            first = first._replace(mask=mask._replace(unwindowed=rows & matter))
+            totals = jnp.where(rows[..., 0] & ~matter, LEFT_OUT, totals)
+        if mask.empty is not None:
+            totals = jnp.where(mask.empty[..., 0], LEFT_OUT, totals)
+        gradients = kernel.backward(attention, first, bias_grad, result, totals, cotangent)
+        if (lost := mask.lost) is not None:
+            # Of the gradients, only the keys' notices a query of zero. This run has keys of zero.
+            zeroed = inputs._replace(key=jnp.zeros_like(key), mask=mask._replace(lost=None))
+            gradients[1] = lax.cond(
+                are_read(lost),
+                lambda total: total + of_rows(lost, attention, zeroed)[1],
+                lambda total: total,
+                gradients[1],
+            )
+        if (empty := mask.empty) is None:
+            return gradients
+        if attention.when_empty is Scores.REPLACED:
+            total = jnp.where(for_each_query(empty), cotangent, 0).sum((-4, -2), FLOAT32)
+            share = total[..., None, :, :] / value.shape[-3]
+            gradients[2] = to(to(gradients[2], FLOAT32) + share, value.dtype)
+            return gradients
 
-def partitioned(
-    fn: Callable[..., list[Array]], devices: Devices, operands: Sequence[Array], *kinds: list[str]
-) -> list[Array]:
-    """Runs `fn(*operands)` on each device's own examples and heads. XLA would gather the operands.
+        def again(gradients: list[Array]) -> list[Array]:
+            return list(map(jnp.add, gradients, of_rows(empty, *_unmasked(attention, inputs))))
 
-    `kinds` name the dimensions of the operands, and then of the results, where a `MASK` is a bias's
-    gradient. It is a `shard_map`. With `custom_partitioning` XLA would say how the query is
-    sharded, but a TPU's compiler does not take it, and a GPU's fails where one mesh axis covers
-    both heads and groups.
-    """
-    if devices.size == 1 or (mesh := devices.mesh) is None:
-        return fn(*operands)
-    batch = [f"batch{n}" for n in range(operands[0].ndim - 4)]
-    split = _mesh_axes(batch, operands[0].shape, mesh, devices.first_spec)
+        return lax.cond(are_read(empty), again, lambda x: x, gradients)
 
-    def axes_of(kind: str, place: int) -> list[tuple[str, ...] | None]:
-        names = [*batch, *kind.split()]
-        sizes = operands[place].shape if kind == MASK else [0] * len(names)
-        return [None if n == 1 else split.get(name) for name, n in zip(names, sizes, strict=True)]
-
-    def on_one_device(*arrays: Array) -> list[Array]:
-        results = fn(*arrays)
-        if kinds[1][-1] == MASK:
-            own = jax.tree.leaves(axes_of(MASK, len(results) - 1))
-            shared = tuple(axis for axis in jax.tree.leaves(split) if axis not in own)
-            total = jax.lax.psum(results[-1].astype(FLOAT32), shared)
-            results[-1] = total.astype(results[-1].dtype)
-        return results
-
-    inputs, outputs = ([jax.P(*axes_of(kind, n)) for n, kind in enumerate(side)] for side in kinds)
-    return jax.shard_map(
-        on_one_device,
-        mesh=mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto)),
-        in_specs=tuple(inputs),
-        out_specs=outputs,
-        check_vma=False,
-    )(*operands)
-
-
-def _mesh_axes(
-    batch: list[str], shape: Sequence[int], mesh: AbstractMesh, query_spec: PartitionSpec
-) -> dict[str, tuple[str, ...]]:
-    """The mesh axes that divide each dimension. Only the explicit ones are known for sure."""
-    names, split = [*batch, *QUERY.split()], dict[str, tuple[str, ...]]()
-    sizes = dict(zip(names, shape, strict=True))
-    specified = zip(names, query_spec, strict=False)
-    explicit = {axis: name for name, axes in specified for axis in jax.tree.leaves(axes)}
-    for axis in (*explicit, *(axis for axis in mesh.axis_names if axis in mesh.auto_axes)):
-        # The model's own examples come before those that `vmap` has added.
-        order = [*batch[::-1], "heads"]
-        if axis in explicit:
-            order = [name for name in order if name == explicit[axis]] + order
-        elif devices.is_model_axis(axis):
-            order = ["heads", *order]
-        for name in [name for name in order if sizes[name] % mesh.shape[axis] == 0][:1]:
-            split[name] = (*split.get(name, ()), axis)
-            sizes[name] //= mesh.shape[axis]
-    return split
+    return _with_lengths_if_they_fit(run, inputs, kernel.takes_lengths and not bias_grad)

@@ -11,7 +11,7 @@ values, as `and` does, then its condition splits into one condition for each ope
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.attention import matching
 from mpjax._src.attention.matching import Declined, MatchedAttention, Operand, Stage
 from mpjax._src.attention.signature import Scores, Window
-from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations, kinds
 from mpjax._src.ir.axes import Axis
 from mpjax._src.ir.constants import MAX_STEPS, Constants, Diagonals, is_arithmetic, tabulate
@@ -29,8 +28,6 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.util.dtypes import FLOAT16, FLOAT32
 
 Keeps: TypeAlias = Callable[[np.ndarray], np.ndarray]
-
-_GUESSED_VALUES, _MAX_GUESSES = np.array([0.0, 1.0]), 8
 
 # A logit this far below the others gets no weight. The limit admits BERT's masks, which add -10000.
 MASKED = -9000.0
@@ -52,74 +49,53 @@ class Band(NamedTuple):
     highest: int | None
     test: Test  # the condition that this band was derived from
     is_whole: bool  # whether `test` holds everywhere inside the band
-    is_proved: bool  # false if the band assumes that some unknown arrays hold zeros and ones
 
     def transposed(self) -> "Band":
         lowest, highest = (None if n is None else -n for n in (self.highest, self.lowest))
         return self._replace(rows=self.columns, columns=self.rows, lowest=lowest, highest=highest)
 
 
-def split_mask(constants: Constants, operand: Operand, keeps: Keeps) -> list[Band | Test]:
+def split_mask(constants: Constants, mask: Operand, keeps: Keeps) -> list[Band | Test]:
     """Splits the condition `keeps(mask)` into several conditions that must all hold.
 
-    If the mask's possible values are known, the original condition holds exactly where all the
-    `Test`s and proved `Band`s hold.
+    If the mask's possible values are known, the original condition holds exactly where they all do.
     """
-    return list(_Splitter(constants).conditions(operand, keeps, is_proved=True))
-
-
-class _Splitter:
-    """Walks back through the equations of one mask, for at most `MAX_STEPS` steps."""
-
-    def __init__(self, constants: Constants) -> None:
-        self._constants, self._steps_left = constants, MAX_STEPS
-        self._guesses: dict[JaxprEqn, list[float]] = {}
-
-    def conditions(self, operand: Operand, keeps: Keeps, is_proved: bool) -> Iterator[Band | Test]:
-        """The conditions under which `keeps` is true of an operand's value."""
-        operand, constants = matching.source(self._constants, operand), self._constants
+    found: list[Band | Test] = []
+    todo = [(mask, keeps)]
+    for operand, keeps in todo:
+        operand = matching.source(constants, operand)
         possible = np.array(sorted(constants.few_values(operand.atom) or ()))
         if possible.size and keeps(possible).all():
-            return
+            continue
         test = Test(operand, tuple(possible[keeps(possible)].tolist()))
-        fact, eqn = constants.fact(operand.atom), constants.producer(operand.atom)
-        self._steps_left -= 1
-        if eqn and eqn.primitive.name in kinds.VALUE_PRESERVING and self._steps_left > 0:
-            yield from self.conditions(Operand(eqn.invars[0], operand.layout), keeps, is_proved)
-            return
-        if isinstance(fact, Diagonals) and (kept := np.flatnonzero(keeps(fact.values))).size:
+        fact = constants.fact(operand.atom)
+        eqn = constants.producer(operand.atom) if len(todo) < MAX_STEPS else None
+        if eqn and eqn.primitive.name in kinds.VALUE_PRESERVING:
+            todo.append((Operand(eqn.invars[0], operand.layout), keeps))
+        elif isinstance(fact, Diagonals) and (kept := np.flatnonzero(keeps(fact.values))).size:
             first, last = kept[0], kept[-1]
             lowest = int(fact.distances[first]) if first else None
             highest = int(fact.distances[last]) if last + 1 < fact.values.size else None
             sides = operand.layout[fact.row], operand.layout[fact.column]
-            yield Band(*sides, lowest, highest, test, kept.size == last - first + 1, is_proved)
-            return
-        is_split = False
-        if fact is None and eqn and is_arithmetic(eqn) and self._steps_left > 0:
-            cases, results = tabulate(eqn, (self._values(x, MAX_STEPS) for x in eqn.invars))
-            good = cases[:, :0] if results is None else cases[:, keeps(results)]
-            is_known = all(constants.few_values(atom) for atom in eqn.invars)
-            is_split = is_known and 0 < good.shape[1] == np.prod([len(set(row)) for row in good])
-            is_split = is_split and not np.isnan(cases).any()
-            for part, every, wanted in zip(_operands(eqn, operand), cases, good, strict=True):
-                if wanted.size and (refused := np.setdiff1d(every, wanted)).size:
-                    found = self.conditions(part, _all_but(refused), is_proved and is_known)
-                    yield from (each for each in found if is_split or isinstance(each, Band))
-        if is_proved and not is_split:
-            yield test
+            found.append(Band(*sides, lowest, highest, test, kept.size == last - first + 1))
+        elif fact is None and eqn and (refused := _refused_values(constants, eqn, keeps)):
+            pairs = zip(_operands(eqn, operand), refused, strict=True)
+            todo += [(part, _all_but(values)) for part, values in pairs if values.size]
+        else:
+            found.append(test)
+    return found
 
-    def _values(self, atom: Atom, depth: int) -> list[float]:
-        """The values that an array has, or would have if each unknown input held zeros and ones."""
-        if possible := self._constants.few_values(atom):
-            return list(possible)
-        eqn = self._constants.producer(self._constants.source(atom))
-        if eqn is None or not is_arithmetic(eqn) or not depth:
-            return _GUESSED_VALUES.tolist()
-        if eqn not in self._guesses:
-            _, found = tabulate(eqn, (self._values(x, depth - 1) for x in eqn.invars))
-            values = np.unique(_GUESSED_VALUES if found is None else found)
-            self._guesses[eqn] = values[:_MAX_GUESSES].tolist()
-        return self._guesses[eqn]
+
+def _refused_values(constants: Constants, eqn: JaxprEqn, keeps: Keeps) -> list[np.ndarray]:
+    """For each operand, the values that mask a score, or `[]` if the operands decide together."""
+    operands = [constants.few_values(atom) or () for atom in eqn.invars]
+    if not (is_arithmetic(eqn) and all(operands)):
+        return []
+    cases, results = tabulate(eqn, operands)
+    good = cases[:, :0] if results is None else cases[:, keeps(results)]
+    if np.isnan(cases).any() or not 0 < good.shape[1] == np.prod([len(set(row)) for row in good]):
+        return []
+    return list(map(np.setdiff1d, cases, good))
 
 
 def _all_but(refused: np.ndarray) -> Keeps:
@@ -184,6 +160,7 @@ class Parts(NamedTuple):
     segments: tuple[Operand, Operand] | None  # the ids of the queries and of the keys
     when_empty: Scores  # what becomes of the scores in a row that keeps no key
     empty_gives: float | None  # the result of such a row (0 or NaN), if it has no weights at all
+    sees_itself: bool = False  # whether each query is sure to keep the key at its own position
 
 
 class Masking(NamedTuple):
@@ -194,8 +171,7 @@ class Masking(NamedTuple):
     factors: list[tuple[Operand, bool]]
     stages: list[Stage]  # the stages from the first mask or bias on
     has_bias: bool  # false if each score is simply kept or masked
-    # If `parts` is `None`, a row may turn out at run time to reach beyond the window.
-    window: Window
+    window: Window  # if `parts` is `None`, a row may turn out at run time to reach beyond it
     queries: tuple[Axis, ...]  # the query axes that the window is measured along
     parts: Parts | None  # if set, these conditions replace `stages`, which are then not run
     # All the arrays that the kernel's mask and the query's factors come from.
@@ -305,19 +281,15 @@ def _split(
     ]
     window, queries, tests = Window(), list[Axis](), list[Test]()
     bands = [each for each in found if isinstance(each, Band)]
-    likely = Window()  # also includes unproved bands, so it must be checked at run time
     for band in bands:
         rows, limits = _as_window(attention, band)
         if rows and rows == (queries := queries or rows):
-            likely &= limits
-            window &= limits if band.is_proved else Window()
+            window &= limits
             if band.is_whole and (band.lowest or 0) <= 0 <= (band.highest or 0):
                 continue
-        if band.is_proved:
-            tests.append(band.test)
+        tests.append(band.test)
     tests += [each for each in found if isinstance(each, Test)]
-    is_known = not has_bias and window == likely
-    ending = _masked_row_outcome(attention, stages, constants) if is_known else None
+    ending = None if has_bias else _masked_row_outcome(attention, stages, constants)
     if not (has_bias or tests):
         return window, tuple(queries), Parts([], None, Scores.REPLACED, None)
     segments, tests = _with_segments(attention, constants, tests, queries)
@@ -325,9 +297,17 @@ def _split(
     # in one kernel call.
     needs_no_parts = ending == (Scores.SHIFTED, None) and not (window.is_limited or segments)
     if ending is None or needs_no_parts:
-        return (likely, tuple(queries), None) if likely.is_causal else (Window(), (), None)
+        return (window, tuple(queries), None) if window.is_causal else (Window(), (), None)
     rows = queries or (segments[2] if segments else [])
-    return window, tuple(rows), Parts(tests, segments and segments[:2], *ending)
+    sees_itself = bool(segments and not tests and _is_reflexive(attention, *segments))
+    return window, tuple(rows), Parts(tests, segments and segments[:2], *ending, sees_itself)
+
+
+def _is_reflexive(attention: MatchedAttention, a: Operand, b: Operand, queries: list[Axis]) -> bool:
+    """Whether the ids of the queries and of the keys are one array, read in the same way."""
+    pairs = ([axes.flatten([x]) for x in pair] for pair in zip(a.layout, b.layout, strict=True))
+    crossed = [queries, axes.flatten([attention.keys])]
+    return a.atom is b.atom and all(pair[0] == pair[1] or pair == crossed for pair in pairs)
 
 
 def _as_window(attention: MatchedAttention, band: Band) -> tuple[list[Axis], Window]:

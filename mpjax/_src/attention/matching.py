@@ -29,9 +29,6 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF, DType
 
 _MAX_STEPS = 24
 
-# On a query, key or value, these primitives must stay for a checkpoint policy or partitioner to
-# see.
-_ANNOTATIONS = ("name", "sharding_constraint")
 _MAX_DESCENDANTS = 256  # so that no search goes through the whole program
 _REARRANGED = "its axes are rearranged in a way that mpjax cannot follow"
 
@@ -440,14 +437,14 @@ def source(view: View, operand: Operand, stops: Collection[str] = ()) -> Operand
 
 def unrepeated(graph: Graph, operand: Operand, kept: list[Axis]) -> Operand:
     """Keys or values as they were before they were repeated for each query head."""
-    smallest = source(graph, operand, _ANNOTATIONS)
+    smallest = source(graph, operand, kinds.ANNOTATIONS)
     lost = set(axes.flatten(operand.layout)) - set(axes.flatten(smallest.layout))
     return smallest if lost and lost.isdisjoint(axes.flatten([kept])) else operand
 
 
 def _unscaled(graph: Graph, operand: Operand, half: DType) -> tuple[Operand, float]:
     """Takes a constant factor out of a query or key. Returns the rest, and the factor."""
-    smallest = source(graph, operand, _ANNOTATIONS)
+    smallest = source(graph, operand, kinds.ANNOTATIONS)
     eqn = graph.producer(smallest.atom)
     if eqn is None or not kinds.is_a(eqn, Kind.PRODUCT) or not graph.region(eqn).is_half:
         return operand, 1.0

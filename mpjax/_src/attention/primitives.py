@@ -25,7 +25,8 @@ from jax.interpreters import ad, mlir
 
 from mpjax._src import fp16
 from mpjax._src.attention import kernels, unfused
-from mpjax._src.attention.kernels import KEY, MASK, QUERY, ROWS, Kernel
+from mpjax._src.attention.kernels import Kernel
+from mpjax._src.attention.partitioning import KEY, MASK, QUERY, RESULT, ROWS, VALUE, partitioned
 from mpjax._src.attention.signature import Attention, KernelMask
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
@@ -41,7 +42,7 @@ from mpjax._src.util.trees import partial_at
 Gradients: TypeAlias = list[Array | None]
 Unfused: TypeAlias = Callable[..., list[Array]]
 
-_INPUTS = [QUERY, KEY, KEY, *[MASK] * len(KernelMask._fields)]
+_INPUTS = [QUERY, KEY, VALUE, *[MASK] * len(KernelMask._fields)]
 _VALUE = 2  # the index of `value` among the inputs
 
 
@@ -94,10 +95,12 @@ def _forward(
     if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
         return unfused.forward(attention, attention.inputs(operands))
 
+    @_without_settings()  # XLA may call it only later
     def run(*inputs: Array) -> list[Array]:
         return kernels.run_forward(kernel, attention, attention.inputs(inputs), training)
 
-    return kernels.partitioned(run, devices, operands, _INPUTS[: len(operands)], [QUERY, ROWS])
+    kinds = _INPUTS[: len(operands)], [RESULT, ROWS]
+    return partitioned(run, devices, operands, kinds, may_ask=platform != "tpu")
 
 
 @_without_settings()
@@ -116,12 +119,13 @@ def _backward(
     if (kernel := _kernel_for(platform, devices, attention, inputs)) is None:
         return unfused.backward(attention, attention.inputs(inputs), bias_grad, *outputs)
 
+    @_without_settings()  # XLA may call it only later
     def run(*arrays: Array) -> list[Array]:
         own = attention.inputs(arrays[:-3])
         return kernels.run_backward(kernel, attention, own, bias_grad, *arrays[-3:])
 
-    kinds = [*_INPUTS[: len(inputs)], QUERY, ROWS, QUERY]
-    return kernels.partitioned(run, devices, operands, kinds, _INPUTS[: 3 + bias_grad])
+    kinds = [*_INPUTS[: len(inputs)], RESULT, ROWS, RESULT], _INPUTS[: 3 + bias_grad]
+    return partitioned(run, devices, operands, kinds, may_ask=platform != "tpu")
 
 
 def _largest_in_kernel(

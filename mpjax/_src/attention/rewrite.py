@@ -9,22 +9,20 @@ The kernel's own modes take as much of the model's masks and biases as they can:
 window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
 """
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from mpjax._src.attention import kernels, matching, signature
-from mpjax._src.attention.masking import MASKED, Masking, Parts, lossy_offset, plan_masking
-from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand, Stage
+from mpjax._src.attention import kernel_mask, kernels, matching, signature
+from mpjax._src.attention.masking import Masking, plan_masking
+from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand
 from mpjax._src.attention.primitives import fused_attention
-from mpjax._src.attention.signature import Attention, KernelMask, Scores, for_each_query
+from mpjax._src.attention.signature import Attention, KernelMask, for_each_query
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
@@ -40,8 +38,6 @@ from mpjax._src.util.dtypes import FLOAT32, HALF
 # The most loop iterations over which a second derivative may sum an operand's cotangent in half.
 _MAX_ITERATIONS = 32
 
-BesideScores: TypeAlias = Callable[[Operand], Array]
-_ADDING = frozenset({"add", "sub"})
 _UNFUSED = "The call runs as it does without attention=fused."
 
 
@@ -180,19 +176,26 @@ def _attend(
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
     query = to(query, key.dtype)
     if masks.parts:
-        rows = _mask_from_parts(masks.parts, masks.window, beside_scores, query.ndim, key.shape[-3])
+        rows = kernel_mask.from_parts(
+            masks.parts, masks.window, beside_scores, query.ndim, key.shape[-3]
+        )
     else:
-        rows = _mask_from_stages(attention, masks, beside_scores, query.ndim, key.shape[-3])
-    if (bias := rows.mask.dense) is not None and rows.mask.has_bias:
-        rows = rows._replace(mask=rows.mask._replace(dense=to(bias, key.dtype)))
+        rows = kernel_mask.from_stages(attention, masks, beside_scores, query.ndim, key.shape[-3])
     scale = attention.scale * masks.scale / math.prod(attention.prescales)
-    device = devices.device_for(jax.typeof(query))
-    kernel = Attention(scale, masks.window, rows.when_empty, device)
+    device, mask = devices.device_for(jax.typeof(query)), rows.mask
+    if mask.dense is not None and mask.has_bias:
+        mask = mask._replace(dense=to(mask.dense, key.dtype))
+    # Splash attention skips the masked blocks of any mask by itself.
+    known = {"may_guess": device.platform != "tpu", "is_proved": masks.parts is not None}
+    mask, window = kernel_mask.with_modes(
+        mask, masks.window, query.shape[-4], key.shape[-3], **known
+    )
+    kernel = Attention(scale, window, rows.when_empty, device)
     if rows.replaced is not None:
         query = _replaced(for_each_query(rows.replaced), 0, query)
     if rows.hidden is not None:
         key = _replaced(rows.hidden[..., 0, 0, :].mT[..., None], 0, key)
-    inputs = signature.Inputs(query, key, value, rows.mask)
+    inputs = signature.Inputs(query, key, value, mask)
     halves = jax.tree.map(lambda x: to(x, format_of(x.dtype)), inputs)
     if reason := kernels.obstacle(device, kernel, halves):
         raise Declined(reason)
@@ -200,7 +203,7 @@ def _attend(
     for is_empty, number in rows.overrides:
         result = _replaced(for_each_query(is_empty), number, result)
     elsewhere = kernels.obstacles_elsewhere(kernel, halves) if device.platform == "cpu" else {}
-    details = [_form(kernel, rows.mask), *(name for name, why in elsewhere.items() if not why)]
+    details = [_form(masks.window, mask), *(name for name, why in elsewhere.items() if not why)]
     return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
 
 
@@ -208,9 +211,9 @@ def _replaced(where: Array, number: float, value: Array) -> Array:
     return to(jnp.where(where, number, to(value, tangent_dtype(value.dtype))), value.dtype)
 
 
-def _form(kernel: Attention, mask: KernelMask) -> str:
-    """The kinds of mask that the kernel gets, in words."""
-    window, dense = kernel.window, mask.dense
+def _form(window: signature.Window, mask: KernelMask) -> str:
+    """The kinds of mask that are known while tracing, in words."""
+    dense = mask.dense
     is_padding = dense is not None and not mask.has_bias and math.prod(dense.shape[-4:-1]) == 1
     has_parts = {
         "causal": window.is_causal,
@@ -221,105 +224,6 @@ def _form(kernel: Attention, mask: KernelMask) -> str:
         "bias": mask.has_bias,
     }
     return " + ".join(name for name, has in has_parts.items() if has) or "unmasked"
-
-
-class Rows(NamedTuple):
-    """The kernel's mask, and what must be done around the kernel for rows that are masked whole."""
-
-    mask: KernelMask
-    when_empty: Scores = Scores.REPLACED
-    # True for a row whose weight all goes to scores that a mask replaced.
-    replaced: Array | None = None
-    hidden: Array | None = None  # true for a key whose scores a mask replaces in every row
-    # Pairs of a mask of rows that have no weights, and the result that the model gives for them.
-    overrides: Sequence[tuple[Array, float]] = ()
-
-
-def _all(masks: Sequence[Array]) -> Array:
-    return functools.reduce(operator.and_, masks)
-
-
-def _mask_from_parts(
-    parts: Parts, window: signature.Window, array: BesideScores, rank: int, keys: int
-) -> Rows:
-    """The kernel's mask, from the conditions that the model's masks were split into."""
-
-    def holds(x: Array, values: Sequence[float]) -> Array:
-        matches = (x == jnp.asarray(value).astype(x.dtype) for value in values)
-        return functools.reduce(operator.or_, matches, jnp.zeros_like(x, bool))
-
-    tests = [holds(array(operand), values) for operand, values in parts.tests]
-    ids = [array(operand).astype(jnp.int32) for operand in parts.segments or ()]
-    if not tests and not ids:
-        return Rows(KernelMask())
-    per_row = [test for test in tests if test.shape[-1] == 1]
-    per_key = [test for test in tests if test.shape[-1] != 1]
-    by_head = any(math.prod(x.shape[-4:-2]) > 1 for x in ids + per_key)
-    # With a mask that varies by head or by query, segment ids save nothing, so they join the mask.
-    if ids and (by_head or any(x.shape[-2] > 1 for x in per_key)):
-        ids, per_key = [], [*per_key, ids[0] == ids[1]]
-    mask = KernelMask(_all(per_key) if per_key else None, *ids)
-    kept = mask.kept()
-    if kept and window.is_limited:
-        kept.append(window.kept(rank, keys))
-    empty = ~_all([*per_row, *([_all(kept).any(-1, keepdims=True)] if kept else [])])
-    overrides = [] if parts.empty_gives is None else [(empty, parts.empty_gives)]
-    return Rows(mask._replace(empty=empty), parts.when_empty, overrides=overrides)
-
-
-def _mask_from_stages(
-    attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
-) -> Rows:
-    """Builds the kernel's mask by running the model's masks and biases on scores of zero.
-
-    Each row is then shifted so that its largest entry is zero. The shift changes no weight, keeps
-    the digits that matter when a bias is rounded, and leaves no row without a key. The shift is
-    also differentiated, which removes the nonzero sum that a kernel's rounding leaves in a row's
-    gradient. A bias with a large offset would multiply that sum.
-    """
-    shape, digits = (*[1] * (rank - 1), keys), jnp.finfo(FLOAT32).nmant
-    offsets, passes = jnp.zeros(shape, FLOAT32), jnp.ones(shape, bool)
-    for stage in masking.stages:
-        operand = array(stage.operand) if stage.operand else jnp.ones((), stage.dtype)
-        offsets = to(offsets, stage.dtype)
-        if stage.name == "keep":
-            kept = operand if stage.keeps_where else ~operand
-            offsets, passes = jnp.where(kept, offsets, stage.number), passes & kept
-        elif stage.name == "scale":
-            offsets *= stage.number
-        elif stage.name != "cast":
-            offsets = offsets + operand if stage.name == "add" else offsets - operand
-        digits = min(digits, jnp.finfo(stage.dtype).nmant)
-    offsets = to(offsets, FLOAT32)
-    top = offsets.max(-1, keepdims=True)
-    has_scores, is_void = (passes & (offsets == top)).any(-1, keepdims=True), top == -jnp.inf
-    shifted = jnp.where(is_void, 0, offsets - jnp.where(is_void, 0, top))
-    names = [stage.name for stage in masking.stages]
-    mask, replaced, hidden = KernelMask(shifted == 0), None, None
-    if masking.has_bias:
-        mask = KernelMask(jnp.maximum(shifted, signature.lowest_bias(attention.half)))
-    if _ADDING.intersection(names):
-        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(digits)) & ~is_void)
-    if "keep" in names:
-        replaced = ~has_scores
-        is_even = replaced & (shifted == 0).all(-1, keepdims=True)
-        mask = mask._replace(empty=is_void | is_even)
-        if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
-            # A bias added after the mask has a gradient even in a fully masked row, so the kernel
-            # must compute that row, on all keys.
-            mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
-    if masking.window.is_limited:
-        outside = ((shifted > MASKED) & ~masking.window.kept(rank, keys)).any(-1, keepdims=True)
-        outside = outside if mask.lost is None else outside | mask.lost
-        mask = mask._replace(unwindowed=outside if mask.empty is None else outside & ~mask.empty)
-    overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
-    if attention.where:
-        overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
-    return Rows(mask, Scores.REPLACED, replaced, hidden, overrides)
-
-
-def _stays_finite(stage: Stage) -> bool:
-    return stage.name == "scale" or (stage.name == "keep" and math.isfinite(stage.number))
 
 
 def attention_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:

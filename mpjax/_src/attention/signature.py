@@ -76,9 +76,13 @@ class KernelMask(NamedTuple):
     # Each of these three masks marks a kind of row:
     # Rows that keep no key, and so attend to all keys. See `Attention.when_empty`.
     empty: Array | None = None
-    unwindowed: Array | None = None  # rows that ignore the window
-    # Rows whose scores are `Scores.LOST`. If `unwindowed` is given, it includes these rows.
-    lost: Array | None = None
+    # Rows that keep a key outside the window. If given, the window only says what a kernel may
+    # skip: `dense` and the ids already mask all that it does in the other rows.
+    unwindowed: Array | None = None
+    lost: Array | None = None  # rows whose scores are `Scores.LOST`
+    # For each example, an int32 n if all the above comes to "the first n keys, within the window",
+    # and otherwise 0. If it is the only field, it is the mask.
+    lengths: Array | None = None
 
     @property
     def has_bias(self) -> bool:
@@ -95,6 +99,11 @@ class KernelMask(NamedTuple):
                 ~(to(dense, FLOAT32) <= lowest_bias(dense.dtype)) if self.has_bias else dense
             )
         return found
+
+    def near(self, window: Window, rank: int, length: int) -> list[Array]:
+        """The boolean mask that a window stands for beside this mask, if it has any limit."""
+        kept = [window.kept(rank, length)] if window.is_limited else []
+        return kept if self.unwindowed is None else [x | self.unwindowed for x in kept]
 
 
 class Inputs(NamedTuple):

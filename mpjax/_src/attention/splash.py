@@ -99,7 +99,7 @@ def _attend(
 
     query = to(to(query, FLOAT32) * attention.scale, query.dtype)
     if mask.dense is not None and math.prod(mask.dense.shape[-4:-1]) > 1:
-        near = [window.kept(len(shape), keys)] if window.is_limited else []
+        near = mask.near(window, len(shape), keys)
         kept = signature.flattened_mask(functools.reduce(operator.and_, mask.kept() + near), shape)
         kept = jnp.broadcast_to(kept, (*kept.shape[:2], queries, keys))
         if len(kept) == 1:

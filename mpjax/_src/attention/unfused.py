@@ -56,11 +56,7 @@ def _logits(attention: Attention, inputs: Inputs) -> Array:
     logits = scores if mask.lost is None else jnp.where(mask.lost, lost, scores)
     if mask.dense is not None and mask.has_bias:
         logits += to(mask.dense, FLOAT32)
-    kept = mask.kept()
-    if attention.window.is_limited:
-        near = attention.window.kept(scores.ndim, scores.shape[-1])
-        kept.append(near if mask.unwindowed is None else near | mask.unwindowed)
-    for each in kept:
+    for each in (*mask.kept(), *mask.near(attention.window, scores.ndim, scores.shape[-1])):
         logits = jnp.where(each, logits, -jnp.inf)
     if mask.empty is None:
         return logits

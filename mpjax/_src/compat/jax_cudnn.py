@@ -52,13 +52,13 @@ def _call(
     """The operands and parameters that the forward and backward primitives share."""
     query, key, value, bias, lengths = inputs
     unused = jnp.zeros(0, jnp.result_type(query))
-    kind = fused.MaskType.NO_MASK if lengths is None else fused.MaskType.PADDING
+    kind = "_".join(["PADDING"] * (lengths is not None) + ["CAUSAL"] * options.is_causal)
     params = {
         "scale": options.scale,
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": (bias is not None, bias_grad),
-        "mask_type": fused.MaskType.CAUSAL if options.is_causal else kind,
+        "mask_type": fused.MaskType[kind or "NO_MASK"],
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": options.window,
     }

@@ -424,6 +424,22 @@ def _running_traces() -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def repetitions() -> frozenset[str]:
+    """Which of "vmap" and "loop" stand between the running code and its innermost derivative.
+
+    This looks beyond jaxprs that may be cached, so only a choice between equal results may use it.
+    """
+    trace: Any = current_trace()
+    found = set()
+    while trace is not None and not isinstance(trace, ad.JVPTrace | LinearizeTrace):
+        if isinstance(trace, BatchTrace):
+            found.add("vmap")
+        elif isinstance(trace, DynamicJaxprTrace) and trace.frame.debug_info:
+            found.update(["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop")))
+        trace = getattr(trace, "parent_trace", None)
+    return frozenset(found)
+
+
 def is_in_a_derivative(eqn: JaxprEqn) -> bool:
     return Transform("jvp") in eqn.source_info.name_stack.stack
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_checkpoint, config, dispatch
+from jax._src import ad_checkpoint, checkify, config, dispatch
 from jax._src.interpreters import remat
 from jax._src.interpreters.partial_eval import RecomputeType, ensure_enum
 from jax.core import ShapedArray, Trace
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir, lower_with_sharding_in_types
 from jax.interpreters import mlir, partial_eval
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from mpjax._src.util.dtypes import HALF
 
@@ -73,6 +73,24 @@ def treat_as_stock(
     remat.rules[primitive] = remat3_rule
 
 
+def check_through(primitive: Primitive, fn: Callable[..., object]) -> None:
+    """Makes `checkify` report the errors of `fn(*operands, **params)` as those of `primitive`."""
+
+    def rule(*args: Any, **params: object) -> tuple[object, object]:
+        place = next(n for n, x in enumerate(args) if isinstance(x, checkify.Error))
+        context, (error, enabled, *operands) = args[:place], args[place:]
+        results = primitive.bind(*operands, **params)
+        # `fn` takes types without shardings. XLA drops all of it that no check reads.
+        operands = [
+            jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in operands
+        ]
+        with config._check_vma(False):
+            jaxpr = jax.make_jaxpr(functools.partial(fn, **params))(*operands)
+            return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *operands)[0], results
+
+    checkify.error_checks[primitive] = rule
+
+
 class Devices(NamedTuple):
     """The devices that an operation will be partitioned over. Under `shard_map` there is one."""
 
@@ -80,6 +98,18 @@ class Devices(NamedTuple):
     mesh: AbstractMesh | None  # `None` if the program's arguments do not share one mesh
     first_spec: PartitionSpec  # the first operand's sharding along the explicit axes
     is_export: bool
+
+    @property
+    def auto_mesh(self) -> AbstractMesh | None:
+        """The mesh with every axis left to XLA, or `None` if there is nothing to partition over."""
+        if self.size == 1 or self.mesh is None:
+            return None
+        return self.mesh.update_axis_types(dict.fromkeys(self.mesh.axis_names, AxisType.Auto))
+
+
+def uses_shardy() -> bool:
+    """Whether Shardy partitions programs. JAX 0.10 can still be switched to GSPMD."""
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ qualify that treat each token independently, up to the reduction over the vocabu
 
 - `tokens` says which dimensions of an array index tokens, and which primitives do not mix tokens.
 - `following` turns equations on all tokens into a function of one token.
+- `logsumexp` gives that function both reductions of a softmax in one pass.
 - `matching` finds output layers, and decides which later equations go into that function.
 - `rewrite` is the pass.
 - `chunks` is the primitive that runs the output layers and the per-token function in a loop.

@@ -4,6 +4,9 @@ The primitive `in_chunks` runs any function that treats each token independently
 the transpose and the `vmap` of such a function also treat tokens independently, so the same
 primitive runs them too. A derivative recomputes each chunk's values, so a chunk saves no residuals.
 The loop is built when the program is lowered, since only then are its devices known.
+
+Tokens lie in two leading dimensions, such as examples and positions. Either may be sharded, which a
+single dimension could not express.
 """
 
 import dataclasses
@@ -20,6 +23,7 @@ from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, unmapped_aval
 from jax.interpreters import ad, xla
+from jax.sharding import AbstractMesh
 
 from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
@@ -27,22 +31,28 @@ from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.ir import calls, define
 from mpjax._src.ir.define import Dims, Tangent, nonzero, to
 from mpjax._src.passes.half_matmul import half_dot
-from mpjax._src.util.devices import is_model_axis
 from mpjax._src.util.dtypes import FLOAT16, DType, is_inexact
 from mpjax._src.util.trees import partial_at
 
-# With fewer rows in a chunk, a weight's gradient takes longer to read and write than to compute.
-_MAX_ROWS, _MIN_CHUNKS, _ALIGNMENT = 2048, 4, 128
+# With fewer than `MIN_ROWS` tokens in a chunk, the gradient of a wide layer's weights takes longer
+# to read and write than to compute.
+MIN_ROWS, _MAX_ROWS, _MIN_CHUNKS, _ALIGNMENT = 1024, 2048, 4, 128
+_LARGE_VOCABULARY = 2**17  # beyond which the logits of `_MAX_ROWS` tokens take over a GiB
 
 
 class ChunkOperand(NamedTuple):
-    by_token: bool  # whether its first dimension indexes tokens; otherwise all tokens share it
+    by_token: bool  # whether its first two dimensions index tokens; otherwise all tokens share it
     half: DType | None = None  # set if the function reads it only after rounding to this dtype
+    summed: tuple[int, ...] = ()  # a weight's contracted dimensions, counted from its last
+
+    def gradient(self, aval: ShapedArray) -> "Result":
+        return Result(self.by_token, aval.update(weak_type=False), self.summed)
 
 
 class Result(NamedTuple):
     by_token: bool  # whether it has a row for each token; otherwise it is a sum over the tokens
     type: ShapedArray
+    summed: tuple[int, ...] = ()  # for a weight's gradient, as for the weight
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -69,70 +79,84 @@ def _equations(eqn: JaxprEqn) -> list[JaxprEqn]:
         return jax.make_jaxpr(eqn.params["work"].fn)(*types).eqns
 
 
-def _token_count(operands: Sequence[ChunkOperand], arrays: Sequence[Array]) -> int:
-    return next(len(x) for each, x in zip(operands, arrays, strict=True) if each.by_token)
+def _token_shape(operands: Sequence[ChunkOperand], arrays: Sequence[Array]) -> tuple[int, ...]:
+    return next(x.shape[:2] for each, x in zip(operands, arrays, strict=True) if each.by_token)
 
 
-def _rows(tokens: int, copies: int) -> int:
-    """How many tokens go into one chunk."""
-    rows = math.ceil(tokens / max(_MIN_CHUNKS, math.ceil(tokens * copies / _MAX_ROWS)))
-    return rows if rows < _ALIGNMENT else math.ceil(rows / _ALIGNMENT) * _ALIGNMENT
+def _split(work: TokenFunction, arrays: Sequence[Array], devices: int) -> tuple[int, int, int]:
+    """The token dimension to cut, its number of groups, and how long a chunk is in each group.
 
-
-def _loop(work: TokenFunction, groups: int, *arrays: Array) -> list[Array]:
-    """Runs the function chunk by chunk, on `groups` groups of tokens side by side.
-
-    Each group has its own copy of the shared operands, and its own sums. If the tokens are sharded
-    then so are the groups. XLA then gathers a weight before the loop and sums its gradient after
-    it, where it would otherwise do both in every iteration.
+    There are as many groups as there could be shards, and a chunk takes the same part of each. So
+    a chunk has tokens on every device, whichever mesh axes XLA shards them over.
     """
-    lead = (groups,) if groups > 1 else ()
-    fn, axis = jax.vmap(work.fn) if lead else work.fn, len(lead)
+    shape, pairs = _token_shape(work.operands, arrays), zip(work.operands, arrays, strict=True)
+    widths = (
+        x.size / math.prod(x.shape[n] for n in each.summed) for each, x in pairs if each.summed
+    )
+    most = MIN_ROWS if max(widths, default=0) > _LARGE_VOCABULARY else _MAX_ROWS
+    axis = max((0, 1), key=lambda n: shape[n] // math.gcd(shape[n], devices))
+    groups, across = math.gcd(shape[axis], devices), shape[1 - axis] * work.copies
+    tokens = shape[axis] * across / devices
+    has_sums = not all(each.by_token for each in work.results)
+    least = min(max(tokens // MIN_ROWS, 2), _MIN_CHUNKS) if has_sums else _MIN_CHUNKS
+    count = max(math.ceil(tokens / most), least)
+    length, unit = (
+        math.ceil(shape[axis] / groups / count),
+        _ALIGNMENT // math.gcd(_ALIGNMENT, across),
+    )
+    return axis, groups, length if length < unit else math.ceil(length / unit) * unit
+
+
+def _loop(
+    work: TokenFunction, devices: int, mesh: AbstractMesh | None, *arrays: Array
+) -> list[Array]:
+    """Runs the function chunk by chunk."""
+    shape = _token_shape(work.operands, arrays)
+    axis, groups, length = _split(work, arrays, devices)
+
+    def grouped(x: Array) -> Array:
+        return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+
+    def gathered(each: ChunkOperand | Result, x: Array) -> Array:
+        """Makes XLA gather a weight before the loop and sum its gradient after it, not inside."""
+        if mesh is None or not each.summed:
+            return x
+        spec = (None if n in each.summed else jax.P.UNCONSTRAINED for n in range(-x.ndim, 0))
+        return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    def held(each: ChunkOperand | Result, x: Array) -> Array:
+        return grouped(x) if each.by_token else gathered(each, x)
+
     pairs = list(zip(work.operands, arrays, strict=True))
-    count = _token_count(work.operands, arrays) // groups
-
-    def grouped(operand: ChunkOperand, x: Array) -> Array:
-        x = to(x, operand.half or x.dtype)
-        return x.reshape(*lead, count, *x.shape[1:]) if operand.by_token else lax.broadcast(x, lead)
-
-    def empty(result: Result) -> Array:
-        shape = result.type.shape
-        shape = (count, *shape[1:]) if result.by_token else shape
-        return jnp.zeros((*lead, *shape), result.type.dtype)
-
-    held = [grouped(*pair) for pair in pairs]
+    operands = [held(each, to(x, each.half or x.dtype)) for each, x in pairs]
 
     def add(start: int | Array, size: int, totals: list[Array]) -> list[Array]:
+        def chunk(x: Array) -> Array:
+            x = lax.dynamic_slice_in_dim(x, start, size, axis + 1)
+            return lax.collapse(x, axis, axis + 2)
+
         inputs = (
-            to(lax.dynamic_slice_in_dim(x, start, size, axis) if each.by_token else x, old.dtype)
-            for (each, old), x in zip(pairs, held, strict=True)
+            to(chunk(x) if each.by_token else x, old.dtype)
+            for (each, old), x in zip(pairs, operands, strict=True)
         )
         return [
-            lax.dynamic_update_slice_in_dim(total, x, start, axis) if each.by_token else total + x
-            for each, total, x in zip(work.results, totals, fn(*inputs), strict=True)
+            lax.dynamic_update_slice_in_dim(total, grouped(x), start, axis + 1)
+            if each.by_token
+            else gathered(each, total + x)
+            for each, total, x in zip(work.results, totals, work.fn(*inputs), strict=True)
         ]
 
-    rows, totals = _rows(count, work.copies), list(map(empty, work.results))
-    if rest := count % rows:
-        totals = add(0, rest, totals)
-    totals = lax.fori_loop(0, count // rows, lambda n, x: add(rest + n * rows, rows, x), totals)
-    results = [
-        x.reshape(each.type.shape) if each.by_token else x.sum(range(axis))
-        for each, x in zip(work.results, totals, strict=True)
-    ]
-    # Without the barrier, XLA keeps each device's whole gradient through the backward pass, and
-    # sums the gradients at the end.
-    return lax.optimization_barrier(results) if lead else results
+    totals = [held(each, jnp.zeros(each.type.shape, each.type.dtype)) for each in work.results]
+    count, rest = divmod(shape[axis] // groups, length)
+    if rest:  # without the barrier, XLA may keep this chunk's logits beside the next one's
+        totals, operands = lax.optimization_barrier((add(0, rest, totals), operands))
+    totals = lax.fori_loop(0, count, lambda n, x: add(rest + n * length, length, x), totals)
+    outputs = zip(work.results, totals, strict=True)
+    return [gathered(each, x.reshape(each.type.shape)) for each, x in outputs]
 
 
 def _lowered(devices: jax_rules.Devices, *operands: Array, work: TokenFunction) -> list[Array]:
-    """Lowers `in_chunks` to a loop, with one group of tokens for each shard of the tokens."""
-    shards = devices.size
-    if (mesh := devices.mesh) is not None and shards > 1:
-        explicit = jax.tree.leaves(tuple(devices.first_spec)[:1])
-        automatic = (axis for axis in mesh.auto_axes if not is_model_axis(axis))
-        shards = math.prod(mesh.shape[axis] for axis in (*explicit, *automatic))
-    return _loop(work, math.gcd(shards, _token_count(work.operands, operands)), *operands)
+    return _loop(work, devices.size, devices.auto_mesh, *operands)
 
 
 def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
@@ -140,7 +164,7 @@ def _eagerly(*operands: Array, work: TokenFunction) -> list[Array]:
     if any(jax.typeof(x).sharding.mesh.axis_names for x in operands):
         return xla.apply_primitive(in_chunks_p, *operands, work=work)
     with jax.disable_jit():  # each call has a new function, which would be compiled again
-        return _loop(work, 1, *map(jnp.asarray, operands))
+        return _loop(work, 1, None, *map(jnp.asarray, operands))
 
 
 def _linearized(work: TokenFunction, active: Sequence[int], arrays: Sequence[Array]) -> Any:
@@ -160,7 +184,7 @@ def result_tangents(
         found = _linearized(work, active, arrays[:count])[1](*arrays[count:])
         return [found[n] for n in varied]
 
-    operands = *work.operands, *(ChunkOperand(work.operands[n].by_token) for n in tangents)
+    operands = *work.operands, *(work.operands[n]._replace(half=None) for n in tangents)
     derivative = TokenFunction(tangent, operands, [work.results[n] for n in varied], work.copies)
     found = run(derivative, *primals, *tangents.values()) if varied else []
     by_place = dict(zip(varied, found, strict=True))
@@ -185,10 +209,10 @@ def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -
     linear = {n: x.aval for n, x in enumerate(args) if ad.is_undefined_primal(x)}
     known, read = [n for n in range(len(args)) if n not in linear], list(given)
     operands = [work.operands[n] for n in known]
-    operands += [ChunkOperand(work.results[n].by_token) for n in read]
+    operands += [ChunkOperand(x.by_token, None, x.summed) for x in (work.results[n] for n in read)]
 
     def transposed(*arrays: Array) -> list[Array]:
-        rows = _token_count(operands, arrays)
+        rows = _token_shape(operands, arrays)
 
         def forward(*values: Array) -> list[Array]:
             placed = dict(zip([*linear, *known], [*values, *arrays], strict=False))
@@ -196,13 +220,13 @@ def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -
             return [results[n] for n in read]
 
         def chunk_type(n: int) -> jax.ShapeDtypeStruct:
-            shape = (rows, *linear[n].shape[1:]) if work.operands[n].by_token else linear[n].shape
+            shape = (*rows, *linear[n].shape[2:]) if work.operands[n].by_token else linear[n].shape
             return jax.ShapeDtypeStruct(shape, linear[n].dtype)
 
         pullback = jax.linear_transpose(forward, *map(chunk_type, linear))
         return list(pullback(list(arrays[-len(read) :])))
 
-    results = [Result(work.operands[n].by_token, linear[n].update(weak_type=False)) for n in linear]
+    results = [work.operands[n].gradient(aval) for n, aval in linear.items()]
     inputs = *(args[n] for n in known), *given.values()
     found = run(TokenFunction(transposed, operands, results, work.copies), *inputs)
     gradients = dict(zip(linear, found, strict=True))
@@ -210,9 +234,9 @@ def _transpose(cotangents: Sequence[Tangent], *args: Any, work: TokenFunction) -
 
 
 def _batch(axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunction) -> Any:
-    """The batching rule. It puts the mapped axis right after the token axis, if there is one."""
-    ins: list[Any] = [int(each.by_token) for each in work.operands]
-    outs, args = [int(each.by_token) for each in work.results], list(args)
+    """The batching rule. It puts the mapped axis right after the tokens, if there are any."""
+    ins: list[Any] = [2 * each.by_token for each in work.operands]
+    outs, args = [2 * each.by_token for each in work.results], list(args)
     for n, dim in enumerate(dims):
         if dim is None:
             ins[n] = None
@@ -225,7 +249,7 @@ def _batch(axis: AxisData, args: Sequence[Array], dims: Dims, *, work: TokenFunc
         if aval.sharding.mesh.empty:
             aval = aval.update(sharding=like.sharding.update(spec=aval.sharding.spec))
         aval = unmapped_aval(axis.size, place, aval, axis.explicit_mesh_axis)
-        return Result(result.by_token, aval)
+        return result._replace(type=aval)
 
     fn, results = jax.vmap(work.fn, tuple(ins), outs), list(map(mapped, work.results, outs))
     copies = work.copies * (axis.size if isinstance(axis.size, int) else 1)
@@ -241,19 +265,23 @@ in_chunks_p.def_impl(_eagerly)
 calls.HIDDEN_EQUATIONS[in_chunks_p] = _equations
 define.batch_with(in_chunks_p, _batch)
 jax_rules.lower_partitioned(in_chunks_p, _lowered, None)
+jax_rules.check_through(in_chunks_p, lambda *operands, work: work.fn(*operands))
 ad.primitive_jvps[in_chunks_p] = _jvp
 ad.primitive_transposes[in_chunks_p] = _transpose
 
 
 class Layer(NamedTuple):
-    """An output layer. It takes fp32 features, as (tokens, *contracted), and gives fp32 logits."""
+    """An output layer. It takes fp32 features, as (*tokens, *contracted), and gives fp32 logits."""
 
-    summed: tuple[int, ...]  # the contracted dimensions of the weights
+    summed: tuple[int, ...]  # the contracted dimensions of the weights, counted from their last
     half: DType | None
     precision: lax.PrecisionLike  # used only if `half` is `None`
 
     def __call__(self, features: Array, weights: Array) -> Array:
-        numbers = (tuple(range(1, features.ndim)), self.summed), ((), ())
+        numbers = (
+            (tuple(range(2, features.ndim)), tuple(n % weights.ndim for n in self.summed)),
+            ((), ()),
+        )
         if self.half is None:
             return lax.dot_general(features, weights, numbers, self.precision)
         return half_dot(numbers, (True, True), self.half, features, weights)
@@ -278,8 +306,12 @@ class OutputLayers:
         def after_logits(*operands: Array) -> list[Array]:
             return self._after(self._logits(operands), operands)
 
-        halves = [format_of(layer.half) for layer in self.layers]
-        own = [ChunkOperand(by_token, half) for half in halves for by_token in (True, False)]
+        own = []
+        for summed, half, _ in self.layers:
+            own += [
+                ChunkOperand(True, format_of(half)),
+                ChunkOperand(False, format_of(half), summed),
+            ]
         return TokenFunction(after_logits, [*own, *self.others], self.results)
 
     def _logits(self, operands: Sequence[Array]) -> list[Array]:
@@ -287,7 +319,7 @@ class OutputLayers:
 
     def _after(self, logits: list[Array], operands: Sequence[Array]) -> list[Array]:
         axes = *[0] * len(logits), *(0 if each.by_token else None for each in self.others)
-        return jax.vmap(self.per_token, axes)(*logits, *operands[2 * len(logits) :])
+        return jax.vmap(jax.vmap(self.per_token, axes), axes)(*logits, *operands[2 * len(logits) :])
 
     def with_total(
         self,
@@ -363,8 +395,7 @@ class OutputLayers:
                 gradients[n] = _gradient(self.layers[n // 2], n % 2, dlogits[n // 2], *pair)
             return [*results, *(gradients[n] for n in places)]
 
-        types = {n: jax.typeof(x).update(weak_type=False) for n, x in active.items()}
-        gradients = [Result(work.operands[n].by_token, aval) for n, aval in types.items()]
+        gradients = [work.operands[n].gradient(jax.typeof(x)) for n, x in active.items()]
         operands = *work.operands, *[ChunkOperand(by_token=True)] * len(read)
         return TokenFunction(with_gradients, operands, [*self.results, *gradients])
 

@@ -24,18 +24,21 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
+from mpjax._src.fused_loss import logsumexp
 from mpjax._src.fused_loss.tokens import Slice, Tokens, chunk_dtype, on_one_token, parallel_axes
 from mpjax._src.ir import calls, equations, kinds, linearity, normal_form
 from mpjax._src.ir.constants import Constants
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
+from mpjax._src.ir.view import Op, match
 from mpjax._src.rewrite.editor import Declined
-from mpjax._src.util.dtypes import HALF
+from mpjax._src.util.dtypes import FLOAT32, HALF
 from mpjax._src.util.trees import partial_at
 
 Function: TypeAlias = Callable[..., list[Array]]
 
 _MAX_STEPS_BACK = 32
+_SHIFTED_EXP = Op("exp", Op("sub", "x", "shift"))
 
 MAX_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
 _IN_CHECKPOINT = (
@@ -115,12 +118,37 @@ class Follower:
         side, first = next(x for x in enumerate(eqn.invars) if self.is_followed(x[1]))
         given = self.followed[first].tokens
         tokens = self._result_tokens(eqn, side, given)
+        if slots := self._in_one_pass(eqn, given):
+            self.followed[eqn.outvars[0]] = Followed(slots[0], tokens)
+            return
         operands = [given] if len(eqn.invars) == 1 else self._operand_tokens(eqn, tokens)
         slots = self._run(eqn, tokens, operands, _MAX_STEPS_BACK)
         if eqn.primitive.name == "slice":
             slots = [self.guarded(slots[0], eqn.outvars[0], tokens)]
         for var, slot in zip(eqn.outvars, slots, strict=True):
             self.followed[var] = Followed(slot, tokens)
+
+    def _in_one_pass(self, eqn: JaxprEqn, tokens: Tokens) -> list[Slot]:
+        """Appends a step for either reduction of a softmax. Returns `[]` for any other equation."""
+        name, (x, *_), axes = eqn.primitive.name, eqn.invars, eqn.params.get("axes", ())
+        if chunk_dtype(equations.dtype(x)) != FLOAT32:
+            return []
+        fn: Function
+        if name == "reduce_max":
+            fn, atoms = logsumexp.maximum, [x]
+        elif name == "reduce_sum" and (found := match(self.constants, x, _SHIFTED_EXP)):
+            fn, atoms = logsumexp.sum_of_exp, [found["x"], found["shift"]]
+            shape = [1 if n in axes else size for n, size in enumerate(equations.shape(x))]
+            if [*map(equations.shape, atoms)] != [equations.shape(x), tuple(shape)]:
+                return []
+        else:
+            return []
+        if not all(
+            self.is_followed(each) and self.followed[each].tokens == tokens for each in atoms
+        ):
+            return []
+        operands = [self.followed[each].slot for each in atoms]
+        return self.step(functools.partial(fn, axes), operands, *eqn.outvars)
 
     def is_followed(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and atom in self.followed

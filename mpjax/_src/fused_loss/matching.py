@@ -1,5 +1,6 @@
 """Finding output layers, and the part of the program after them that can run in chunks."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,16 +13,15 @@ from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.fused_loss import following
 from mpjax._src.fused_loss.following import Followed, Follower, Slot
 from mpjax._src.fused_loss.tokens import REDUCTIONS, Tokens, all_tokens
-from mpjax._src.ir import calls, equations, kinds, linearity
+from mpjax._src.ir import equations, kinds, linearity
 from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.rewrite.editor import Declined
+from mpjax._src.rewrite.editor import BETWEEN_MESHES, Declined
 from mpjax._src.util.dtypes import HALF
 
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
 _NESTED = "its logits leave a loop, branch or checkpoint"
 _NARROW = 8  # an array is small if the logits have at least this many times its elements
-_MAX_STEPS = 256  # so that no search goes through the whole program
 
 
 class Head(NamedTuple):
@@ -45,6 +45,16 @@ class Head(NamedTuple):
     def token_count(self) -> int:
         return equations.size(self.eqn.outvars[0]) // self.vocab_size
 
+    @property
+    def width(self) -> int:
+        return equations.contraction_length(self.eqn)
+
+    @property
+    def devices(self) -> int:
+        """How many devices share its work, as far as its type says."""
+        mesh = equations.aval(self.eqn.outvars[0]).sharding.mesh
+        return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
 
 class Input(NamedTuple):
     """An array that the per-token function takes beside the logits, such as the labels."""
@@ -64,6 +74,8 @@ class ChunkedPart(Follower):
     def __init__(self, graph: Graph, heads: Sequence[Head]) -> None:
         super().__init__(graph, (), following.MAX_DERIVATIVES)
         self.heads = heads
+        first, *others = heads[0].tokens.shape
+        self.rows = first, math.prod(others)  # the two dimensions in which the loop gets the tokens
         self.absorbed: list[JaxprEqn] = []
         self.left: list[JaxprEqn] = []  # all other equations, in order
         self.results: dict[Var, Followed] = {}
@@ -94,6 +106,8 @@ class ChunkedPart(Follower):
                 # `audit` also traces the code outside the policy, which a real call cannot see.
                 if self.graph.region(eqn).origin is None:
                     raise Declined(OUTSIDE)
+                if equations.changes_mesh(eqn):
+                    raise Declined(BETWEEN_MESHES)
                 if not self.later.isdisjoint(read):
                     raise Declined("a statistic of several tokens changes its logits")
                 if parts := self._split(eqn):
@@ -145,7 +159,10 @@ class ChunkedPart(Follower):
         """Adds an array as a new input of the per-token function."""
         if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
             raise Declined("its loss reads a reference, or an unreduced value")
-        if None in tokens.dimensions and not self.is_input(var, tokens):
+        is_repeated = None in tokens.dimensions and not self.is_input(var, tokens)
+        # `guarded` gives each token its own copy of a shared array.
+        is_copied = tokens.drops_some and equations.is_inexact(var) and not tokens.present
+        if is_repeated or (is_copied and equations.size(var) > self.heads[0].vocab_size):
             raise Declined("an array over its vocabulary would be repeated for each token")
         self._inputs.append(Input(var, tokens, slot := Slot(equations.is_inexact(var))))
         return slot
@@ -157,7 +174,7 @@ class ChunkedPart(Follower):
         """
         if not (tokens.drops_some and slot.has_derivative):
             return slot
-        tokens = tokens._replace(dimensions=(None,) * len(tokens.shape))
+        tokens = tokens._replace(dimensions=tuple(range(len(tokens.shape))))
         known = (x.slot for x in self._inputs if x.var is None and x.tokens == tokens)
         if (is_kept := next(known, None)) is None:
             self._inputs.append(Input(None, tokens, is_kept := Slot(has_derivative=False)))
@@ -180,32 +197,14 @@ def _as_slices(split: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
-    """Whether an equation is a dense layer whose result feeds no other layer at full size."""
+    """Whether an equation is a dense layer that gives logits, or that no other layer follows."""
     if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
         return False
-    (out,), todo = eqn.outvars, [eqn]
-    if not jnp.issubdtype(equations.dtype(out), jnp.floating):
-        return False
-    if Use.MATMUL not in graph.use(out):
-        return True
-    seen, least = {eqn}, equations.size(out) // _NARROW
-    for each in todo:
-        large = (var for var in each.outvars if equations.size(var) >= least)
-        for reader in (r for var in large for r in graph.readers(var) if r not in seen):
-            if reader is None or len(seen) > _MAX_STEPS:
-                return False
-            if kinds.is_a(reader, Kind.MATMUL):
-                # A product with the labels has batch dimensions, and a dense layer has none.
-                if (
-                    not equations.is_batched(reader)
-                    and min(map(equations.rank, reader.invars[:2])) > 1
-                ):
-                    return Use.LOGITS in graph.use(out)
-            elif calls.holds_a_matmul(reader):
-                return False
-            seen.add(reader)
-            todo.append(reader)
-    return True
+    use, is_real = (
+        graph.use(eqn.outvars[0]),
+        jnp.issubdtype(equations.dtype(eqn.outvars[0]), jnp.floating),
+    )
+    return is_real and (Use.LAYER not in use or Use.LOGITS in use)
 
 
 class Total(NamedTuple):

@@ -24,7 +24,7 @@ from mpjax._src.fused_loss.tokens import chunk_dtype
 from mpjax._src.ir import calls, equations, rounding
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
-from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.graph import Graph, Use
 from mpjax._src.rewrite.editor import Declined, Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -39,8 +39,12 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in eqns:
         if reason := _obstacle(graph, eqn):
             edit.note(eqn, reason)
-        elif heads := [head for head in _heads(graph, eqn) if head.token_count > 1]:
+            continue
+        obstacles = {head: _no_gain(graph, head) for head in _heads(graph, eqn)}
+        if heads := [head for head, reason in obstacles.items() if not reason]:
             choices.append(heads)
+        elif obstacles:
+            edit.note(eqn, next(iter(obstacles.values())))
     # Output layers on the same tokens may feed one loss, as a teacher's and a student's do.
     firsts = sorted((heads[0] for heads in choices), key=lambda head: head.token_count)
     groups = (list(each) for _, each in itertools.groupby(firsts, lambda head: head.token_count))
@@ -54,7 +58,7 @@ def run(graph: Graph, edit: Editor) -> None:
         try:
             with edit.rewriter.resume():
                 plan = ChunkedPart(graph, heads)
-            graph = graph.with_eqns(_rewritten(graph, edit, plan))
+            graph = graph.with_eqns(_rewritten(graph, edit, plan, len(choices) > len(heads)))
         except Declined as why:
             for head in heads:
                 reasons.setdefault(head.eqn, str(why))
@@ -73,6 +77,8 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
         return "its sizes are symbolic"
     if equations.size(eqn.outvars[0]) < MIN_LOGITS:
         return FEW_LOGITS
+    if Use.LAYER in graph.use(eqn.outvars[0]):
+        return "another layer reads what its logits give, as experts do a router's"
     if graph.place.has_custom_rule or graph.place.in_derivative_rule:
         # In a rule, one loop would compute both results and tangents, which JAX could not separate.
         return "it is inside a function with a custom derivative rule"
@@ -85,20 +91,57 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
     return None
 
 
+def _no_gain(graph: Graph, head: Head) -> str | None:
+    """Why chunks would be slower or larger than the whole logits, if they would.
+
+    Chunks copy the features and their fp32 gradient, and each one reads and writes the weights'
+    gradient. The limits are where that ties with what they save, in `benchmarks/fused_loss.py`.
+    """
+    if head.vocab_size < max(2 * head.width, min(16 * head.width, 4096)):
+        return "its logits are not much wider than its features"
+    least = min(4 * head.width, 2 * chunks.MIN_ROWS) * head.devices
+    # A backward pass would keep the logits of every repetition, however few tokens each has.
+    if head.token_count < least and not _is_repeated(graph):
+        return f"it has fewer than {least:,} tokens, so its weights would take most of the time"
+    return None
+
+
+def _is_repeated(graph: Graph) -> bool:
+    return bool(graph.place.repetitions) or graph.place.iterations > 1
+
+
+def _may_keep_gradients(graph: Graph, plan: ChunkedPart, has_others: bool) -> bool:
+    """Whether the forward loop may compute the gradients, which then are its residuals.
+
+    One such gradient of the weights costs nothing, since the backward pass needs its memory anyway.
+    But each iteration of a loop would keep its own, and so would each lane of a `vmap`.
+    """
+    if graph.place.is_eager or plan.nonlinear_rules or "vmap" in graph.place.repetitions:
+        return False
+    if not (has_others or _is_repeated(graph)):
+        return True
+    # The gradients are fp32, and take the place of half logits.
+    return all(
+        4 * sum(map(equations.size, head.eqn.invars)) <= 2 * equations.size(head.eqn.outvars[0])
+        for head in plan.heads
+    )
+
+
 def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
     """The matmul as a `Head`, once for each operand that may hold the tokens' features."""
     pairs = ((graph.role(atom), equations.shape(atom)) for atom in eqn.invars)
     ranks = [(not role.is_parameter, role.is_activation, len(shape)) for role, shape in pairs]
-    return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
+    heads = (Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks))
+    return [head for head in heads if head.token_count > 1]
 
 
-def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart) -> list[JaxprEqn]:
+def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, has_others: bool) -> list[JaxprEqn]:
     """The graph's equations, with the chunked part replaced by one call."""
     site, results = plan.heads[0].eqn, list(plan.results)
     if not results:
         raise Declined("nothing reads its logits")
     total = None
-    if not (graph.place.is_eager or plan.nonlinear_rules):
+    if _may_keep_gradients(graph, plan, has_others):
         active = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = matching.find_total(plan.left, graph.outvars, active, plan.later | set(results))
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
@@ -136,7 +179,7 @@ def _in_chunks(
     for head, slot in zip(plan.heads, plan.logits, strict=True):
         lhs, rhs = (to(jnp.asarray(x), FLOAT32) for x in values.read(head.eqn.invars))
         features, weights = (rhs, lhs) if head.side else (lhs, rhs)
-        pair = [_features_in_rows(head, features), weights]
+        pair = [_features_in_rows(head, features, plan.rows), _aligned(head, weights)]
         operands += pair if slot in plan.differentiated else lax.stop_gradient(pair)
     operands += [_operand(plan, each, values) for each in plan.inputs]
     layers = _output_layers(graph, plan, jax.typeof(operands[0]))
@@ -161,19 +204,28 @@ def _in_chunks(
     return [*map(result, plan.results, rows), value]
 
 
-def _features_in_rows(head: Head, features: Array) -> Array:
-    """The input of an output layer, laid out as (tokens, *contracted dimensions)."""
+def _features_in_rows(head: Head, features: Array, rows: tuple[int, int]) -> Array:
+    """The input of an output layer, laid out as (*rows, *contracted dimensions)."""
     summed = head.eqn.params["dimension_numbers"][0][head.side]
     last = jnp.moveaxis(features, summed, range(-len(summed), 0))
-    return last.reshape(head.token_count, *(features.shape[n] for n in summed))
+    return last.reshape(*rows, *(features.shape[n] for n in summed))
+
+
+def _aligned(head: Head, weights: Array) -> Array:
+    """Pads a vocabulary to a multiple of 8, as XLA would otherwise do for cuBLAS in each chunk."""
+    free = equations.free_axes(head.eqn.params["dimension_numbers"], 1 - head.side, weights.ndim)
+    if len(free) > 1 or not head.vocab_size % 8 or jax.typeof(weights).sharding.spec[free[0]]:
+        return weights
+    return jnp.pad(weights, [(0, -head.vocab_size % 8 * (n in free)) for n in range(weights.ndim)])
 
 
 def _operand(plan: ChunkedPart, each: Input, values: Environment) -> Array:
     """An input of the per-token function, laid out for `in_chunks`."""
     if each.var is None:
-        return each.tokens.in_rows(jnp.ones((), bool))
+        index = jnp.arange(plan.heads[0].token_count).reshape(plan.rows)
+        return each.tokens.in_rows(each.tokens.from_rows(index), plan.rows) == index
     x = jnp.asarray(values[each.var])
-    x = each.tokens.in_rows(x) if each.tokens.present else x
+    x = each.tokens.in_rows(x, plan.rows) if each.tokens.present else x
     x = x.astype(chunk_dtype(x.dtype))
     return x if each.slot in plan.differentiated else lax.stop_gradient(x)
 
@@ -189,9 +241,9 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
     results = []
     for var, (_, tokens) in plan.results.items():
         own = [size for n, size in enumerate(equations.shape(var)) if n not in tokens.dimensions]
-        spec = jax.P(features.sharding.spec[0], *[None] * len(own))
+        spec = jax.P(*features.sharding.spec[:2], *[None] * len(own))
         aval = features.update(
-            shape=(features.shape[0], *own), sharding=features.sharding.update(spec=spec)
+            shape=(*plan.rows, *own), sharding=features.sharding.update(spec=spec)
         )
         results.append(
             Result(True, aval.update(dtype=chunk_dtype(equations.dtype(var)), weak_type=False))
@@ -199,9 +251,12 @@ def _output_layers(graph: Graph, plan: ChunkedPart, features: ShapedArray) -> Ou
     slots = [*plan.logits, *(each.slot for each in plan.inputs)]
     fn = following.as_function(plan.steps, slots, [each.slot for each in plan.results.values()])
 
+    sizes = [head.vocab_size for head in plan.heads]  # `per_token` must not keep the graph alive
+
     def per_token(*arrays: Array) -> list[Array]:
-        found = fn(*(x.reshape(shape) for x, shape in zip(arrays, shapes, strict=True)))
-        return [x.reshape(each.type.shape[1:]) for x, each in zip(found, results, strict=True)]
+        logits = [x[:size] for x, size in zip(arrays, sizes, strict=False)]
+        found = fn(*map(jnp.reshape, (*logits, *arrays[len(logits) :]), shapes))
+        return [x.reshape(each.type.shape[2:]) for x, each in zip(found, results, strict=True)]
 
     return OutputLayers([_layer(graph, head) for head in plan.heads], others, per_token, results)
 
@@ -212,10 +267,9 @@ def _layer(graph: Graph, head: Head) -> Layer:
     half = treatment and treatment.half
     if treatment and treatment.reason == rounding.ALREADY_HALF and len(dtypes) == 1:
         half = dtypes.pop()
-    summed = head.eqn.params["dimension_numbers"][0][1 - head.side]
-    return Layer(
-        tuple(summed), half and graph.storage(head.eqn, half), head.eqn.params["precision"]
-    )
+    rank = equations.rank(head.eqn.invars[1 - head.side])
+    summed = tuple(n - rank for n in head.eqn.params["dimension_numbers"][0][1 - head.side])
+    return Layer(summed, half and graph.storage(head.eqn, half), head.eqn.params["precision"])
 
 
 def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:

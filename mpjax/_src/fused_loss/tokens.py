@@ -67,13 +67,20 @@ class Slice(NamedTuple):
 
 
 class Pad(NamedTuple):
-    """The inverse of a slice: it puts zeros in place of what the slice dropped."""
+    """The inverse of a slice. A dropped token copies a neighbour, as zeros could give NaNs."""
 
     sliced: Slice
 
     def apply(self, x: Array) -> Array:
-        widths = [(r.start, n - 1 - r[-1], r.step - 1) for n, r in zip(*self.sliced, strict=True)]
-        return lax.pad(x, jnp.zeros((), x.dtype), widths + [(0, 0, 0)] * (x.ndim - len(widths)))
+        for axis, (size, kept) in enumerate(zip(*self.sliced, strict=True)):
+            if kept.step > 1:
+                x = lax.slice_in_dim(x.repeat(kept.step, axis), 0, 1 - kept.step, axis=axis)
+            ends = [(0, kept.start), (-1, size - 1 - kept[-1])]
+            before, after = (
+                [lax.index_in_dim(x, n, axis).repeat(k, axis)] if k else [] for n, k in ends
+            )
+            x = jnp.concatenate([*before, x, *after], axis)
+        return x
 
     def inverse(self) -> Slice:
         return self.sliced
@@ -114,20 +121,25 @@ class Tokens(NamedTuple):
         """The shape of one token's part of an array: 1 in each dimension that holds tokens."""
         return tuple(1 if n in self.dimensions else size for n, size in enumerate(shape))
 
-    def in_rows(self, x: Array) -> Array:
-        """Lays an array out as (tokens, *others). A token that a slice has dropped gets zeros."""
+    def in_rows(self, x: Array, rows: tuple[int, int]) -> Array:
+        """Lays an array out as (*rows, *others), with each token of the output layer in order."""
         x = jnp.moveaxis(x, self.present, range(len(self.present)))
         x = lax.expand_dims(x, [n for n, each in enumerate(self.dimensions) if each is None])
         x = jnp.broadcast_to(x, (*self.shape, *x.shape[len(self.shape) :]))
-        for move in self.moves:
+        for move in self._moves_to(rows):
             x = move.apply(x)
         return x
 
     def from_rows(self, x: Array) -> Array:
         """The inverse of `in_rows`."""
-        for move in reversed(self.moves):
+        for move in reversed(self._moves_to(x.shape[:2])):
             x = move.inverse().apply(x)
         return jnp.moveaxis(x, range(len(self.present)), self.present)
+
+    def _moves_to(self, rows: tuple[int, ...]) -> list[Move]:
+        *moves, flatten = self.moves
+        assert isinstance(flatten, Reshape)
+        return [*moves, flatten._replace(new=rows)]
 
     def is_like(self, other: "Tokens") -> bool:
         """Whether two arrays have each token at the same index."""
@@ -343,5 +355,5 @@ def _gather(params: dict[str, Any], tokens: Sequence[int], x: Array, indices: Ar
     trailing = range(-x.ndim, 0)
     matches = lax.expand_dims(picked, trailing) == lax.broadcast(positions, (1,) * picked.ndim)
     found = jnp.where(matches, lax.broadcast(x, (1,) * picked.ndim), 0).sum(trailing)
-    fill = params["fill_value"]
-    return found if fill is None else jnp.where(picked < 0, jnp.asarray(fill, x.dtype), found)
+    # An index out of range gets the gather's fill. A NaN constant here would trip `debug_nans`.
+    return found + lax.gather_p.bind(jnp.zeros(x.shape, x.dtype), indices, **params)

@@ -81,7 +81,7 @@ class Constants(View):
         # `audit` also traces the code outside the policy. A real call sees only that code's
         # results, so its equations are ignored.
         is_seen = self._graph.region(eqn).origin is not None or equations.is_upcast(eqn)
-        return eqn if is_seen else None
+        return eqn if is_seen and not equations.changes_mesh(eqn) else None
 
     def fact(self, atom: Atom, depth: int = MAX_STEPS) -> Fact:
         """A description of all the elements of a value, if one can be proved."""

@@ -230,6 +230,15 @@ def flops(eqn: JaxprEqn) -> int:
     return 2 * size(eqn.outvars[0]) * contraction_length(eqn)
 
 
+def changes_mesh(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a `reshard` between two meshes, as at both ends of `auto_axes`.
+
+    No rewrite may span one, since all of its equations are traced with a single mesh.
+    """
+    meshes = (aval(atom).sharding.mesh for atom in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive.name == "reshard" and len(set(meshes)) > 1
+
+
 def only_sums(eqn: JaxprEqn, side: int) -> bool:
     """Whether a matmul only sums the operand at `side`, as `losses @ weights` sums `losses`.
 

@@ -147,6 +147,7 @@ class Place(NamedTuple):
     uses: tuple[Use, ...] | Use = Use.OUTPUT  # the uses of the jaxpr's outputs
     input_role: Role = Role.INPUT  # the role of an input whose role is not known
     iterations: int = 1  # the product of the lengths of all enclosing scans
+    repetitions: frozenset[str] = frozenset()  # "vmap" and "loop", if they run it more than once
     in_derivative_rule: bool = False
     is_eager: bool = False  # the jaxpr is about to run, so nothing will differentiate it
     has_custom_rule: bool = False  # the jaxpr is part of a function with a custom derivative rule

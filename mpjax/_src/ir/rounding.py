@@ -191,7 +191,7 @@ def may_round_result(graph: Graph, eqn: JaxprEqn, index: int, half: DType) -> bo
     out = eqn.outvars[index]
     if (treatment := graph.treatment(eqn)) is not None:
         return treatment.half == half or treatment.reason == ALREADY_HALF
-    if half_of_all_readers(graph, out) == half:
+    if half in (half_of_all_readers(graph, out), half_before_annotation(graph, eqn)):
         return True
     if not is_activation(out, graph.role(out)):
         return False
@@ -223,6 +223,26 @@ def half_behind(graph: Graph, atom: Atom) -> DType | None:
     if source := graph.upcast_from(atom):
         return equations.aval(source).dtype
     return BFLOAT16 if isinstance(atom, Var) and atom in graph.place.upcast_by_grad else None
+
+
+def half_before_annotation(graph: Graph, eqn: JaxprEqn) -> DType | None:
+    """The half dtype that an annotation's fp32 operand is stored in, if only it reads that."""
+    made: JaxprEqn | None = eqn
+    if eqn.primitive.name not in kinds.ANNOTATIONS:
+        return None
+    while made and made.primitive.name in (*kinds.ANNOTATIONS, *_REARRANGING):
+        if len(made.invars) > 1 or graph.readers(made.invars[0]) != [made]:
+            return None
+        made = graph.producer(made.invars[0])
+    if made and equations.is_upcast(made):
+        return equations.dtype(made.invars[0])
+    if (
+        made is None
+        or (treatment := graph.treatment(made)) is None
+        or graph.region(made).policy.format
+    ):
+        return None
+    return None if treatment.has_float32_result or treatment.prescale != 1 else treatment.half
 
 
 def before_rearranging(graph: Graph, atom: Atom) -> Atom:
@@ -265,7 +285,7 @@ def _reader_half(
     """The half dtype to which one reader rounds its operand, if it does."""
     if eqn is None or len(eqn.outvars) != 1:
         return None
-    if equations.is_conversion(eqn):
+    if equations.is_conversion(eqn) or (eqn.primitive.name == "half_sum" and len(eqn.invars) == 1):
         return dtype if (dtype := equations.dtype(eqn.outvars[0])) in HALF else None
     commutes = eqn.primitive.name == "relu" or kinds.is_a(eqn, Kind.LAYOUT)
     return found[eqn.outvars[0]] if commutes and graph.region(eqn).is_half else None

@@ -1,16 +1,19 @@
-"""Selecting elements in half, where the result would be rounded anyway.
+"""Selecting and annotating in half, where that loses nothing.
 
-    h = relu x            h16 = relu (convert x)
+    h = relu    h = relu x            h16 = relu (convert x)
     y = conv h w    ->    h   = convert h16
                           y   = conv h w
 
 Rounding commutes with a ReLU and a concatenation, and their transposes sum nothing. The backward
 pass then reads the copy that the matmul saves.
+
+The same holds for an annotation, such as `checkpoint_name`, which may make XLA store its value. It
+also runs in half if its operand is half already, as a matmul's result is.
 """
 
 from jax.extend.core import JaxprEqn
 
-from mpjax._src.ir import equations, rounding
+from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.rewrite.editor import Editor
 
@@ -22,7 +25,10 @@ def run(graph: Graph, edit: Editor) -> None:
         (out,) = eqn.outvars
         if Role.ROUNDED not in graph.role(out):
             continue
-        if (half := rounding.half_of_all_readers(graph, out)) is None:
+        half = rounding.half_before_annotation(graph, eqn) or rounding.half_of_all_readers(
+            graph, out
+        )
+        if half is None:
             edit.note(eqn, "its result is read in fp32")
         elif Role.WIDE in graph.role(out) or any(graph.role(x).is_shared for x in eqn.invars):
             edit.note(eqn, "its cotangent is wanted in fp32")
@@ -33,5 +39,6 @@ def run(graph: Graph, edit: Editor) -> None:
 
 
 def _selects(eqn: JaxprEqn) -> bool:
-    """Whether an equation is an fp32 ReLU or concatenation."""
-    return eqn.primitive.name in ("concatenate", "relu") and equations.is_float32(eqn.outvars[0])
+    """Whether an equation is an fp32 ReLU, concatenation or annotation."""
+    is_known = eqn.primitive.name in ("concatenate", "relu", *kinds.ANNOTATIONS)
+    return is_known and len(eqn.outvars) == 1 and equations.is_float32(eqn.outvars[0])

@@ -127,7 +127,7 @@ def check_replacement(graph: Graph, new: Replacement, *, is_essential: bool) -> 
     """Why the replacement of one equation is refused, if it is."""
     if not is_essential and any(map(graph.is_minimal, (new.original, *new.absorbs))):
         return MINIMAL
-    if _changes_mesh(new.original):
+    if equations.changes_mesh(new.original):
         return BETWEEN_MESHES
     skipped = [*new.absorbs, *_made_only_for(graph, new)]
     if calls.immovable(skipped) or calls.immovable(new.eqns) != calls.immovable([new.original]):
@@ -159,16 +159,6 @@ def check_reordering(
     if not made.issuperset(equations.variables(graph.outvars)):
         return UNMADE
     return None if _halves(eqns) <= _halves(graph.eqns) else OTHER_READERS
-
-
-def _changes_mesh(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a `reshard` between two meshes.
-
-    The equations that replaced it would be given the wrong mesh.
-    """
-    atoms = *eqn.invars, *eqn.outvars
-    is_reshard = eqn.primitive.name == "reshard"
-    return is_reshard and len({equations.aval(atom).sharding.mesh for atom in atoms}) > 1
 
 
 def _halves(eqns: Iterable[JaxprEqn]) -> set[Var]:

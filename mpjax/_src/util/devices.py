@@ -13,7 +13,6 @@ _CAPABILITIES = {
     r"\bG?B\d00": 10,
     r"RTX (50[5-9]0|PRO)|GB10": 12,
 }
-_MODEL_AXIS = re.compile(r"model|tensor|head|vocab|^(tp|mp|mdl)$", re.IGNORECASE)
 
 
 class Device(NamedTuple):
@@ -34,11 +33,6 @@ def device_for(aval: ShapedArray) -> Device:
     """The device of the mesh that a value is on, or else the default device."""
     device = aval.sharding.mesh.abstract_device
     return _described(device) if device else default_device()
-
-
-def is_model_axis(name: object) -> bool:
-    """Whether a mesh axis's name suggests that it shards the weights, not the batch."""
-    return _MODEL_AXIS.search(str(name)) is not None
 
 
 def default_device() -> Device:

@@ -176,8 +176,8 @@ def _in_chunks(for_a_token, has_total, linear=(), half=FLOAT16):
 
     def ours(features, kernel, bias, weights):
         features, *_ = varying_alike(features, kernel, bias, weights)
-        results = [chunks.Result(True, jax.typeof(features).update(shape=(9,)))]
-        layer, shared = Layer((0,), half, None), chunks.ChunkOperand(by_token=False)
+        results = [chunks.Result(True, jax.typeof(features).update(shape=(3, 3)))]
+        layer, shared = Layer((-2,), half, None), chunks.ChunkOperand(by_token=False)
         layers = OutputLayers([layer], [shared], lambda *x: [for_a_token(*x)], results)
         if not has_total:
             return chunks.run(layers.work, features, kernel, bias)[0] * weights
@@ -190,10 +190,10 @@ def _in_chunks(for_a_token, has_total, linear=(), half=FLOAT16):
         return total + rows
 
     def plain(features, kernel, bias, weights):
-        rows = jax.vmap(for_a_token, (0, None))(features @ kernel, bias)
+        rows = jax.vmap(jax.vmap(for_a_token, (0, None)), (0, None))(features @ kernel, bias)
         return (rows * weights).sum() + rows if has_total else rows * weights
 
-    args = [grid(0, 9, 3), grid(1, 3, 5), grid(2, 5), grid(3, 9)]
+    args = [grid(0, 3, 3, 3), grid(1, 3, 5), grid(2, 5), grid(3, 3, 3)]
     return Case(ours, plain, args, linear, FLOAT16)
 
 

@@ -20,8 +20,8 @@ import pytest
 import mpjax
 from mpjax._src import pipeline
 from mpjax._src.fp8 import quantization
-from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.rewrite.editor import Editor
+from support.engine import fuse_small_losses
 from support.generated import attention_steps, loss_steps, magnitude_steps, repetition_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
@@ -311,5 +311,5 @@ def _watching_passes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Editor, "finish", watched)
         patch.setattr(quantization, "MIN_WIDTH", steps.WIDE)
-        patch.setattr(fused_loss_rewrite, "MIN_LOGITS", loss_steps.LEAST_LOGITS)
+        fuse_small_losses(patch, loss_steps.LEAST_LOGITS)
         yield fired
