@@ -17,8 +17,8 @@ from mpjax._src.attention import signature
 from mpjax._src.attention.masking import MASKED, Masking, Parts, lossy_offset
 from mpjax._src.attention.matching import MatchedAttention, Operand, Stage
 from mpjax._src.attention.signature import KernelMask, Scores, Window
-from mpjax._src.ir.define import saved_p, to, with_tangent_p
-from mpjax._src.util.dtypes import FLOAT32
+from mpjax._src.ir.define import computed_as, saved_p, to, with_tangent_p
+from mpjax._src.util.dtypes import FLOAT32, DType
 
 BesideScores: TypeAlias = Callable[[Operand], Array]
 
@@ -74,54 +74,80 @@ def from_parts(parts: Parts, window: Window, array: BesideScores, rank: int, key
 def from_stages(
     attention: MatchedAttention, masking: Masking, array: BesideScores, rank: int, keys: int
 ) -> Rows:
-    """Builds the kernel's mask by running the model's masks and biases on scores of zero.
+    """Builds the kernel's mask by running the model's masks and biases on scores of zero."""
+    stages, zeros = masking.stages, jnp.zeros((*[1] * (rank - 1), keys), FLOAT32)
+    operands = [array(x.operand) if x.operand else jnp.ones((), x.dtype) for x in stages]
+    operands = [x if stage.keeps_where else ~x for stage, x in zip(stages, operands, strict=True)]
+    passes = [x for stage, x in zip(stages, operands, strict=True) if stage.name == "keep"]
+    # As one operation, since JAX would hoist a mask's broadcast out of a scan, and so store it.
+    steps = [stage._replace(operand=None, fill=None) for stage in stages]
+    shift = functools.partial(_shifted, steps, attention.half if masking.has_bias else None)
+    values = [lax.stop_gradient(x) for x in (zeros, *operands)]
+    dense, first, top, has_scores, is_flat = computed_as(shift, shift(*values), *values)
+    if masking.has_bias:
+        dense = with_tangent_p.bind(dense, _with_same_derivative(stages, first, zeros, *operands))
+    names, is_void = [stage.name for stage in stages], top == -jnp.inf
+    mask, replaced, hidden = KernelMask(dense), None, None
+    if _ADDING.intersection(names):
+        digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(x.dtype for x in stages)))
+        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(digits)) & ~is_void)
+    if passes:
+        replaced = ~has_scores
+        mask = mask._replace(empty=is_void | (replaced & is_flat))
+        if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
+            # A bias added after the mask has a gradient even in a fully masked row, so the kernel
+            # must compute that row, on all keys.
+            is_seen = _all([zeros == 0, *passes]).any((-3, -2), keepdims=True)
+            mask, hidden = mask._replace(empty=is_void), ~is_seen
+    overrides = [] if all(map(_stays_finite, stages)) else [(is_void, math.nan)]
+    if attention.where:
+        overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
+    return Rows(mask, Scores.REPLACED, replaced, hidden, overrides)
 
-    Each row is then shifted so that its largest entry is zero. The shift changes no weight, keeps
-    the digits that matter when a bias is rounded, and leaves no row without a key. The shift is
-    also differentiated, which removes the nonzero sum that a kernel's rounding leaves in a row's
-    gradient. A bias with a large offset would multiply that sum.
+
+def _shifted(
+    stages: list[Stage], half: DType | None, offsets: Array, *operands: Array
+) -> list[Array]:
+    """Runs the stages, and shifts each row so that its largest entry is zero.
+
+    The shift changes no weight, keeps the digits that matter when a bias is rounded to `half`, and
+    leaves no row without a key. Returns that bias, or without `half` a boolean mask. Then, for each
+    row: the index and value of its largest entry, whether a score survives there, and whether all
+    its entries are equal.
     """
-    shape, digits = (*[1] * (rank - 1), keys), jnp.finfo(FLOAT32).nmant
-    offsets, passes = jnp.zeros(shape, FLOAT32), jnp.ones(shape, bool)
-    for stage in masking.stages:
-        operand = array(stage.operand) if stage.operand else jnp.ones((), stage.dtype)
+    passes = jnp.ones(offsets.shape, bool)
+    for stage, operand in zip(stages, operands, strict=True):
         offsets = to(offsets, stage.dtype)
         if stage.name == "keep":
-            kept = operand if stage.keeps_where else ~operand
-            offsets, passes = jnp.where(kept, offsets, stage.number), passes & kept
+            offsets, passes = jnp.where(operand, offsets, stage.number), passes & operand
         elif stage.name == "scale":
             offsets *= stage.number
         elif stage.name != "cast":
             offsets = offsets + operand if stage.name == "add" else offsets - operand
-        digits = min(digits, jnp.finfo(stage.dtype).nmant)
     offsets = to(offsets, FLOAT32)
-    # Unlike the derivative of a maximum, this one saves nothing as large as the scores.
-    position = lax.broadcasted_iota(jnp.int32, offsets.shape, rank - 1)
-    top = jnp.where(position == offsets.argmax(-1, keepdims=True), offsets, 0).sum(
-        -1, keepdims=True
-    )
-    has_scores, is_void = (passes & (offsets == top)).any(-1, keepdims=True), top == -jnp.inf
-    shifted = jnp.where(is_void, 0, offsets - jnp.where(is_void, 0, top))
-    names = [stage.name for stage in masking.stages]
-    mask, replaced, hidden = KernelMask(shifted == 0), None, None
-    if masking.has_bias:
-        # A masked score has a gradient of zero anyway, so no residual need say which ones are.
-        finite = jnp.maximum(shifted, signature.lowest_bias(attention.half))
-        mask = KernelMask(with_tangent_p.bind(lax.stop_gradient(finite), shifted))
-    if _ADDING.intersection(names):
-        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(digits)) & ~is_void)
-    if "keep" in names:
-        replaced = ~has_scores
-        is_even = replaced & (shifted == 0).all(-1, keepdims=True)
-        mask = mask._replace(empty=is_void | is_even)
-        if masking.has_bias and _ADDING.intersection(names[names.index("keep") :]):
-            # A bias added after the mask has a gradient even in a fully masked row, so the kernel
-            # must compute that row, on all keys.
-            mask, hidden = mask._replace(empty=is_void), ~passes.any((-3, -2), keepdims=True)
-    overrides = [] if all(map(_stays_finite, masking.stages)) else [(is_void, math.nan)]
-    if attention.where:
-        overrides.append((~array(attention.where).any(-1, keepdims=True), 0))
-    return Rows(mask, Scores.REPLACED, replaced, hidden, overrides)
+    top, first = offsets.max(-1, keepdims=True), offsets.argmax(-1, keepdims=True)
+    shifted = jnp.where(top == -jnp.inf, 0, offsets - jnp.where(top == -jnp.inf, 0, top))
+    has_scores = (passes & (offsets == top)).any(-1, keepdims=True)
+    dense = jnp.maximum(shifted, signature.lowest_bias(half)) if half else shifted == 0
+    return [dense, first, top, has_scores, offsets.min(-1, keepdims=True) == top]
+
+
+def _with_same_derivative(
+    stages: list[Stage], first: Array, total: Array, *operands: Array
+) -> Array:
+    """An array with the derivative of the `_shifted` bias, and no residual as large as the scores.
+
+    The shift is differentiated too, which removes the nonzero sum that a kernel's rounding leaves
+    in a row's gradient. A bias with a large offset would multiply that sum.
+    """
+    for stage, operand in zip(stages, operands, strict=True):
+        if stage.name in _ADDING:
+            term = jnp.where(jnp.isfinite(operand), to(operand, FLOAT32), 0)
+            total = total + term if stage.name == "add" else total - term
+        elif stage.name != "cast":
+            total *= stage.number if stage.name == "scale" else operand.astype(FLOAT32)
+    is_first = lax.broadcasted_iota(first.dtype, total.shape, total.ndim - 1) == first
+    return total - (total * is_first.astype(FLOAT32)).sum(-1, keepdims=True)
 
 
 def _stays_finite(stage: Stage) -> bool:
