@@ -28,6 +28,7 @@ def run(seeds, options):
         optimise = seed % options.optimise_every == 0
         try:
             share, fired = program.check(reference, lower=lower, compile=compile, optimise=optimise)
+            program.check_sizes()
         except Exception as error:
             failures += 1
             whole = len(seeds) == 1

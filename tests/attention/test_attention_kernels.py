@@ -16,7 +16,7 @@ from support.engine import gradients
 from support.helpers import make_mesh, normal, relative_error
 
 import mpjax
-from mpjax._src.attention import cudnn, kernels, primitives, splash, unfused
+from mpjax._src.attention import cudnn, kernel_mask, kernels, primitives, splash, unfused
 from mpjax._src.compat import jax_cudnn
 from mpjax._src.util import devices
 
@@ -108,6 +108,7 @@ def causal_with_bias(q, k, v, bias):
 def test_what_is_sent_to_cudnn(name, length, monkeypatch):
     fn, extra = with_bias((length, length)) if "trained" in name else (FUSED[name][0], [])
     uses = with_cudnn(monkeypatch)
+    monkeypatch.setattr(kernel_mask, "MIN_KEYS_TO_BRANCH", 8 if length == 6 else 7)
     fn = causal_with_bias if name == "trained causal bias" else fn
     assert_follows_float32(fn, *operands(2, length), *extra)
     assert len(uses) >= 2  # forward and backward
@@ -121,6 +122,19 @@ def test_a_batch_that_cudnn_cannot_launch_is_split(monkeypatch):
     fn, extra = with_bias((2, 7, 7))
     assert_follows_float32(fn, *operands(5, 7, heads=2), *extra)
     assert_follows_float32(FUSED["packed"][0], *operands(5, 7, heads=2))
+
+
+@pytest.mark.parametrize(("version", "has_it"), [(91701, False), (91800, True)])
+@STANDS_IN
+def test_only_a_new_cudnn_differentiates_a_bias_for_each_example(version, has_it, monkeypatch):
+    uses = []
+    with_cudnn(monkeypatch)
+    monkeypatch.setattr(jax_cudnn, "version", lambda: version)
+    monkeypatch.setattr(
+        jax_cudnn, "backward", lambda *a: uses.append(a) or cudnn_stand_in.backward(*a)
+    )
+    assert_follows_float32(causal_with_bias, *operands(2, 8), normal(4, 4, 8, 8))
+    assert bool(uses) == has_it
 
 
 @pytest.mark.parametrize("stale", [jnp.nan, 3e4])
@@ -175,7 +189,7 @@ def test_only_some_devices_have_rows_that_are_masked_whole(axis_type, monkeypatc
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="it needs a GPU or a TPU")
-@pytest.mark.parametrize("length", [256, 197, 191])
+@pytest.mark.parametrize("length", [512, 256, 197, 192, 191])
 @pytest.mark.parametrize("name", ["tril", "bias", "trained", *BIASES, *MASKS])
 def test_the_real_kernel(name, length):
     fn, extra = with_bias((4, length, length)) if name == "trained" else (FUSED[name][0], [])
@@ -394,6 +408,51 @@ def test_examples_and_heads_stay_on_their_devices(spec, axis_type, partitioned):
     assert max(map(relative_error, actual[1], step(biased)(*ARGS)[1])) < 0.02
     gathered = re.findall(r"\[(?:\d+,)+16\]\S* all-gather", compiled.as_text())
     assert by_position or not gathered
+
+
+@pytest.mark.parametrize("names", [("x", "y"), ("model", "data")], ids=str)
+@pytest.mark.parametrize("key_heads", [4, 1])
+@STANDS_IN
+@pytest.mark.sampled(3)
+def test_no_name_of_a_mesh_axis_moves_the_operands(names, key_heads, monkeypatch):
+    def fn(q, k, v, bias):
+        return jax.nn.dot_product_attention(q, k, v, bias, is_causal=True)
+
+    with_cudnn(monkeypatch)
+    args, spec = [ARGS[0], *operands(4, 12, key_heads)[1:], ARGS[3]], P(names[0], None, names[1])
+    specs = [spec, *[spec if key_heads > 1 else P(names[0])] * 2, P(None, names[1])]
+    with jax.set_mesh(make_mesh((2, 2), names, (jax.sharding.AxisType.Auto,) * 2)):
+        placed = jax.device_put(args, specs)
+        compiled = jax.jit(step(fused(fn))).lower(*placed).compile()
+        actual = compiled(*placed)
+    assert max(map(relative_error, actual[1], step(fn)(*args)[1])) < 0.02
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@STANDS_IN
+@pytest.mark.slow
+def test_one_mesh_axis_may_cover_both_the_heads_and_their_groups(monkeypatch):
+    def fn(q, k, v, bias):
+        return jax.nn.dot_product_attention(q, k, v, bias)
+
+    with_cudnn(monkeypatch)
+    args = [ARGS[0], *operands(4, 12, 2)[1:], ARGS[3]]
+    with jax.set_mesh(make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))):
+        actual = jax.jit(step(fused(fn)))(*jax.device_put(args, [P(None, None, "x"), *[P()] * 3]))
+    assert max(map(relative_error, actual[1], step(fn)(*args)[1])) < 0.02
+
+
+@STANDS_IN
+def test_a_mask_may_come_from_outside_auto_axes():
+    def fn(q, k, v, is_token):
+        inside = jax.sharding.auto_axes(
+            lambda mask, *qkv: attend(lambda s: jnp.where(mask, s, -1e9))(*qkv), out_sharding=P("a")
+        )
+        return inside(jnp.tri(12, dtype=bool) & is_token[:, None, None], q, k, v)
+
+    with jax.set_mesh(make_mesh((2,), ("a",), (jax.sharding.AxisType.Explicit,))):
+        args = jax.device_put((*ARGS[:3], ARGS[0][..., 0, 0] > -1), P("a"))
+        assert relative_error(jax.jit(fused(fn))(*args), jax.jit(fn)(*args)) < 0.02
 
 
 @pytest.mark.slow

@@ -266,7 +266,8 @@ SHARDINGS = {
     "fully": {"features": P("a"), "labels": P("a"), "kernel": P("a")},
     "fully, by vocabulary": {"features": P("a"), "labels": P("a"), "kernel": P(None, "a")},
     "vocabulary": {"kernel": P(None, "a"), "bias": P("a")},
-    "both": {"features": P("a"), "labels": P("a"), "kernel": P(None, "model"), "bias": P("model")},
+    "both": {"features": P("a"), "labels": P("a"), "kernel": P(None, "b"), "bias": P("b")},
+    "positions too": {"features": P("a", "b"), "labels": P("a", "b"), "kernel": P("a")},
 }
 
 
@@ -274,12 +275,12 @@ SHARDINGS = {
 @pytest.mark.parametrize("total", [jnp.mean, jnp.var])
 @pytest.mark.cpu_only("it needs four devices")
 @pytest.mark.sampled(3)
-def test_nothing_large_is_gathered_or_sent_in_each_chunk(name, total):
+def test_no_logits_are_sent_and_no_weight_is_gathered_in_each_chunk(name, total):
     def fn(params, labels):
         return total(cross_entropy(head(params)[:, :-1], labels[:, 1:]))
 
-    shape = (2, 2) if name == "both" else (4, 1)
-    mesh = make_mesh(shape, ("a", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    shape = (2, 2) if name in ("both", "positions too") else (4, 1)
+    mesh = make_mesh(shape, ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
     params = {
         "features": normal(0, 4, 28, 16),
         "kernel": normal(1, 16, 200) / 4,
@@ -296,11 +297,13 @@ def test_nothing_large_is_gathered_or_sent_in_each_chunk(name, total):
     sent = re.findall(
         r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute)\((.*)", compiled.as_text()
     )
+    # A GPU's compiler moves the sum of the weights' gradient out of the loop, and a CPU's does not.
     for types, kind, rest in sent:
-        # The weight may be gathered, once. Only a sharded vocabulary is summed in each chunk.
-        assert kind == "all-reduce" or re.search(r"\[(1,)?16,200\]|\[(1,)?200(,16)?\]", types)
-        if "while/body" in rest:
-            assert name in ("vocabulary", "both") and not re.search(r"\b(50|100|200)\b", types)
+        shapes = [np.array(re.findall(r"\d+", x), int) for x in re.findall(r"\[(.*?)\]", types)]
+        for shape in (x for x in shapes if {50, 100, 200}.intersection(x)):
+            is_weight = 16 in shape and np.prod(shape) <= 16 * 200
+            assert np.prod(shape) <= 200 or is_weight
+            assert kind == "all-reduce" or "while/body" not in rest
 
 
 @pytest.mark.parametrize("way", ["explicit", "shard_map", "unchecked"])

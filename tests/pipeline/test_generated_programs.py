@@ -21,6 +21,12 @@ def test_program_computes_what_fp32_does(seed):
     run(seed)
 
 
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled(4)
+def test_a_fused_option_keeps_no_more_for_the_backward_pass(seed):
+    Program.valid(seed)[0].check_sizes()
+
+
 @pytest.mark.slow
 def test_every_pass_fires_in_a_right_program():
     idle = set(PASSES)

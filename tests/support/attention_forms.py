@@ -337,7 +337,7 @@ FUSED = {
     "product": (where(lambda s: tri(s).astype(float) * holes(s) > 0), PADDED),
     "product with any numbers": (
         where(lambda s: tri(s) * normal(3, len(s), 1, 1, s.shape[-1]) > 0),
-        CAUSAL_AND_MASK,
+        BOOLEAN,
     ),
     "neither": (attend(lambda s: jnp.where(~tri(s) | ~holes(s), -1e9, s)), PADDED),
     "either": (where(lambda s: tri(s) | holes(s)), BOOLEAN),
@@ -367,17 +367,17 @@ FUSED = {
     ),
     "combine_masks": (where(combined), "causal + segments + key padding"),
     "select into a bias": (added(as_bias(combined)), "causal + segments + key padding"),
-    "bias under a mask": (added(lambda s: jnp.where(tri(s), slopes(s), LOWEST)), CAUSAL_AND_BIAS),
-    "bias plus a mask": (added(lambda s: slopes(s) + as_bias(combined)(s)), CAUSAL_AND_BIAS),
+    "bias under a mask": (added(lambda s: jnp.where(tri(s), slopes(s), LOWEST)), BIAS),
+    "bias plus a mask": (added(lambda s: slopes(s) + as_bias(combined)(s)), BIAS),
     "bias, then masks": (
         attend(lambda s: jnp.where(combined(s), s + slopes(s), LOWEST)),
         CAUSAL_AND_BIAS,
     ),
     "bias that undoes a mask": (
         added(lambda s: jnp.where(tri(s), 0, -1e4) + np.float32(1e4 * ~random_mask(s))),
-        CAUSAL_AND_BIAS,
+        BIAS,
     ),
-    "scaled bias and mask": (added(lambda s: (slopes(s) + as_bias(tri)(s)) / 2), CAUSAL_AND_BIAS),
+    "scaled bias and mask": (added(lambda s: (slopes(s) + as_bias(tri)(s)) / 2), BIAS),
     "added -1e8": (added(as_bias(lambda s: tri(s) & holes(s), -1e8)), PADDED),
     "stopped": (where(lambda s: lax.stop_gradient(tri(s) & holes(s))), PADDED),
     "scattered": (
@@ -394,7 +394,7 @@ FUSED = {
     "packed outside a scan": (made_outside(combined, scanned), "causal + segments + key padding"),
     "bias outside a scan": (
         made_outside(lambda s: slopes(s) + as_bias(combined)(s), scanned, is_bias=True),
-        CAUSAL_AND_BIAS,
+        BIAS,
     ),
     "padded outside a branch": (made_outside(lambda s: tri(s) & holes(s), branched), PADDED),
     # The softmax divides after the values.

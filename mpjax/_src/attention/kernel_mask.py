@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -85,7 +86,8 @@ def from_stages(
     values = [lax.stop_gradient(x) for x in (zeros, *operands)]
     dense, first, top, has_scores, is_flat = computed_as(shift, shift(*values), *values)
     if masking.has_bias:
-        dense = with_tangent_p.bind(dense, _with_same_derivative(stages, first, zeros, *operands))
+        linear = jax.checkpoint(functools.partial(_with_same_derivative, steps), prevent_cse=False)
+        dense = with_tangent_p.bind(dense, linear(first, zeros, *operands))
     names, is_void = [stage.name for stage in stages], top == -jnp.inf
     mask, replaced, hidden = KernelMask(dense), None, None
     if _ADDING.intersection(names):
@@ -135,14 +137,17 @@ def _shifted(
 def _with_same_derivative(
     stages: list[Stage], first: Array, total: Array, *operands: Array
 ) -> Array:
-    """An array with the derivative of the `_shifted` bias, and no residual as large as the scores.
+    """An array with the derivative of the `_shifted` bias, which needs no bias as a residual.
 
     The shift is differentiated too, which removes the nonzero sum that a kernel's rounding leaves
     in a row's gradient. A bias with a large offset would multiply that sum.
     """
     for stage, operand in zip(stages, operands, strict=True):
         if stage.name in _ADDING:
-            term = jnp.where(jnp.isfinite(operand), to(operand, FLOAT32), 0)
+            term = to(operand, FLOAT32)  # an infinite one would give NaNs, and trip `debug_nans`
+            term = with_tangent_p.bind(
+                jnp.nan_to_num(lax.stop_gradient(term), posinf=0, neginf=0), term
+            )
             total = total + term if stage.name == "add" else total - term
         elif stage.name != "cast":
             total *= stage.number if stage.name == "scale" else operand.astype(FLOAT32)

@@ -85,7 +85,7 @@ def check_through(primitive: Primitive, fn: Callable[..., object]) -> None:
             jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in operands
         ]
         with config._check_vma(False):
-            jaxpr = jax.make_jaxpr(functools.partial(fn, **params))(*operands)
+            jaxpr = jax.make_jaxpr(jax.jit(functools.partial(fn, **params)))(*operands)
             return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *operands)[0], results
 
     checkify.error_checks[primitive] = rule

@@ -262,6 +262,7 @@ def _is_affine(eqn: JaxprEqn, affine: set[Var]) -> bool:
     is_real = all(jnp.issubdtype(equations.dtype(var), jnp.floating) for var in eqn.outvars)
     # In half precision, a cotangent could underflow before the loss scale is applied.
     has_half = any(equations.dtype(atom) in HALF for atom in (*eqn.invars, *eqn.outvars))
-    if has_half or not (is_plain and is_real) or eqn.primitive.name == "stop_gradient":
+    is_barred = eqn.primitive.name == "stop_gradient" or equations.changes_mesh(eqn)
+    if has_half or is_barred or not (is_plain and is_real):
         return False
     return linearity.is_affine(eqn, [isinstance(x, Var) and x in affine for x in eqn.invars])

@@ -39,16 +39,14 @@ def run(graph: Graph, edit: Editor) -> None:
     for eqn in eqns:
         if reason := _obstacle(graph, eqn):
             edit.note(eqn, reason)
-            continue
-        obstacles = {head: _no_gain(graph, head) for head in _heads(graph, eqn)}
-        if heads := [head for head, reason in obstacles.items() if not reason]:
+        elif heads := [head for head in _heads(graph, eqn) if head.token_count > 1]:
             choices.append(heads)
-        elif obstacles:
-            edit.note(eqn, next(iter(obstacles.values())))
     # Output layers on the same tokens may feed one loss, as a teacher's and a student's do.
     firsts = sorted((heads[0] for heads in choices), key=lambda head: head.token_count)
     groups = (list(each) for _, each in itertools.groupby(firsts, lambda head: head.token_count))
     together = [group for group in groups if len(group) > 1]
+    weights = {head.eqn: id(graph.source(head.eqn.invars[1 - head.side])) for head in firsts}
+    tied = {eqn for eqn, each in weights.items() if [*weights.values()].count(each) > 1}
     rebuilt: list[JaxprEqn] = []
     fused: set[JaxprEqn] = set()
     reasons: dict[JaxprEqn, str] = {}
@@ -56,9 +54,13 @@ def run(graph: Graph, edit: Editor) -> None:
         if any(head.eqn in fused for head in heads):
             continue
         try:
+            if reason := next(filter(None, (_no_gain(graph, head) for head in heads)), None):
+                raise Declined(reason)
             with edit.rewriter.resume():
                 plan = ChunkedPart(graph, heads)
-            graph = graph.with_eqns(_rewritten(graph, edit, plan, len(choices) > len(heads)))
+            graph = graph.with_eqns(
+                _rewritten(graph, edit, plan, any(head.eqn in tied for head in heads))
+            )
         except Declined as why:
             for head in heads:
                 reasons.setdefault(head.eqn, str(why))
@@ -110,15 +112,16 @@ def _is_repeated(graph: Graph) -> bool:
     return bool(graph.place.repetitions) or graph.place.iterations > 1
 
 
-def _may_keep_gradients(graph: Graph, plan: ChunkedPart, has_others: bool) -> bool:
+def _may_keep_gradients(graph: Graph, plan: ChunkedPart, is_tied: bool) -> bool:
     """Whether the forward loop may compute the gradients, which then are its residuals.
 
     One such gradient of the weights costs nothing, since the backward pass needs its memory anyway.
-    But each iteration of a loop would keep its own, and so would each lane of a `vmap`.
+    But each iteration of a loop would keep its own, and so would each lane of a `vmap`, and each
+    layer that `is_tied` to another's weights.
     """
     if graph.place.is_eager or plan.nonlinear_rules or "vmap" in graph.place.repetitions:
         return False
-    if not (has_others or _is_repeated(graph)):
+    if not (is_tied or _is_repeated(graph)):
         return True
     # The gradients are fp32, and take the place of half logits.
     return all(
@@ -131,17 +134,16 @@ def _heads(graph: Graph, eqn: JaxprEqn) -> list[Head]:
     """The matmul as a `Head`, once for each operand that may hold the tokens' features."""
     pairs = ((graph.role(atom), equations.shape(atom)) for atom in eqn.invars)
     ranks = [(not role.is_parameter, role.is_activation, len(shape)) for role, shape in pairs]
-    heads = (Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks))
-    return [head for head in heads if head.token_count > 1]
+    return [Head(eqn, side) for side in (0, 1) if ranks[side] == max(ranks)]
 
 
-def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, has_others: bool) -> list[JaxprEqn]:
+def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, is_tied: bool) -> list[JaxprEqn]:
     """The graph's equations, with the chunked part replaced by one call."""
     site, results = plan.heads[0].eqn, list(plan.results)
     if not results:
         raise Declined("nothing reads its logits")
     total = None
-    if _may_keep_gradients(graph, plan, has_others):
+    if _may_keep_gradients(graph, plan, is_tied):
         active = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = matching.find_total(plan.left, graph.outvars, active, plan.later | set(results))
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]

@@ -4,7 +4,7 @@ The optimizer runs on every batch, and its result is dropped until the sum is co
 selects fuse into its kernels. A `cond` would need its operands and its updates whole in fp32.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,11 @@ class AccumulationState(NamedTuple):
 def accumulating(
     tx: optax.GradientTransformationExtraArgs, count: int, dtype: DType
 ) -> optax.GradientTransformationExtraArgs:
-    """Makes `tx` update with the mean of `count` fp32 gradients, whose sum is stored in `dtype`."""
+    """Makes `tx` update with the mean of `count` fp32 gradients, whose sum is stored in `dtype`.
+
+    The update takes `is_good`, and skips a bad batch itself. A select around it would keep the old
+    sums in memory while a clip waits for all the new ones.
+    """
 
     @jax.jit
     def zeros(params: optax.Params) -> optax.Updates:
@@ -41,18 +45,27 @@ def accumulating(
         counters = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.uint32)
         return AccumulationState(*counters, zeros(states.trained_part(params)), tx.init(params))
 
-    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
+    def update(
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree = None,
+        *,
+        is_good: Any = True,
+        **extra_args: object,
+    ) -> Step:
         states.require_state(state, AccumulationState, "optimizer(accumulate=n)")
         batches, seeds = state.batches + 1, noise.seeds(state.roundings, stream=1)
-        is_due = batches >= count
+        is_due = is_good & (batches >= count)
 
         def added(old: Array, grad: Array) -> Array:
             total = upcast(old) + grad
             if old.dtype != BFLOAT16:
-                return total.astype(old.dtype)
+                return good_steps.select(is_good, total.astype(old.dtype), old)
             total = noise.rounded_at_random(total.astype(FLOAT32), old, next(seeds))
             # Without the barrier, a clip's second pass over the sum makes XLA store it in fp32.
-            return jax.lax.optimization_barrier(total.astype(BFLOAT16))
+            return jax.lax.optimization_barrier(
+                good_steps.select(is_good, total.astype(BFLOAT16), old)
+            )
 
         def mean(total: Array) -> Array:
             return (
@@ -62,7 +75,7 @@ def accumulating(
         totals = jax.tree.map(added, state.sums, grads)
         step = tx.update(jax.tree.map(mean, totals), state.inner_state, params, **extra_args)
         updates, inner_state = good_steps.taken_if(is_due, step, state.inner_state)
-        counters = jnp.where(is_due, 0, batches), state.roundings + 1
+        counters = jnp.where(is_due, 0, state.batches + is_good), state.roundings + is_good
         sums = jax.tree.map(lambda total: jnp.where(is_due, jnp.zeros_like(total), total), totals)
         return updates, AccumulationState(*counters, sums, inner_state)
 

@@ -1,5 +1,6 @@
 """`with_loss_scaling`: the optax wrapper that owns the loss scale and skips bad steps."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ import optax
 
 from mpjax._src.compat import optax_internals
 from mpjax._src.optim import good_steps, states
+from mpjax._src.optim.accumulation import AccumulationState
 from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, by_names, require_state
 from mpjax._src.optim.weights import keeper
@@ -92,8 +94,11 @@ def with_loss_scaling(
         if any(before for before, _ in optax_internals.places_in_running_chains()):
             raise ValueError(states.EARLIER_STEP)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
-        step = inner.update(updates, state.inner_state, params, **extra_args)
-        updates, inner_state = good_steps.taken_if(is_good, step, state.inner_state)
+        run = functools.partial(inner.update, updates, state.inner_state, params, **extra_args)
+        if isinstance(state.inner_state, AccumulationState):
+            updates, inner_state = run(is_good=is_good)
+        else:
+            updates, inner_state = good_steps.taken_if(is_good, run(), state.inner_state)
         return updates, advance(state, is_good)._replace(inner_state=inner_state)
 
     def advance(state: LossScalingState, is_good: jax.Array) -> LossScalingState:

@@ -31,6 +31,7 @@ def _mask(draw, keys_first=False):
         "causal-in-numpy": lambda: np.tri(length, dtype=bool),
         "window": lambda: causal & (behind < 2),
         "window-both-ways": lambda: abs(behind) <= 1,
+        "causal-by-its-values": lambda: behind + 0 * ids.mT >= 0,
         "segments": lambda: ids.mT == ids,
         "packed": lambda: _both(draw, causal, ids.mT == ids),
     }

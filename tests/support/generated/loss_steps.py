@@ -50,7 +50,7 @@ def _of_each_token(draw, logits, labels):
 
 
 def token_loss(draw, x, y):
-    vocabulary = draw.choice(24, 24, 40, label="vocabulary")
+    vocabulary = draw.choice(21, 24, 40, label="vocabulary") * max(x.shape[1] // 8, 1)
     labels = (abs(draw.data).sum(-1) * 2).astype(int) % (vocabulary - 1)
     logits = _logits(draw, x, vocabulary)
     if draw.flag("distilled"):

@@ -6,6 +6,7 @@ and around them, and a stack of transformations stands around the policy.
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -19,13 +20,16 @@ import pytest
 
 import mpjax
 from mpjax._src import pipeline
+from mpjax._src.attention import kernel_mask
 from mpjax._src.fp8 import quantization
+from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.rewrite.editor import Editor
 from support.engine import fuse_small_losses
 from support.generated import attention_steps, loss_steps, magnitude_steps, repetition_steps, steps
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
 from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS, times
+from support.helpers import saved_bytes
 from support.oracle.comparison import Reference, on_grid
 
 PASSES = [each.name for each in pipeline.PASSES]
@@ -184,7 +188,7 @@ class Program:
             options["quantised"] = list(map(self.plain, self._quantised_layers()))
         if not {*OPTIMISATIONS, "passes=minimal"}.intersection(self.options):
             options["minimal"] = self.converted(f"{self.policy},passes=minimal")
-        with _watching_passes() as fired, warnings.catch_warnings():
+        with _watching_passes(self.seed % 3 == 0) as fired, warnings.catch_warnings():
             warnings.filterwarnings(
                 "error", "mpjax found|.*own float16|.*float16 values of its own"
             )
@@ -194,6 +198,25 @@ class Program:
                 warnings.filterwarnings("ignore", ".*own float16|.*float16 values of its own")
             converted = self.converted(self.policy)
             return reference.judge(converted, self.policy, also=also, **options), fired
+
+    def residual_bytes(self, *left_out):
+        """What the program keeps for a backward pass, at a length where fusing should gain."""
+        self.shape, self.stack = (
+            [self.shape[0], 256, self.shape[2]],
+            [x for x in self.stack if x in OTHERS],
+        )
+        self.sizes = {}
+        kept = (x for x in self.options if x not in (*left_out, "output=half"))
+        fn = self.converted(",".join([f"mixed_{self.half}", *kept]))
+        with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+            patch.setattr(fused_loss_rewrite, "MIN_LOGITS", loss_steps.LEAST_LOGITS)
+            return saved_bytes(fn, *self.args())
+
+    def check_sizes(self):
+        """A fused option keeps no more than the program does without it."""
+        for option in {"attention=fused", "loss=fused"}.intersection(self.options):
+            fused, plain = (copy.copy(self).residual_bytes(*x) for x in ((), (option,)))
+            assert fused <= plain, f"{option} keeps {fused:,} bytes in place of {plain:,}"
 
     def converted(self, policy):
         return self._transformed(functools.partial(self._converted, policy), is_converted=True)
@@ -299,7 +322,7 @@ def _cast(tree, dtype):
 
 
 @contextlib.contextmanager
-def _watching_passes():
+def _watching_passes(branches):
     """Yields the names of the passes that change a jaxpr."""
     fired, finish = set(), Editor.finish
 
@@ -312,4 +335,5 @@ def _watching_passes():
         patch.setattr(Editor, "finish", watched)
         patch.setattr(quantization, "MIN_WIDTH", steps.WIDE)
         fuse_small_losses(patch, loss_steps.LEAST_LOGITS)
+        patch.setattr(kernel_mask, "MIN_KEYS_TO_BRANCH", 0 if branches else 512)
         yield fired
