@@ -30,7 +30,7 @@ USUAL = {
     "is_packed": False, "trains_bias": False, "added": None,
 }  # fmt: skip
 MASKS = [(1, 1, 256, 256), (2, 1, 1, 256), (2, 1, 256, 256), (1, 4, 256, 256), (2, 4, 256, 256)]
-CAUSAL = {"is_causal": True}
+CAUSAL, LONG = {"is_causal": True}, {"queries": 512, "keys": 512}
 FOR_BOTH = [
     {},
     CAUSAL,
@@ -54,7 +54,13 @@ FOR_BOTH = [
 ]
 FOR_GPUS = [
     *({"half": "float16", **each} for each in (CAUSAL, {"mask": MASKS[2]})),
-    *({"queries": n, "keys": n} for n in (197, 191)),
+    *({"queries": n, "keys": n} for n in (197, 192, 191)),
+    # From 512 keys on, a mask's values choose among several modes.
+    *({**LONG, "mask": shape} for shape in ((2, 1, 512, 512), (2, 1, 1, 512))),
+    {**LONG, "mask": (2, 1, 512, 512), "added": -1e9},
+    {**LONG, **CAUSAL, "mask": (2, 1, 1, 512), "window": (63, 0)},
+    {**LONG, "queries": 100, "mask": (2, 1, 1, 512)},
+    {"queries": 577, "keys": 577, "mask": (2, 1, 577, 577), "key_heads": 2},
     *({**CAUSAL, "queries": n, "keys": n, "mask": (2, 1, 1, n)} for n in (64, 191)),
     {**CAUSAL, "queries": 3, "keys": 3},
     {"queries": 2, "keys": 7, "mask": (2, 1, 2, 7)},
@@ -112,7 +118,7 @@ def variants(target):
         for call in calls if target != "v5e" else ():
             scores = re.search(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]', call)[1]
             examples, *_, keys = map(int, re.findall(r"\d+", scores))
-            assert examples < 2**16 and (keys % 128 != 64 or "ScaleBias" not in call)
+            assert examples < 2**16 and keys % 128 != 64
 
 
 def sharded(target):

@@ -111,7 +111,7 @@ def test_checkify_finds_a_label_out_of_range(way):
 
     (w, *batch), fn = arrays(), fused(loss)
     h, labels = (jnp.concatenate([x, x]) for x in batch)
-    mesh = make_mesh((2,), ("a",), (AxisType.Explicit,))
+    mesh = make_mesh((2,), ("a",), (AxisType.Explicit if way == "explicit" else AxisType.Auto,))
     if way == "shard_map":  # under `set_mesh`, JAX's own checkify fails on a `shard_map`
         fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("a"), P("a")), out_specs=P("a"))
     sharding = jax.NamedSharding(mesh, P() if way == "plain" else P("a"))

@@ -148,11 +148,16 @@ def _loop(
 
     totals = [held(each, jnp.zeros(each.type.shape, each.type.dtype)) for each in work.results]
     count, rest = divmod(shape[axis] // groups, length)
-    if rest:  # without the barrier, XLA may keep this chunk's logits beside the next one's
-        totals, operands = lax.optimization_barrier((add(0, rest, totals), operands))
+    totals = add(0, rest, totals) if rest else totals
+    # Otherwise XLA may keep two chunks' logits at once. On a mesh it would sum the gradients twice.
+    if rest and not mesh:
+        totals, operands = lax.optimization_barrier((totals, operands))
     totals = lax.fori_loop(0, count, lambda n, x: add(rest + n * length, length, x), totals)
     outputs = zip(work.results, totals, strict=True)
-    return [gathered(each, x.reshape(each.type.shape)) for each, x in outputs]
+    results = [gathered(each, x.reshape(each.type.shape)) for each, x in outputs]
+    # Without the barrier, XLA keeps each device's whole gradient through the backward pass, and
+    # sums the gradients at the end.
+    return lax.optimization_barrier(results) if mesh else results
 
 
 def _lowered(devices: jax_rules.Devices, *operands: Array, work: TokenFunction) -> list[Array]:

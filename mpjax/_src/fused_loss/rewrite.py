@@ -97,7 +97,7 @@ def _no_gain(graph: Graph, head: Head) -> str | None:
     """Why chunks would be slower or larger than the whole logits, if they would.
 
     Chunks copy the features and their fp32 gradient, and each one reads and writes the weights'
-    gradient. The limits are where that ties with what they save, in `benchmarks/fused_loss.py`.
+    gradient. The limits are where that ties with what they save, in `benchmarks/option_costs.py`.
     """
     if head.vocab_size < max(2 * head.width, min(16 * head.width, 4096)):
         return "its logits are not much wider than its features"
