@@ -31,6 +31,14 @@ def test_page(page, tmp_path, monkeypatch):
         assert not anchor or anchor in anchors(linked), (target, anchor)
 
 
+def test_the_recipes_for_other_trainers_are_those_of_the_examples():
+    """They need packages that the tests do not install, so only the examples run them."""
+    examples = "".join(path.read_text() for path in (ROOT / "examples").glob("train_*.py"))
+    page = (ROOT / "docs" / "trainers.md").read_text()
+    recipes = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert len(recipes) == 2 and all(recipe in examples for recipe in recipes)
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
