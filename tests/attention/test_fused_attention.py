@@ -128,6 +128,23 @@ def test_no_scores_are_saved():
     assert saved(POLICY, 20480) == 10 * saved(POLICY, 2048) < saved(PLAIN, 2048)
 
 
+def test_a_bias_beside_a_mask_is_not_saved_as_large_as_the_scores():
+    def fn(q, k, v, bias, kept):
+        return attend(lambda s: jnp.where(kept[:, None, None] > 0, s + bias, -1e9))(q, k, v)
+
+    shapes = *[(8, 256, 2, 16)] * 3, (2, 256, 256), (8, 256)
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    assert saved_bytes(fused(fn), *args) < 8 * 2 * 256**2 * 2
+
+
+def test_a_variable_factor_of_few_scores_is_declined():
+    def fn(q, k, v, factor):
+        return attend(lambda s: s * factor)(q, k[:, :3], v[:, :3])
+
+    with pytest.warns(UserWarning, match="outweigh its scores"):
+        jax.eval_shape(fused(fn), *QKV, normal(0, 4, 1, 1))
+
+
 @pytest.mark.parametrize("policy", [POLICY, "mixed_float16,attention=fused"])
 @pytest.mark.parametrize("fill", [jnp.finfo(jnp.float32).min, -jnp.inf])
 @pytest.mark.parametrize("is_added", [False, True])

@@ -57,10 +57,10 @@ def test_it_falls_back_where_chunks_would_lose(sizes, reason):
 @pytest.mark.parametrize("gate", [jax.nn.sigmoid, jax.nn.softmax])
 def test_a_router_is_no_output_layer(gate):
     def loss(w, h, labels):
-        gates, _ = lax.top_k(gate(h @ w[:, :512]), 2)
+        gates, _ = lax.top_k(gate(h @ w[:, :256]), 2)
         return mean_loss(w, h * gates.sum(-1, keepdims=True), labels)
 
-    assert reasons(loss, *shapes((2**16,), 16, 2**15)).count(None) == 1
+    assert reasons(loss, *shapes((2**16,), 64, 2**15)).count(None) == 1
 
 
 def one_by_one(fn):

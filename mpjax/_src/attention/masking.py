@@ -209,6 +209,10 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
             raise Declined(f"{becomes}, which an added mask could equal")
     if factors and attention.half == FLOAT16:
         raise Declined("a variable factor of its scores could overflow an fp16 query")
+    if factors and axes.size(attention.features) > 4 * axes.size(attention.keys):
+        raise Declined(
+            "a variable factor would be saved with its queries, which outweigh its scores"
+        )
     has_bias = _has_bias(stages, constants)
     window, queries, parts = _split(attention, stages, constants, has_bias)
     needed = [stage.operand for stage in stages if stage.operand]

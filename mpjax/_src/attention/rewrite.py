@@ -9,19 +9,21 @@ The kernel's own modes take as much of the model's masks and biases as they can:
 window, key padding, and segment ids. The rest becomes one boolean mask or one half bias.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
 from mpjax._src.attention import kernel_mask, kernels, matching, signature
+from mpjax._src.attention.kernel_mask import BesideScores
 from mpjax._src.attention.masking import Masking, plan_masking
 from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand
-from mpjax._src.attention.primitives import fused_attention
+from mpjax._src.attention.primitives import attention_p, fused_attention
 from mpjax._src.attention.signature import Attention, KernelMask, for_each_query
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
@@ -174,7 +176,32 @@ def _attend(
     for operand, divides in masks.factors:
         factor = to(for_each_query(beside_scores(operand)), FLOAT32)
         query = to(query, FLOAT32) / factor if divides else to(query, FLOAT32) * factor
-    query = to(query, key.dtype)
+    details: list[str] = []
+    small = {id(operand): beside_scores(operand) for operand in masks.operands}
+    call: Callable[..., Array] = functools.partial(
+        _call_kernel, attention, masks, lambda x: small[id(x)], details
+    )
+    # A bias that joins smaller arrays can be as large as the scores. It is made again, not saved.
+    whole = math.prod(jnp.broadcast_shapes(*(x.shape for x in small.values())))
+    if masks.has_bias and sum(x.size * x.dtype.itemsize for x in small.values()) < 2 * whole:
+        call = jax.checkpoint(call, prevent_cse=False, policy=_is_saved)
+    result = call(to(query, key.dtype), key, value)
+    return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
+
+
+def _is_saved(primitive: Primitive, *_: object, **__: object) -> bool:
+    return primitive is attention_p
+
+
+def _call_kernel(
+    attention: MatchedAttention,
+    masks: Masking,
+    beside_scores: BesideScores,
+    details: list[str],
+    *arrays: Array,
+) -> Array:
+    """Attends with a query, key and value in the primitive's layouts, and fills in `details`."""
+    query, key, value = arrays
     if masks.parts:
         rows = kernel_mask.from_parts(
             masks.parts, masks.window, beside_scores, query.ndim, key.shape[-3]
@@ -203,8 +230,8 @@ def _attend(
     for is_empty, number in rows.overrides:
         result = _replaced(for_each_query(is_empty), number, result)
     elsewhere = kernels.obstacles_elsewhere(kernel, halves) if device.platform == "cpu" else {}
-    details = [_form(masks.window, mask), *(name for name, why in elsewhere.items() if not why)]
-    return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
+    details[:] = _form(masks.window, mask), *(name for name, why in elsewhere.items() if not why)
+    return result
 
 
 def _replaced(where: Array, number: float, value: Array) -> Array:

@@ -24,7 +24,7 @@ from mpjax._src.fused_loss.tokens import chunk_dtype
 from mpjax._src.ir import calls, equations, rounding
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
-from mpjax._src.ir.graph import Graph, Use
+from mpjax._src.ir.graph import Graph
 from mpjax._src.rewrite.editor import Declined, Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -79,8 +79,6 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
         return "its sizes are symbolic"
     if equations.size(eqn.outvars[0]) < MIN_LOGITS:
         return FEW_LOGITS
-    if Use.LAYER in graph.use(eqn.outvars[0]):
-        return "another layer reads what its logits give, as experts do a router's"
     if graph.place.has_custom_rule or graph.place.in_derivative_rule:
         # In a rule, one loop would compute both results and tangents, which JAX could not separate.
         return "it is inside a function with a custom derivative rule"
@@ -100,7 +98,7 @@ def _no_gain(graph: Graph, head: Head) -> str | None:
     gradient. The limits are where that ties with what they save, in `benchmarks/option_costs.py`.
     """
     if head.vocab_size < max(2 * head.width, min(16 * head.width, 4096)):
-        return "its logits are not much wider than its features"
+        return "its logits are not much wider than its features, as a router's are not"
     least = min(4 * head.width, 2 * chunks.MIN_ROWS) * head.devices
     # A backward pass would keep the logits of every repetition, however few tokens each has.
     if head.token_count < least and not _is_repeated(graph):

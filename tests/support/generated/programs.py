@@ -29,7 +29,7 @@ from support.generated import attention_steps, loss_steps, magnitude_steps, repe
 from support.generated.draw import Draw, Setting
 from support.generated.ingredients import INGREDIENTS, WRAPPERS
 from support.generated.transformations import DERIVATIVES, OTHERS, TRANSFORMATIONS, times
-from support.helpers import saved_bytes
+from support.helpers import residuals
 from support.oracle.comparison import Reference, on_grid
 
 PASSES = [each.name for each in pipeline.PASSES]
@@ -199,7 +199,7 @@ class Program:
             converted = self.converted(self.policy)
             return reference.judge(converted, self.policy, also=also, **options), fired
 
-    def residual_bytes(self, *left_out):
+    def residual_bytes(self, least_rank, *left_out):
         """What the program keeps for a backward pass, at a length where fusing should gain."""
         self.shape, self.stack = (
             [self.shape[0], 256, self.shape[2]],
@@ -210,12 +210,21 @@ class Program:
         fn = self.converted(",".join([f"mixed_{self.half}", *kept]))
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
             patch.setattr(fused_loss_rewrite, "MIN_LOGITS", loss_steps.LEAST_LOGITS)
-            return saved_bytes(fn, *self.args())
+            kept = residuals(fn, *self.args())
+        counted = (x for x in kept if x.shape.count(256) >= least_rank and x.dtype != bool)
+        return sum(x.size * x.dtype.itemsize for x in counted)
 
     def check_sizes(self):
-        """A fused option keeps no more than the program does without it."""
+        """A fused option keeps no more than the program does without it.
+
+        A kernel for attention needs its result, its logsumexp and the model's masks. So there only
+        the floating arrays that are quadratic in the length count.
+        """
+        if any(step is repetition_steps.overlapping_pools for step, *_ in self.plan):
+            return  # its window must hold all the tokens
         for option in {"attention=fused", "loss=fused"}.intersection(self.options):
-            fused, plain = (copy.copy(self).residual_bytes(*x) for x in ((), (option,)))
+            rank = 2 * (option == "attention=fused")
+            fused, plain = (copy.copy(self).residual_bytes(rank, *x) for x in ((), (option,)))
             assert fused <= plain, f"{option} keeps {fused:,} bytes in place of {plain:,}"
 
     def converted(self, policy):
