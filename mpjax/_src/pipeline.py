@@ -9,7 +9,7 @@ from typing import TypeVar
 import jax
 
 from mpjax._src import fp16
-from mpjax._src.attention import masks_in_calls
+from mpjax._src.attention import mask_tests, masks_in_calls
 from mpjax._src.attention import rewrite as attention_rewrite
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
@@ -54,6 +54,7 @@ PASSES = (
     Pass("softmax", softmax.run, in_rules=False),
     Pass("cotangents", cotangents.run, in_rules=False, when_eager=False),
     Pass("bodies", bodies.run, is_essential=True),  # runs all of these on each nested jaxpr
+    Pass("mask_tests", mask_tests.run, in_rules=False, when_eager=False),
     Pass("quantize", fp8_rewrite.run, is_essential=True),
     Pass("matmuls", matmuls.run, is_essential=True),
     Pass("loop_weights", loop_weights.run, in_rules=False, when_eager=False),

@@ -443,6 +443,31 @@ def test_one_mesh_axis_may_cover_both_the_heads_and_their_groups(monkeypatch):
 
 
 @STANDS_IN
+@pytest.mark.slow
+def test_the_query_may_be_sharded_unevenly(monkeypatch):
+    def fn(q, k, v):
+        return attend()(jax.lax.with_sharding_constraint(q, P(None, None, "x")), k, v)
+
+    with_cudnn(monkeypatch)
+    with jax.set_mesh(make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))):
+        args = jax.device_put(operands(3, 8, heads=6), P())
+        assert relative_error(jax.jit(fused(fn))(*args), jax.jit(fn)(*args)) < 0.02
+
+
+@STANDS_IN
+def test_the_compilation_cache_can_tell_partitioned_kernels_apart(monkeypatch):
+    def program(is_causal):
+        fn = fused(lambda *a: jax.nn.dot_product_attention(*a, is_causal=is_causal))
+        text = jax.jit(fn).lower(*jax.device_put(ARGS[:3], P("x"))).as_text()
+        (call,) = re.findall("@CustomSPMDPartitioning.*?(backend_config.*)", text)
+        return re.sub(r'backend_config = "\d+"', "", call)  # an address
+
+    with_cudnn(monkeypatch)
+    with jax.set_mesh(make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))):
+        assert program(True) == program(True) != program(False)
+
+
+@STANDS_IN
 def test_a_mask_may_come_from_outside_auto_axes():
     def fn(q, k, v, is_token):
         inside = jax.sharding.auto_axes(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax._src import config
 from jax.extend.core import jaxprs_in_params
 from support.attention_forms import (
     BIAS,
@@ -318,6 +319,22 @@ def test_a_derivative_rule_may_attend_to_the_tangent_of_the_values():
 def test_rows_that_are_masked_whole_need_no_custom_rule():
     names = {e.primitive.name for e in equations(jax.make_jaxpr(fused(LEFT_PADDING))(*QKV).jaxpr)}
     assert "attention" in names and not names & {"custom_jvp_call", "custom_vjp_call"}
+
+
+@pytest.mark.parametrize("is_remat3", [False, True])
+@pytest.mark.sampled(2)
+def test_a_while_loop_in_a_checkpoint(is_remat3):
+    def fn(q, k, v, bias, kept):
+        layer = attend(lambda s: jnp.where(kept, s + bias, -1e9))
+        *fixed, first = jax.lax.stop_gradient((k, v, q))
+        step = lambda carry: (carry[0] + 1, layer(carry[1], *fixed))  # noqa: E731
+        return q * jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, first))[1]
+
+    args = *QKV, normal(3, 4, 10, 10), normal(4, 3, 1, 1, 10) > -1
+    # JAX 0.10 cannot differentiate this under `jax_remat3`, with a policy or without one.
+    transform = (lambda fn: fn) if is_remat3 else lambda fn: jax.grad(loss(fn))
+    with config.remat3(is_remat3), warnings.catch_warnings(action="error"):
+        assert_follows_float32(transform, jax.checkpoint(fn), *args)
 
 
 def test_eager_calls_and_gradients():

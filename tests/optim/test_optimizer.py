@@ -295,3 +295,10 @@ def test_mistakes_name_their_repair():
         tx.update(ONES, tx.init(ONES))
     with pytest.warns(UserWarning, match="no parameter is bfloat16"):
         tx.update(jnp.ones(2), tx.init(jnp.ones(2)), jnp.ones(2))
+
+
+def test_accumulation_under_strict_dtype_promotion():
+    tx, params = mpjax.optimizer(optax.sgd(1.0), accumulate=2), jnp.ones(3)
+    with jax.numpy_dtype_promotion("strict"):
+        _, state = tx.update(params, tx.init(params), params)
+        assert tx.update(3 * params, state, params)[0].tolist() == [-2] * 3

@@ -21,6 +21,10 @@ MODELS = {
     "a matmul's result": (lambda mark, w, x: jnp.tanh(mark((x @ w).T)).T @ w, "bfloat16"),
     "with a bias": (lambda mark, w, x: jnp.tanh(mark(x @ w + w[0])) @ w, "float32"),
     "with another reader": (lambda mark, w, x: (jnp.tanh(mark(h := x @ w)) * h) @ w, "float32"),
+    "two layers' operand": (
+        lambda mark, w, x: ((h := mark(jnp.tanh(x @ w))) @ w * (h @ w.T)) @ w,
+        "float32",
+    ),
     "a head's result": (lambda mark, w, x: jnp.tanh(mark(x @ w)), "float32"),
     "an input": (lambda mark, w, x: jnp.tanh(mark(x)) @ w, "float32"),
 }

@@ -4,6 +4,7 @@
 - `masking` splits its masks into a window, segment ids and a remaining dense mask.
   `kernel_mask` computes those, and tests at run time for the modes that tracing could not prove.
 - `rewrite` is the pass. `masks_in_calls` runs first, and moves a mask into the call that reads it.
+  `mask_tests` runs later, and moves the run-time tests out of checkpoints.
 - `primitives` has the derivative and batching rules, and `signature` describes their operands.
 - `kernels` chooses and partitions a kernel: `cudnn` for NVIDIA GPUs, or `splash` for TPUs.
 - `unfused` is the same function in plain JAX, for other devices and higher derivatives.

@@ -10,15 +10,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import primitives
 
-from mpjax._src.attention import signature
+from mpjax._src.attention import mask_tests, signature
 from mpjax._src.attention.masking import MASKED, Masking, Parts, lossy_offset
 from mpjax._src.attention.matching import MatchedAttention, Operand, Stage
 from mpjax._src.attention.signature import KernelMask, Scores, Window
-from mpjax._src.ir.define import computed_as, saved_p, to, with_tangent_p
+from mpjax._src.compat import jax_rules
+from mpjax._src.ir.define import computed_as, to, with_tangent_p
 from mpjax._src.util.dtypes import FLOAT32, DType
 
 BesideScores: TypeAlias = Callable[[Operand], Array]
@@ -86,7 +87,7 @@ def from_stages(
     values = [lax.stop_gradient(x) for x in (zeros, *operands)]
     dense, first, top, has_scores, is_flat = computed_as(shift, shift(*values), *values)
     if masking.has_bias:
-        linear = jax.checkpoint(functools.partial(_with_same_derivative, steps), prevent_cse=False)
+        linear = jax_rules.checkpointed(functools.partial(_with_same_derivative, steps))
         dense = with_tangent_p.bind(dense, linear(first, zeros, *operands))
     names, is_void = [stage.name for stage in stages], top == -jnp.inf
     mask, replaced, hidden = KernelMask(dense), None, None
@@ -189,6 +190,11 @@ def with_modes(
         misfits += [] if bias is None else [kept & (bias != 0)]
         fits = _all([~x.any(own, keepdims=True) for x in misfits if x is not None])
         mask = mask._replace(lengths=jnp.where(fits, lengths, 0))
-    # These are small, and take passes over the whole mask. Once saved, all layers can share them.
     found = {name: getattr(mask, name) for name in ("empty", "unwindowed", "lost", "lengths")}
-    return mask._replace(**{k: saved_p.bind(x) for k, x in found.items() if x is not None}), window
+    return mask._replace(
+        **{
+            k: primitives.name_p.bind(x, name=mask_tests.NAME)
+            for k, x in found.items()
+            if x is not None
+        }
+    ), window

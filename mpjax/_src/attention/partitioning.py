@@ -1,5 +1,6 @@
 """Running a kernel on each device's own examples and heads. XLA would gather its operands."""
 
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from mpjax._src.compat import jax_rules
@@ -42,7 +44,8 @@ def partitioned(
     """
     if (mesh := devices.auto_mesh) is None:
         return fn(*operands)
-    batch, types = [f"batch{n}" for n in range(operands[0].ndim - 4)], jax.eval_shape(fn, *operands)
+    batch = [f"batch{n}" for n in range(operands[0].ndim - 4)]
+    traced, types = jax.make_jaxpr(fn, return_shape=True)(*operands)
     query = dict(zip([*batch, *QUERY.split()], operands[0].shape, strict=True))
 
     def names(x: Any, kind: str) -> Names:
@@ -86,12 +89,15 @@ def partitioned(
     rule = " -> ".join(", ".join(map(" ".join, side)) for side in sides)
     # JAX cannot decode a sharding in which one mesh axis covers two dimensions.
     call.def_partition(partition, sharding_rule=rule, decode_shardings=False)
-    return call(*operands)
+    # The program holds only the address of `partition`, so the compilation cache needs to be told
+    # what it computes. Otherwise it could return the executable of another attention.
+    with set_xla_metadata(mpjax_kernel=hashlib.sha256(str(traced).encode()).hexdigest()):
+        return call(*operands)
 
 
 def _axes_in_use(array: jax.ShapeDtypeStruct, names: Names, mesh: Mesh) -> dict[str, str | None]:
     """For each mesh axis that shards an array, the first dimension that it shards. Major first."""
-    parts = array.sharding.devices_indices_map(array.shape)
+    parts = array.sharding.devices_indices_map((mesh.size,) * array.ndim)  # its own may not divide
     steps = {}
     for n, axis in enumerate(mesh.axis_names):
         neighbour = np.roll(mesh.devices, -1, n).flat[0]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 
 from mpjax._src.attention import kernel_mask, kernels, matching, signature
 from mpjax._src.attention.kernel_mask import BesideScores
@@ -25,7 +25,7 @@ from mpjax._src.attention.masking import Masking, plan_masking
 from mpjax._src.attention.matching import Candidate, Declined, MatchedAttention, Operand
 from mpjax._src.attention.primitives import attention_p, fused_attention
 from mpjax._src.attention.signature import Attention, KernelMask, for_each_query
-from mpjax._src.compat import jax_internals
+from mpjax._src.compat import jax_internals, jax_rules
 from mpjax._src.compat.jax_dtypes import format_of, tangent_dtype
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import axes, equations
@@ -184,13 +184,9 @@ def _attend(
     # A bias that joins smaller arrays can be as large as the scores. It is made again, not saved.
     whole = math.prod(jnp.broadcast_shapes(*(x.shape for x in small.values())))
     if masks.has_bias and sum(x.size * x.dtype.itemsize for x in small.values()) < 2 * whole:
-        call = jax.checkpoint(call, prevent_cse=False, policy=_is_saved)
+        call = jax_rules.checkpointed(call, saved=attention_p)
     result = call(to(query, key.dtype), key, value)
     return axes.rearranged(result, layouts.result, attention.result).reshape(shape), details
-
-
-def _is_saved(primitive: Primitive, *_: object, **__: object) -> bool:
-    return primitive is attention_p
 
 
 def _call_kernel(

@@ -73,6 +73,21 @@ def treat_as_stock(
     remat.rules[primitive] = remat3_rule
 
 
+def checkpointed(fn: Callable[..., Any], saved: Primitive | None = None) -> Callable[..., Any]:
+    """`jax.checkpoint` for a pass, which saves only the results of one primitive.
+
+    Under `jax_remat3` it would be a hijax primitive, which JAX does not expect in a traced body.
+    """
+
+    def run(*args: object) -> object:
+        with config.remat3(False):
+            return jax.checkpoint(fn, prevent_cse=False, policy=lambda p, *_, **__: p is saved)(
+                *args
+            )
+
+    return run
+
+
 def check_through(primitive: Primitive, fn: Callable[..., object]) -> None:
     """Makes `checkify` report the errors of `fn(*operands, **params)` as those of `primitive`."""
 

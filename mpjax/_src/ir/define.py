@@ -5,7 +5,6 @@
 - `computed_as` computes values in one way, and differentiates them in another.
 - `scale_p` multiplies by a constant. Unlike `mul`, it needs no literal typed for the mesh.
 - `relu_p` is `jax.nn.relu`. Its only residual is its result, which is often saved anyway.
-- `saved_p` is an identity whose result a checkpoint saves, whatever its policy.
 """
 
 import functools
@@ -254,17 +253,6 @@ ad.primitive_jvps[computed_as_p] = lambda xs, dxs, fn, count: (xs[:count], dxs[:
 ad.primitive_transposes[computed_as_p] = _computed_as_transpose
 partial_eval.dce_rules[computed_as_p] = _computed_as_dce
 batch_with(computed_as_p, _computed_as_batch)
-
-
-def _save(_: object, unknown: Sequence[bool], __: object, eqn: JaxprEqn) -> tuple[Any, ...]:
-    is_known = not unknown[0]
-    return eqn if is_known else None, None if is_known else eqn, [*unknown], [*unknown], []
-
-
-saved_p = define("saved", lambda _, x: x)
-ad.deflinear2(saved_p, lambda cotangent, _: [cotangent])
-batching.defvectorized(saved_p)
-partial_eval.partial_eval_jaxpr_custom_rules[saved_p] = _save
 
 scale_p = define("scale", lambda _, x, factor: x * factor)
 ad.deflinear2(scale_p, lambda cotangent, _, factor: [scale_p.bind(cotangent, factor=factor)])

@@ -75,7 +75,10 @@ def accumulating(
         totals = jax.tree.map(added, state.sums, grads)
         step = tx.update(jax.tree.map(mean, totals), state.inner_state, params, **extra_args)
         updates, inner_state = good_steps.taken_if(is_due, step, state.inner_state)
-        counters = jnp.where(is_due, 0, state.batches + is_good), state.roundings + is_good
+        counters = (
+            jnp.where(is_due, 0, state.batches + jnp.int32(is_good)),
+            state.roundings + jnp.uint32(is_good),
+        )
         sums = jax.tree.map(lambda total: jnp.where(is_due, jnp.zeros_like(total), total), totals)
         return updates, AccumulationState(*counters, sums, inner_state)
 

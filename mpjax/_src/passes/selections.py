@@ -7,8 +7,9 @@
 Rounding commutes with a ReLU and a concatenation, and their transposes sum nothing. The backward
 pass then reads the copy that the matmul saves.
 
-The same holds for an annotation, such as `checkpoint_name`, which may make XLA store its value. It
-also runs in half if its operand is half already, as a matmul's result is.
+An annotation, such as `checkpoint_name`, may make XLA store its value. It runs in half if its
+operand is half already, as a matmul's result is. Under `activations=half` it does so too if its
+result would be rounded anyway.
 """
 
 from jax.extend.core import JaxprEqn
@@ -25,9 +26,10 @@ def run(graph: Graph, edit: Editor) -> None:
         (out,) = eqn.outvars
         if Role.ROUNDED not in graph.role(out):
             continue
-        half = rounding.half_before_annotation(graph, eqn) or rounding.half_of_all_readers(
-            graph, out
-        )
+        half = rounding.half_before_annotation(graph, eqn)
+        # The sum of the readers' cotangents is rounded too, which the default must not do.
+        if eqn.primitive.name not in kinds.ANNOTATIONS or graph.region(eqn).policy.half_activations:
+            half = half or rounding.half_of_all_readers(graph, out)
         if half is None:
             edit.note(eqn, "its result is read in fp32")
         elif Role.WIDE in graph.role(out) or any(graph.role(x).is_shared for x in eqn.invars):

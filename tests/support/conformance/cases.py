@@ -20,7 +20,7 @@ from mpjax._src.fp8.quantization import quantized_matmul_p, rescale_p
 from mpjax._src.fp16 import unscaled_p
 from mpjax._src.fused_loss import chunks
 from mpjax._src.fused_loss.chunks import Layer, OutputLayers
-from mpjax._src.ir.define import computed_as, relu_p, saved_p, scale_p, to, with_tangent_p
+from mpjax._src.ir.define import computed_as, relu_p, scale_p, to, with_tangent_p
 from mpjax._src.ir.regions import Region
 from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.passes import half_matmul, loop_weights
@@ -244,7 +244,6 @@ CASES = {
         ([0, 1, 3], [2, 3]),
     ),
     "relu": Case(relu_p.bind, jax.nn.relu, [X - 0.25]),
-    "saved": Case(saved_p.bind, lambda x: x, [X], ([0],)),
     "scale": Case(functools.partial(scale_p.bind, factor=0.3), lambda x: 0.3 * x, [X], ([0],)),
     "barrier": Case(
         functools.partial(remat_barrier_p.bind, raised=False), lambda x: x, [X], ([0],)
