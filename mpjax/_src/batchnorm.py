@@ -10,7 +10,6 @@ a second time, with the old value in place of the updated one.
 import enum
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -138,7 +137,7 @@ def _holds_an_update(eqns: Iterable[JaxprEqn]) -> bool:
 
 
 def _ancestry_of(eqn: JaxprEqn, operands: list[_Ancestry]) -> list[_Ancestry]:
-    source = functools.reduce(operator.or_, operands, _Ancestry.NONE)
+    source = calls.union(operands, _Ancestry.NONE)
     is_layer = kinds.is_a(eqn, Kind.MATMUL | Kind.KERNEL | Kind.OPAQUE)
     if is_layer or eqn.primitive.name in _OUR_LAYERS or jax_internals.has_side_effects(eqn):
         source |= _Ancestry.LAYER

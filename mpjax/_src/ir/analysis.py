@@ -24,8 +24,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, regions, rounding
-from mpjax._src.ir.calls import Body
-from mpjax._src.ir.graph import HELD_IN, READ_AS, STORED_IN, Graph, Place, Port, Role, Use, union
+from mpjax._src.ir.calls import Body, union
+from mpjax._src.ir.graph import HELD_IN, READ_AS, STORED_IN, Graph, Place, Port, Role, Use
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.normal_form import NormalForm
 

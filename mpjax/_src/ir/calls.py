@@ -139,6 +139,11 @@ def steps(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         yield from steps(inner)
 
 
+def union(some: Iterable[Fact], start: Fact) -> Fact:
+    """Returns the union of `start` and all the flags in `some`."""
+    return functools.reduce(operator.or_, some, start)
+
+
 def propagate(
     jaxpr: AnyJaxpr,
     inputs: Sequence[Fact],
@@ -178,7 +183,7 @@ def propagate(
                     deciders += found
             for operand, result in carries(eqn):
                 operands[operand] |= results[result]
-        gained = functools.reduce(operator.or_, map(control, deciders) if control else (), none)
+        gained = union(map(control, deciders), none) if control else none
         return [result | gained for result in results]
 
     for eqn in body.eqns:

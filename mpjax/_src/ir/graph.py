@@ -6,12 +6,10 @@ Each value has a `Role` (where it comes from) and a `Use` (where it goes), and e
 
 import copy
 import enum
-import functools
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -114,14 +112,6 @@ class Use(enum.Flag):
 
 READ_AS = {BFLOAT16: Use.AS_BFLOAT16, FLOAT16: Use.AS_FLOAT16}
 STORED_IN = {BFLOAT16: Use.STORED_IN_BFLOAT16, FLOAT16: Use.STORED_IN_FLOAT16}
-
-
-Flags = TypeVar("Flags", bound=enum.Flag)
-
-
-def union(some: Iterable[Flags], start: Flags) -> Flags:
-    """Returns the union of `start` and all the flags in `some`."""
-    return functools.reduce(operator.or_, some, start)
 
 
 class Treatment(NamedTuple):

@@ -5,8 +5,6 @@ rule is traced, and the jaxpr is checked equation by equation.
 """
 
 import enum
-import functools
-import operator
 from collections.abc import Sequence
 
 import jax
@@ -135,7 +133,7 @@ def _result_terms(eqn: JaxprEqn, operands: list[_Terms], trusts_kernels: bool) -
         if _Terms.ZERO in operands[: 1 if name == "div" else 2]:
             return _Terms.ZERO
     elif values and is_affine(eqn, moves):
-        return functools.reduce(operator.or_, values)
+        return calls.union(values, _Terms.ZERO)
     elif any(moves) and not _may_be_linear(eqn, len(values), trusts_kernels):
         return _Terms.OTHER
     return _Terms.LINEAR if any(moves) else _Terms.CONSTANT

@@ -22,8 +22,8 @@ import optax
 from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import optax_internals
-from mpjax._src.ir import calls, equations, kinds
-from mpjax._src.ir.graph import union
+from mpjax._src.ir import equations, kinds
+from mpjax._src.ir.calls import propagate, union
 from mpjax._src.ir.kinds import Kind
 from mpjax._src.optim.states import TracedUpdate
 from mpjax._src.util.dtypes import PyTree
@@ -113,7 +113,7 @@ def _qualifies(traced: TracedUpdate, index: int) -> bool:
     ):
         for n in places:
             flows[n] = flow
-    outputs = calls.propagate(traced.jaxpr, flows, _Flow.NONE, _step)
+    outputs = propagate(traced.jaxpr, flows, _Flow.NONE, _step)
     updates, new = traced.outputs.unflatten(outputs)
     signed, positive = moments(new, fields.signed), moments(new, fields.positive)
     is_rooted = _Flow.ROOTED in union(jax.tree.leaves(updates), _Flow.NONE)

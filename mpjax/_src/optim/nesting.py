@@ -12,7 +12,6 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import calls, equations, kinds
-from mpjax._src.ir.graph import union
 from mpjax._src.optim import states
 from mpjax._src.optim.states import Step, map_with_names
 from mpjax._src.optim.weights import WEIGHT_STATES, keeper
@@ -162,7 +161,7 @@ def _refuse_later_changes(traced: states.TracedUpdate) -> None:
             found = {_Update.SWITCH}
         elif found and not (kinds.moves(eqn) or (name == "mul" and _Update.SWITCH in operands)):
             found = {_Update.CHANGED}
-        return [union(found, _Update.NONE)] * len(eqn.outvars)
+        return [calls.union(found, _Update.NONE)] * len(eqn.outvars)
 
     inputs = [_Update.NONE] * traced.inputs.num_leaves
     updates, _ = traced.outputs.unflatten(calls.propagate(traced.jaxpr, inputs, _Update.NONE, step))

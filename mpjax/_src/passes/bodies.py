@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from mpjax._src.compat import jax_internals
 from mpjax._src.ir import analysis, calls, evaluation, kinds, regions
-from mpjax._src.ir.graph import Graph, Place, Role, Use, union
+from mpjax._src.ir.graph import Graph, Place, Role, Use
 from mpjax._src.rewrite.editor import Editor, Rewriter
 from mpjax._src.util.trees import Function, map_leaves
 
@@ -49,14 +49,14 @@ def _enter(graph: Graph, edit: Editor, eqn: JaxprEqn) -> JaxprEqn:
 
 def _around(graph: Graph, rewriter: Rewriter, eqn: JaxprEqn, name: str) -> Callable[..., object]:
     """The function that traces and rewrites the rule in the parameter `name` of an equation."""
-    region, result_uses = graph.region(eqn), union(map(graph.use, eqn.outvars), Use.OUTPUT)
+    region, result_uses = graph.region(eqn), calls.union(map(graph.use, eqn.outvars), Use.OUTPUT)
     if name in jax_internals.BACKWARD_RULES:
         region, result_uses = region._replace(backward=True), Use.OUTPUT
     if name in jax_internals.LINEAR_RULES:
         region = region._replace(holds_derivatives=True)
     # No fp8: a rule's operands may be tangents, and a matmul must stay linear in its tangents.
     region = region._replace(why_not_quantized=regions.OWN_RULE)
-    role = union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
+    role = calls.union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
     place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
     return functools.partial(rewrite, rewriter, place)
