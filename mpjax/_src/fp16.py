@@ -272,13 +272,12 @@ def _pulled_back(
 
 def _reaching_float16(eqns: Sequence[JaxprEqn]) -> set[Var]:
     """The variables from which an fp16 value is computed, and those that are fp16."""
-    found: set[Var] = set()
-    for eqn in reversed(eqns):
-        is_read, steps = not found.isdisjoint(eqn.outvars), calls.at_any_depth([eqn])
-        reaches = is_read or any(map(_holds_float16, steps))
-        if reaches and eqn.primitive.name != "stop_gradient":
-            found.update(equations.variables(eqn.invars))
-    return found
+
+    def takes(eqn: JaxprEqn, read: list[Var]) -> bool:
+        reaches = bool(read) or any(map(_holds_float16, calls.at_any_depth([eqn])))
+        return reaches and eqn.primitive.name != "stop_gradient"
+
+    return equations.read_by(equations.upstream(eqns, (), takes))
 
 
 def _holds_float16(eqn: JaxprEqn) -> bool:

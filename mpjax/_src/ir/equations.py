@@ -160,11 +160,30 @@ def substituted(eqn: JaxprEqn, renamed: Mapping[Var, Atom]) -> JaxprEqn:
     return eqn.replace(invars=substitute(eqn.invars, renamed))
 
 
+def read_by(eqns: Iterable[JaxprEqn]) -> set[Var]:
+    return {var for eqn in eqns for var in variables(eqn.invars)}
+
+
 def inputs_of(eqns: Sequence[JaxprEqn]) -> list[Var]:
     """The variables that these equations read but do not compute."""
     made = producers(eqns)
     read = (var for eqn in eqns for var in variables(eqn.invars) if var not in made)
     return list(dict.fromkeys(read))
+
+
+def upstream(
+    eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], takes: Callable[..., object]
+) -> list[JaxprEqn]:
+    """Goes backwards, and returns the equations for which `takes(eqn, read)` holds, in order.
+
+    `read` lists the results of `eqn` that are among `outputs`, or that a taken equation reads.
+    """
+    needed, taken = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if takes(eqn, [var for var in eqn.outvars if var in needed]):
+            needed.update(variables(eqn.invars))
+            taken.append(eqn)
+    return taken[::-1]
 
 
 def live(
@@ -174,14 +193,12 @@ def live(
 
     Plain equations are layout changes, elementwise operations and reductions.
     """
-    needed, kept = set(variables(outputs)), []
-    for eqn in reversed(eqns):
+
+    def may_go(eqn: JaxprEqn) -> bool:
         is_plain = kinds.is_a(eqn, Kind.LAYOUT | Kind.ELEMENTWISE | Kind.REDUCTION)
-        may_go = (is_plain or any(var in spare for var in eqn.outvars)) and not eqn.effects
-        if not may_go or not needed.isdisjoint(eqn.outvars):
-            needed.update(variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
+        return (is_plain or any(var in spare for var in eqn.outvars)) and not eqn.effects
+
+    return upstream(eqns, outputs, lambda eqn, read: read or not may_go(eqn))
 
 
 def jaxpr_of(inputs: Sequence[Var], outputs: Sequence[Atom], eqns: Sequence[JaxprEqn]) -> Jaxpr:

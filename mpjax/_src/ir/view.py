@@ -73,12 +73,7 @@ class View:
 
     def ancestors(self, atoms: Sequence[Atom]) -> list[JaxprEqn]:
         """The equations that these values are computed by, in order."""
-        found, todo = set(), list(atoms)
-        while todo:
-            if (eqn := self.producer(todo.pop())) is not None and eqn not in found:
-                found.add(eqn)
-                todo += eqn.invars
-        return [eqn for eqn in self.eqns if eqn in found]
+        return equations.upstream(self.eqns, atoms, lambda _, read: read)
 
     def source(self, atom: Atom) -> Atom:
         """The value that `atom` is a broadcast, reshape or transpose of."""

@@ -38,7 +38,7 @@ def run(graph: Graph, edit: Editor) -> None:
     cheap = {eqn for eqn in graph.eqns if _is_cheap(graph, eqn)} - _tie_sensitive(graph)
     segments = list(_segments(graph, cheap))
     parts = [(x, _large_kinds(graph, x) if x[0] in cheap else Kind.UNKNOWN) for x in segments]
-    reads = collections.Counter(var for x in segments for var in _read_by(x))
+    reads = collections.Counter(var for x in segments for var in equations.read_by(x))
     parts = [each for part in parts for each in _with_own_casts(graph, reads, *part)]
     readers = equations.readers((eqn for each, _ in parts for eqn in each), graph.outvars)
     eqns = []
@@ -124,10 +124,6 @@ def _large_kinds(graph: Graph, segment: Segment) -> Kind:
     return found
 
 
-def _read_by(segment: Segment) -> set[Var]:
-    return {var for eqn in segment for var in equations.variables(eqn.invars)}
-
-
 def _with_own_casts(
     graph: Graph, reads: Mapping[Var, int], segment: Segment, found: Kind
 ) -> Iterator[tuple[Segment, Kind]]:
@@ -188,13 +184,13 @@ def _tie_sensitive(view: View) -> set[JaxprEqn]:
 
 def _differentiated_extremes(view: View) -> set[JaxprEqn]:
     """The maxima and minima that have a derivative, unlike the maximum in a softmax."""
-    active, found = set(equations.variables(view.outvars)), set()
-    for eqn in reversed(view.eqns):
-        is_read = any(var in active and equations.is_inexact(var) for var in eqn.outvars)
-        if (is_read or eqn.effects) and eqn.primitive.name != "stop_gradient":
-            active.update(equations.variables(eqn.invars))
-            found.update([eqn] if eqn.primitive.name in _EXTREMES else [])
-    return found
+
+    def is_active(eqn: JaxprEqn, read: list[Var]) -> bool:
+        matters = any(map(equations.is_inexact, read)) or bool(eqn.effects)
+        return matters and eqn.primitive.name != "stop_gradient"
+
+    active = equations.upstream(view.eqns, view.outvars, is_active)
+    return {eqn for eqn in active if eqn.primitive.name in _EXTREMES}
 
 
 def _comparisons_with_extremes(view: View) -> set[JaxprEqn]:

@@ -80,12 +80,12 @@ def _depths(graph: Graph) -> dict[JaxprEqn, int]:
 
 def _normalised(graph: Graph) -> set[Var]:
     """The values that a reduction reads, so that their other readers must wait for it."""
-    found: set[Var] = set()
-    for eqn in reversed(graph.eqns):
-        passes_on = kinds.is_a(eqn, Kind.LAYOUT) and eqn.outvars[0] in found
-        if passes_on or kinds.is_a(eqn, Kind.REDUCTION):
-            found.update(equations.variables(eqn.invars))
-    return found
+
+    def takes(eqn: JaxprEqn, read: list[Var]) -> bool:
+        passes_on = kinds.is_a(eqn, Kind.LAYOUT) and eqn.outvars[0] in read
+        return passes_on or kinds.is_a(eqn, Kind.REDUCTION)
+
+    return equations.read_by(equations.upstream(graph.eqns, (), takes))
 
 
 def _joins_activations(graph: Graph, eqn: JaxprEqn) -> bool:
