@@ -112,9 +112,7 @@ def dequantize(values: Array, exponent: Array, dtype: DType = FLOAT32) -> Array:
 # Dequantises a weight that is stored in fp8. An fp8 matmul reads this equation's operands directly,
 # and not its result.
 dequantize_p = define.define(
-    "dequantize",
-    lambda _, values, exponent, dtype: dequantize(values, exponent, dtype),
-    lambda values, _, dtype: values.update(dtype=dtype),
+    "dequantize", lambda _, values, exponent, dtype: dequantize(values, exponent, dtype)
 )
 define.batch_in_front(dequantize_p)
 ad.primitive_jvps[dequantize_p] = ad.primitive_transposes[dequantize_p] = define.refusal(
@@ -341,9 +339,7 @@ def _rescale_jvp(
 
 
 rescale_p = define.define(
-    "rescale",
-    lambda _, x, exponent, dtype: to(rescaled(to(x, FLOAT32), exponent), dtype),
-    lambda x, _, dtype: x.update(dtype=dtype),
+    "rescale", lambda _, x, exponent, dtype: to(rescaled(to(x, FLOAT32), exponent), dtype)
 )
 ad.primitive_jvps[rescale_p] = _rescale_jvp
 ad.primitive_transposes[rescale_p] = _refuse_transpose

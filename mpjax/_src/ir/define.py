@@ -52,8 +52,8 @@ def declare(name: str, abstract_eval: Callable[..., Any], *, multiple_results: b
     return primitive
 
 
-def _like_first(first: ShapedArray, *_: object, **__: object) -> ShapedArray:
-    return first
+def _like_first(first: ShapedArray, *_: object, dtype: Any = None, **__: object) -> ShapedArray:
+    return first if dtype is None else first.update(dtype=dtype, weak_type=False)
 
 
 def in_half(first: ShapedArray, *_: object, half: Any, **__: object) -> ShapedArray:
@@ -65,7 +65,7 @@ def define(name: str, run: Callable[..., Array], abstract_eval: Any = _like_firs
     """Declares a primitive with one result, which `run(platform, *operands, **params)` computes.
 
     The platform is "cpu", "tpu" or "gpu". `run` gets `STORED_FLOAT16` operands as plain fp16.
-    By default the result has the type of the first operand.
+    By default the result has the type of the first operand, in the parameter `dtype` if it has one.
     """
 
     def run_on(platform: str, *args: Array, **params: object) -> Array:
@@ -161,11 +161,7 @@ def as_stored(half_value: Array) -> Array:
 
 
 # A cast to or from `STORED_FLOAT16`. Unlike JAX's own, it never rounds a tangent to fp16.
-cast_p = define(
-    "cast",
-    lambda _, x, dtype: lax.convert_element_type(x, format_of(dtype)),
-    lambda x, dtype: x.update(dtype=dtype, weak_type=False),
-)
+cast_p = define("cast", lambda _, x, dtype: lax.convert_element_type(x, format_of(dtype)))
 ad.defjvp(cast_p, lambda tangent, _, dtype: to(tangent, tangent_dtype(dtype)))
 ad.primitive_transposes[cast_p] = lambda cotangent, x, dtype: [
     None if isinstance(cotangent, ad.Zero) else to(cotangent, tangent_dtype(x.aval.dtype))

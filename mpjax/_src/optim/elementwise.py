@@ -40,10 +40,6 @@ def _run(_platform: str, *arrays: Array, fn: Function, dtype: DType, static: Any
     return fn(*arrays, **dict(static))
 
 
-def _abstract_eval(first: ShapedArray, *_: ShapedArray, dtype: DType, **__: Any) -> ShapedArray:
-    return first.update(dtype=dtype, weak_type=False)
-
-
 def _as_map(ctx: Any, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
     def tensor(x: ShapedArray) -> ir.Type:
         return ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype))
@@ -63,7 +59,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return jax.jvp(fn, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-elementwise_p = define("elementwise", _run, _abstract_eval)
+elementwise_p = define("elementwise", _run)
 ad.primitive_jvps[elementwise_p] = _jvp
 batch_in_front(elementwise_p)
 # Other back ends get the plain operations. A CPU stores a map's operands, and a TPU is untried.
