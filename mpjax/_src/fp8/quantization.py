@@ -332,16 +332,10 @@ for _each in (quantized_matmul_p, _tangent_p):
     define.batch_with(_each, functools.partial(_batch, _each))
 
 
-def _rescale_jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, dtype: DType
-) -> tuple[Array, Array]:
-    return rescale_p.bind(*primals, dtype=dtype), to(tangents[0], dtype)
-
-
 rescale_p = define.define(
     "rescale", lambda _, x, exponent, dtype: to(rescaled(to(x, FLOAT32), exponent), dtype)
 )
-ad.primitive_jvps[rescale_p] = _rescale_jvp
+ad.defjvp(rescale_p, lambda tangent, *_, dtype: to(tangent, dtype), None)
 ad.primitive_transposes[rescale_p] = _refuse_transpose
 define.batch_in_front(rescale_p)
 
