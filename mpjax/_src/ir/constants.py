@@ -114,12 +114,8 @@ class Constants(View):
             return self.few_values(eqn.invars[0], depth)
         if not is_arithmetic(eqn):
             return None
-        operands = []
-        for atom in eqn.invars:
-            if (possible := self.few_values(atom, depth)) is None:
-                return None
-            operands.append(possible)
-        return _if_few(tabulate(eqn, operands)[1])
+        operands = _if_all_known(self.few_values, eqn, depth)
+        return None if operands is None else _if_few(tabulate(eqn, operands)[1])
 
     def _result_fact(self, eqn: JaxprEqn, depth: int) -> Fact:
         name = eqn.primitive.name
@@ -127,12 +123,15 @@ class Constants(View):
             return _exact(Ramp(0, ((eqn.params["dimension"], 1),)), eqn.outvars[0])
         if not is_arithmetic(eqn) and not kinds.is_a(eqn, kinds.Kind.LAYOUT):
             return None
-        operands = []
-        for atom in eqn.invars:
-            if (fact := self.fact(atom, depth)) is None:
-                return None
-            operands.append(fact)
+        if (operands := _if_all_known(self.fact, eqn, depth)) is None:
+            return None
         return _elementwise(eqn, operands) if name in _ARITHMETIC else _moved(eqn, *operands)
+
+
+def _if_all_known(infer: Callable[[Atom, int], Any], eqn: JaxprEqn, depth: int) -> list[Any] | None:
+    """What `infer` finds for each operand. It gives up, with `None`, at the first unknown one."""
+    known = list(itertools.takewhile(bool, (infer(atom, depth) for atom in eqn.invars)))
+    return known if len(known) == len(eqn.invars) else None
 
 
 def is_arithmetic(eqn: JaxprEqn) -> bool:

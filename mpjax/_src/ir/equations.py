@@ -213,12 +213,8 @@ def checkpoint(
     inside, inputs, last = set(eqns), inputs_of(eqns), eqns[-1]
     outputs = [var for eqn in eqns for var in eqn.outvars if not inside.issuperset(readers[var])]
     jaxpr = jaxpr_of(inputs, outputs, eqns)
-    return without_scopes(last).replace(
-        primitive=primitives.remat_p,
-        invars=list[Atom](inputs),
-        outvars=outputs,
-        params={"jaxpr": jaxpr, "prevent_cse": False, "differentiated": False, "policy": policy},
-    )
+    params = {"jaxpr": jaxpr, "prevent_cse": False, "differentiated": False, "policy": policy}
+    return new_eqn(without_scopes(last), primitives.remat_p, inputs, *outputs, **params)
 
 
 def is_convolution(eqn: JaxprEqn) -> bool:

@@ -6,6 +6,7 @@ Each value has a `Role` (where it comes from) and a `Use` (where it goes), and e
 
 import copy
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -170,7 +171,7 @@ class Graph(View):
         self.roles: dict[Atom, Role] = {}
         self.uses: dict[Atom, Use] = {}
         self.treatments: dict[Var, Treatment] = {}  # keyed by each matmul's result
-        self._regions: dict[JaxprEqn, Region] = {}
+        self.region = functools.cache(place.region.at)  # gives the policy in force at an equation
         self.subgraphs: dict[JaxprEqn, list[tuple[calls.Body, Graph]]] = {}
 
     @property
@@ -183,12 +184,6 @@ class Graph(View):
         View.__init__(graph, eqns, self.outvars)
         graph.unedited = self.unedited or self
         return graph
-
-    def region(self, eqn: JaxprEqn) -> Region:
-        """The policy in force at an equation."""
-        if eqn not in self._regions:
-            self._regions[eqn] = self.place.region.at(eqn)
-        return self._regions[eqn]
 
     def storage(self, eqn: JaxprEqn, half: DType) -> DType:
         """The dtype in which a pass stores a half value of its own.

@@ -41,11 +41,10 @@ def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
         return Treatment(None, reason)
     prescale = _prescale(graph, eqn) if region.compute == FLOAT16 else 1.0
     needs_float32 = region.scales_operands or not any(Role.PER_ITERATION in role for role in roles)
+    weights = weight_operands(eqn, *roles[:2])
     if prescale is None or needs_float32 or _is_not_worth_rounding(eqn, use):
-        return Treatment(
-            region.compute, None, weight_operands(eqn, *roles[:2]), has_float32_result=True
-        )
-    return Treatment(region.compute, None, weight_operands(eqn, *roles[:2]), prescale=prescale)
+        return Treatment(region.compute, None, weights, has_float32_result=True)
+    return Treatment(region.compute, None, weights, prescale=prescale)
 
 
 def obstacle(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
