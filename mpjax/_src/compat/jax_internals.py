@@ -412,14 +412,14 @@ def mapped_like(value: object, whole: jax.Array) -> Any:
     return BatchTracer(value._trace, mapped_like(value.val, whole), value.batch_dim)
 
 
-def _running_traces() -> Iterator[Trace]:
-    """The running transformations, innermost first, up to a jaxpr under construction.
+def _running_traces(until: Any = DynamicJaxprTrace) -> Iterator[Trace]:
+    """The running transformations, innermost first, up to a trace of the class `until`.
 
-    The search stops there because that jaxpr may be cached, and run later without the
-    transformations around it.
+    By default the search stops at a jaxpr under construction, because that jaxpr may be cached, and
+    run later without the transformations around it.
     """
     trace: Trace | None = current_trace()
-    while trace is not None and not isinstance(trace, DynamicJaxprTrace):
+    while trace is not None and not isinstance(trace, until):
         yield trace
         trace = getattr(trace, "parent_trace", None)
 
@@ -429,14 +429,12 @@ def repetitions() -> frozenset[str]:
 
     This looks beyond jaxprs that may be cached, so only a choice between equal results may use it.
     """
-    trace: Any = current_trace()
     found = set()
-    while trace is not None and not isinstance(trace, ad.JVPTrace | LinearizeTrace):
+    for trace in _running_traces(until=ad.JVPTrace | LinearizeTrace):
         if isinstance(trace, BatchTrace):
             found.add("vmap")
         elif isinstance(trace, DynamicJaxprTrace) and trace.frame.debug_info:
             found.update(["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop")))
-        trace = getattr(trace, "parent_trace", None)
     return frozenset(found)
 
 
