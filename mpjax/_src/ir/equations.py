@@ -186,6 +186,11 @@ def upstream(
     return taken[::-1]
 
 
+def ancestors(eqns: Sequence[JaxprEqn], atoms: Iterable[Atom]) -> list[JaxprEqn]:
+    """The equations that these values are computed by, in order."""
+    return upstream(eqns, atoms, lambda _, read: read)
+
+
 def live(
     eqns: Sequence[JaxprEqn], outputs: Iterable[Atom], spare: Container[Var] = ()
 ) -> list[JaxprEqn]:

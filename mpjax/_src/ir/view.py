@@ -71,10 +71,6 @@ class View:
         """The equations that read a value. `None` among them means that it is an output."""
         return [] if isinstance(atom, Literal) else self._readers.get(atom, [])
 
-    def ancestors(self, atoms: Sequence[Atom]) -> list[JaxprEqn]:
-        """The equations that these values are computed by, in order."""
-        return equations.upstream(self.eqns, atoms, lambda _, read: read)
-
     def source(self, atom: Atom) -> Atom:
         """The value that `atom` is a broadcast, reshape or transpose of."""
         passed = []

@@ -16,12 +16,11 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jax.interpreters import ad, batching
 
@@ -32,7 +31,6 @@ from mpjax._src.ir import calls, equations, evaluation, kinds
 from mpjax._src.ir.define import computed_as, define, nonzero, to
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.view import View
 from mpjax._src.passes import half_matmul
 from mpjax._src.passes.half_matmul import half_matmul_p
 from mpjax._src.passes.remat import remat_barrier_p
@@ -55,7 +53,7 @@ class Product(NamedTuple):
 
     @property
     def half(self) -> DType:
-        return cast(ShapedArray, self.eqn.invars[2].aval).dtype
+        return equations.aval(self.eqn.invars[2]).dtype
 
     def stacked_tangent(self, side: int, weight: Array, others: Array) -> Array:
         """The tangents of this matmul's result in all iterations, stacked.
@@ -93,7 +91,7 @@ def run(graph: Graph, edit: Editor) -> None:
         elif not (products := [each for each in products if _pays(each)]):
             edit.note(eqn, "each iteration's cotangent is larger than the weight")
         else:
-            _defer(edit, eqn, products)
+            _defer(edit, eqn, body, products)
 
 
 def _invariant(body: Jaxpr, consts: int) -> set[Var]:
@@ -149,16 +147,15 @@ def _pays(product: Product) -> bool:
     return equations.size(eqn.outvars[0]) <= equations.size(eqn.invars[product.side])
 
 
-def _defer(edit: Editor, eqn: JaxprEqn, products: Sequence[Product]) -> None:
+def _defer(edit: Editor, eqn: JaxprEqn, body: Jaxpr, products: Sequence[Product]) -> None:
     """Replaces a scan with its `Recurrence`."""
-    body = jax_internals.body_of(eqn.params["jaxpr"])
     weights = [product.eqn.invars[product.side] for product in products]
-    hoisted = View(body.eqns, body.outvars).ancestors(weights)
+    hoisted = equations.ancestors(body.eqns, weights)
     # Recomputing the body is cheap only if it has no matmuls other than `products`.
     cell = set(body.eqns).difference(hoisted)
     steps = (step for each in cell for step in calls.steps(each))
     count = sum(x.primitive is half_matmul_p or kinds.is_a(x, Kind.MATMUL) for x in steps)
-    call = Recurrence(eqn, hoisted, products, recomputes=count == len(products))
+    call = Recurrence(eqn, body, hoisted, products, recomputes=count == len(products))
     edit.replace(eqn).call(calls.with_our_rule(call), eqn.invars, eqn.outvars)
 
 
@@ -167,6 +164,7 @@ class Recurrence:
     """A function that computes the equation `scan`, with the rule in the module's docstring."""
 
     scan: JaxprEqn
+    body: Jaxpr
     hoisted: Sequence[JaxprEqn]  # the body's equations that make the weights
     products: Sequence[Product]
     # Whether the backward pass recomputes the body, to make room for the stacked cotangents.
@@ -174,7 +172,7 @@ class Recurrence:
 
     @jax_internals.transparent_higher_order_primitives()
     def __call__(self, *operands: Array) -> list[Array]:
-        values = evaluation.Environment(self._body.invars, operands)
+        values = evaluation.Environment(self.body.invars, operands)
         values.run(self.hoisted)
 
         @jax.custom_jvp
@@ -186,12 +184,8 @@ class Recurrence:
         return recurrence(weights, values.read(self._inputs))
 
     @property
-    def _body(self) -> Jaxpr:
-        return jax_internals.body_of(self.scan.params["jaxpr"])
-
-    @property
     def _inputs(self) -> list[Var]:
-        return [*self._body.invars, *(var for eqn in self.hoisted for var in eqn.outvars)]
+        return [*self.body.invars, *(var for eqn in self.hoisted for var in eqn.outvars)]
 
     @jax_internals.transparent_higher_order_primitives()
     def _loop(
@@ -206,7 +200,7 @@ class Recurrence:
         Returns the scan's results, and the stacked non-weight operand of each of those matmuls,
         unless that operand is a scanned input.
         """
-        count = len(self._body.invars)
+        count = len(self.body.invars)
         numbers = {each.eqn: n for n, each in enumerate(self.products)}
         hoisted = set(self.hoisted)
         copies = [to(w, each.half) for w, each in zip(weights, self.products, strict=True)]
@@ -234,8 +228,8 @@ class Recurrence:
                 return [_plus_zeros(results[0], offset[n])] if n in offset else results
 
             values = evaluation.Environment(self._inputs, (*sliced, *inputs[count:]))
-            values.run((eqn for eqn in self._body.eqns if eqn not in hoisted), apply)
-            return [*values.read(self._body.outvars), others]
+            values.run((eqn for eqn in self.body.eqns if eqn not in hoisted), apply)
+            return [*values.read(self.body.outvars), others]
 
         given = {p.scanned: unperturbed[p.scanned] for p in self.products if p.scanned is not None}
         body = jax.checkpoint(cell, prevent_cse=False) if recomputes else cell
@@ -250,7 +244,7 @@ class Recurrence:
         zeros = {
             n: [jnp.zeros((self.scan.params["length"], *out.shape), x) for x in _stacked(out.dtype)]
             for n, each in enumerate(self.products)
-            for out in [cast(ShapedArray, each.eqn.outvars[0].aval)]
+            for out in [equations.aval(each.eqn.outvars[0])]
             if n in weight_changes or each.scanned in changes
         }
 

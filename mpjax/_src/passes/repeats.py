@@ -43,7 +43,7 @@ def _axis_and_count(graph: Graph, eqn: JaxprEqn) -> tuple[int, int] | None:
         and (numbers.collapsed_slice_dims, numbers.offset_dims) == (axes, others)
         and all(eqn.params["slice_sizes"][n] == shape[n] for n in others)
     )
-    steps = graph.ancestors([indices]) if is_along_one_axis else []
+    steps = equations.ancestors(graph.eqns, [indices]) if is_along_one_axis else []
     is_plain = all(kinds.is_a(step, kinds.Kind.ELEMENTWISE | kinds.Kind.LAYOUT) for step in steps)
     is_static = not any(map(jax.export.is_symbolic_dim, (*shape, *equations.shape(indices))))
     if not (steps and is_plain and is_static) or equations.inputs_of(steps):
