@@ -180,15 +180,11 @@ class Adapter:
 
 
 class Training(Exception):
-    """A model did something that it would not do in evaluation. The text says what.
+    """A model did something that it would not do in evaluation. The text says what."""
 
-    With `changes_state`, the error of `for_inference` adds that a model which writes state, such as
-    a cache, cannot be frozen.
-    """
 
-    def __init__(self, text: str, *, changes_state: bool) -> None:
-        super().__init__(text)
-        self.changes_state = changes_state
+class ChangesState(Training):
+    """The error of `for_inference` adds that a model which writes state cannot be frozen."""
 
 
 def adapters() -> tuple[Adapter, ...]:

@@ -178,7 +178,7 @@ class Model:
             result = call_on_copies(self._call, [(weights, *args), kwargs], self.policy)
             after = {each.path: each.value for each in before and interface.variables(weights)}
             for path in (each.path for each in before if after.get(each.path) is not each.value):
-                raise interface.Training(f"the call changes {'/'.join(path)!r}", changes_state=True)
+                raise interface.ChangesState(f"the call changes {'/'.join(path)!r}")
             return result
 
         def traced() -> tuple[AnyJaxpr, PyTree]:
@@ -190,8 +190,8 @@ class Model:
             with interface.entering(each.refusing_training() for each in interface.adapters()):
                 jaxpr, outputs = upcasting.retrying_dtypes(traced)
         except interface.Training as error:
-            message = (_STATEFUL if error.changes_state else _TRAINING).format(error)
-            raise ValueError(message) from error.__cause__
+            message = _STATEFUL if isinstance(error, interface.ChangesState) else _TRAINING
+            raise ValueError(message.format(error)) from error.__cause__
         return jaxpr, jax.tree.structure(outputs)
 
     def _call(self, args: Args, kwargs: Kwargs) -> object:

@@ -29,7 +29,7 @@ from mpjax._src.frameworks import common, interface, tags
 from mpjax._src.frameworks.flax import linen_rules, linen_state
 from mpjax._src.frameworks.flax.float8 import Float8State
 from mpjax._src.frameworks.flax.linen_rules import Position, descend
-from mpjax._src.frameworks.interface import CallState, Training, Variable
+from mpjax._src.frameworks.interface import CallState, ChangesState, Training, Variable
 from mpjax._src.ir import regions
 from mpjax._src.rules import GivenPolicy, is_within
 from mpjax._src.util import subclasses
@@ -201,10 +201,9 @@ class LinenAdapter(interface.Adapter):
             with nn.intercept_methods(_refuse_updated_statistics):
                 yield
         except errors.InvalidRngError as error:
-            text = "it draws random numbers, as dropout does"
-            raise Training(text, changes_state=False) from error
+            raise Training("it draws random numbers, as dropout does") from error
         except (errors.ModifyScopeVariableError, errors.TraceContextError) as error:
-            raise Training("the call changes its state", changes_state=True) from error
+            raise ChangesState("the call changes its state") from error
 
     def guard(self, state: object, primals: Args, inputs: PyTree) -> interface.Guard | None:
         fp8 = Float8State(named_leaves(primals))
@@ -227,7 +226,7 @@ def _refuse_updated_statistics(
     before: object = module.get_variable("batch_stats", "mean")
     result = method(*args, **kwargs)
     if module.get_variable("batch_stats", "mean") is not before:
-        raise Training(f"{'/'.join(module.path)!r} updates its statistics", changes_state=False)
+        raise Training(f"{'/'.join(module.path)!r} updates its statistics")
     return result
 
 
