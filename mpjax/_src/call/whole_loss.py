@@ -11,7 +11,6 @@ import collections
 import contextlib
 import contextvars
 import functools
-import types
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -26,7 +25,7 @@ from mpjax._src.ir import calls, regions
 from mpjax._src.policy import FLOAT32_POLICY, options_of, parse
 from mpjax._src.util.context import setting
 from mpjax._src.util.dtypes import HALF
-from mpjax._src.util.objects import Contents, Snapshot, contents, reachable
+from mpjax._src.util.objects import CODE, Contents, Snapshot, contents, reachable
 from mpjax._src.util.trees import Args, Function, Kwargs
 
 T = TypeVar("T")
@@ -36,7 +35,6 @@ _MODEL_ALONE = (
     "pure, or add loss=off,attention=off to the policy."
 )
 _MAX_SIZE = 2**16  # a larger container or NumPy array is taken for data that the step only reads
-_CLOSURES = types.FunctionType, types.MethodType, types.CellType, functools.partial, tuple
 _traces = contextvars.ContextVar[list[jax.core.Trace]]("traces")  # of the loss function so far
 _start: contextvars.ContextVar["_Start"] = contextvars.ContextVar("start")
 
@@ -49,7 +47,7 @@ class _Start:
     """What a loss function's closure and inputs hold before it is called."""
 
     def __init__(self, fn: Function, inputs: Args) -> None:
-        found = reachable(fn, lambda x: contents(x) if type(x) in _CLOSURES else {})
+        found = reachable(fn, lambda x: contents(x) if type(x) in (*CODE, tuple) else {})
         self._direct = {id(x): x for x, _ in (*found, *reachable(inputs, _small_contents))}
         self._objects = Snapshot((fn, inputs), _small_contents)
         arrays = (x for x in self._objects.holders() if type(x) is np.ndarray)

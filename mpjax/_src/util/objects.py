@@ -30,7 +30,7 @@ _SEQUENCES = (list, collections.deque)
 _REBUILT = (tuple, types.MethodType)  # immutable, but a changed copy can be made
 # Python can neither change nor rebuild these.
 _SEALED = (Iterator, MappingView, set, frozenset, types.MappingProxyType, types.BuiltinMethodType)
-_CODE = (types.FunctionType, types.MethodType, types.CellType, functools.partial)
+CODE = (types.FunctionType, types.MethodType, types.CellType, functools.partial)
 # The search does not enter objects from these packages: loggers, threads, meshes and the like refer
 # to most of the process.
 _CLOSED_PACKAGES = (sys.stdlib_module_names | {"jax", "jaxlib", "numpy"}) - {
@@ -52,7 +52,7 @@ def contents(value: object) -> Contents:
 
 def is_data(value: object) -> bool:
     """Whether an object holds data, unlike a function or iterator, whose contents are private."""
-    return type(value) is set or not issubclass(type(value), (*_CODE, *_SEALED))
+    return type(value) is set or not issubclass(type(value), (*CODE, *_SEALED))
 
 
 def _items(value: Any) -> Iterable[tuple[object, object]]:
