@@ -25,7 +25,7 @@ from mpjax._src.optim.weights import WEIGHT_STATES
 from mpjax._src.rules import Path
 from mpjax._src.util import dtypes
 from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, is_half, upcast
-from mpjax._src.util.trees import Args, Function, Kwargs
+from mpjax._src.util.trees import Args, Function, Kwargs, find_nodes
 
 _KEPT_NEW = (
     "mpjax.grad cannot give back the old statistics of a bad step. It must call the loss function "
@@ -156,7 +156,7 @@ class _Step:
 
     def _differentiate(self, fn: Function, halves: _Halves) -> object:
         state, kwargs, scale = self.state, self.kwargs, scaling_metrics(self.state).scale
-        has_masters = any(states.find_nodes(WEIGHT_STATES, getattr(state, "opt_state", state)))
+        has_masters = any(find_nodes(WEIGHT_STATES, getattr(state, "opt_state", state)))
         rounded = [_bfloat16_names(self.args[n]) if has_masters else set() for n in self.wanted]
         loss_fn = functools.partial(_call_loss, fn, self.has_aux, halves, has_masters)
 

@@ -56,7 +56,7 @@ class EquinoxAdapter(interface.Adapter):
         if any(map(interface.is_stateful, jax.tree.leaves((args, kwargs), interface.is_stateful))):
             return None  # the framework of the stateful objects must write their state back
         chosen = {n: x for n, x in enumerate(args) if n in positions or n - len(args) in positions}
-        parts = {n: _partition(x) for n, x in chosen.items() if _holds_a_module(x)}
+        parts = {n: _partition(x) for n, x in chosen.items() if trees.find_nodes(eqx.Module, x)}
         if not parts:
             return None
 
@@ -70,10 +70,6 @@ class EquinoxAdapter(interface.Adapter):
 
 
 ADAPTER = EquinoxAdapter()
-
-
-def _holds_a_module(tree: PyTree) -> bool:
-    return any(map(_acts_as_module, jax.tree.leaves(tree, _acts_as_module)))
 
 
 def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:

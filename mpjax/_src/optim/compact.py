@@ -25,9 +25,9 @@ from mpjax._src.optim import codes, moments, states
 from mpjax._src.optim.codes import Arrays
 from mpjax._src.optim.moments import FIELDS, Fields, has_moments
 from mpjax._src.optim.nesting import in_float32
-from mpjax._src.optim.states import LossScalingState, Step, find_nodes, require_state, sharded_like
+from mpjax._src.optim.states import LossScalingState, Step, require_state, sharded_like
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, PyTree, is_inexact, upcast
-from mpjax._src.util.trees import Function
+from mpjax._src.util.trees import Function, find_nodes
 
 _MIN_SIZE = 4096
 # The dtype of the scales records the moment's original dtype. Decoding must restore that dtype, or

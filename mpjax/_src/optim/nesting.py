@@ -16,6 +16,7 @@ from mpjax._src.optim import states
 from mpjax._src.optim.states import Step, map_with_names
 from mpjax._src.optim.weights import WEIGHT_STATES, keeper
 from mpjax._src.util.dtypes import PyTree, cast, is_half, upcast
+from mpjax._src.util.trees import find_nodes
 
 EXACT_UPDATE = "mpjax.exact_update"  # the scope of a step from one rounded weight to the next
 LATER_CHANGES = (
@@ -39,7 +40,7 @@ def in_float32(
     takes = _keywords_taken(tx)
 
     def init(params: PyTree) -> PyTree:
-        has_master = has_half(params) and states.find_nodes(WEIGHT_STATES, tx.init(params))
+        has_master = has_half(params) and find_nodes(WEIGHT_STATES, tx.init(params))
         return around_masters(params) if has_master else tx.init(_upcast(params))
 
     def is_master(node: object) -> bool:

@@ -19,7 +19,7 @@ from jax.tree_util import GetAttrKey, KeyPath
 
 from mpjax._src.frameworks import interface
 from mpjax._src.util.dtypes import PyTree, upcast
-from mpjax._src.util.trees import Function, map_leaves, path_of
+from mpjax._src.util.trees import Function, find_nodes, map_leaves, path_of
 
 Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
@@ -174,11 +174,6 @@ def _scaling_states(tree: PyTree) -> Iterator[LossScalingState]:
                 "accumulator for good. Put the wrapper outermost: "
                 "mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
             )
-
-
-def find_nodes(cls: type | tuple[type, ...], tree: PyTree) -> list[PyTree]:
-    """The outermost nodes in a tree that are instances of `cls`."""
-    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, cls)) if isinstance(x, cls)]
 
 
 def _names(path: KeyPath) -> Names:

@@ -17,6 +17,7 @@ from mpjax._src.optim import states
 from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.optim.states import Names, by_names, map_with_names
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, upcast
+from mpjax._src.util.trees import find_nodes
 
 # The remainder's dtype for each parameter dtype. fp16 needs an fp32 remainder, because it lacks
 # fp32's range as well as its precision.
@@ -67,7 +68,7 @@ def master_weights(state: object, params: PyTree) -> PyTree:
     Array([1., 1.], dtype=float32)
     """
     held = getattr(state, "opt_state", state)
-    if not states.find_nodes(WEIGHT_STATES, held):
+    if not find_nodes(WEIGHT_STATES, held):
         states.refuse_restored_dict(held, "with_master_weights", "remainders")
         raise ValueError(
             f"`state` ({type(state).__name__}) holds no state of with_master_weights. Pass the "
@@ -83,7 +84,7 @@ def master_weights(state: object, params: PyTree) -> PyTree:
 
 def _masters_in(state: PyTree) -> list[MasterWeightsState]:
     """The states of all `with_master_weights` wrappers in an optimizer's state."""
-    return states.find_nodes(MasterWeightsState, state)
+    return find_nodes(MasterWeightsState, state)
 
 
 def remainders_in(state: PyTree) -> dict[Names, Array]:
@@ -96,7 +97,7 @@ def remainders_in(state: PyTree) -> dict[Names, Array]:
 
 def keeper(state: PyTree) -> Callable[[Names], bool]:
     """Returns a test of whether `state` keeps the small updates of a half parameter."""
-    if states.find_nodes(StochasticWeightsState, state):
+    if find_nodes(StochasticWeightsState, state):
         return lambda _: True
     return remainders_in(state).__contains__
 

@@ -30,6 +30,11 @@ def named_leaves(tree: PyTree, is_leaf: IsLeaf = None) -> list[tuple[tuple[str, 
     return [(path_of(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
 
 
+def find_nodes(cls: type | tuple[type, ...], tree: PyTree) -> list[PyTree]:
+    """The outermost nodes in a tree that are instances of `cls`."""
+    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, cls)) if isinstance(x, cls)]
+
+
 def is_tree_node(value: object) -> bool:
     return jax.tree_util.is_tree_node(type(value))
 

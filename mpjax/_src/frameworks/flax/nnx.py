@@ -20,7 +20,7 @@ from mpjax._src.policy import FLOAT32_POLICY
 from mpjax._src.rules import Path
 from mpjax._src.util.dtypes import PyTree, is_half
 from mpjax._src.util.objects import Contents
-from mpjax._src.util.trees import Args, Function, Kwargs
+from mpjax._src.util.trees import Args, Function, Kwargs, find_nodes
 
 # The Variables that are restored after a step with bad gradients. Params are included because
 # `nnx.SpectralNorm` and `nnx.WeightNorm` write to them. Random streams must advance, or the next
@@ -72,7 +72,7 @@ class NNXAdapter(Adapter):
     def value_and_grad(
         self, fn: Function, argnums: PyTree, args: Args, kwargs: Kwargs, *, upcasts: bool
     ) -> PyTree | None:
-        if not nnx_state.objects_in((args, kwargs)):
+        if not find_nodes(self.stateful_types, (args, kwargs)):
             return None
         for variable in nnx_state.variables(args).values():
             nnx_state.require_supported(variable)
@@ -90,7 +90,7 @@ class NNXAdapter(Adapter):
         return tracing.call_with_states(differentiate, (args, kwargs), [state])
 
     def guard(self, state: object, primals: Args, inputs: PyTree) -> Guard | None:
-        if not (objects := nnx_state.objects_in(inputs)):
+        if not (objects := find_nodes(self.stateful_types, inputs)):
             return None
         fp8 = _float8_state(primals)
         # By path, since a call may replace a Variable as well as write to it.

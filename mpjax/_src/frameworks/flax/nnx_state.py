@@ -45,10 +45,6 @@ def walk(tree: PyTree) -> Iterator[tuple[Path, PyTree]]:
         yield from (((*path, *map(str, inner)), node) for inner, node in found)
 
 
-def objects_in(tree: PyTree) -> list[PyTree]:
-    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_nnx_object) if is_nnx_object(leaf)]
-
-
 def variables(tree: PyTree, kind: Any = nnx.Variable) -> dict[Path, nnx.Variable[PyTree]]:
     return {path: node for path, node in walk(tree) if isinstance(node, kind)}
 
