@@ -206,8 +206,6 @@ def read_parameters(tree: PyTree) -> PyTree:
 
 def read_state(tree: PyTree, owner: object) -> PyTree:
     """Returns a tree of a module's state as the running policy is to see it."""
-    if not any(map(is_half, jax.tree.leaves(tree))):
-        return tree
     return map_leaves(lambda leaf: read_state_array(leaf, bool(is_on()), owner), tree)
 
 
