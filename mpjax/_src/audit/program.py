@@ -30,7 +30,7 @@ from mpjax._src.rewrite.editor import Context
 from mpjax._src.rules import Rules
 from mpjax._src.util.dtypes import FLOAT32, PyTree, is_array, is_float, upcast
 from mpjax._src.util.objects import Search
-from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves
+from mpjax._src.util.trees import Args, Function, Kwargs, map_leaves, partial_at
 
 # What a function raises if it needs the value of an array, and gets a tracer or a shape.
 _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError, AttributeError
@@ -87,11 +87,8 @@ class Program:
         residuals: dict[int, jax.Array] = {}
 
         def measure(*consts: jax.Array) -> list[jax.Array]:
-            def floats(new: dict[int, PyTree]) -> list[jax.Array]:
-                results = self._evaluate([new.get(n, old) for n, old in enumerate(consts)])
-                return list(filter(is_float, results))
-
-            _, pullback = jax.vjp(floats, {n: consts[n] for n in varied})
+            floats = partial_at(lambda *x: [*filter(is_float, self._evaluate(x))], consts, varied)
+            _, pullback = jax.vjp(floats, *(consts[n] for n in varied))
             given = set(map(id, consts))
             residuals.update((id(x), x) for x in jax.tree.leaves(pullback) if id(x) not in given)
             return []
