@@ -165,7 +165,7 @@ class Graph(View):
     def __init__(self, form: normal_form.NormalForm, place: Place) -> None:
         super().__init__(form.jaxpr.eqns, form.jaxpr.outvars)
         self.place, self.parameters, self.consts = place, form.parameters, form.consts
-        self.original = form.jaxpr
+        self.original, self.invars = form.jaxpr, form.jaxpr.invars
         # The graph before any pass, or `None` if this is that graph.
         self.unedited: View | None = None
         self.roles: dict[Atom, Role] = {}
@@ -173,10 +173,6 @@ class Graph(View):
         self.treatments: dict[Var, Treatment] = {}  # keyed by each matmul's result
         self.region = functools.cache(place.region.at)  # gives the policy in force at an equation
         self.subgraphs: dict[JaxprEqn, list[tuple[calls.Body, Graph]]] = {}
-
-    @property
-    def invars(self) -> list[Var]:
-        return self.original.invars
 
     def with_eqns(self, eqns: Sequence[JaxprEqn]) -> "Graph":
         """A graph with other equations, which shares this one's facts."""
