@@ -325,16 +325,14 @@ def test_rows_that_are_masked_whole_need_no_custom_rule():
 @pytest.mark.sampled(2)
 def test_a_while_loop_in_a_checkpoint(is_remat3):
     def fn(q, k, v, bias, kept):
-        layer = attend(lambda s: jnp.where(kept, s + bias, -1e9))
+        layer = attend(lambda s: jnp.where(kept, s + jax.lax.stop_gradient(bias), -1e9))
         *fixed, first = jax.lax.stop_gradient((k, v, q))
         step = lambda carry: (carry[0] + 1, layer(carry[1], *fixed))  # noqa: E731
         return q * jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, first))[1]
 
     args = *QKV, normal(3, 4, 10, 10), normal(4, 3, 1, 1, 10) > -1
-    # JAX 0.10 cannot differentiate this under `jax_remat3`, with a policy or without one.
-    transform = (lambda fn: fn) if is_remat3 else lambda fn: jax.grad(loss(fn))
     with config.remat3(is_remat3), warnings.catch_warnings(action="error"):
-        assert_follows_float32(transform, jax.checkpoint(fn), *args)
+        assert_follows_float32(lambda fn: jax.grad(loss(fn)), jax.checkpoint(fn), *args)
 
 
 def test_eager_calls_and_gradients():

@@ -15,7 +15,6 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.ir.graph import Graph
 from mpjax._src.ir.kinds import Kind
-from mpjax._src.ir.view import View
 from mpjax._src.rewrite.editor import Editor
 
 NAME = "mpjax.mask"  # the `checkpoint_name` of such a result
@@ -24,13 +23,15 @@ NAME = "mpjax.mask"  # the `checkpoint_name` of such a result
 def run(graph: Graph, edit: Editor) -> None:
     for eqn in (eqn for eqn in graph.eqns if eqn.primitive.name == "remat2"):
         body = eqn.params["jaxpr"]
-        view = View(body.eqns, body.outvars)
         named = (x for x in body.eqns if x.primitive.name == "name" and x.params["name"] == NAME)
-        moved = [x for x in named if all(map(_is_cheap, view.ancestors(x.invars)))]
+        moved = [x for x in named if all(map(_is_cheap, equations.ancestors(body.eqns, x.invars)))]
         if not (moved and all(map(equations.is_array, eqn.invars))):
             continue
         found: list[Var] = [x.outvars[0] for x in moved]
-        new, tests = edit.replace(eqn), body.replace(eqns=view.ancestors(found), outvars=found)
+        new, tests = (
+            edit.replace(eqn),
+            body.replace(eqns=equations.ancestors(body.eqns, found), outvars=found),
+        )
         results = new.splice(tests, eqn.invars)
         rest, info = [x for x in body.eqns if x not in moved], body.debug_info.with_unknown_names()
         body = body.replace(eqns=rest, invars=[*found, *body.invars], debug_info=info)

@@ -8,7 +8,7 @@ from mpjax._src.compat import jax_internals
 
 VALUE_PRESERVING = "reshard", "stop_gradient"  # they change only the sharding or derivative
 # Identities that tell a checkpoint policy or XLA about a value, and so may make XLA store it.
-ANNOTATIONS = "name", "optimization_barrier", "reshard", "sharding_constraint"
+ANNOTATIONS = "name", "optimization_barrier", "sharding_constraint"
 COMMUTATIVE = frozenset({"add", "add_any", "max", "min", "mul"})
 
 
