@@ -63,6 +63,22 @@ def test_a_router_is_no_output_layer(gate):
     assert reasons(loss, *shapes((2**16,), 64, 2**15)).count(None) == 1
 
 
+@pytest.mark.parametrize(
+    ("total", "teacher", "is_fused"),
+    [
+        (jnp.mean, lax.stop_gradient, True),
+        (jnp.var, lax.stop_gradient, False),
+        (jnp.mean, jnp.copy, False),
+    ],
+)
+def test_it_does_not_save_a_teacher_in_place_of_its_logits(total, teacher, is_fused):
+    def loss(w, h, _):
+        targets = teacher(jax.nn.softmax(jax.checkpoint(jnp.matmul)(h, -w)))
+        return total((jax.nn.log_softmax(h @ w) * targets).sum(-1))
+
+    assert (None in reasons(loss, *shapes((2048,), 16, 2**15))) == is_fused
+
+
 def one_by_one(fn):
     return lambda w, *batch: lax.map(lambda example: fn(w, *example), batch).mean()
 

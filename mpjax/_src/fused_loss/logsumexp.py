@@ -36,10 +36,11 @@ def _on_a_gpu(fast: Array, plain: Array) -> Array:
 def _max_and_sum(axes: Sequence[int], x: Array) -> Pair:
     """The maximum, and the sum of `exp(x - maximum)`."""
 
-    def merged(a: Pair, b: Pair) -> Pair:
-        top = lax.max(a[0], b[0])
-        shift = lax.select(lax.is_finite(top), top, lax.full_like(top, 0))
-        return top, a[1] * lax.exp(a[0] - shift) + b[1] * lax.exp(b[0] - shift)
-
     start = np.float32(-np.inf), np.float32(0)
-    return lax.reduce((lax.stop_gradient(x), jnp.ones(x.shape, x.dtype)), start, merged, axes)
+    return lax.reduce((lax.stop_gradient(x), jnp.ones(x.shape, x.dtype)), start, _merged, axes)
+
+
+def _merged(a: Pair, b: Pair) -> Pair:
+    top = lax.max(a[0], b[0])
+    shift = lax.select(lax.is_finite(top), top, lax.full_like(top, 0))
+    return top, a[1] * lax.exp(a[0] - shift) + b[1] * lax.exp(b[0] - shift)

@@ -24,7 +24,7 @@ from mpjax._src.fused_loss.tokens import chunk_dtype
 from mpjax._src.ir import calls, equations, rounding
 from mpjax._src.ir.define import to
 from mpjax._src.ir.evaluation import Environment
-from mpjax._src.ir.graph import Graph
+from mpjax._src.ir.graph import Graph, Role
 from mpjax._src.rewrite.editor import Declined, Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF
 
@@ -144,6 +144,8 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, is_tied: bool) -> 
     if _may_keep_gradients(graph, plan, is_tied):
         active = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = matching.find_total(plan.left, graph.outvars, active, plan.later | set(results))
+    if not graph.place.is_eager and any(_is_kept_whole(graph, plan, x, total) for x in plan.inputs):
+        raise Declined("an fp32 array as wide as its logits would be saved in their place")
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
     read += total.others if total else []
     inputs = list(dict.fromkeys(equations.variables(filter(None, read))))
@@ -168,6 +170,16 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, is_tied: bool) -> 
         else:
             before.append(eqn)
     return equations.live([*before, *new.eqns, *after], graph.outvars)
+
+
+def _is_kept_whole(graph: Graph, plan: ChunkedPart, each: Input, total: Total | None) -> bool:
+    """Whether a wide input, such as a teacher's logits, gives the loop a new residual that wide."""
+    if each.var is None or plan.is_input(each.var, each.tokens):
+        return False
+    is_from_a_layer = Role.LAYERS in graph.role(each.var)
+    if total:  # the residual would be its gradient
+        return is_from_a_layer and each.slot in plan.differentiated
+    return is_from_a_layer or each.tokens.drops_some
 
 
 def _in_chunks(

@@ -224,7 +224,11 @@ class Program:
             return  # its window must hold all the tokens
         for option in {"attention=fused", "loss=fused"}.intersection(self.options):
             rank = 2 * (option == "attention=fused")
-            fused, plain = (copy.copy(self).residual_bytes(rank, *x) for x in ((), (option,)))
+            try:
+                plain = copy.copy(self).residual_bytes(rank, option)
+            except NotImplementedError:  # such as an effect in a checkpoint, which has no gradient
+                return
+            fused = copy.copy(self).residual_bytes(rank)
             assert fused <= plain, f"{option} keeps {fused:,} bytes in place of {plain:,}"
 
     def converted(self, policy):
