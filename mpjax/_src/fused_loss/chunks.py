@@ -93,7 +93,9 @@ def _split(work: TokenFunction, arrays: Sequence[Array], devices: int) -> tuple[
     widths = (
         x.size / math.prod(x.shape[n] for n in each.summed) for each, x in pairs if each.summed
     )
-    most = MIN_ROWS if max(widths, default=0) > _LARGE_VOCABULARY else _MAX_ROWS
+    # Not on a mesh: this leaves a short chunk, whose gradients the devices would sum separately.
+    is_large = devices == 1 and max(widths, default=0) > _LARGE_VOCABULARY
+    most = _MAX_ROWS * 3 / 4 if is_large else _MAX_ROWS
     axis = max((0, 1), key=lambda n: shape[n] // math.gcd(shape[n], devices))
     groups, across = math.gcd(shape[axis], devices), shape[1 - axis] * work.copies
     tokens = shape[axis] * across / devices
