@@ -60,7 +60,8 @@ def test_a_router_is_no_output_layer(gate):
         gates, _ = lax.top_k(gate(h @ w[:, :256]), 2)
         return mean_loss(w, h * gates.sum(-1, keepdims=True), labels)
 
-    assert reasons(loss, *shapes((2**16,), 64, 2**15)).count(None) == 1
+    traced = jax.make_jaxpr(fused(loss))(*shapes((2**16,), 32, 2**15))
+    assert str(traced).count("in_chunks[") == 1
 
 
 @pytest.mark.parametrize(
