@@ -87,9 +87,8 @@ def _with_lengths_if_they_fit(
 def _unmasked(attention: Attention, inputs: Inputs) -> tuple[Attention, Inputs]:
     """The call that gives the right results for the rows that keep no key."""
     lost = inputs.mask.empty if attention.when_empty is Scores.LOST else None
-    return dataclasses.replace(attention, window=Window()), inputs._replace(
-        mask=KernelMask(lost=lost)
-    )
+    unlimited = dataclasses.replace(attention, window=Window())
+    return unlimited, inputs._replace(mask=KernelMask(lost=lost))
 
 
 def _without_lost_scores(inputs: Inputs) -> Inputs:

@@ -28,10 +28,8 @@ def run(graph: Graph, edit: Editor) -> None:
         if not (moved and all(map(equations.is_array, eqn.invars))):
             continue
         found: list[Var] = [x.outvars[0] for x in moved]
-        new, tests = (
-            edit.replace(eqn),
-            body.replace(eqns=equations.ancestors(body.eqns, found), outvars=found),
-        )
+        tests = body.replace(eqns=equations.ancestors(body.eqns, found), outvars=found)
+        new = edit.replace(eqn)
         results = new.splice(tests, eqn.invars)
         rest, info = [x for x in body.eqns if x not in moved], body.debug_info.with_unknown_names()
         body = body.replace(eqns=rest, invars=[*found, *body.invars], debug_info=info)

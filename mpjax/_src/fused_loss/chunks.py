@@ -102,10 +102,8 @@ def _split(work: TokenFunction, arrays: Sequence[Array], devices: int) -> tuple[
     has_sums = not all(each.by_token for each in work.results)
     least = min(max(tokens // MIN_ROWS, 2), _MIN_CHUNKS) if has_sums else _MIN_CHUNKS
     count = max(math.ceil(tokens / most), least)
-    length, unit = (
-        math.ceil(shape[axis] / groups / count),
-        _ALIGNMENT // math.gcd(_ALIGNMENT, across),
-    )
+    length = math.ceil(shape[axis] / groups / count)
+    unit = _ALIGNMENT // math.gcd(_ALIGNMENT, across)
     return axis, groups, length if length < unit else math.ceil(length / unit) * unit
 
 

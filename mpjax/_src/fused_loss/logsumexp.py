@@ -35,7 +35,6 @@ def _on_a_gpu(fast: Array, plain: Array) -> Array:
 
 def _max_and_sum(axes: Sequence[int], x: Array) -> Pair:
     """The maximum, and the sum of `exp(x - maximum)`."""
-
     start = np.float32(-np.inf), np.float32(0)
     return lax.reduce((lax.stop_gradient(x), jnp.ones(x.shape, x.dtype)), start, _merged, axes)
 

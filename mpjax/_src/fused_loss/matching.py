@@ -200,10 +200,8 @@ def is_output_layer(graph: Graph, eqn: JaxprEqn) -> bool:
     """Whether an equation is a dense layer that gives logits, or that no other layer follows."""
     if eqn.primitive.name != "dot_general" or any(eqn.params["dimension_numbers"][1]):
         return False
-    use, is_real = (
-        graph.use(eqn.outvars[0]),
-        jnp.issubdtype(equations.dtype(eqn.outvars[0]), jnp.floating),
-    )
+    use = graph.use(eqn.outvars[0])
+    is_real = jnp.issubdtype(equations.dtype(eqn.outvars[0]), jnp.floating)
     return is_real and (Use.LAYER not in use or Use.LOGITS in use)
 
 

@@ -1,6 +1,6 @@
 """Selecting and annotating in half, where that loses nothing.
 
-    h = relu    h = relu x            h16 = relu (convert x)
+    h = relu x            h16 = relu (convert x)
     y = conv h w    ->    h   = convert h16
                           y   = conv h w
 
