@@ -55,7 +55,9 @@ def relative_error(actual, expected):
         np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
         for tree in (actual, expected)
     )
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    distance = np.linalg.norm(actual - expected)
+    assert not np.isnan(distance)  # the `max` of several errors would skip a NaN
+    return distance and distance / np.linalg.norm(expected)
 
 
 def assert_identical(actual, expected):
