@@ -302,3 +302,19 @@ def test_accumulation_under_strict_dtype_promotion():
     with jax.numpy_dtype_promotion("strict"):
         _, state = tx.update(params, tx.init(params), params)
         assert tx.update(3 * params, state, params)[0].tolist() == [-2] * 3
+
+
+def test_accumulation_passes_on_any_keyword():
+    def update(updates, state, params=None, *, is_good):
+        return updates * is_good, state
+
+    tx = mpjax.optimizer(optax.GradientTransformationExtraArgs(SGD.init, update), accumulate=2)
+    state = tx.init(x := jnp.ones(()))
+    for _ in range(2):
+        updates, state = tx.update(x, state, x, is_good=3.0)
+    assert updates == 3
+
+
+def test_a_bad_step_is_skipped_even_with_the_state_of_another_optimizer():
+    state = mpjax.optimizer(SGD, accumulate=2).init(x := jnp.ones(()))
+    assert mpjax.with_loss_scaling(optax.scale(1.0)).update(x * jnp.nan, state, x)[0] == 0

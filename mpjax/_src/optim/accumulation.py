@@ -25,14 +25,15 @@ class AccumulationState(NamedTuple):
     inner_state: optax.OptState
 
 
-def accumulating(
-    tx: optax.GradientTransformationExtraArgs, count: int, dtype: DType
-) -> optax.GradientTransformationExtraArgs:
-    """Makes `tx` update with the mean of `count` fp32 gradients, whose sum is stored in `dtype`.
+class Accumulating(optax.GradientTransformationExtraArgs):
+    """An optimizer whose update takes `mpjax_is_good`, and skips a bad batch itself.
 
-    The update takes `is_good`, and skips a bad batch itself. A select around it would keep the old
-    sums in memory while a clip waits for all the new ones.
+    A select around it would keep the old sums in memory while a clip waits for all the new ones.
     """
+
+
+def accumulating(tx: optax.GradientTransformation, count: int, dtype: DType) -> Accumulating:
+    """Makes `tx` update with the mean of `count` fp32 gradients, whose sum is stored in `dtype`."""
 
     @jax.jit
     def zeros(params: optax.Params) -> optax.Updates:
@@ -45,14 +46,8 @@ def accumulating(
         counters = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.uint32)
         return AccumulationState(*counters, zeros(states.trained_part(params)), tx.init(params))
 
-    def update(
-        grads: PyTree,
-        state: PyTree,
-        params: PyTree = None,
-        *,
-        is_good: Any = True,
-        **extra_args: object,
-    ) -> Step:
+    def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Step:
+        is_good = extra_args.pop("mpjax_is_good", True)
         states.require_state(state, AccumulationState, "optimizer(accumulate=n)")
         batches, seeds = state.batches + 1, noise.seeds(state.roundings, stream=1)
         is_due = is_good & (batches >= count)
@@ -82,4 +77,4 @@ def accumulating(
         sums = jax.tree.map(lambda total: jnp.where(is_due, jnp.zeros_like(total), total), totals)
         return updates, AccumulationState(*counters, sums, inner_state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Accumulating(init, update)

@@ -11,7 +11,7 @@ import optax
 
 from mpjax._src.compat import optax_internals
 from mpjax._src.optim import good_steps, states
-from mpjax._src.optim.accumulation import AccumulationState
+from mpjax._src.optim.accumulation import Accumulating
 from mpjax._src.optim.nesting import in_float32
 from mpjax._src.optim.states import LossScalingState, Step, by_names, require_state
 from mpjax._src.optim.weights import keeper
@@ -95,8 +95,8 @@ def with_loss_scaling(
             raise ValueError(states.EARLIER_STEP)
         is_good = good_steps.is_good(updates, axes, state.loss_scale)
         run = functools.partial(inner.update, updates, state.inner_state, params, **extra_args)
-        if isinstance(state.inner_state, AccumulationState):
-            updates, inner_state = run(is_good=is_good)
+        if isinstance(tx, Accumulating):
+            updates, inner_state = run(mpjax_is_good=is_good)
         else:
             updates, inner_state = good_steps.taken_if(is_good, run(), state.inner_state)
         return updates, advance(state, is_good)._replace(inner_state=inner_state)
