@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import pytest
 from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.layout import Format, Layout
 from support.engine import BF16, W, X, gradients, without
-from support.helpers import assert_identical, make_mesh, residuals
+from support.helpers import assert_identical, make_mesh, relative_error, residuals
 
 import mpjax
 
@@ -65,3 +66,16 @@ def test_a_checkpoint_saves_a_named_value_in_half(value):
     saving = jax.checkpoint(block, policy=jax.checkpoint_policies.save_only_these_names("kept"))
     kept = residuals(mpjax.autocast(saving, BF16 + ",activations=half"), W, X)
     assert {str(x.dtype) for x in kept if x.shape == X.shape} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "fast_float16"])
+def test_a_constraint_may_have_a_layout(policy):
+    def mark(x):
+        return lax.with_sharding_constraint(x, Format(Layout((1, 0)), jax.NamedSharding(MESH, P())))
+
+    def model(w, x):
+        x = mark(x @ w + mark(jnp.tanh(mark(x @ w))) @ w)
+        return (x + jnp.tanh(x) @ w) @ w
+
+    actual, expected = (gradients(f, W, X)[0] for f in (mpjax.autocast(model, policy), model))
+    assert max(map(relative_error, actual, expected)) < 0.005
