@@ -17,6 +17,7 @@ from support.helpers import make_mesh, normal, relative_error
 
 import mpjax
 from mpjax._src.attention import cudnn, kernel_mask, kernels, primitives, splash, unfused
+from mpjax._src.attention.matching import Stage
 from mpjax._src.compat import jax_cudnn
 from mpjax._src.util import devices
 
@@ -161,14 +162,44 @@ def test_stale_keys_behind_a_mask_are_ignored(kernel, name, stale, monkeypatch):
 
 
 @STANDS_IN
-def test_cudnn_transposes_the_values(monkeypatch):
+@pytest.mark.parametrize("half", ["bfloat16", "float16"])
+def test_cudnn_transposes_the_values(half, monkeypatch):
     def transposed(fn, q, k, v):
         return jax.linear_transpose(functools.partial(fn, q, k), v)(v)[0]
 
     uses = with_cudnn(monkeypatch)
     fn, args = FUSED["left padding"][0], operands(2, 7)
-    actual, expected = (jax.jit(functools.partial(transposed, f))(*args) for f in (fused(fn), fn))
+    converted = mpjax.autocast(fn, f"mixed_{half},attention=fused")
+    actual, expected = (jax.jit(functools.partial(transposed, f))(*args) for f in (converted, fn))
     assert relative_error(actual, expected) < 0.02 and uses
+
+
+@STANDS_IN
+def test_a_bias_that_two_kernels_round_differently_masks_no_row(monkeypatch):
+    def fn(q, k, v, a, b):
+        kept = jnp.tri(130, dtype=bool) & (k[:, None, None, :, 0, 0] > -1).at[1, ..., :3].set(False)
+        # Either product may be fused with the sum.
+        return attend(lambda s: jnp.where(kept, s, -1e9) + a[:, :1, :1] * b + 0.3 * a[:1, :1])(
+            q, k, v
+        )
+
+    with_cudnn(monkeypatch)
+    assert_follows_float32(fn, *operands(2, 130), normal(3, 4, 130, 130), normal(4, 1, 130, 130))
+
+
+def test_a_row_that_is_masked_whole_and_then_scaled_keeps_its_keys():
+    @jax.jit  # the product may be fused with the subtraction of its own maximum
+    def dense(mask):
+        stages = [Stage("add"), Stage("scale", number=0.3)]
+        return kernel_mask._shifted(stages, None, jnp.zeros(8), (1 - mask) * -1e9, 1.0)[0]
+
+    assert dense(jnp.zeros((8, 8), bool)).all()
+
+
+def test_an_infinite_bias_gives_nan_as_it_does_in_float32():
+    fn, (bias,) = with_bias((4, 8, 8))
+    args = *operands(2, 8), bias.at[1, 2, 3].set(jnp.inf)
+    assert (jnp.isnan(fused(fn)(*args)) == jnp.isnan(fn(*args))).all()
 
 
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])

@@ -9,6 +9,7 @@ def _logits(options, query, key, value, bias, lengths):
     (examples, queries, heads, _), keys = query.shape, key.shape[1]
     assert examples <= MOST_EXAMPLES and queries % 2 == keys % 2 == 0
     assert keys % 128 != 64
+    assert query.dtype == key.dtype == value.dtype
     assert options.is_causal or options.window is None
     query, key, value = (
         jnp.repeat(x.astype(float), heads // x.shape[2], 2) for x in (query, key, value)

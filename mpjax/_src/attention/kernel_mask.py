@@ -92,8 +92,7 @@ def from_stages(
     names, is_void = [stage.name for stage in stages], top == -jnp.inf
     mask, replaced, hidden = KernelMask(dense), None, None
     if _ADDING.intersection(names):
-        digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(x.dtype for x in stages)))
-        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(digits)) & ~is_void)
+        mask = mask._replace(lost=has_scores & (abs(top) >= lossy_offset(stages)) & ~is_void)
     if passes:
         replaced = ~has_scores
         mask = mask._replace(empty=is_void | (replaced & is_flat))
@@ -129,10 +128,16 @@ def _shifted(
             offsets = offsets + operand if stage.name == "add" else offsets - operand
     offsets = to(offsets, FLOAT32)
     top, first = offsets.max(-1, keepdims=True), offsets.argmax(-1, keepdims=True)
-    shifted = jnp.where(top == -jnp.inf, 0, offsets - jnp.where(top == -jnp.inf, 0, top))
-    has_scores = (passes & (offsets == top)).any(-1, keepdims=True)
-    dense = jnp.maximum(shifted, signature.lowest_bias(half)) if half else shifted == 0
-    return [dense, first, top, has_scores, offsets.min(-1, keepdims=True) == top]
+    # XLA may compute the offsets anew for each reader, and fuse a product with another sum. So no
+    # entry need equal `top`, and the largest minus `top` need not be zero.
+    best, filled = (
+        offsets.max(-1, keepdims=True, initial=-jnp.inf, where=x) for x in (passes, ~passes)
+    )
+    has_scores = passes.any(-1, keepdims=True) & (best >= filled)
+    is_top = offsets >= top
+    shifted = jnp.where(is_top & (top < jnp.inf), 0, offsets - jnp.where(top == -jnp.inf, 0, top))
+    dense = jnp.maximum(shifted, signature.lowest_bias(half)) if half else is_top
+    return [dense, first, top, has_scores, offsets.min(-1, keepdims=True) >= top]
 
 
 def _with_same_derivative(

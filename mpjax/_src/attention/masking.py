@@ -148,9 +148,9 @@ def _absorbing_offset(digits: int = jnp.finfo(FLOAT32).nmant) -> float:
     return 2.0 ** (digits + 5)
 
 
-def lossy_offset(digits: int) -> float:
+def lossy_offset(stages: list[Stage]) -> float:
     """The size of an offset that rounds away an ordinary score, which is one within 4 of zero."""
-    return 2.0 ** (digits + 3)
+    return 2.0 ** (3 + min(jnp.finfo(x).nmant for x in (FLOAT32, *(s.dtype for s in stages))))
 
 
 class Parts(NamedTuple):
@@ -372,8 +372,7 @@ def _masked_row_outcome(
     ((logit, has_score),) = masked
     if not math.isfinite(logit):
         return Scores.REPLACED, 0.0 if attention.where else math.nan
-    digits = min(jnp.finfo(dtype).nmant for dtype in (FLOAT32, *(s.dtype for s in stages)))
-    is_lost = -logit >= lossy_offset(digits)
+    is_lost = -logit >= lossy_offset(stages)
     return (Scores.LOST if is_lost else Scores.SHIFTED) if has_score else Scores.REPLACED, None
 
 

@@ -216,6 +216,7 @@ def _forward_transpose(
 ) -> Gradients:
     """Transposes `attention` in `value`, whose gradient does not depend on it, so zeros will do."""
     inputs = _with_zeros(operands, [_VALUE])
+    inputs[_VALUE] = to(inputs[_VALUE], inputs[0].dtype)  # stored fp16 has fp32 tangents
     saved = attention_p.bind(*inputs, attention=attention, training=True)
     cotangent = ad.instantiate_zeros(cotangents[0])
     gradients = _vjp_p.bind(*inputs, *saved, cotangent, attention=attention, bias_grad=False)
