@@ -1,7 +1,7 @@
 """A few random programs against fp32. `fuzz.py` runs thousands."""
 
 import pytest
-from support.generated import attention_steps, magnitude_steps, repetition_steps
+from support.generated import magnitude_steps, repetition_steps
 from support.generated.programs import OPTIONS, PASSES, Program
 
 from mpjax._src import policy
@@ -29,16 +29,8 @@ def test_a_fused_option_keeps_no_more_for_the_backward_pass(seed):
 
 @pytest.mark.slow
 def test_every_pass_fires_in_a_right_program():
-    def has_attention_in_a_checkpoint(seed):
-        program = Program(seed)
-        wrappers = [
-            wrapper for step, wrapper, _ in program.plan if step is attention_steps.attention
-        ]
-        return "attention=fused" in program.options and "remat" in wrappers
-
-    # Few programs have a mask to test inside a checkpoint, so the likely ones come first.
-    idle, likely = set(PASSES), filter(has_attention_in_a_checkpoint, range(24, 1000))
-    for seed in (*likely, *range(24, 300)):
+    idle = set(PASSES)
+    for seed in range(24, 300):
         if not (idle := idle - run(seed)):
             break
     assert not idle

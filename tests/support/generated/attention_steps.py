@@ -164,10 +164,32 @@ def attention_layers(draw, x, y):
     return lax.cond(draw.data[0, 0, 2] > -1, layer, lambda x, *_: x, x, weights[0], mask)
 
 
+def checkpointed_attention(draw, x, y):
+    """Its mask depends on the data and can cover a row whole, so it is tested at run time."""
+    y, is_token = _spread(draw, y), draw.data[:, None, :, 0] > -1
+
+    def masked(is_token):
+        return _both(draw, jnp.tri(is_token.shape[-1], dtype=bool), is_token)
+
+    def layer(x, w, given):
+        mask = masked(given) if is_made_inside else given
+        scores = jnp.where(mask, project(draw, x, w) @ jnp.tanh(y).mT / 3, -1e9)
+        return add(draw, x, jax.nn.softmax(scores) @ _spread(draw, x)) / 2
+
+    is_made_inside = draw.flag("mask-inside")
+    given = is_token if is_made_inside else masked(is_token)
+    saved = draw.choice("nothing_saveable", "dots_with_no_batch_dims_saveable", label="saved")
+    layer = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, saved))
+    weights = draw.weight((2, x.shape[-1], x.shape[-1]), 0.35)
+    if draw.flag("scanned"):
+        return lax.scan(lambda x, w: (layer(x, w, given), None), x, weights)[0]
+    return layer(layer(x, weights[0], given), weights[1], given)
+
+
 def mixture(draw, x, y):
     """Its logits are whatever came before it, which may be another attention's result."""
     x = attention(draw, x, y) if draw.flag("chained") else x
     return jax.nn.softmax(x) @ jnp.tanh(y.mT @ y / y.shape[1]) * 2
 
 
-STEPS = [attention, attention, attention, stock_attention, attention_layers, mixture]
+STEPS = [*[attention] * 3, stock_attention, attention_layers, checkpointed_attention, mixture]
