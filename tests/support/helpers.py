@@ -56,7 +56,8 @@ def relative_error(actual, expected):
         for tree in (actual, expected)
     )
     distance = np.linalg.norm(actual - expected)
-    assert not np.isnan(distance)  # the `max` of several errors would skip a NaN
+    if np.isnan(distance):  # which the `max` of several errors would skip
+        return np.inf
     return distance and distance / np.linalg.norm(expected)
 
 
