@@ -246,6 +246,8 @@ class Program:
         # An ingredient may make a weight of several arrays, and a mapped branch may batch it.
         is_touched = any(entry.startswith("at-weight") for entry in self.logs[n])
         is_batched = wrapper == "cond" and self.axis is not None
+        is_traced_whole = "mpjax.grad" in self.stack and any("fused" in x for x in self.options)
+        is_batched |= is_traced_whole and "vmap-of-weights" in self.stack
         return [(0, 1), (), (0,), (1,)] if is_touched or is_batched else [(0, 1)]
 
     def _transformed(self, fn, is_converted):
