@@ -178,10 +178,11 @@ def test_cudnn_transposes_the_values(half, monkeypatch):
 def test_a_bias_that_two_kernels_round_differently_masks_no_row(monkeypatch):
     def fn(q, k, v, a, b):
         kept = jnp.tri(130, dtype=bool) & (k[:, None, None, :, 0, 0] > -1).at[1, ..., :3].set(False)
-        # Either product may be fused with the sum.
-        return attend(lambda s: jnp.where(kept, s, -1e9) + a[:, :1, :1] * b + 0.3 * a[:1, :1])(
-            q, k, v
-        )
+
+        def biased(s):  # either product may be fused with the sum
+            return jnp.where(kept, s, -1e9) + a[:, :1, :1] * b + 0.3 * a[:1, :1]
+
+        return attend(biased)(q, k, v)
 
     with_cudnn(monkeypatch)
     assert_follows_float32(fn, *operands(2, 130), normal(3, 4, 130, 130), normal(4, 1, 130, 130))

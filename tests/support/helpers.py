@@ -58,7 +58,7 @@ def relative_error(actual, expected):
     distance = np.linalg.norm(actual - expected)
     if np.isnan(distance):  # which the `max` of several errors would skip
         return np.inf
-    return distance and distance / np.linalg.norm(expected)
+    return distance / np.linalg.norm(expected)
 
 
 def assert_identical(actual, expected):

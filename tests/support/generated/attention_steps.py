@@ -167,6 +167,7 @@ def attention_layers(draw, x, y):
 def checkpointed_attention(draw, x, y):
     """Its mask depends on the data and can cover a row whole, so it is tested at run time."""
     y, is_token = _spread(draw, y), draw.data[:, None, :, 0] > -1
+    is_made_inside = draw.flag("mask-inside")
 
     def masked(is_token):
         return _both(draw, jnp.tri(is_token.shape[-1], dtype=bool), is_token)
@@ -176,7 +177,6 @@ def checkpointed_attention(draw, x, y):
         scores = jnp.where(mask, project(draw, x, w) @ jnp.tanh(y).mT / 3, -1e9)
         return add(draw, x, jax.nn.softmax(scores) @ _spread(draw, x)) / 2
 
-    is_made_inside = draw.flag("mask-inside")
     given = is_token if is_made_inside else masked(is_token)
     saved = draw.choice("nothing_saveable", "dots_with_no_batch_dims_saveable", label="saved")
     layer = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, saved))
