@@ -99,10 +99,12 @@ def figures_of(target, program):
     if " conditional(" in text:
         others = (hlo.totals(text, branch=n)["seconds"] for n in (1, 2))
         found["other_branches_ms"] = [round(1e3 * seconds, 2) for seconds in others]
+    if total["sent"]:
+        found["sent_GiB"] = round(total["sent"] / 2**30, 2)
+        found["waiting_ms"] = round(1e3 * total["waiting"], 2)
     return {
         **found,
         "traffic_GiB": round(total["bytes"] / 2**30, 2),
         "roofline_ms": round(1e3 * total["seconds"], 2),
-        **({"sent_GiB": round(total["sent"] / 2**30, 2)} if total["sent"] else {}),
         "TFLOP": {key[6:]: round(n / 1e12, 2) for key, n in total.items() if "flops" in key},
     }

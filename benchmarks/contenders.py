@@ -8,12 +8,14 @@ mpjax-fp8        the same, with mixed_float8
 mpjax-...-half   the same, with activations=half
 mpjax-...-fused  the same, with attention=fused
 mpjax-...-fast   the `fast_` preset, with `mpjax.optimizer` and `mpjax.value_and_grad`
-mpjax-...-lean   `mpjax.optimizer` with 8-bit moments, and bf16 parameters
+mpjax-...-master `mpjax.optimizer` with bf16 parameters, and so with master weights
+mpjax-...-lean   the same, with 8-bit moments
 mpjax-...-stochastic  the same, with stochastic weights
 mpjax-...-accumulate  the same, with eight batches to an update
 mpjax-...-clipped     the same, with the gradients clipped by their global norm
 hand-bf16-fused  by hand, with the model edited to call cuDNN's attention; NVIDIA GPUs only
-hand-fp8-fused   that, and edited to use Flax's fp8 matmul with delayed scaling
+hand-bf16-fused-chunked  that, with the output layer and the loss edited to run in chunks
+hand-fp8-fused   hand-bf16-fused, edited to use Flax's fp8 matmul with delayed scaling
 mpjax-fp16-plain   with plain `jax.grad` and no wrapper, so that each matmul scales for itself
 mpjax-fp16-bare    the same with gradients=off, to show what scaling costs
 """
@@ -31,11 +33,13 @@ import mpjax
 
 NAMES = (
     *("fp32", "hand-bf16", "jmp-bf16", "mpjax-bf16", "mpjax-bf16-half"),
-    *("hand-bf16-fused", "mpjax-bf16-fused", "mpjax-bf16-fused-half"),
-    *("mpjax-bf16-fast", "mpjax-bf16-fast-lean", "mpjax-bf16-fast-lean-stochastic"),
+    *("hand-bf16-fused", "hand-bf16-fused-chunked", "mpjax-bf16-fused", "mpjax-bf16-fused-half"),
+    *("mpjax-bf16-fast", "mpjax-bf16-fast-master", "mpjax-bf16-fast-lean"),
+    "mpjax-bf16-fast-lean-stochastic",
     "mpjax-bf16-fast-lean-stochastic-accumulate",
     "mpjax-bf16-fast-lean-stochastic-accumulate-clipped",
     *("hand-fp8-fused", "mpjax-fp8", "mpjax-fp8-fused", "mpjax-fp8-fused-half"),
+    "mpjax-fp8-fast",
     *("hand-fp16", "mpjax-fp16", "mpjax-fp16-half", "mpjax-fp16-fused", "mpjax-fp16-bare"),
     "mpjax-fp16-plain",
 )
@@ -43,6 +47,7 @@ _OPTIONS = {
     "half": ",activations=half",
     "fused": ",attention=fused",
     "bare": ",gradients=off",
+    "master": ",params=bfloat16",
     "lean": ",params=bfloat16",
 }
 _SETTINGS = {
@@ -104,6 +109,8 @@ class Contender:
         )
 
     def loss(self, params, rest, x, y, **kwargs):
+        if "chunked" in self._options:
+            return self._apply({"params": params}, x, y), {}
         if self._way == "jmp":
             params, x = jmp.get_policy(f"c={_HALF[self._half]}").cast_to_compute((params, x))
         logits, new = self._apply({"params": params, **rest}, x, mutable=["batch_stats"], **kwargs)

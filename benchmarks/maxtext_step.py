@@ -22,11 +22,14 @@ from examples.train_maxtext import SETTINGS, command_line, go_offline, use_mpjax
 
 LENGTH = 4096
 CUDNN = {"attention": "cudnn_flash_jax"}
+# The settings with which NVIDIA's JAX-Toolbox timed Llama 2 7B, to check our estimate by a clock.
+AS_TIMED = {"remat_policy": "minimal_with_context", "use_iota_embed": True, "scan_layers": False}
 STOCHASTIC = {"weights": "stochastic"}
 # Each with MaxText's settings, and the options of `use_mpjax`, or None to run without it.
 CONTENDERS = {
     "own": (CUDNN, None),
     "own-tiled": (CUDNN | {"num_vocab_tiling": 8}, None),
+    "own-as-timed": (CUDNN | AS_TIMED, None),
     "mpjax": (SETTINGS, {}),
     "mpjax-casts-kept": (SETTINGS | {"dtype": "bfloat16"}, {}),
     "stochastic": (SETTINGS, STOCHASTIC),
@@ -34,14 +37,15 @@ CONTENDERS = {
     "stochastic-accumulate": (SETTINGS, STOCHASTIC | {"accumulate": 4}),
     "stochastic-own-accumulation": (SETTINGS | {"gradient_accumulation_steps": 4}, STOCHASTIC),
 }
-# Each with the sequences in a batch, and its usual contenders.
+# Each with its number of devices, the sequences for each device, and its usual contenders.
 MODELS = {
-    "qwen3-0.6b": (4, ["own", "own-tiled", "mpjax", "mpjax-casts-kept"]),
-    "llama3.1-8b": (2, ["stochastic", "stochastic-accumulate", "stochastic-own-accumulation"]),
+    "qwen3-0.6b": (1, 4, ["own", "own-tiled", "mpjax", "mpjax-casts-kept"]),
+    "llama3.1-8b": (1, 2, ["stochastic", "stochastic-accumulate", "stochastic-own-accumulation"]),
+    "llama2-7b": (8, 2, ["own-as-timed"]),
 }
 
 
-def compiled_step(settings):
+def compiled_step(settings, count):
     """What MaxText's `train_compile` does, but for our description of the device."""
     from maxtext.configs import pyconfig
     from maxtext.trainers.pre_train import train, train_compile
@@ -49,8 +53,9 @@ def compiled_step(settings):
 
     config = pyconfig.initialize(command_line(**settings))
     jax.config.update("jax_default_prng_impl", config.prng_impl)
-    devices = compilers.mesh_of("h100", 1).devices
-    mesh = jax.sharding.Mesh(devices.reshape([1] * len(config.mesh_axes)), config.mesh_axes)
+    shape = [count if axis == "fsdp" else 1 for axis in config.mesh_axes]
+    devices = compilers.mesh_of("h100", count).devices
+    mesh = jax.sharding.Mesh(devices.reshape(shape), config.mesh_axes)
     args, kwargs, of_state, _, graph = train_compile.get_shaped_inputs(mesh, config)
     of_params, of_state = sharding.maybe_update_params_sharding_with_opt(config, of_state)
     of_data = sharding.get_input_data_sharding(config, mesh)
@@ -75,8 +80,9 @@ def main():
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for MaxText")
     parser.add_argument("--hlo", metavar="FILE", help="for the program; {} is the contender's name")
     args = parser.parse_args()
+    devices, batch, usual = MODELS[args.model]
+    jax.config.update("jax_num_cpu_devices", devices)  # from which MaxText works out the batch
     go_offline(args.packages)
-    batch, usual = MODELS[args.model]
     common = {
         "model_name": args.model,
         "hardware": "gpu",
@@ -94,7 +100,8 @@ def main():
             tempfile.TemporaryDirectory() as directory,
             contextlib.nullcontext() if options is None else use_mpjax(**options),
         ):
-            program, seconds = compiled_step(settings | {"base_output_directory": directory})
+            settings["base_output_directory"] = directory
+            program, seconds = compiled_step(settings, devices)
         if args.hlo:
             pathlib.Path(args.hlo.replace("{}", name)).write_text(program.as_text())
         found = compilers.figures_of(args.target, program) | {"build_s": round(seconds, 1)}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from models import rotate
 
 
@@ -30,6 +31,23 @@ SMALL = Sizes(2, 256, 4, 2, 64, 768, 32768)
 def by_example(x):
     is_sharded = jax.sharding.get_abstract_mesh().size > 1
     return jax.lax.with_sharding_constraint(x, jax.P("chips")) if is_sharded else x
+
+
+def chunked_loss(features, kernel, labels):
+    """The mean cross-entropy in eight chunks of positions, as with MaxText's `num_vocab_tiling=8`.
+
+    The kernel is gathered once, and the backward pass computes each chunk's logits again.
+    """
+    if jax.sharding.get_abstract_mesh().size > 1:
+        kernel = jax.lax.with_sharding_constraint(kernel, jax.P())
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_chunk(chunk):
+        logits = by_example(chunk[0] @ kernel).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, chunk[1]).mean()
+
+    chunks = [x.reshape(len(x), 8, -1, *x.shape[2:]).swapaxes(0, 1) for x in (features, labels)]
+    return jax.lax.map(of_chunk, chunks).mean()
 
 
 class Block(nn.Module):
@@ -85,7 +103,8 @@ class Published(nn.Module):
     dot: Any = None
 
     @nn.compact
-    def __call__(self, tokens):
+    def __call__(self, tokens, labels=None):
+        """Returns the logits, or if there are labels the loss, which is computed in chunks."""
         document = jnp.cumsum(tokens == 0, -1)
         allowed = {
             "full": None,
@@ -106,6 +125,10 @@ class Published(nn.Module):
         embed = nn.Embed(self.sizes.vocab, self.sizes.width, dtype=self.dtype)
         block = Block(self.sizes, self.window, self.dtype, self.fused, self.dot)
         x = nn.RMSNorm(dtype=self.dtype)(stack(block, embed(tokens), allowed)[0])
+        if labels is not None:
+            is_tied, params = self.sizes.is_tied, self.variables["params"]
+            kernel = embed.embedding.T if is_tied else params["Dense_0"]["kernel"]
+            return chunked_loss(x, kernel.astype(x.dtype), labels)
         if self.sizes.is_tied:
             return by_example(embed.attend(x))
         return by_example(nn.Dense(self.sizes.vocab, use_bias=False, dtype=self.dtype)(x))

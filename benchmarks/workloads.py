@@ -66,9 +66,10 @@ _WITH_WIDE_LAYERS = {"llama", "wide", "llama8b"}  # those on which fp8 is measur
 
 def applies(contender, model, has_cudnn):
     """Whether the contender runs there, and differs from the one without its option."""
-    if "fast" in contender:
-        return model in _PUBLISHED or "lean" not in contender
-    if model in (_WITHOUT_ATTENTION if "fused" in contender else _PUBLISHED):
+    if model not in _PUBLISHED and any(x in contender for x in ("chunked", "master", "lean")):
+        return False
+    unsuited = _WITHOUT_ATTENTION if "fused" in contender else _PUBLISHED
+    if model in unsuited and "fast" not in contender:
         return False
     if contender.startswith("hand") and "fused" in contender and (model == "nnx" or not has_cudnn):
         return False
