@@ -73,6 +73,8 @@ def applies(contender, model, has_cudnn):
         return False
     if contender.startswith("hand") and "fused" in contender and (model == "nnx" or not has_cudnn):
         return False
+    if contender == "hand-fp8-fused" and model in _PUBLISHED:
+        return False  # their scan does not carry Flax's fp8 state
     return "fp8" not in contender or model in _WITH_WIDE_LAYERS
 
 

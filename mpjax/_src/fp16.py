@@ -6,6 +6,10 @@ values that a model makes itself. The second half of the file decides when `mpja
 `gradients=scaled` may use such a scale. It reads the tangent equations of the forward pass that has
 just been traced, which show everything that the backward pass will do.
 
+A cotangent has one scale, so its elements that are 1e8 times below its largest lose digits. On a
+GPU a convolution's weight gradient is an fp16 sum over all pixels, so its cotangent loses digits
+once the pixels of a batch, times the largest input, pass 1e9.
+
 The optimizer wrapper that owns and adapts the scale of `mpjax.grad` is in `optim/`.
 """
 
@@ -137,7 +141,7 @@ _HEADROOM = 2.0**11
 # The headroom for the sum of those cotangents' magnitudes, since a weight's gradient is such a sum.
 _HEADROOM_OF_SUM = 2.0**4
 _NOT_LINEAR = (
-    "mpjax cannot scale the cotangents of this model's own float16 values, because {}. Small "
+    "mpjax cannot scale the gradients of this model's own float16 values, because {}. Small "
     "gradients may underflow. Let the model compute in float32, and leave float16 to the policy."
 )
 _TOO_LATE = (
@@ -145,11 +149,11 @@ _TOO_LATE = (
     "may underflow. Take the gradient with mpjax.grad, or {}."
 )
 _HALF_RESULT = "the call's result is float16 too", "add output=float32 to the policy"
-_SCALAR_RESULT = "the call takes its loss itself", "put the policy on the model alone"
+_SCALAR_RESULT = "the call computes the loss itself", "put the policy on the model alone"
 
 _UNSCALED = (
     "This model has float16 values of its own, such as parameters, casts or outputs, and mpjax "
-    "cannot scale their cotangents under this grad. Small gradients may underflow. Take the "
+    "cannot scale their gradients under this grad. Small gradients may underflow. Take the "
     "gradient with mpjax.grad. Or add gradients=scaled to the policy, or gradients=off if your "
     "trainer scales its loss."
 )
@@ -210,7 +214,10 @@ def _with_one_scale(fn: Flat, inputs: Sequence[Array]) -> list[Array]:
     """Returns `fn(*inputs)`, with a backward pass that is scaled as a whole.
 
     All devices and `vmap` lanes along named axes share the scale, since a collective may combine
-    their cotangents.
+    their cotangents. The scale depends on the results' cotangents alone, so it leaves them room to
+    grow about 4,000 times on their way down, and to shrink about a million times. If a custom rule
+    is not linear, nothing is scaled, but a `vmap` around the call still applies the rule of a
+    shared weight to each lane's cotangent, and not to their sum.
     """
 
     def twice(results: list[Array], inputs: Iterable[Array]) -> list[Array]:

@@ -536,7 +536,7 @@ def test_gradients_scaled_has_one_scale_for_joined_devices(how):
 
 
 def test_gradients_scaled_warns_where_it_comes_too_late():
-    with pytest.warns(UserWarning, match="takes its loss itself"):
+    with pytest.warns(UserWarning, match="computes the loss itself"):
         jax.eval_shape(jax.grad(mpjax.autocast(loss_of(in_half), SCALED)), PARAMS)
     with pytest.warns(UserWarning, match="output=float32"):
         half_result = mpjax.autocast(in_half, SCALED + ",output=float16")

@@ -1,5 +1,7 @@
 """The sums in the backward pass are fp32, for half parameters too."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -215,10 +217,32 @@ def test_a_second_derivative_of_what_all_turns_of_a_loop_share(name, policy):
     assert _penalty_error(model, mpjax.autocast(model, policy)) < 0.03
 
 
-@pytest.mark.parametrize("name", ["weight", "stack"])
-def test_a_second_derivative_of_a_loop_around_the_policy(name):
-    def model(cell):
-        return lambda w, x: _over_tokens(lambda h: cell(w, None, h), x)
+def _projecting(name):
+    """A cell that projects its context itself, which JAX then hoists out of the loop."""
+    return lambda w, x, h: SHARED[name](w, jnp.tanh(x @ w), h) @ w
 
-    converted = mpjax.autocast(SHARED[name], "mixed_bfloat16")
-    assert _penalty_error(model(SHARED[name]), model(converted)) < 0.03
+
+@pytest.mark.sampled(7)
+@pytest.mark.parametrize(
+    ("policy", "between"), [("mixed_bfloat16", jax.jit), ("fast_bfloat16", lambda fn: fn)]
+)
+@pytest.mark.parametrize("name", SHARED)
+def test_a_second_derivative_of_a_loop_around_the_policy(name, policy, between):
+    def model(cell):
+        return between(lambda w, x: _over_tokens(lambda h: cell(w, x, h), x))
+
+    converted = between(mpjax.autocast(_projecting(name), policy))
+    assert _penalty_error(model(_projecting(name)), model(converted)) < 0.03
+
+
+@pytest.mark.parametrize("order", ["grad, loop", "grad, loop, grad", "loop, grad, grad"])
+def test_other_loops_and_derivatives_around_the_policy_still_round_its_results(order):
+    fn = mpjax.autocast(lambda x: (jnp.tanh(x @ x.T) @ x).sum(), "mixed_bfloat16")
+    around = {
+        "grad": lambda fn: lambda x: jax.grad(fn)(x).sum(),
+        "loop": lambda fn: lambda x: lax.map(fn, jnp.stack([x, x])).sum(),
+    }
+    for name in reversed(order.split(", ")):
+        fn = around[name](fn)
+    first = re.search(r"(\w+)\[32,32\] = half_matmul", str(jax.make_jaxpr(fn)(normal(0, 32, 8))))
+    assert first[1] == "bf16"

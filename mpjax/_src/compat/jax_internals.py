@@ -424,18 +424,19 @@ def _running_traces(until: Any = DynamicJaxprTrace) -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
-def repetitions() -> frozenset[str]:
-    """Which of "vmap" and "loop" stand between the running code and its innermost derivative.
+def transformations() -> Iterator[str]:
+    """Each "vmap", "loop" and "derivative" around the running code, innermost first.
 
-    This looks beyond jaxprs that may be cached, so only a choice between equal results may use it.
+    This looks beyond jaxprs that JAX may cache, and then reuse under other transformations. So it
+    may only choose between programs that compute the same function.
     """
-    found = set()
-    for trace in _running_traces(until=ad.JVPTrace | LinearizeTrace):
+    for trace in _running_traces(until=()):
         if isinstance(trace, BatchTrace):
-            found.add("vmap")
+            yield "vmap"
+        elif isinstance(trace, ad.JVPTrace | LinearizeTrace):
+            yield "derivative"
         elif isinstance(trace, DynamicJaxprTrace) and trace.frame.debug_info:
-            found.update(["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop")))
-    return frozenset(found)
+            yield from ["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop"))
 
 
 def is_in_a_derivative(eqn: JaxprEqn) -> bool:

@@ -25,8 +25,8 @@ from mpjax._src.rewrite.editor import Editor, Note, Replacement
 from mpjax._src.util.dtypes import FLOAT32, HALF, DType
 
 CONVERTING = "attention", "loss", "matmuls", "quantize"
-_FLOAT32 = "If fp32 is meant, say so with full_precision or the policy 'float32'."
-JET = f"mpjax found jet running, and so leaves all matmuls in fp32. {_FLOAT32}"
+_FLOAT32 = "If you intend fp32, use full_precision or the policy 'float32'."
+JET = f"mpjax found jax.experimental.jet running, and so leaves all matmuls in fp32. {_FLOAT32}"
 
 
 def run(graph: Graph, edit: Editor) -> None:
@@ -103,9 +103,10 @@ def matmul_warnings(notes: Sequence[Note]) -> Iterator[str]:
     if outcomes and not (outcomes[None] or outcomes[rounding.ALREADY_HALF]):
         reasons = " or ".join(map(str, outcomes))
         repair = "Remove `precision=` from the model and unset jax_default_matmul_precision. "
+        repair = repair if "precision=" in reasons else ""
         yield (
-            f"mpjax found {outcomes.total()} matmul(s) under a half policy and could convert "
-            f"none, because {reasons}. {repair if 'precision=' in reasons else ''}{cast}{_FLOAT32}"
+            f"mpjax found {outcomes.total()} matmul(s) under a bf16 or fp16 policy and could "
+            f"convert none, because {reasons}. {repair}{cast}{_FLOAT32}"
         )
     elif cast:
         yield f"mpjax found a Pallas or other kernel whose matmuls run in fp32. {cast}{_FLOAT32}"
