@@ -28,8 +28,8 @@ from mpjax._src.util.dtypes import BFLOAT16, PyTree, cast, is_array, is_float, i
 from mpjax._src.util.trees import Args, Function, Kwargs, find_nodes
 
 _KEPT_NEW = (
-    "mpjax.grad cannot give back the old statistics of a bad step. It must call the loss function "
-    "again to find them, but {}. Put the step under jax.jit, where one call is enough."
+    "mpjax.grad cannot restore the running statistics after a skipped step. It would have to call "
+    "the loss function again, but {}. Put the step under jax.jit, where one call is enough."
 )
 
 

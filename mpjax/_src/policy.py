@@ -111,8 +111,8 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     if policy.compute_dtype not in HALF and idle:
         preset = "mixed_float16" if options_of(policy).scaled_gradients else "mixed_bfloat16"
         jax_internals.warn(
-            f"The policy '{policy}' has no half compute dtype, so {' and '.join(idle)} can have no "
-            f"effect. Write '{preset},{','.join(idle)}', or leave that out."
+            f"The policy '{policy}' does not compute in bf16 or fp16, so {' and '.join(idle)} can "
+            f"have no effect. Write '{preset},{','.join(idle)}', or leave that out."
         )
     elif options_of(policy).scaled_gradients and policy.compute_dtype is not jnp.float16:
         jax_internals.warn(

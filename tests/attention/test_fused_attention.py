@@ -142,7 +142,7 @@ def test_a_variable_factor_of_few_scores_is_declined():
     def fn(q, k, v, factor):
         return attend(lambda s: s * factor)(q, k[:, :3], v[:, :3])
 
-    with pytest.warns(UserWarning, match="outweigh its scores"):
+    with pytest.warns(UserWarning, match="few keys and a variable scale"):
         jax.eval_shape(fused(fn), *QKV, normal(0, 4, 1, 1))
 
 

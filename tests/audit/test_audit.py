@@ -114,7 +114,7 @@ def test_control_flow_counts_what_ran_and_gives_reasons():
     assert (report.half_share, report.overflows) == (0.8, [])
     assert [row.reasons for row in report.rows[3:]] == [
         ("it asks for precision=HIGHEST",),
-        ("no half policy applies",),
+        ("no bf16 or fp16 policy applies",),
     ]
 
 
@@ -130,7 +130,7 @@ def test_where_no_rule_can_help_the_line_is_named():
 
 def test_casts_and_faults_that_are_not_the_policys():
     assert (
-        "make that float32" in mpjax.audit(half(lambda x: x.astype(jnp.float16)), 1e5 * X).advice[0]
+        "make it float32" in mpjax.audit(half(lambda x: x.astype(jnp.float16)), 1e5 * X).advice[0]
     )
     report = mpjax.audit(half(lambda w, x: jnp.log(x) @ w), W, X)
     assert not report.overflows

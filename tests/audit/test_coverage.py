@@ -69,7 +69,7 @@ def test_a_low_share_is_not_sound(is_meant):
     report = mpjax.audit(mpjax.autocast(fn, BF16), *ARGS)
     assert report.verdict.startswith("Check") and "Only 4.0%" in report.verdict
     line = f"audit/test_coverage.py:{fn.__code__.co_firstlineno + 3}"
-    said = f"96% of the matmul FLOPs, at {line}, are not in half: it asks for precision=HIGHEST."
+    said = f"96% of the matmul FLOPs, at {line}, are not converted: it asks for precision=HIGHEST."
     assert report.advice == ([] if is_meant else [said])
 
 
@@ -84,7 +84,7 @@ def test_a_kernel_that_gets_integers_is_not_said_to_get_fp32():
 @pytest.mark.parametrize(
     ("fn", "said"),
     [
-        (jnp.matmul, "Give the model a half policy first."),
+        (jnp.matmul, "Give the model a bf16 or fp16 policy first."),
         (mpjax.autocast(lambda x, a: x + a[0], BF16), "It runs no matmul for a policy to convert."),
         (mpjax.autocast(mpjax.full_precision(jnp.matmul), BF16), "The table says why."),
     ],

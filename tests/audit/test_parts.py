@@ -109,7 +109,7 @@ def test_a_gradient_that_is_flushed_to_zero_is_named(shape):
     state = mpjax.with_loss_scaling(optax.sgd(0.1), initial_scale=1024).init(())
     assert not mpjax.grad(converted, state)(params)["small"].any()
     (line,) = mpjax.audit(converted, params).advice
-    assert line.startswith("The gradient of small is zero, and in fp32 it is not.")
+    assert line.startswith("The gradient of small is zero, but is not zero in fp32.")
 
 
 @slow
@@ -220,7 +220,7 @@ def test_a_near_tie_that_flips_is_told_and_is_no_fault():
     report = mpjax.audit(converted, W, x)
     assert_sound(report)
     assert re.search(
-        r"Row \[\d+\] of the result is off by \d+%, because rounding flips", report.verdict
+        r"Row \[\d+\] of the result is off by \d+%, because rounding changes", report.verdict
     )
     assert relative_error(converted(W, x)[row], routed(W, x)[row]) > 0.2
 
@@ -232,7 +232,7 @@ def test_flips_are_not_blamed_where_there_are_none():
         return jnp.mean((jax.nn.softmax(q @ k.T / 32**0.5) @ v - normal(4, 128, 32)) ** 2)
 
     report = mpjax.audit(mpjax.autocast(loss, BF16 + ",attention=fused"), W, normal(0, 128, 32))
-    assert not re.search("ReLU|flip", str(report)), report.gradient_error
+    assert not re.search("ReLU|discrete", str(report)), report.gradient_error
     assert report.verdict.startswith("Check") or report.gradient_error < 0.18
 
 
@@ -269,7 +269,7 @@ def test_no_search_is_claimed_for_a_row_that_has_no_size():
 
     (line,) = mpjax.audit(mpjax.autocast(fn, BF16), W, normal(2, 2048, 32)).advice
     assert line.startswith("Row [3] of the result is near zero in fp32")
-    assert "were found" not in line
+    assert "could not be traced" not in line
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ def test_no_search_is_claimed_for_a_row_that_has_no_size():
         ("", "passes=minimal"),
         (",loss=fused", "loss=fused left out"),
         (",attention=fused,gradients=scaled", "attention=fused and gradients=scaled left out"),
-        (",passes=minimal", "parts of it under mpjax.full_precision"),
+        (",passes=minimal", "some of its layers under mpjax.full_precision"),
     ],
 )
 def test_the_trial_to_narrow_it_down_changes_the_policy(options, trial):

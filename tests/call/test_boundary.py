@@ -116,7 +116,7 @@ def test_an_iterator_over_traced_arrays_is_refused_by_name(under):
         log.append(y := X @ W)
         return iter((y,))
 
-    with pytest.raises(TypeError, match=r"mpjax cannot bring .*: tuple_iterator"):
+    with pytest.raises(TypeError, match=r"This object cannot leave .*: tuple_iterator"):
         under(fn, BF16)(log)
     assert log == []
 

@@ -117,7 +117,7 @@ def test_where_widening_breaks_a_model_the_error_says_to_keep(way, after):
 @pytest.mark.parametrize("way", PLAIN_ARGUMENTS)
 def test_where_widening_its_arguments_breaks_a_model_it_runs_as_unwrapped(way, after):
     converted, plain, weights = ways(after, "mixed_bfloat16")[way]
-    with pytest.warns(UserWarning, match="half inputs as they are"):
+    with pytest.warns(UserWarning, match="half-precision inputs as they are"):
         assert_identical(converted(weights, X), plain(weights, X).astype(jnp.float32))
 
 
@@ -301,7 +301,7 @@ def test_mpjax_grad_does_not_start_again_with_what_it_cannot_rewind():
         count[...] += 1
         return model(w, jnp.ones((2, 8)))
 
-    with pytest.raises(TypeError, match=r"(?s)Put it around mpjax.grad.*rewind the iterator"):
+    with pytest.raises(TypeError, match=r"(?s)Move it outside.*rewind the iterator"):
         mpjax.grad(lambda w, data: model(w, next(data)), state)(w, batches)
     with pytest.raises(TypeError, match="rewind the Ref"):
         mpjax.grad(counting, state)(w)

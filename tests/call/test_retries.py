@@ -156,7 +156,7 @@ def test_an_error_after_the_models_code_is_final():
         calls.append(1)
         return iter((x + 1,))
 
-    with pytest.raises(TypeError, match="cannot bring"):
+    with pytest.raises(TypeError, match="cannot leave"):
         mpjax.autocast(fn, POLICY)(CACHE)
     assert calls == [1]
 

@@ -45,8 +45,8 @@ def reasons(fn, *args):
         (((2047,), 4096, 2**17), "fewer than 2,048 tokens"),
         (((1023,), 256, 2**15), "fewer than 1,024 tokens"),
         (((2**16,), 4096, 8192), None),
-        (((2**16,), 4096, 8191), "not much wider"),
-        (((2**16,), 256, 2048), "not much wider"),
+        (((2**16,), 4096, 8191), "too few logits for each token"),
+        (((2**16,), 256, 2048), "too few logits for each token"),
     ],
 )
 def test_it_falls_back_where_chunks_would_lose(sizes, reason):

@@ -271,7 +271,7 @@ def test_a_rule_that_closes_over_a_value_falls_back_with_a_warning():
         return cross_entropy(head(X, scaled(w)))
 
     step = mpjax.grad(functools.partial(loss, mpjax.autocast(jnp.matmul, FAST)), STATE)
-    with pytest.warns(UserWarning, match="could not trace this loss function"):
+    with pytest.warns(UserWarning, match="could not trace the loss function"):
         found = jax.jit(step)(W)
     assert relative_error(found, jax.grad(loss, 1)(jnp.matmul, W)) < 0.02
 
@@ -303,7 +303,7 @@ def test_a_derivative_in_the_loss_is_of_the_converted_model(transform):
 
 def test_audit_says_how_to_see_what_grad_sees():
     loss, w = function(FAST)
-    assert "mpjax.grad does see the whole loss function" in str(mpjax.audit(loss, w))
+    assert "mpjax.grad brings the loss under the policy" in str(mpjax.audit(loss, w))
     assert "is fused." in str(mpjax.audit(mpjax.autocast(loss, FAST), w))
 
 

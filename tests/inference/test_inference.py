@@ -100,7 +100,7 @@ def test_where_folding_would_be_wrong_a_scale_and_shift_remain():
     frozen = freeze(Unfoldable().apply, variables, IMAGES)
     assert relative_error(frozen(IMAGES), Unfoldable().apply(variables, IMAGES)) < 2e-3
     assert [(each.path, each.folded, each.reason.split()[-1]) for each in frozen.batch_norms] == [
-        ("read_twice", False, "reader"),
+        ("read_twice", False, "used elsewhere"),
         ("after_relu", False, "layer"),
         ("other_axis", False, "layer"),
         ("shared_a", False, "shared"),
@@ -108,7 +108,7 @@ def test_where_folding_would_be_wrong_a_scale_and_shift_remain():
     ]
     assert [size for dtype, size in stored(frozen) if dtype == "float16"] == [16, 16, 144, 144]
     assert len(stored(frozen)) == 4 + 2 * 5 + 3  # kernels; scales and shifts; three biases
-    assert "read_twice  not folded: its input has a second reader" in repr(frozen)
+    assert "read_twice  not folded: its input is also used elsewhere" in repr(frozen)
 
 
 @pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_a_call_on_another_path_is_explained():
     frozen = freeze(
         lambda w, x, name: x @ w[name], {"a": normal(0, 4, 2), "b": normal(1, 4, 2)}, IMAGES, "a"
     )
-    with pytest.raises(ValueError, match="Freeze it again"):
+    with pytest.raises(ValueError, match="Call for_inference again"):
         frozen(IMAGES, "b")
 
 

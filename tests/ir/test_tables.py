@@ -211,7 +211,7 @@ def test_audit_does_not_clear_precision_if_its_reference_read_half_parameters(is
         fn = mpjax.autocast(lambda x: x @ jnp.log(1 - weights), "mixed_bfloat16")
         return mpjax.audit(jax.jit(fn) if is_jitted else fn, X).verdict
 
-    ones, doubt = jnp.ones((8, 8)), "cannot show what rounding them did"
+    ones, doubt = jnp.ones((8, 8)), "cannot show the effect of rounding them"
     assert "precision is not the cause" in verdict(ones) and doubt not in verdict(ones / 2)
     rounded = verdict((0.9999 * ones).astype(jnp.bfloat16))
     assert doubt in rounded and "not the cause" not in rounded

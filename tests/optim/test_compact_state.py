@@ -153,7 +153,7 @@ def test_small_arrays_and_other_state_stay_exact():
     "tx", [optax.sgd(1.0), optax.adafactor(1.0), optax.rmsprop(1.0, centered=True)]
 )
 def test_it_warns_if_it_finds_nothing(tx):
-    with pytest.warns(UserWarning, match="nothing to compact"):
+    with pytest.warns(UserWarning, match="no moments to store in 8 bits"):
         with_compact_state(tx).init(jnp.zeros(SHAPE))
 
 

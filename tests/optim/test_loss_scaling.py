@@ -275,7 +275,7 @@ def test_fp8_variables_are_not_unscaled_and_take_no_overflow():
     [
         (SGD, "holds no state of with_loss_scaling"),
         (mpjax.with_loss_scaling(mpjax.with_loss_scaling(SGD)), "Wrap each optimizer once"),
-        (optax.MultiSteps(mpjax.with_loss_scaling(SGD), 2), "Put the wrapper outermost"),
+        (optax.MultiSteps(mpjax.with_loss_scaling(SGD), 2), "Swap them"),
     ],
 )
 def test_refused_states(tx, message):

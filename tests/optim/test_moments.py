@@ -130,7 +130,7 @@ def test_it_follows_float32_on_real_gradients(name):
 
 def test_each_part_of_a_partition_is_judged_alone():
     tx, params = mpjax.with_compact_state(ALL["muon"]), {"matrix": START, "vector": jnp.ones(4096)}
-    with pytest.warns(UserWarning, match="keeps moments of this optimizer as they are"):
+    with pytest.warns(UserWarning, match="does not store some of this optimizer's moments"):
         leaves = jax.tree.leaves(tx.init(params))
     found = {(x.ndim, x.dtype.name) for x in leaves if x.size == 4096}
     assert found == {(2, "float32"), (1, "int8"), (1, "uint8")}

@@ -267,9 +267,9 @@ def test_a_later_step_in_a_chain_of_the_users_own_is_refused():
 def test_a_step_before_loss_scaling_is_refused(name):
     tx, params = CHAINS[name](CLIP, mpjax.optimizer(ADAM)), jnp.ones(2)
     state = jax.jit(tx.init)(params)
-    with pytest.raises(ValueError, match="Put the wrapper outermost"):
+    with pytest.raises(ValueError, match="Wrap the whole chain"):
         mpjax.grad(jnp.sum, state)
-    with pytest.raises(ValueError, match="Put the wrapper outermost"):
+    with pytest.raises(ValueError, match="Wrap the whole chain"):
         tx.update(params, state, params)
     tx = CHAINS[name](mpjax.optimizer(ADAM), CLIP)
     state = tx.init(params)

@@ -118,8 +118,8 @@ def changing(w, xs):
 @pytest.mark.parametrize(
     ("fn", "xs", "expected"),
     [
-        (recurrent, normal(0, 3, 64, 16), ["each iteration's cotangent is larger than the weight"]),
-        (printing, SEQUENCE, ["the loop has effects, or holds hijax values"]),
+        (recurrent, normal(0, 3, 64, 16), ["each iteration's output is larger than the weight"]),
+        (printing, SEQUENCE, ["the loop has side effects, or holds hijax values"]),
         (changing, SEQUENCE, []),
     ],
 )

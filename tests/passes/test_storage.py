@@ -194,9 +194,9 @@ def after_an_island(w, x):
 @pytest.mark.parametrize(
     ("policy", "fn", "args", "reason"),
     [
-        (ALL_HALF, with_a_phase, (W, X), "angle"),
-        (ALL_HALF, read_by_an_island, (W, X), "island"),
-        (ALL_HALF, after_an_island, (W, X), "island"),
+        (ALL_HALF, with_a_phase, (W, X), "sine or cosine"),
+        (ALL_HALF, read_by_an_island, (W, X), "fp32 policy or full_precision"),
+        (ALL_HALF, after_an_island, (W, X), "fp32 policy or full_precision"),
     ],
 )
 def test_look_alikes_of_streams(policy, fn, args, reason):
@@ -252,7 +252,7 @@ def test_audit_finds_a_stream_that_overflows_when_stored():
     assert not mpjax.audit(mpjax.autocast(fn, FP16), jnp.eye(16), x).overflows
     converted = mpjax.autocast(fn, "mixed_float16,activations=half")
     assert not jnp.isfinite(converted(jnp.eye(16), x)).all()
-    assert "activations=half stores" in mpjax.audit(converted, jnp.eye(16), x).advice[0]
+    assert "float16 under activations=half" in mpjax.audit(converted, jnp.eye(16), x).advice[0]
 
 
 @pytest.mark.slow

@@ -279,7 +279,7 @@ FUSED = {
 # Each with a part of the reason.
 DECLINED = {
     "returned": (of_logits(lambda x, b: (cross_entropy(x, b.labels).mean(), x)), "are returned"),
-    "softmax over time": (of_logits(lambda x, b: jax.nn.log_softmax(x, 1).var()), "mixes its"),
+    "softmax over time": (of_logits(lambda x, b: jax.nn.log_softmax(x, 1).var()), "mixes tokens"),
     "neighbours": (of_logits(lambda x, b: ((x[:, 1:] - x[:, :-1]) ** 2).mean()), "sub mixes"),
     "mean probabilities": (of_logits(lambda x, b: jax.nn.softmax(x).mean((0, 1)).std()), "mixes"),
     "summed over time": (of_logits(lambda x, b: (x.cumsum(1) ** 2).mean()), "cumsum mixes"),
@@ -300,21 +300,21 @@ DECLINED = {
     "a rule that mixes": (with_backward(lambda x: x / jnp.abs(x).max()), "mixes"),
     "a rule with an effect": (
         with_backward(lambda x: (jax.debug.callback(lambda _: None, x), x)[1]),
-        "an effect",
+        "a side effect",
     ),
-    "two parts in one call": (two_parts_in_one_call, "reads two parts"),
+    "two parts in one call": (two_parts_in_one_call, "reads two different slices"),
     "less the first": (of_logits(lambda x, b: ((x - x[:1]) ** 2).mean()), "sub mixes"),
     "a mean in a checkpoint": (
         of_logits(lambda x, b: jax.checkpoint(lambda x: cross_entropy(x, b.labels).mean())(x)),
-        "a checkpoint reads its logits",
+        "a jax.checkpoint takes its logits",
     ),
     "inside a rule": (inside_a_rule, "inside a function with a custom"),
     "in a loop": (
         of_logits(lambda x, b: lax.map(lambda xs: cross_entropy(*xs), (x, b.labels)).mean()),
-        "scan needs its logits whole",
+        "scan needs all the logits at once",
     ),
     "out of a checkpoint": (
         lambda p, b: cross_entropy(jax.checkpoint(head)(p), b.labels).mean(),
-        "leave a loop, branch or checkpoint",
+        "returned from a loop",
     ),
 }

@@ -37,7 +37,7 @@ def obstacle(device: Device, attention: Attention, inputs: Inputs) -> str | None
     if sizes[0] != sizes[1] and (generation < 9 or 0 < jax_cudnn.version() < _TWO_HEAD_SIZES):
         return "keys and values of different head sizes need cuDNN 9.10, and Hopper or a later GPU"
     if min(query.shape[-4], key.shape[-3]) == 1:
-        return "it has one query or one key, and so few scores"
+        return "it has one query or one key, so fusing would gain nothing"
     if math.prod(query.shape[-3:-1]) > _MAX_BLOCKS:
         return f"cuDNN takes at most {_MAX_BLOCKS:,} heads"
     return None

@@ -188,13 +188,13 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
     for stage in (*attention.stages, *last):
         varies_by_key = stage.operand and not keys.isdisjoint(axes.flatten(stage.operand.layout))
         if stage.name in ("mul", "div") and (varies_by_key or stages):
-            raise Declined("its scores have a factor for each key, or a variable one after a mask")
+            raise Declined("its scores are scaled for each key, or by a variable after a mask")
         if stage.name == "shift" and varies_by_key:
             raise Declined("its mask, bias or values are computed from its scores")
         if is_shifted and stage.name in ("add", "sub", "keep"):
             # The subtraction resets a fully masked row to zero, so the later mask or bias alone
             # would decide that row's weights.
-            raise Declined("its maximum is subtracted between two masks or biases")
+            raise Declined("the row maximum is subtracted between two masks or biases")
         is_shifted |= stage.name == "shift" and bool(stages)
         if stage.operand and stage.name in ("mul", "div"):
             factors.append((stage.operand, stage.name == "div"))
@@ -202,17 +202,15 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
             stages.append(stage)
         scale *= stage.number if stage.name == "scale" else 1
     for index, stage in enumerate(stages):
-        becomes = f"a masked score becomes {stage.number:g}"
+        becomes = f"its mask fills scores with {stage.number:g}"
         if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= MASKED:
-            raise Declined(f"{becomes}, which leaves it some weight")
+            raise Declined(f"{becomes}, which is not low enough to give them zero weight")
         if stage.name == "keep" and _may_tie(stage, stages, constants):
-            raise Declined(f"{becomes}, which an added mask could equal")
+            raise Declined(f"{becomes}, which a second, additive mask could equal")
     if factors and attention.half == FLOAT16:
-        raise Declined("a variable factor of its scores could overflow an fp16 query")
+        raise Declined("its scores have a variable scale, which could overflow an fp16 query")
     if factors and axes.size(attention.features) > 4 * axes.size(attention.keys):
-        raise Declined(
-            "a variable factor would be saved with its queries, which outweigh its scores"
-        )
+        raise Declined("it has few keys and a variable scale, so fusing would save no memory")
     has_bias = _has_bias(stages, constants)
     window, queries, parts = _split(attention, stages, constants, has_bias)
     needed = [stage.operand for stage in stages if stage.operand]

@@ -245,9 +245,9 @@ def match(graph: Graph, found: Candidate, constants: Constants) -> MatchedAttent
     if not all(isinstance(n, int) and n > 0 for x in atoms for n in equations.shape(x)):
         raise Declined("its sizes are symbolic, or zero")
     if found.has_sinks:
-        raise Declined("it has sinks: its softmax sums more than its scores")
+        raise Declined("it has attention sinks: its softmax sums more than its scores")
     if not softmax.axes:
-        raise Declined("its softmax is in a form that mpjax cannot read")
+        raise Declined("its softmax is in a form that mpjax does not recognise")
     sides, layout, features = _score_layouts(dot)
     derived = _descendants(graph, found)
     stages = []
@@ -269,7 +269,7 @@ def match(graph: Graph, found: Candidate, constants: Constants) -> MatchedAttent
     if not set(finest) <= set(axes.flatten(key.layout)) - set(axes.flatten(query.layout)):
         raise Declined("its softmax is not over the keys alone")
     if any(graph.role(each.atom).is_parameter for each in (key, value)):
-        raise Declined("its keys or values are parameters, whose gradients are wanted in fp32")
+        raise Declined("its keys or values are parameters, which need fp32 gradients")
     others = [value, where, *(stage.operand for stage in stages if stage.name != "shift")]
     _require_private(found, derived, others)
     treatment = graph.treatment(dot)
@@ -293,11 +293,11 @@ def _half_dtype(graph: Graph, found: Candidate) -> DType:
             halves.add(treatment.half)
         else:
             reason = treatment and treatment.reason
-            raise Declined(f"one of its matmuls stays as written, since {reason}")
+            raise Declined(f"one of its matmuls is not converted, since {reason}")
     eqns = [found.scores, *(step.eqn for step in found.links)]
     regions = [graph.region(eqn) for eqn in eqns]
     if len(halves) > 1 or not all(r.is_half and r.policy.fused_attention for r in regions):
-        raise Declined("its parts have different policies or dtypes")
+        raise Declined("its operations have different policies or dtypes")
     return halves.pop()
 
 
@@ -342,11 +342,11 @@ def _divided(division: Division, result: Layout, totals: Layout) -> Layout:
     divisor = axes.broadcast_from(result, equations.shape(division.eqn.invars[division.side]))
     for eqn in reversed(division.total_steps):
         if eqn.primitive.name == "stop_gradient":
-            raise Declined("its total passes through stop_gradient")
+            raise Declined("the denominator of its softmax passes through stop_gradient")
         if not _is_cast(eqn) and eqn is not division.reciprocal:
             divisor = _followed(axes.before(eqn, divisor))
     if [axes.flatten([each]) for each in divisor] != [axes.flatten([each]) for each in totals]:
-        raise Declined("its result is divided by the totals of other rows")
+        raise Declined("its result is divided by the softmax denominators of other rows")
     return result
 
 
@@ -355,7 +355,7 @@ def _moved_only(step: Link, layout: Layout) -> Layout:
     if not _only_moves(step.eqn):
         is_dropout = kinds.is_a(step.eqn, Kind.PRODUCT | Kind.SELECTION)
         name = "dropout or other arithmetic" if is_dropout else kinds.name_of(step.eqn)
-        raise Declined(f"its weights pass through {name}")
+        raise Declined(f"its attention weights pass through {name}")
     return _moved(step, layout)
 
 
@@ -389,7 +389,7 @@ def _stages(view: View, constants: Constants, step: Link, layout: Layout) -> lis
     first = Operand(others[0], axes.broadcast_from(layout, equations.shape(others[0])))
     if name == "select_n" and len(others) == 2 and equations.dtype(first.atom) == jnp.bool_:
         if (fill := _number(view, others[1])) is None:
-            raise Declined("what takes the place of a masked score is not a constant")
+            raise Declined("the fill value of its mask is not a constant")
         return [Stage("keep", source(constants, first), fill, dtype, step.side == 2, others[1])]
     if name == "sub" and step.side == 0 and _is_maximum_of(view, first.atom, eqn.invars[0]):
         return [Stage("shift", first)]
@@ -465,7 +465,7 @@ def _descendants(graph: Graph, found: Candidate) -> list[JaxprEqn]:
     for eqn in eqns:
         for reader in (r for var in eqn.outvars for r in graph.readers(var)):
             if reader is None or reader.effects or len(eqns) > _MAX_DESCENDANTS:
-                raise Declined("its scores or weights are read elsewhere")
+                raise Declined("its scores or attention weights are also used elsewhere")
             if reader not in seen:
                 seen.add(reader)
                 eqns.append(reader)

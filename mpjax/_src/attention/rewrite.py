@@ -80,7 +80,7 @@ def _fuse(
     half = graph.storage(found.scores, attention.half)
     is_shared = any(graph.role(x.atom).is_shared for x in halves)
     if is_shared and half in HALF and graph.place.iterations > _MAX_ITERATIONS:
-        raise Declined("the many iterations of a loop share its queries, keys or values")
+        raise Declined("a long loop reuses the same queries, keys or values in each iteration")
     avals = [equations.retyped(x.atom, half).aval for x in halves]
     avals += [x.atom.aval for x in others]
     if jax_internals.is_partly_manual(avals[0]):
@@ -94,7 +94,7 @@ def _fuse(
         return [to(result, equations.dtype(out))]
 
     if (traced := edit.trace(attend, avals, found.last, [out])) is None:
-        raise Declined("its explicit shardings do not survive the kernel's layout")
+        raise Declined("its explicit shardings do not fit the kernel's layout")
     absorbs, ignores = _accounted(found, attention)
     new = edit.replace(
         found.last, absorbs=absorbs, ignores=ignores, noted=found.scores, details=tuple(details)

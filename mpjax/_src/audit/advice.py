@@ -20,7 +20,7 @@ _MAX_CULPRITS = 8
 _LOW_SHARE = 0.5  # a smaller share of the matmul FLOPs in half gets a remark
 _NOTABLE_SHARE = 0.1  # the share of the matmul FLOPs that makes one line worth naming
 _NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
-_FLIPS = "rounding flips comparisons or choices: with those held as in fp32, the error is ordinary."
+_FLIPS = "rounding changes discrete choices (a ReLU's sign, a top-k). The rest is ordinary."
 
 
 class Diagnosis:
@@ -60,16 +60,16 @@ class Diagnosis:
             return " ".join([f"Do not trust this run. {first}", *self._culprits[:1], *self._tables])
         if baseline.overflows:
             has_rules = repairs.rules_against_overflow(sites)
-            cure = "Use the rules below" if has_rules else "See the advice"
-            return f"Do not trust this conversion: values overflow. {cure}, or use bfloat16."
+            fix = "Use the rules below" if has_rules else "See the advice"
+            return f"Do not trust this conversion: values overflow. {fix}, or use bfloat16."
         left_out, low = flop_advice(sites), low_share_remark(sites)
         unmeasured = [READS_HALF] if reads_half(self._call.marked) else []
         if not (flop_share(sites) or self._tables or any(x.sources for x in baseline.references)):
             why = left_out[0] if left_out else _why_nothing_is_half(sites)
             return " ".join([_NO_POLICY, *unmeasured, why])
         errors = [(x.measure, x.error) for x in self.comparisons if x.error is not None]
-        off = " and ".join(f"its {measure}s by {percent(error)}" for measure, error in errors)
-        facts = [f"It differs from fp32: {off}.", *unmeasured] if off else []
+        off = " and ".join(f"{percent(error)} in the {measure}s" for measure, error in errors)
+        facts = [f"Its overall error against fp32 is {off}.", *unmeasured] if off else []
         if baseline.why_no_gradients:
             facts.append(f"(The backward pass was not measured: {baseline.why_no_gradients})")
         # The verdict may end with a line of advice, which the report then does not repeat.
@@ -88,12 +88,12 @@ class Diagnosis:
         if outputs.error is None:
             shares = (percent(x.changed_share) for x in outputs.choices if x.is_integer_output)
             which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
-            remark = f"The function returns no floating values to judge: {which}. Audit its logits."
+            remark = f"The function returns no floats ({which}). Audit one that returns logits."
             return True, [remark]
         beyond = [each for each in found if (each.error or 0) > each.reference.limits.rough]
         if beyond and not (beyond[0].measure == "gradient" and flips_explain(beyond[0])):
             return False, [
-                "That is more than usual, and no particular places were found to cause it. "
+                "That is more than usual, and it could not be traced to particular lines. "
                 "report.rules_for(tolerance) looks for the modules that need more precision."
             ]
         remarks = [f"That is because {_FLIPS}" if beyond else "That is ordinary rounding."]
@@ -110,7 +110,7 @@ class Diagnosis:
             causes = [how_to_narrow_down(self._sites)]
             if wrong[0].over_typical is None:  # a part that is only noise has no relative error
                 blame = find_blame(wrong[0].comparison, wrong[0])
-                none = "No particular places were found to cause that."
+                none = "That could not be traced to particular lines."
                 causes = _culprit_advice(blame, "it", self._sites) or [none, *causes]
             lines[0] = " ".join([lines[0], *causes])
         return lines
@@ -130,9 +130,9 @@ def _describe(part: Part, call: AuditedCall) -> str:
     index = ", ".join(":" if isinstance(n, slice) else str(n) for n in part.at)
     name = f"{unit} [{index}] of the {name}" if index else f"The {name}"
     if (share := part.over_typical) is not None:
-        return f"{name} is near zero in fp32, and off by {percent(share)} of a typical one"
+        return f"{name} is near zero in fp32, but its error is {percent(share)} of the typical size"
     if part.is_zero:
-        return f"{name} is zero, and in fp32 it is not"
+        return f"{name} is zero, but is not zero in fp32"
     return f"{name} is off by {percent(part.error)}"
 
 
@@ -150,7 +150,7 @@ def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]
     for group in groups.values():
         error = math.hypot(*(blame.errors[source] for source in group))
         is_finite, repair = error < NOT_FINITE, repairs.rounding_repair(group, sites)
-        effect = f"puts {what} off by {percent(error)}" if is_finite else "leads to a NaN or inf"
+        effect = f"changes {what} by {percent(error)}" if is_finite else "leads to a NaN or inf"
         lines.append((-error, f"{repairs.describe(group)} {effect}. {repair}"))
     return [line for _, line in sorted(lines)]
 
@@ -166,7 +166,7 @@ def how_to_narrow_down(sites: Sequence[Site]) -> str:
     if options := [option for option, is_on in rewrites.items() if is_on]:
         trial = f"{' and '.join(options)} left out"
     elif all(policy.minimal_passes for policy in policies):
-        trial = "parts of it under mpjax.full_precision"
+        trial = "some of its layers under mpjax.full_precision"
     else:
         trial = "passes=minimal"
     return f"To narrow it down, audit it with {trial}."
@@ -191,7 +191,7 @@ def _why_nothing_is_half(sites: Sequence[Site]) -> str:
     if not sites:
         return "It runs no matmul for a policy to convert."
     has_policy = any(site.region.origin is not None for site in sites)
-    return "The table says why." if has_policy else "Give the model a half policy first."
+    return "The table says why." if has_policy else "Give the model a bf16 or fp16 policy first."
 
 
 def flop_advice(sites: Sequence[Site]) -> list[str]:
@@ -210,13 +210,13 @@ def flop_advice(sites: Sequence[Site]) -> list[str]:
             others[site.at.line, site.reason] += site.flops
     lines = [
         f"The kernel at {line} gets fp32 operands, so {percent(flops / total)} of the matmul FLOPs "
-        f"stay in fp32: a policy does not enter a kernel. Cast its operands to {dtype} just before "
-        "the call, or keep the cast that the model had there."
+        "stay in fp32: a policy cannot change the inside of a kernel. Cast its operands to "
+        f"{dtype} just before the call."
         for (line, dtype), flops in kernels.most_common()
         if is_low or flops >= _NOTABLE_SHARE * total
     ]
     for (line, reason), flops in others.most_common():
         if flops >= _NOTABLE_SHARE * total or not lines:
             share = percent(flops / total)
-            lines.append(f"{share} of the matmul FLOPs, at {line}, are not in half: {reason}.")
+            lines.append(f"{share} of the matmul FLOPs, at {line}, are not converted: {reason}.")
     return lines

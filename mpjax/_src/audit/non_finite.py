@@ -25,8 +25,8 @@ from mpjax._src.util.dtypes import HALF, is_inexact
 
 _FINITE, _INF, _NAN = range(3)  # the state of a group of values, from best to worst
 READS_HALF = (
-    "The fp32 run reads the same half parameters or inputs, so it cannot show what rounding them "
-    "did: compare with the original fp32 ones."
+    "The fp32 run reads the same half-precision parameters or inputs, so it cannot show the effect "
+    "of rounding them. For that, compare with the fp32 originals."
 )
 
 

@@ -32,7 +32,7 @@ SquaredErrors: TypeAlias = dict[Source, float]
 
 # Once something overflows, a module with less headroom than this may overflow on another batch.
 _WANTED_HEADROOM = 2.0
-_CAST = "Whether a cast, the model's `dtype` or the policy's output dtype asks for that dtype,"
+_CAST = "Find the cast, the layer's `dtype` or the policy's output dtype that causes this, and"
 
 
 def describe(group: Sequence[Source]) -> str:
@@ -50,7 +50,7 @@ def rounding_repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
     """Returns a sentence on how to stop a group of similar sources from rounding."""
     first = group[0]
     if _obeys_rules(first, sites):
-        return f"Give the whole model's with_policy the rules {_rules_moving(group, sites)}."
+        return f"In the model's outermost with_policy, add the rules {_rules_moving(group, sites)}."
     if first.cause is Cause.MODEL:
         return f"{_CAST} make it float32."
     if first.is_quantized:
@@ -68,16 +68,16 @@ def overflow_repairs(sites: Sequence[Site]) -> Iterator[str]:
             yield f"Wrap the matmul at {line} in mpjax.full_precision."
         elif site.source.cause is Cause.STORAGE:
             repair = "leave the option out, or use bfloat16."
-            yield f"activations=half stores the value at {line} in float16: {repair}"
+            yield f"The value at {line} is too large for float16 under activations=half: {repair}"
         else:
-            yield f"The value at {line} does not fit in {site.dtype}. {_CAST} make that float32."
+            yield f"The value at {line} does not fit in {site.dtype}. {_CAST} make it float32."
 
 
 def non_finite_repair(first: NonFinite) -> str:
     """Says where a NaN or inf arises, and what to try."""
     if first.in_float32:
-        return f"{first} Check {'the batch and the weights' if first.is_given else 'that step'}."
-    return f"{first} Try that step, and those that feed it, under mpjax.full_precision."
+        return f"{first} Check {'the batch and weights' if first.is_given else 'that operation'}."
+    return f"{first} Try that operation and those that feed it under mpjax.full_precision."
 
 
 def rules_against_overflow(sites: Sequence[Site]) -> dict[str, str]:
@@ -214,13 +214,13 @@ def _fewest(
 def _why_rules_fail(squared: SquaredErrors, sites: list[Site], wanted: float, error: float) -> str:
     """The message for a tolerance that is out of reach, with the three worst causes."""
     rest = sorted((x for x in squared if not _obeys_rules(x, sites)), key=lambda x: -squared[x])
-    causes = (f"{describe([x])} is beyond rules. {rounding_repair([x], sites)}" for x in rest)
+    causes = (f"{describe([x])} needs a code change. {rounding_repair([x], sites)}" for x in rest)
     repairs = " ".join(list(dict.fromkeys(causes))[:3])
-    otherwise = "That much comes from fp32's own rounding, or from state that is stored in half."
+    otherwise = "That much comes from fp32's own rounding, or from half-precision state."
     left = "With every module in fp32" if len(rest) < len(squared) else "No rule applies, and"
     return (
-        f"Rules cannot bring the error within {percent(wanted)}. {left} it is {percent(error)}. "
-        f"{repairs or otherwise}"
+        f"Rules cannot bring the error within {percent(wanted)}. {left} the error is "
+        f"{percent(error)}. {repairs or otherwise}"
     )
 
 

@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _UNDER_GRAD = (
-    ". Under jax.jit, mpjax.grad does see the whole loss function: to audit that, wrap the "
-    "function in mpjax.autocast"
+    ". Under jax.jit, mpjax.grad brings the loss under the policy by itself. To audit that, wrap "
+    "the loss function in mpjax.autocast"
 )
 _SHOWN = 12  # how many rows of the table, and items of each list, are shown
 _MAX_LABELS = 30  # in the plot
 _RED = "#d62728"
-_COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half")
-_COLUMNS_FROM_VALUES = ("blame", "largest", "headroom", "underflow", "rounding")
+_COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half prec.")
+_COLUMNS_FROM_VALUES = ("error share", "largest", "headroom", "underflow", "rounding")
 
 
 def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Report":
@@ -235,7 +235,7 @@ def _summary(report: Report) -> str:
     if is_partial:
         summary += " Others run in fp32."
     if report.overflows:
-        summary += f" {len(report.overflows)} of {len(report.rows)} places overflow."
+        summary += f" {len(report.overflows)} of {len(report.rows)} modules or lines overflow."
     elif report.has_values:
         summary += " Nothing overflows."
     if report.underflows[1]:
@@ -245,7 +245,8 @@ def _summary(report: Report) -> str:
 
 def _cells(report: Report, most: int | None) -> list[list[str]]:
     """The table as strings: the header, then the most worrying rows."""
-    cells = [[*_COLUMNS_FROM_SHAPES, *(_COLUMNS_FROM_VALUES if report.has_values else ()), ""]]
+    why = "why the precision is not lower" if any(row.reasons for row in report.rows) else ""
+    cells = [[*_COLUMNS_FROM_SHAPES, *(_COLUMNS_FROM_VALUES if report.has_values else ()), why]]
     for row in sorted(report.rows, key=_concern)[:most]:
         measured = [
             "" if row.error_share is None else f"{row.error_share:.1%}",
@@ -287,13 +288,13 @@ def _notes(report: Report, most: int | None) -> Iterator[str]:
     if most is not None and (hidden := len(report.rows) - most) > 0:
         yield f"{hidden} more rows: print(report.table(max_rows=None))"
     if shares := [row.error_share for row in report.rows if row.error_share is not None]:
-        note = f"Blame is the share of the {report.blamed}s' error."
+        note = f"The error share is each row's share of the error in the {report.blamed}s."
         rest = f"Casts and stored values outside these rows cause {1 - sum(shares):.0%}."
         yield f"{note} {rest}" if sum(shares) < 0.99 else note
     if report.differentiated:
-        yield f"The gradients are those of {report.differentiated}."
+        yield f"The gradients are taken with respect to {report.differentiated}."
     elif report.has_values and report.output_error is not None:
-        yield "Gradients were not checked. For that, return a scalar loss, alone or first."
+        yield "Gradients were not checked. To check them, audit a function that returns the loss."
     yield from _behaviour_notes(report, most)
     yield from _pass_notes(report, most)
     if report.loss_scales and any("float16" in row.dtype.split("+") for row in report.rows):
@@ -326,31 +327,31 @@ def _behaviour_notes(report: Report, most: int | None) -> Iterator[str]:
 def _pass_notes(report: Report, most: int | None) -> Iterator[str]:
     """The notes on what is fused, on memory, and in a full report on every pass."""
     if report.attention:
-        declined = [f"    {name}: {reason}" for name, reason in report.attention if reason]
+        unfused = [f"    {name} is not fused: {why}" for name, why in report.attention if why]
         total = len(report.attention)
-        yield f"Attention is fused in {total - len(declined)} of {total} places."
+        yield f"Attention is fused in {total - len(unfused)} of {total} places."
         forms = collections.Counter((x.form, x.devices) for x in report.attention if x.form)
         for (form, devices), count in forms.items():
-            where = f", on {', '.join(devices)}" if devices else ""
-            yield f"    {count} with the form '{form}'{where}"
-        yield from _capped(declined, most, "attention")
+            where = f", supported on {', '.join(devices)}" if devices else ""
+            yield f"    {count} with the mask type '{form}'{where}"
+        yield from _capped(unfused, most, "attention")
     for _, reason, places in (each for each in report.passes if each.name == "loss"):
         how = f"is not fused, since {reason}" if reason else "is fused"
         how += _UNDER_GRAD if reason == matching.OUTSIDE else ""
         yield from _capped([f"The loss after {place} {how}." for place in places], most, "passes")
     if report.saved_bytes:
         ours, plain = map(_format_bytes, report.saved_bytes)
-        yield f"The backward pass keeps {ours}, and {plain} without the policy."
+        yield f"The forward pass saves {ours} for the backward pass ({plain} without the policy)."
     for name, reason, places in report.passes if most is None or not report.has_values else ():
         where = f"{places[0]} and {len(places) - 1} more" if len(places) > 1 else places[0]
-        outcome = f"declined at {where}: {reason}" if reason else f"ran at {where}"
-        yield f"Pass {name}: {outcome}."
+        outcome = f"not applied at {where}: {reason}" if reason else f"applied at {where}"
+        yield f"Optimisation '{name}' is {outcome}."
 
 
 def _loss_scale_note(low: float, high: float) -> str:
     lowest, highest = (f"2**{round(math.log2(scale))}" for scale in (low, high))
     if low <= high:
-        return f"Loss scales from {lowest} to {highest} fit the gradients."
+        return f"Loss scales from {lowest} to {highest} keep the gradients within fp16's range."
     return (
         f"No loss scale fits all gradients: some overflow above {highest}, and others lose digits "
         f"below {lowest}. Use bfloat16, or jax.grad, which gives each matmul its own scale."
@@ -401,13 +402,13 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
         label.set_color(colours[place])
     ax.set(xscale="log", xlim=(max(left, 1e-16), right), ylim=(len(rows), -1))
     ax.set_xlabel(
-        "magnitude: smallest, typical (dot) and largest; red overflows, grey is not in half"
+        "magnitude: smallest, typical (dot) and largest; red overflows, grey is not converted"
     )
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=8)
     if any(row.error_share for row in rows):
         side.barh(places, [100 * (row.error_share or 0) for row in rows], color=colours)
         off = report.gradient_error if report.blamed == "gradient" else report.output_error
-        side.set(ylim=(len(rows), -1), yticks=[], xlabel="share of that error, %")
+        side.set(ylim=(len(rows), -1), yticks=[], xlabel="share of the error, %")
         side.set_title(f"The {report.blamed}s are off by {percent(off or 0)}", fontsize=9)
     else:
         side.remove()

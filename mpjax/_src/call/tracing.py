@@ -233,7 +233,7 @@ def _require_open(search: Search) -> None:
     for holder in search.sealed():
         name = " ".join(filter(None, [type(holder).__name__, getattr(holder, "__qualname__", "")]))
         raise TypeError(
-            f"mpjax cannot bring this object out of a call under a policy: {name}. It holds arrays "
-            "or modules of the traced call, and Python has no way to replace them. Return or store "
-            "a list in its place, or make it outside the policy."
+            f"This object cannot leave code that has a policy: {name}. It holds tracers or "
+            "temporary copies of modules, which mpjax cannot replace. Return or store a list "
+            "instead, or create the object outside the policy."
         )

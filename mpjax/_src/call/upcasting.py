@@ -34,25 +34,25 @@ from mpjax._src.util.trees import IsLeaf, is_tree_node, map_leaves, with_leaves
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
-    "In case this error is about dtypes, mpjax would trace the call again with its half arrays in "
+    "This error may be about dtypes. mpjax would retry the call with its half-precision arrays in "
     "other dtypes, but it cannot rewind the {}."
 )
 _KEEP = (
-    "If this code runs without a policy, it may need its half-precision parameters or inputs, "
-    "which this policy gives it in float32. To leave them as they are, use the policy "
+    "If this code works without a policy, it may need its parameters or inputs in half precision, "
+    "and this policy upcasts them to float32. To leave them as they are, use the policy "
     "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
 )
 _UPCAST_PART = (
-    "If this code runs without a policy, the cause may be a part that has another policy or is "
-    "under full_precision: its results are float32, where the model expects half ones. Give the "
-    "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
+    "If this code works without a policy, a layer with another policy or under full_precision may "
+    "return float32 where the model expects half precision. Give the whole model 'mixed_bfloat16' "
+    "or 'mixed_float16' with the same rules, or cast those results."
 )
 _LEFT_IN_HALF = (
-    "mpjax runs this call with its half inputs as they are, because it raised {} with them in "
-    "float32. So arithmetic on them may be half, as it is without a policy. If that is meant, say "
-    "so with 'params=keep'."
+    "mpjax runs this call with its half-precision inputs as they are, because it raised {} with "
+    "them in float32. Arithmetic on them may stay in half precision, as it does without a policy. "
+    "If you intend that, add params=keep to the policy."
 )
-_HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it around mpjax.grad."
+_HIDDEN = "params=keep fails with a jit or loop between mpjax.grad and the model. Move it outside."
 # Errors that no choice of dtypes would fix.
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 

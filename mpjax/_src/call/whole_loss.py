@@ -30,9 +30,9 @@ from mpjax._src.util.trees import Args, Function, Kwargs
 
 T = TypeVar("T")
 _MODEL_ALONE = (
-    "mpjax.grad could not trace this loss function as a whole, because {}. So loss=fused and "
-    "attention=fused see the model alone, and the step may need more memory. Make the function "
-    "pure, or add loss=off,attention=off to the policy."
+    "mpjax.grad could not trace the loss function together with the model, because {}. So "
+    "loss=fused and attention=fused do not see the loss or its masks, and the step may need more "
+    "memory. Make the function pure, or add loss=off,attention=off to the policy."
 )
 _MAX_SIZE = 2**16  # a larger container or NumPy array is taken for data that the step only reads
 _traces = contextvars.ContextVar[list[jax.core.Trace]]("traces")  # of the loss function so far

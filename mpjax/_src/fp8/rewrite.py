@@ -29,8 +29,8 @@ from mpjax._src.rewrite.editor import Editor, Note, Replacement
 from mpjax._src.util import devices
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, HALF
 
-NO_UNITS = "the device has no units for it"
-COMBINED = "its weight is made from several arrays, and a small change would be rounded away"
+NO_UNITS = "the device has no fp8 units"
+COMBINED = "its weight is made from several arrays, and fp8 would round a small term away"
 
 _warned_devices: set[devices.Device] = set()
 
@@ -119,11 +119,11 @@ def _obstacle(eqn: JaxprEqn, region: Region, roles: Sequence[Role], use: Use) ->
     must_be_marked = region.knows_parameters or equations.is_batched(eqn)
     if side is None or (must_be_marked and not roles[side].is_parameter):
         is_attention = equations.is_batched(eqn) and not any(role.is_parameter for role in roles)
-        return "it is attention or a like product" if is_attention else "it has no one weight"
+        return "it is attention or similar" if is_attention else "no operand is clearly the weight"
     if Use.LAYER not in use:
         return "it is the output layer"
     if use & (Use.DECISION | Use.SOFTMAX):
-        return "it feeds a choice or a softmax, as a router does"
+        return "it feeds a top-k, argmax, sort or softmax, as a router does"
     if Role.COMBINED in roles[side]:
         return COMBINED
     if reason := _shape_obstacle(eqn, side):
@@ -177,8 +177,8 @@ def fp8_warnings(notes: Sequence[Note], is_part: bool) -> Iterator[str]:
     if is_named and not (wide or is_part):
         reasons = "; ".join(dict.fromkeys(str(note.reason) for note in considered))
         yield (
-            f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' does here "
-            "what 'mixed_bfloat16' does. mpjax.audit has the reason for each layer."
+            f"mpjax runs no matmul of this call in fp8 ({reasons}). So 'mixed_float8' acts as "
+            "'mixed_bfloat16' here. mpjax.audit gives the reason for each layer."
         )
     for device in {devices.device_for(equations.aval(note.eqn.invars[1])) for note in wide}:
         if not quantization.has_units(device) and device not in _warned_devices:

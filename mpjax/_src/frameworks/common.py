@@ -67,7 +67,7 @@ def convert_method(
 ) -> object:
     """Traces and converts `call(module, method, args, kwargs)`, the outermost call of a model."""
     tag = tag_of(module)
-    repair = f" `{method.__qualname__}(model, ...)` does that, and submodules keep their policy."
+    repair = f" Call `{method.__qualname__}(model, ...)` for that. Submodules keep their policy."
     is_part = not tag.given or method.__name__ != "__call__"
     inputs = module, method, args, kwargs
     return tracing.converted(call, inputs, tag.policy, repair=repair, is_part=is_part)

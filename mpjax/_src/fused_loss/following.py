@@ -42,14 +42,14 @@ _SHIFTED_EXP = Op("exp", Op("sub", "x", "shift"))
 
 MAX_DERIVATIVES = 3  # a rule may call its own function, so the tracing must stop somewhere
 _IN_CHECKPOINT = (
-    "a checkpoint reads its logits and does not give a result for each token (remove it, since "
-    "chunks save nothing anyway)"
+    "a jax.checkpoint takes its logits and does not return a result for each token (remove it: the "
+    "fused loss does not save the logits anyway)"
 )
 
 
 def mixing(eqn: JaxprEqn) -> Declined:
     """The error for an equation that combines several tokens too early."""
-    return Declined(f"{kinds.name_of(eqn)} mixes its tokens before the vocabulary is summed away")
+    return Declined(f"{kinds.name_of(eqn)} mixes tokens before the sum over the vocabulary")
 
 
 class Slot:
@@ -97,7 +97,7 @@ class Follower:
     def input(self, var: Var, tokens: Tokens) -> Slot:
         """Returns the input slot for an array that the function cannot compute itself."""
         if tokens.present or var not in self.shared:
-            raise Declined("a function with a custom rule treats its tokens unlike each other")
+            raise Declined("a custom_jvp or custom_vjp treats some tokens differently")
         return self.shared[var]
 
     def is_input(self, var: Var, tokens: Tokens) -> bool:
@@ -298,7 +298,7 @@ def _per_token(
     `Tokens`.
     """
     if jaxpr.effects or any(isinstance(x, jax.core.Tracer) for x in jax_internals.consts_of(jaxpr)):
-        raise Declined("a custom rule has an effect, or closes over a traced value")
+        raise Declined("a custom derivative has a side effect, or closes over a tracer")
     binders = [Var(var.aval) for var in jax_internals.body_of(jaxpr).invars]
     expanded = normal_form.expand(call.replace(invars=list(binders)), jaxpr)
     eqns, results = normal_form.inline(*expanded, _is_transparent)
@@ -315,7 +315,7 @@ def _per_token(
             inside.follow(eqn)
             ends = (inside.followed[x].tokens for x in (*eqn.invars, *eqn.outvars))
             if eqn.primitive.name == "slice" and len(set(ends)) > 1:
-                raise Declined("a function with a custom rule drops some of its tokens")
+                raise Declined("a custom_jvp or custom_vjp drops some tokens")
     if not wanted:
         if not all(map(inside.is_followed, results)):
             raise mixing(call)
@@ -329,7 +329,7 @@ def _follow_call(follower: Follower, eqn: JaxprEqn) -> list[Followed]:
     """Adds a call to the function, with its custom derivative rule if it has one."""
     name = eqn.primitive.name
     if name not in ("custom_jvp_call", "custom_vjp_call") and not _is_transparent(eqn):
-        raise Declined(f"{kinds.name_of(eqn)} needs its logits whole")
+        raise Declined(f"{kinds.name_of(eqn)} needs all the logits at once")
     tokens = _guess_operand_tokens(follower, eqn)
     slots = [follower.slot(*each, eqn) for each in zip(eqn.invars, tokens, strict=True)]
     try:
@@ -352,7 +352,7 @@ def _guess_operand_tokens(follower: Follower, call: JaxprEqn) -> list[Tokens]:
     """
     own = [follower.followed[x].tokens for x in call.invars if follower.is_followed(x)]
     if any(each.drops_some for each in own) and len(set(own)) > 1:
-        raise Declined(f"{kinds.name_of(call)} reads two parts of its tokens")
+        raise Declined(f"{kinds.name_of(call)} reads two different slices of its tokens")
     first = own[0]
 
     def guess(atom: Atom) -> Tokens:
@@ -373,7 +373,7 @@ def _with_rule(
     is_jvp = eqn.primitive.name == "custom_jvp_call"
     has_closure = any(n < eqn.params["num_consts"] for n in active)
     if has_closure or not all(map(equations.is_inexact, eqn.outvars)):
-        raise Declined("a function with a custom rule gives integers, or closes over an array")
+        raise Declined("a custom_jvp or custom_vjp returns integers, or closes over an array")
     if not is_jvp and not all(inputs[n].present for n in active):
         raise Declined("a custom_vjp gives one gradient for all of its tokens")
 
@@ -394,7 +394,7 @@ def _with_rule(
             types = [x.aval for x in (*eqn.invars, *linear)]
             traced = jax_internals.trace_like(eqn, derivative, types)
         except Exception as error:  # the rule is the model's own code, and may not be meant to run
-            raise Declined(f"a custom rule raises {type(error).__name__}") from error
+            raise Declined(f"a custom derivative rule raises {type(error).__name__}") from error
         given, wanted = [*inputs, *sides[0]], [*outputs, *sides[1]]
         if not is_jvp and not _is_linear(eqn, traced):
             caller.nonlinear_rules.append(eqn)
@@ -444,6 +444,6 @@ def _with_vjp(fn: Function, rule: Function, active: list[int], outs: Sequence[Va
 
 def _too_many_derivatives(*_: Array) -> NoReturn:
     raise NotImplementedError(
-        f"Under loss=fused, a loss with a custom rule has at most {MAX_DERIVATIVES} derivatives. "
-        "Leave the option out for this call."
+        "With loss=fused, a loss with a custom derivative rule can be differentiated at most "
+        f"{MAX_DERIVATIVES} times. Add loss=off to the policy for this call."
     )

@@ -20,7 +20,7 @@ from mpjax._src.rewrite.editor import BETWEEN_MESHES, Declined
 from mpjax._src.util.dtypes import HALF
 
 OUTSIDE = "its logits are returned, or its loss is outside the policy"
-_NESTED = "its logits leave a loop, branch or checkpoint"
+_NESTED = "its logits are returned from a loop, a branch or a jax.checkpoint"
 _NARROW = 8  # an array is small if the logits have at least this many times its elements
 
 
@@ -97,7 +97,7 @@ class ChunkedPart(Follower):
         for head, slot in zip(self.heads, self.logits, strict=True):
             if head.eqn is eqn:
                 if not (self.later.isdisjoint(read) and read.isdisjoint(self.followed)):
-                    raise Declined("it reads what another output layer gives")
+                    raise Declined("it depends on the result of another output layer")
                 self.followed[eqn.outvars[0]] = Followed(slot, head.tokens)
                 self.absorbed.append(eqn)
                 return
@@ -109,7 +109,7 @@ class ChunkedPart(Follower):
                 if equations.changes_mesh(eqn):
                     raise Declined(BETWEEN_MESHES)
                 if not self.later.isdisjoint(read):
-                    raise Declined("a statistic of several tokens changes its logits")
+                    raise Declined("its logits are combined with a statistic of several tokens")
                 if parts := self._split(eqn):
                     self.absorbed.append(eqn)
                     for part in parts:
@@ -158,7 +158,7 @@ class ChunkedPart(Follower):
     def input(self, var: Var, tokens: Tokens) -> Slot:
         """Adds an array as a new input of the per-token function."""
         if not equations.is_array(var) or jax_internals.defers_a_sum(equations.aval(var)):
-            raise Declined("its loss reads a reference, or an unreduced value")
+            raise Declined("its loss reads a jax.Ref, or a value with an unreduced sharding")
         is_repeated = None in tokens.dimensions and not self.is_input(var, tokens)
         # `guarded` gives each token its own copy of a shared array.
         is_copied = tokens.drops_some and equations.is_inexact(var) and not tokens.present

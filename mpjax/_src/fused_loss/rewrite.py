@@ -83,7 +83,7 @@ def _obstacle(graph: Graph, eqn: JaxprEqn) -> str | None:
         # In a rule, one loop would compute both results and tangents, which JAX could not separate.
         return "it is inside a function with a custom derivative rule"
     if any(jax_internals.defers_a_sum(equations.aval(atom)) for atom in atoms):
-        return "it has an unreduced value"
+        return "it has an unreduced sharding"
     is_plain = all(equations.dtype(atom) in (*HALF, FLOAT32) for atom in atoms)
     is_ordered = eqn.params.get("reduction_order") is not None
     if treatment and treatment.half is None and (is_ordered or not is_plain):
@@ -98,11 +98,11 @@ def _no_gain(graph: Graph, head: Head) -> str | None:
     gradient. The limits are where that ties with what they save, in `benchmarks/option_costs.py`.
     """
     if head.vocab_size < max(2 * head.width, min(16 * head.width, 4096)):
-        return "its logits are not much wider than its features, as a router's are not"
+        return "it has too few logits for each token to gain from running in chunks"
     least = min(4 * head.width, 2 * chunks.MIN_ROWS) * head.devices
     # A backward pass would keep the logits of every repetition, however few tokens each has.
     if head.token_count < least and not _is_repeated(graph):
-        return f"it has fewer than {least:,} tokens, so its weights would take most of the time"
+        return f"it has fewer than {least:,} tokens, too few to gain from running in chunks"
     return None
 
 
@@ -145,14 +145,14 @@ def _rewritten(graph: Graph, edit: Editor, plan: ChunkedPart, is_tied: bool) -> 
         active = [var for var, each in plan.results.items() if each.slot in plan.differentiated]
         total = matching.find_total(plan.left, graph.outvars, active, plan.later | set(results))
     if not graph.place.is_eager and any(_is_kept_whole(graph, plan, x, total) for x in plan.inputs):
-        raise Declined("an fp32 array as wide as its logits would be saved in their place")
+        raise Declined("an fp32 array as wide as its logits would be saved anyway")
     read = [x for head in plan.heads for x in head.eqn.invars] + [x.var for x in plan.inputs]
     read += total.others if total else []
     inputs = list(dict.fromkeys(equations.variables(filter(None, read))))
     outs = [*results, *([total.var] if total else [])]
     fn = calls.with_our_rule(functools.partial(_in_chunks, graph, plan, total, inputs))
     if (traced := edit.trace(fn, [var.aval for var in inputs], site, outs)) is None:
-        raise Declined("its shardings do not survive a split into chunks")
+        raise Declined("its shardings cannot be split into chunks")
     new = Replacement(graph, site, (), ())
     new.splice(traced, inputs, outs)
     left = [eqn for eqn in plan.left if not (total and total.var in eqn.outvars)]
@@ -297,7 +297,7 @@ def loss_warnings(notes: Sequence[Note]) -> Iterator[str]:
         policy = dataclasses.replace(large[0].region.policy, fused_loss=True)
         message += (
             " loss=fused needs the layer and its loss in one function that does not return the "
-            "logits. Only mpjax.grad under jax.jit sees to that by itself. Add this line: "
-            f"loss_fn = mpjax.autocast(loss_fn, '{policy}')"
+            "logits. Only mpjax.grad under jax.jit arranges that by itself. Add this line: loss_fn "
+            f"= mpjax.autocast(loss_fn, '{policy}')"
         )
     yield message

@@ -214,7 +214,7 @@ def parallel_axes(eqn: JaxprEqn, constants: Constants) -> Parallel:
     The caller must handle reshapes and slices, which can also reorder or drop tokens.
     """
     name, params = eqn.primitive.name, eqn.params
-    unknown = Declined(f"{kinds.name_of(eqn)} needs its logits whole")
+    unknown = Declined(f"{kinds.name_of(eqn)} needs all the logits at once")
     if not eqn.outvars or eqn.effects or not all(map(equations.is_array, eqn.invars)):
         raise unknown
     shapes, out = list(map(equations.shape, eqn.invars)), equations.shape(eqn.outvars[0])

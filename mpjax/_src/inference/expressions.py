@@ -206,8 +206,8 @@ class Evaluator:
         if value.compute is None:
             raise ValueError(
                 "This call needs weights that for_inference did not keep, because the example "
-                "arguments took another path through the model. Freeze it again, with example "
-                "arguments like these."
+                "arguments took another path through the model. Call for_inference again, with "
+                "example arguments like these."
             )
         inputs = [self(each) for each in value.inputs]
         if value.op == "step":

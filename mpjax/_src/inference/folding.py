@@ -152,7 +152,7 @@ def _with_kernel(view: View, norm: Norm, values: Values) -> Norm:
     """Adds the layer that could absorb a BatchNorm, or the reason that there is none."""
     matmul = view.producer(norm.source)
     if len(view.readers(norm.source)) > 1:
-        return dataclasses.replace(norm, obstacle="its input has a second reader")
+        return dataclasses.replace(norm, obstacle="its input is also used elsewhere")
     if matmul is not None and matmul.primitive.name in ("conv_general_dilated", "dot_general"):
         for side, kernel_axis in _operand_axes(matmul, norm.axis):
             kernel = _weights_in(matmul.invars[side], values)

@@ -326,7 +326,7 @@ def _make_plan(
                 elif half is None or folding.fits(compute(scaled), compute(kernel), others, half):
                     folded.add((scaled.key, half))
                 else:
-                    reason = f"the folded kernel would not fit {half.name}"
+                    reason = f"the folded kernel would overflow or underflow {half.name}"
                     rebalanced.add((scaled.key, half))
             path = modules.get(min(norm.scale.weights), "")
             outcomes[identity] = BatchNormOutcome(path, reason is None, reason)

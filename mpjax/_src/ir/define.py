@@ -46,8 +46,8 @@ def declare(name: str, abstract_eval: Callable[..., Any], *, multiple_results: b
     ad.primitive_transposes[primitive] = refusal(cannot.format("transposed, as it is not linear"))
     batching.primitive_batchers[primitive] = refusal(cannot.format("mapped by vmap"))
     jet.jet_rules[primitive] = refusal(
-        "jax.experimental.jet cannot enter a jitted function that has a half policy. Remove "
-        "the inner jax.jit, or use the policy 'float32'."
+        "jax.experimental.jet cannot enter a jitted function that has a bf16 or fp16 policy. "
+        "Remove the inner jax.jit, or use the policy 'float32'."
     )
     return primitive
 

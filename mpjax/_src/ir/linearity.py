@@ -70,7 +70,7 @@ def obstacle(eqn: JaxprEqn, rule: AnyJaxpr | str | None, *, trusts_kernels: bool
     if rule is None:
         is_closed = jax_internals.hijax_primitive(eqn) and not any(calls.bodies(eqn))
         is_doubtful = (is_closed or eqn.primitive.name in _OWN_TRANSPOSES) and not trusts_kernels
-        return f"the rule of {kinds.name_of(eqn)} is out of reach" if is_doubtful else None
+        return f"the rule of {kinds.name_of(eqn)} cannot be inspected" if is_doubtful else None
     name = f"the backward rule {eqn.params['bwd'].debug_info.func_src_info}"
     if isinstance(rule, str):
         return f"{name} raises {rule} when it is traced"

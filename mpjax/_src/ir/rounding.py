@@ -24,7 +24,7 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import MINIMAL, Origin, Region
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALF, DType
 
-ALREADY_HALF = "the model casts its operands to half"
+ALREADY_HALF = "its operands are already in half precision"
 FEW_TERMS = 4
 PLAIN_PRECISIONS = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.DEFAULT)
 # The smallest factor by which an fp16 operand may be scaled down. It covers attention's 1/sqrt(d).
@@ -36,7 +36,7 @@ def decide(graph: Graph, eqn: JaxprEqn, roles: list[Role]) -> Treatment:
     region, use = graph.region(eqn), graph.use(eqn.outvars[0])
     reason = obstacle(eqn, region, use)
     if reason is None and region.knows_parameters and _is_geometry(eqn, roles):
-        reason = f"it sums at most {FEW_TERMS} terms, and no parameter takes part"
+        reason = f"it sums at most {FEW_TERMS} terms, and neither operand is a parameter"
     if reason is not None:
         return Treatment(None, reason)
     prescale = _prescale(graph, eqn) if region.compute == FLOAT16 else 1.0
@@ -58,7 +58,7 @@ def obstacle(eqn: JaxprEqn, region: Region, use: Use) -> str | None:
         if dtype not in (*HALF, FLOAT32):
             return f"it works in {jnp.dtype(dtype).name}"
     if not region.is_half:
-        return "no half policy applies"
+        return "no bf16 or fp16 policy applies"
     return why_full_precision(eqn, region, use)
 
 
@@ -171,17 +171,17 @@ def why_not_half(role: Role, use: Use, region: Region) -> str | None:
     if region.is_minimal:
         return MINIMAL
     if not region.is_half or Role.WIDE in role or Use.BY_FLOAT32_REGION in use:
-        return "an fp32 rule or island makes or reads it"
+        return "code under an fp32 policy or full_precision computes or reads it"
     if not region.policy.half_activations:
         return "its policy does not have activations=half"
     if Use.MATMUL not in use:
         return "it reaches no matmul"
     if Role.MAY_OVERFLOW in role or Use.LOGITS in use:
-        return "it may hold a mask, or an input as it came"
+        return "it may hold the large values of a mask, or a raw input"
     if Use.RUNNING_SUM in use:
-        return "its cotangent is a sum over the iterations of a loop"
+        return "its gradient is summed over the iterations of a loop"
     if use & (Use.PHASE | Use.INDEX):
-        return "it is an angle, or becomes an index"
+        return "it feeds a sine or cosine, or becomes an index"
     return None
 
 

@@ -22,9 +22,9 @@ from mpjax._src.util.dtypes import HALF
 
 _ROUNDED = (
     "mpjax found what looks like a fixed table among the parameters, which the policy stores in "
-    "half: {}. Rounding a table, such as rotary frequencies or a noise schedule, can change the "
-    "results a lot. Keep it in float32: give with_policy the rule 'float32' for the submodule that "
-    "holds it, or in Equinox put it back afterwards with "
+    "half precision: {}. Rounding a constant buffer, such as rotary frequencies or a noise "
+    "schedule, can change the results a lot. Keep it in float32: give with_policy the rule "
+    "'float32' for the submodule that holds it, or in Equinox put it back afterwards with "
     "eqx.tree_at(lambda m: m.table, model, original.table)."
 )
 

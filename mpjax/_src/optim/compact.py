@@ -37,13 +37,13 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 # No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
 _WIDE = 255
 _NOTHING = (
-    "with_compact_state found nothing to compact, so it saves no memory. It stores the moments of "
-    f"Adam and its like, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or more. "
-    "Leave it out for this optimizer."
+    "with_compact_state found no moments to store in 8 bits, so it saves no memory. It supports "
+    f"Adam and its variants, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or "
+    "more. Leave it out for this optimizer."
 )
 _KEPT_WIDE = (
-    "with_compact_state keeps moments of this optimizer as they are, so it saves less memory. "
-    "The optimizer would magnify their rounding, as Muon and AdaBelief do."
+    "with_compact_state does not store some of this optimizer's moments in 8 bits, so it saves "
+    "less memory. The optimizer would magnify their rounding error, as Muon and AdaBelief do."
 )
 _NOT_FOR_8_BITS = (
     "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
@@ -112,7 +112,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         state = make(params := states.as_arrays(params))
         if find_nodes(LossScalingState, state):
             raise ValueError(
-                "with_compact_state encloses with_loss_scaling, so a skipped step would round the "
+                "with_compact_state wraps with_loss_scaling, so a skipped step would round the "
                 "moments again. Write with_loss_scaling(with_compact_state(tx))."
             )
         found = [each for each in find_nodes(Moment, state) if states.present(each.scales)]

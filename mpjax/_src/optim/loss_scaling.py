@@ -71,10 +71,9 @@ def with_loss_scaling(
         if any(is_half(x) and not is_kept(names) for names, x in by_names(params).items()):
             warnings.warn(
                 "with_loss_scaling was given half-precision parameters, which lose small updates. "
-                "Write mpjax.optimizer(tx), which adds with_master_weights, or upcast those that "
-                "you train. In Linen a policy does not change a checkpoint, so for that write "
-                "params = optax.tree.cast(params, jnp.float32); in NNX, with_policy does it under "
-                "a policy with fp32 parameters. Leave frozen ones out of the optimizer.",
+                "Use mpjax.optimizer(tx), which adds with_master_weights. Or upcast them: params = "
+                "optax.tree.cast(params, jnp.float32); in NNX, use a policy with fp32 parameters. "
+                "Leave frozen ones out of the optimizer.",
                 stacklevel=2,
             )
         return LossScalingState(

@@ -168,9 +168,9 @@ def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
         promoted += [names] if expected is not None and not is_half(leaf) else []
     if promoted:
         jax_internals.warn(
-            f"The parameter {'/'.join(promoted[0])!r} was half when the state of "
-            "with_master_weights was made, and is no longer, so it saves no memory. "
-            "eqx.apply_updates and `params + updates` do that. Use optax.apply_updates."
+            f"The parameter {'/'.join(promoted[0])!r} has been upcast from half precision since "
+            "tx.init, so with_master_weights saves no memory. eqx.apply_updates and `params + "
+            "updates` do that. Use optax.apply_updates."
         )
 
 

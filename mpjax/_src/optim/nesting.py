@@ -20,8 +20,8 @@ from mpjax._src.util.trees import find_nodes
 
 EXACT_UPDATE = "mpjax.exact_update"  # the scope of a step from one rounded weight to the next
 LATER_CHANGES = (
-    "Another transformation may change the updates of with_master_weights, which would spoil the "
-    "weights. Wrap the whole optimizer: mpjax.optimizer(optax.chain(...)), or the same with "
+    "Another transformation may change the updates of with_master_weights, which must be applied "
+    "exactly. Wrap the whole optimizer: mpjax.optimizer(optax.chain(...)), or the same with "
     "with_master_weights."
 )
 

@@ -25,8 +25,8 @@ Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
 
 EARLIER_STEP = (
-    "A chain has a step before with_loss_scaling, which could hide an overflow or be spoilt by "
-    "one. Put the wrapper outermost: mpjax.optimizer(optax.chain(...)), or the same with "
+    "A chain has a transformation before with_loss_scaling, where it could hide an overflow or be "
+    "corrupted by one. Wrap the whole chain: mpjax.optimizer(optax.chain(...)), or the same with "
     "with_loss_scaling."
 )
 
@@ -101,14 +101,15 @@ def _find_state(holder: object) -> LossScalingState:
         return found[0]
     if found:
         raise ValueError(
-            f"`state` holds {len(found)} states of with_loss_scaling, so several scales. Wrap each "
-            "optimizer once, outermost; with several optimizers, pass the state of one."
+            f"`state` holds {len(found)} states of with_loss_scaling, and only one scale can be "
+            "used. Wrap each optimizer once, outermost. With several optimizers, pass the state of "
+            "one."
         )
     refuse_restored_dict(holder, "with_loss_scaling", "loss_scale")
     if isinstance(holder, optax.GradientTransformation):
         raise ValueError(
-            "`state` is the with_loss_scaling transformation or another optimizer, not its state. "
-            "Pass the result of tx.init(params), a TrainState or an nnx.Optimizer."
+            "`state` is an optimizer, not its state. Pass the result of tx.init(params), a "
+            "TrainState or an nnx.Optimizer."
         )
     raise ValueError(
         f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling. Wrap the "
@@ -142,7 +143,7 @@ def require_state(
         refuse_restored_dict(state, wrapper, cls._fields[0])
         raise TypeError(
             f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. "
-            f"To go on from a state made without the wrapper, use tx.init(params).{repair}."
+            f"To resume from an unwrapped optimizer's state, use tx.init(params).{repair}."
         )
 
 
@@ -170,9 +171,8 @@ def _scaling_states(tree: PyTree) -> Iterator[LossScalingState]:
             yield from _scaling_states(node.inner_state)
         elif any(_scaling_states(node.inner_opt_state)):
             raise ValueError(
-                "optax.MultiSteps encloses with_loss_scaling, so one overflow would spoil its "
-                "accumulator for good. Put the wrapper outermost: "
-                "mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
+                "optax.MultiSteps wraps with_loss_scaling, so one overflow would corrupt its "
+                "accumulator for good. Swap them: mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
             )
 
 

@@ -72,7 +72,7 @@ def master_weights(state: object, params: PyTree) -> PyTree:
         states.refuse_restored_dict(held, "with_master_weights", "remainders")
         raise ValueError(
             f"`state` ({type(state).__name__}) holds no state of with_master_weights. Pass the "
-            "state of an optimizer that it wraps, and then the parameters."
+            "mpjax.optimizer state first, and then the parameters."
         )
     found, given = remainders_in(held), by_names(params)
     if len(found) < sum(len(states.present(each.remainders)) for each in _masters_in(held)):

@@ -45,11 +45,11 @@ def run(graph: Graph, edit: Editor) -> None:
         region = graph.region(costly[0])
         follows_matmul = graph.treatment(graph.producer(eqn.invars[0])) is not None
         if not all(graph.region(step).is_half for step in steps):
-            edit.note(eqn, "an fp32 rule or island reads it")
+            edit.note(eqn, "code under an fp32 policy or full_precision reads it")
         elif not (follows_matmul or all(kinds.is_a(step, Kind.BOUNDED) for step in costly)):
-            edit.note(eqn, "the function's derivative is not bounded")
+            edit.note(eqn, "the activation function's derivative is not bounded")
         elif not (region.policy.half_activations or _feeds_only_matmuls(graph, out, steps)):
-            edit.note(eqn, "its cotangent has not been rounded before")
+            edit.note(eqn, "its gradient would not otherwise be rounded")
         else:
             absorbed, norm = _norm(graph, out)
             new = edit.replace(eqn, absorbs=absorbed)

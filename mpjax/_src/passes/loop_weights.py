@@ -89,7 +89,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if reason := _obstacle(eqn, body):
             edit.note(eqn, reason)
         elif not (products := [each for each in products if _pays(each)]):
-            edit.note(eqn, "each iteration's cotangent is larger than the weight")
+            edit.note(eqn, "each iteration's output is larger than the weight")
         else:
             _defer(edit, eqn, body, products)
 
@@ -121,13 +121,13 @@ def _is_recurrent(eqn: JaxprEqn, side: int, invariant: set[Var]) -> bool:
 def _obstacle(eqn: JaxprEqn, body: Jaxpr) -> str | None:
     """Why a scan must keep JAX's own derivative, if it must."""
     if eqn.effects or body.is_high or body.constvars:
-        return "the loop has effects, or holds hijax values"
+        return "the loop has side effects, or holds hijax values"
     if jax.export.is_symbolic_dim(length := eqn.params["length"]) or length < 2:
-        return "the loop may have one iteration at most"
+        return "the loop has a symbolic length, or fewer than two iterations"
     if any(jax_internals.has_typed_sharding(atom.aval) for atom in eqn.invars):
         return "its shardings are explicit, or it is under shard_map"
     if step := next(filter(None, map(_unfit_step, body.eqns)), None):
-        return f"its cell holds {kinds.name_of(step)}"
+        return f"the loop's body contains {kinds.name_of(step)}"
     return None
 
 

@@ -23,7 +23,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if region.is_half or region.least_precision is None or not is_wide:
             continue
         if not all(each in (*rounding.PLAIN_PRECISIONS, lax.Precision.HIGHEST) for each in asked):
-            edit.note(eqn, "it names an algorithm")
+            edit.note(eqn, "its precision= names an algorithm")
             continue
         least = lax.Precision.HIGHEST if lax.Precision.HIGHEST in asked else region.least_precision
         edit.replace(eqn).add(eqn.replace(params={**eqn.params, "precision": (least, least)}))

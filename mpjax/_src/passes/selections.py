@@ -33,7 +33,7 @@ def run(graph: Graph, edit: Editor) -> None:
         if half is None:
             edit.note(eqn, "its result is read in fp32")
         elif Role.WIDE in graph.role(out) or any(graph.role(x).is_shared for x in eqn.invars):
-            edit.note(eqn, "its cotangent is wanted in fp32")
+            edit.note(eqn, "its gradient is needed in fp32")
         else:
             new, half = edit.replace(eqn), graph.storage(eqn, half)
             operands = [new.operand(x, half) for x in eqn.invars]

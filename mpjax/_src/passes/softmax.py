@@ -74,9 +74,9 @@ def run(graph: Graph, edit: Editor) -> None:
         if not equations.is_float32(out):
             continue
         if not region.is_half or Role.WIDE in graph.role(out):
-            edit.note(eqn, "an fp32 rule or island makes it")
+            edit.note(eqn, "code under an fp32 policy or full_precision computes it")
         elif graph.role(out).is_shared:
-            edit.note(eqn, "its cotangent is wanted in fp32")
+            edit.note(eqn, "its gradient is needed in fp32")
         elif (half := graph.use(out).shared_half) is None:
             edit.note(eqn, "its result is read in fp32")
         else:

@@ -18,9 +18,9 @@ from mpjax._src.passes import boundaries
 from mpjax._src.rewrite.editor import Editor, Note
 
 _ROUNDED_TWICE = (
-    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
-    "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
-    "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
+    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its gradient "
+    "before the two are added, which loses digits if they cancel. Call the model once on both "
+    "batches, or add them in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
 )
 
 

@@ -29,12 +29,12 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import MINIMAL, Region
 from mpjax._src.util.dtypes import HALF, DType
 
-IMMOVABLE = "a custom rule or an effect would be moved, repeated or dropped"
-CLAIMED = "another rewrite has taken one of its steps"
-UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
-OTHER_READERS = "a value would be rounded that others read in fp32"
+IMMOVABLE = "a custom derivative rule or a side effect would be moved, repeated or dropped"
+CLAIMED = "another optimisation has already replaced one of its operations"
+UNACCOUNTED = "an operation that mpjax does not recognise would be dropped"
+OTHER_READERS = "a value that is needed in fp32 elsewhere would be rounded"
 BETWEEN_MESHES = "it moves a value to another mesh"
-UNMADE = "it needs a value that nothing makes"
+UNMADE = "it needs a value that has not been computed yet"
 
 
 class Replacement:

@@ -122,7 +122,7 @@ def with_policy(model: PyTree, given: GivenPolicy) -> object:
         return subclass(model, Tag(given.policy, False, given))
     if isinstance(model, nnx.bridge.Module) and model.scope is not None:
         raise TypeError(
-            f"This {type(model).__name__} belongs to its parent already, which would not store "
+            f"This {type(model).__name__} is already attached to its parent, which would not store "
             "the variables of a copy. Wrap its class: with_policy(cls, policy)(...)."
         )
     return _checked_assignment(model, given).apply()
