@@ -24,15 +24,16 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
     """Returns `fn` with its matmuls and convolutions in the policy's compute dtype.
 
     All other arithmetic stays in fp32, and floating outputs take the output dtype. `fn` is traced
-    as under `jax.jit`, but arguments that are not arrays stay static. Changes to its arguments
-    reach the caller. Policies nest, and the innermost wins. If `fn` is a pytree, such as a layer,
-    the result is one with the same leaves.
+    as under `jax.jit`, but non-array arguments stay static, and changes to arguments reach the
+    caller. The innermost policy wins. If `fn` is a pytree, such as a layer, the result has the same
+    leaves.
 
-    >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "mixed_bfloat16")
-    >>> layer(jnp.ones((8, 4)), jnp.ones((2, 8))).dtype
-    dtype('float32')
+    Without `fn`, it is a decorator: `@autocast(policy="mixed_bfloat16")`.
 
-    Without `fn` it is a decorator: `@autocast(policy="mixed_bfloat16")`.
+    Examples:
+      >>> layer = autocast(lambda w, x: jnp.tanh(x @ w), "mixed_bfloat16")
+      >>> layer(jnp.ones((8, 4)), jnp.ones((2, 8))).dtype
+      dtype('float32')
     """
     chosen = policy_argument("autocast", "function", fn, policy)
     if fn is None:
@@ -43,13 +44,13 @@ def autocast(fn: Function | None = None, policy: PolicyLike | None = None) -> Fu
 def full_precision(fn: Function) -> Function:
     """Returns `fn` running in fp32, whatever policy is around it.
 
-    Half inputs are upcast, matmuls ask for `precision=HIGHEST`, and floating outputs are fp32.
-    Use it for a loss, or for one matmul that half precision cannot hold. If `fn` is a pytree, the
-    result is one with the same leaves.
+    Half-precision inputs are upcast, matmuls use `precision=HIGHEST`, and floating outputs are
+    fp32. If `fn` is a pytree, the result has the same leaves.
 
-    >>> square = full_precision(lambda x: x @ x)
-    >>> float(square(jnp.full(2, 300.0, jnp.float16)))
-    180000.0
+    Examples:
+      >>> square = full_precision(lambda x: x @ x)
+      >>> float(square(jnp.full(2, 300.0, jnp.float16)))
+      180000.0
     """
     return callables.under_policy(fn, FLOAT32_POLICY, Origin.ISLAND)
 
@@ -64,20 +65,20 @@ def with_policy(
     """Returns a model that runs under a policy.
 
     The original is unchanged, and the variable tree is the same. An NNX result shares the
-    original's Variables, except those whose dtype changes. A policy and rules that the module
-    already has are replaced. Without `module` it is a class decorator.
+    original's Variables, except those whose dtype changes. Any earlier policy and rules are
+    replaced. Without `module`, it is a class decorator.
 
     Args:
       module: a Linen, NNX or Equinox module or module class, or a transformed Haiku function.
       policy: anything that `get_policy` takes. Submodules inherit its compute and param dtypes.
-      rules: maps a module class, or an `fnmatch` pattern for paths like `"encoder/block_3"`, to
-        the policy for the modules it matches. The first match wins. A rule that matches nothing is
-        an error.
+      rules: maps a module class, or an `fnmatch` pattern for paths like `"encoder/block_3"`, to a
+        policy. The first match wins. A rule that matches nothing is an error.
 
-    >>> model = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
-    >>> model = with_policy(model, "mixed_float16", rules={"layers_2": "float32"})
-    >>> print(policy_of(model))
-    p=full,c=f16,o=full
+    Examples:
+      >>> model = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
+      >>> model = with_policy(model, "mixed_float16", rules={"layers_2": "float32"})
+      >>> print(policy_of(model))
+      p=full,c=f16,o=full
     """
     chosen = policy_argument("with_policy", "module", module, policy)
     if module is None:
@@ -94,10 +95,11 @@ def with_policy(
 def policy_of(module: object) -> jmp.Policy | None:
     """Returns the policy that `with_policy` gave a module or class, or `None`.
 
-    A submodule that only inherits a policy, or takes one from a rule, has none of its own.
+    Inherited policies and rules do not count.
 
-    >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
-    p=full,c=bf16,o=full None
+    Examples:
+      >>> print(policy_of(with_policy(nn.Dense(2), "mixed_bfloat16")), policy_of(nn.Dense(2)))
+      p=full,c=bf16,o=full None
     """
     given = _owner_of(module, "policy_of").given_policy(module)
     return given and given.policy

@@ -50,31 +50,30 @@ def value_and_grad(
 ) -> Function:
     """As `jax.value_and_grad`, with loss scaling.
 
-    It takes NNX arguments as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`.
-    The gradients are true gradients, so they can be logged, clipped and accumulated as usual. If
-    the loss holds fp16 values, it is scaled for the backward pass and the gradients are unscaled.
-    It is not scaled if a custom rule is not linear, as when it clips its cotangent. Half parameters
-    get fp32 gradients, except that those of bf16 ones are rounded under `optimizer` or
+    It takes NNX objects as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`
+    does. The gradients are already unscaled, so log, clip and accumulate them as usual. The loss is
+    scaled only if it uses fp16 and every custom derivative rule is linear in its cotangent.
+    Half-precision parameters get fp32 gradients, but bf16 ones get bf16 under `optimizer` or
     `with_master_weights`.
 
     Under `jax.jit`, if a policy in `fn` has `loss=fused` or `attention=fused`, all of `fn` is
     traced with the model, so that those options see the loss and its masks.
 
-    If the gradients are bad, so that the optimizer will skip the step, the running statistics stay
-    as they were: each `nnx.BatchStat` and `nnx.Param` in the arguments, and the statistics of
-    Linen, Haiku and Equinox in `aux`, if their model has a policy.
+    A skipped step leaves running statistics unchanged: each `nnx.BatchStat` and `nnx.Param` in the
+    arguments, and Linen, Haiku and Equinox statistics in `aux` if their model has a policy.
 
     Args:
       fn: returns a scalar loss, or `(loss, aux)` with `has_aux`.
-      state: anything that holds the state of `optimizer` or `with_loss_scaling`: the optax state, a
-        `TrainState` or an `nnx.Optimizer`.
-      argnums: which positional arguments to differentiate. For NNX it takes `nnx.DiffState` too.
+      state: the state of `optimizer` or `with_loss_scaling`, or a `TrainState` or `nnx.Optimizer`
+        that holds it.
+      argnums: which positional arguments to differentiate. It also takes `nnx.DiffState`.
       has_aux: whether `fn` returns a pair.
 
-    >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
-    >>> loss, grads = value_and_grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0]))
-    >>> float(loss), grads.tolist()
-    (10.0, [2.0, 6.0])
+    Examples:
+      >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
+      >>> loss, grads = value_and_grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0]))
+      >>> float(loss), grads.tolist()
+      (10.0, [2.0, 6.0])
     """
     if not callable(fn):
         raise TypeError(
@@ -103,9 +102,10 @@ def value_and_grad(
 def grad(fn: Function, state: object, *, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """As `value_and_grad`, but returns only the gradients, or `(grads, aux)` with `has_aux`.
 
-    >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
-    >>> grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0])).tolist()
-    [2.0, 6.0]
+    Examples:
+      >>> state = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.ones(2))
+      >>> grad(lambda w: jnp.sum(w**2), state)(jnp.array([1.0, 3.0])).tolist()
+      [2.0, 6.0]
     """
     both = value_and_grad(fn, state, argnums=argnums, has_aux=has_aux)
 

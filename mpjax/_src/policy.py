@@ -14,6 +14,8 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.util.dtypes import HALF
 
 PolicyLike: TypeAlias = jmp.Policy | str
+"""A `jmp.Policy`, or a string that `get_policy` takes."""
+
 T = TypeVar("T")
 
 _DTYPES = {
@@ -87,21 +89,18 @@ def get_policy(spec: PolicyLike) -> jmp.Policy:
     Args:
       spec: `"mixed_bfloat16"`, `"mixed_float16"` or `"mixed_float8"` (parameters and outputs in
         fp32); the same with `fast_`, which adds `activations=half,attention=fused,loss=fused`; a
-        `jmp.Policy`; or any string that jmp takes, with jmp's meaning: a bare `"bf16"` makes the
-        parameters half too. Keys may follow a preset, and override it. Each option takes the value
-        `off`. Spaces, letter case and a trailing comma do not matter.
+        `jmp.Policy`; or any jmp string, where a bare `"bf16"` makes the parameters bf16 too. Keys
+        after a preset override it, and `off` disables an option.
 
-    Returns:
-      A plain `jmp.Policy`, or an instance of a subclass if an option is set.
-
-    >>> print(get_policy("mixed_float16"))
-    p=full,c=f16,o=full
-    >>> print(get_policy("compute=bf16"))
-    p=full,c=bf16,o=bf16
-    >>> print(get_policy("mixed_bfloat16,activations=half"))
-    p=float32,c=bfloat16,o=float32,activations=half
-    >>> print(get_policy("fast_bfloat16,loss=off"))
-    fast_bfloat16,p=float32,o=float32,loss=off
+    Examples:
+      >>> print(get_policy("mixed_float16"))
+      p=full,c=f16,o=full
+      >>> print(get_policy("compute=bf16"))
+      p=full,c=bf16,o=bf16
+      >>> print(get_policy("mixed_bfloat16,activations=half"))
+      p=float32,c=bfloat16,o=float32,activations=half
+      >>> print(get_policy("fast_bfloat16,loss=off"))
+      fast_bfloat16,p=float32,o=float32,loss=off
     """
     if not isinstance(spec, PolicyLike):
         shown = repr(spec) if isinstance(spec, type) or spec is None else type(spec).__name__

@@ -32,18 +32,18 @@ READS_HALF = (
 
 @dataclasses.dataclass(frozen=True)
 class NonFinite:
-    """Where a NaN or inf that reaches the results or the gradients first arises.
+    """Where a NaN or inf that reaches the outputs or gradients first arises.
 
     Attributes:
       value: `"NaN"` or `"inf"`.
-      operation: the name of the JAX primitive.
-      module: the path of the module, or `None` outside modules.
-      line: `file:line` in the user's own code.
-      direction: `"forward"`, or `"backward"` if only the gradients are not finite.
-      in_float32: whether the fp32 run has the value too.
-      is_given: whether the operation only reads the value, from an argument or a constant.
-      reads_half: whether both runs read arrays that are stored in half. If they do not, and
-        `in_float32` is true, precision is not the cause.
+      operation: the JAX primitive's name.
+      module: the module's path, or `None`.
+      line: `file:line` in your code.
+      direction: `"forward"` or `"backward"`.
+      in_float32: whether the fp32 run has it too.
+      is_given: whether it comes from an argument or a constant.
+      reads_half: whether both runs read half-precision arrays. If not, `in_float32` rules out
+        precision as the cause.
     """
 
     value: str

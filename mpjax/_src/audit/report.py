@@ -35,18 +35,18 @@ _COLUMNS_FROM_VALUES = ("error share", "largest", "headroom", "underflow", "roun
 
 
 def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Report":
-    """Reports how far `fn(*args, **kwargs)` is from fp32 under its policies, and what to change.
+    """Reports how far `fn(*args, **kwargs)` is from fp32, and what to change.
 
-    `fn` should call a model or function that carries a policy. It is run several times, as it
-    really runs and in fp32, and no model or state is changed. If it returns a scalar loss, alone
-    or first in a tuple, the gradients are measured too. Given `jax.ShapeDtypeStruct`s, nothing is
-    run, and the report has what needs no values.
+    `fn` should call a model or function with a policy. It runs several times, and no model or state
+    is changed. If it returns a scalar loss, alone or first in a tuple, the gradients are checked
+    too. Given `jax.ShapeDtypeStruct`s, nothing runs, and the report omits errors and overflows.
 
-    >>> model = mpjax.with_policy(nn.Sequential([nn.Dense(4)]), "mixed_float16")
-    >>> x = jnp.full((2, 4), 1e5)
-    >>> report = audit(model.apply, model.init(jax.random.key(0), x), x)
-    >>> report.overflows, report.suggested_rules
-    (['layers_0'], {'layers_0': 'float32'})
+    Examples:
+      >>> model = mpjax.with_policy(nn.Sequential([nn.Dense(4)]), "mixed_float16")
+      >>> x = jnp.full((2, 4), 1e5)
+      >>> report = audit(model.apply, model.init(jax.random.key(0), x), x)
+      >>> report.overflows, report.suggested_rules
+      (['layers_0'], {'layers_0': 'float32'})
     """
     callables.require_function(fn, "audit")
     if not jax_internals.is_eager():
@@ -115,29 +115,28 @@ class Report:
     """What `audit` found. Print it, or show it in a notebook.
 
     Attributes:
-      verdict: whether to trust the conversion, and what to do next.
-      output_error: the relative L2 error of the floating results against fp32, if there are any.
-      gradient_error: the relative L2 error of the gradients, if the function returns a loss.
-      differentiated: in words, the values with respect to which those gradients are taken.
-      blamed: which of those two errors the rows' `error_share` divides up.
-      advice: what to change, worst first, each with its `file:line`.
-      first_non_finite: where a NaN or inf that reaches the results or gradients first arises.
-      half_share: the share of the forward pass's matmul FLOPs in half or less, from 0 to 1.
-      float8_share: the share of those FLOPs in fp8.
-      underflows: how many of the inputs and weights that the policy quantises become zero, and how
-        many of them were not zero. It counts a tensor once for each matmul that reads it.
-      overflows: the module paths, or source lines, that overflow, in order of execution.
+      verdict: whether to trust the conversion.
+      advice: what to change, worst first.
+      output_error: the relative L2 error of all floating outputs against fp32.
+      gradient_error: that of all gradients, if the function returns a loss.
+      differentiated: which arguments were differentiated, in words.
+      blamed: which of those two errors `Row.error_share` refers to.
+      first_non_finite: a `NonFinite`, if there is a NaN or inf.
+      half_share: the share of the forward pass's matmul FLOPs in half precision or fp8, from 0 to
+        1.
+      float8_share: the share in fp8.
+      underflows: how many fp8 inputs and weights round to zero, and how many were nonzero.
+      overflows: the module paths or source lines that overflow, in order of execution.
       suggested_rules: rules for `with_policy` that fix the overflows.
-      loss_scales: the lowest and highest loss scale that fit, if the function returns a loss.
-      rows: the figures for each module or source line, in order of execution.
+      loss_scales: the lowest and highest loss scale at which the gradients fit.
+      rows: a `Row` for each module or source line, in order of execution.
       loops: the `while_loop`s that take a different number of iterations than in fp32.
-      choices: for each `top_k`, `argmax` and `argmin`, the share of its indices that change.
-      attention: under `attention=fused`, each attention's `name`, and the `reason` if unfused.
-        A fused one has the `form` of its mask, and on a CPU the `devices` that would fuse it.
-      passes: where each of mpjax's rewriting passes ran, and where it declined and why.
-      saved_bytes: given shapes or a loss, what the backward pass keeps, `with_policy` and
-        `without_policy`.
-      has_values: false if `audit` was given shapes, and so measured nothing.
+      choices: for each `top_k`, `argmax` and `argmin`, the share of indices that change.
+      attention: each attention's `name`, and the `reason` if it is not fused. A fused one has its
+        mask's `form`, and on a CPU the `devices` that would fuse it.
+      passes: where each optimisation was applied, or why not.
+      saved_bytes: the bytes saved for the backward pass, `with_policy` and `without_policy`.
+      has_values: false if `audit` was given shapes.
     """
 
     half_share: float
@@ -166,28 +165,27 @@ class Report:
         vars(self)["_search"] = search
 
     def rules_for(self, tolerance: float) -> dict[str, str]:
-        """Returns rules for `with_policy` that bring both errors within `tolerance`.
+        """Returns rules for `with_policy` that bring both overall errors within `tolerance`.
 
-        The search prefers few rules, and modules with few FLOPs. The rules are checked by running
-        the audited call with them, on the same arguments. If the model has rules already, give it
-        `new | old | new`, in which the new ones come first and win.
+        It prefers few rules and cheap modules, and checks them by running the call. If the model
+        has rules already, merge them as `new | old | new`, so that the new ones win.
 
         Raises:
-          ValueError: if no rules can reach the tolerance. The message says what to change instead.
+          ValueError: if no rules suffice. The message says what to change instead.
         """
         if (search := vars(self).get("_search")) is None:
             raise ValueError("A copied or pickled report has no model to run. Call audit again.")
         return search(tolerance)
 
     def table(self, max_rows: int | None = _SHOWN) -> str:
-        """The text that `print` shows. `max_rows=None` shows every row, and the passes."""
+        """Returns the printed report. `max_rows=None` adds every row and optimisation."""
         cells = _cells(self, max_rows)
         grid = [table(cells, "<<" + ">" * (len(cells[0]) - 3) + "<")] if self.rows else []
         head = "\n".join(map(printable, (self.verdict, _summary(self))))
         return "\n\n".join([head, *grid, "\n".join(map(printable, _notes(self, max_rows)))]).strip()
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the report as data that is valid JSON. A non-finite number becomes `None`."""
+        """Returns the report as JSON data. Non-finite numbers become `None`."""
         return _for_json(dataclasses.asdict(self))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure | SubFigure":

@@ -300,21 +300,38 @@ def _as_kernel(site: Site, eqn: JaxprEqn) -> Site:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The figures for one module's own matmuls, or for those on one source line."""
+    """The figures for one module's own matmuls, or for those on one source line.
+
+    Attributes:
+      name: the module's path, or `file:line`.
+      dtype: the compute dtype.
+      flops: the forward pass's FLOPs, counting every iteration and only the branches taken.
+      half_share: their share in half precision or fp8.
+      reasons: why matmuls are not in half precision, or not in the policy's fp8.
+      smallest: the smallest nonzero magnitude among operands and rounded results.
+      typical: their root mean square, without zeros.
+      largest: their largest magnitude.
+      headroom: the dtype's maximum over `largest`. Below 1, it overflows. It is measured in fp32,
+        so one overflow cannot hide another.
+      underflow_share: the share of nonzero values that round to zero.
+      rounding_error: the relative L2 error that rounding adds to the worst matmul.
+      largest_gradient: the largest gradient magnitude, at a loss scale of 1.
+      error_share: the estimated share of the squared overall error, including downstream effects.
+    """
 
     name: str
     dtype: str
     flops: int
     half_share: float
-    reasons: tuple[str, ...]  # why matmuls stayed out of half, or out of fp8 under `mixed_float8`
-    smallest: float  # the smallest magnitude that is not zero
-    typical: float  # root mean square
+    reasons: tuple[str, ...]
+    smallest: float
+    typical: float
     largest: float
-    headroom: float  # the dtype's limit over `largest`: below 1, it overflows
-    underflow_share: float  # the share of nonzero values that would round to zero
-    rounding_error: float  # relative L2, of the worst matmul
-    largest_gradient: float | None  # with a loss scale of 1
-    error_share: float | None = None  # its share of the squared error named by `Report.blamed`
+    headroom: float
+    underflow_share: float
+    rounding_error: float
+    largest_gradient: float | None
+    error_share: float | None = None
 
 
 def rows(sites: Sequence[Site], error_shares: Mapping[Source, float]) -> list[Row]:

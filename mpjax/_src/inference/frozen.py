@@ -48,24 +48,24 @@ def for_inference(
 ) -> "Frozen":
     """Returns `frozen`, with `frozen(*args)` equal to `fn(weights, *args)` under the policy.
 
-    Everything that depends on the weights alone is computed once, in fp32. BatchNorm is folded into
-    the preceding kernel where that is safe; only then are kernels and embedding tables rounded, and
-    no fp32 copy is kept. The result is a pytree that takes any input shape that `fn` takes. Print
-    it, or read its `batch_norms`, to see what was folded.
+    Everything that depends only on the weights is computed once, in fp32. BatchNorm is folded into
+    the preceding kernel where that is safe, and then kernels and embeddings are rounded. The result
+    takes any input shape that `fn` takes.
 
     Args:
       fn: runs the model in evaluation mode: `model.apply`, or `lambda model, x: model(x)` for NNX.
-      weights: Linen variables, an NNX module, or any pytree of arrays. They are not changed.
+      weights: Linen variables, an NNX module, or any pytree of arrays.
       *example_args: the other arguments of one call. Only the shapes and dtypes of arrays matter.
-      policy: anything that `get_policy` takes. Policies and rules that modules carry win over it.
+      policy: anything that `get_policy` takes. A module's own policy and rules override it.
 
-    >>> model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True)])
-    >>> x = jnp.ones((2, 3))
-    >>> frozen = for_inference(model.apply, model.init(jax.random.key(0), x), x, policy="c=f16")
-    >>> frozen
-    Frozen model: 2 arrays, 0.00 MiB, 1 of 1 BatchNorms folded
-    >>> frozen(jnp.ones((5, 3))).shape
-    (5, 4)
+    Examples:
+      >>> model = nn.Sequential([nn.Dense(4), nn.BatchNorm(use_running_average=True)])
+      >>> x = jnp.ones((2, 3))
+      >>> frozen = for_inference(model.apply, model.init(jax.random.key(0), x), x, policy="c=f16")
+      >>> frozen
+      Frozen model: 2 arrays, 0.00 MiB, 1 of 1 BatchNorms folded
+      >>> frozen(jnp.ones((5, 3))).shape
+      (5, 4)
     """
     callables.require_function(fn, "for_inference")
     skeleton, values = split_arrays(weights)

@@ -17,7 +17,7 @@ from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_inexact,
 
 
 class AccumulationState(NamedTuple):
-    """The state of `optimizer(accumulate=n)`. Checkpoints hold its fields by name."""
+    """The state of `optimizer(accumulate=n)`."""
 
     batches: jax.Array  # how many gradients are in the sums; zero just after an update
     roundings: jax.Array  # counts all batches, to give each its own noise

@@ -59,17 +59,17 @@ class Moment(NamedTuple):
 
 
 class CompactState(NamedTuple):
-    """The state of `with_compact_state`. Checkpoints hold its fields by name."""
+    """The state of `with_compact_state`."""
 
     roundings: jax.Array  # counts the steps, to give each its own noise
     inner_state: optax.OptState  # with codes and scales in the field of each moment
 
     def expanded(self) -> optax.OptState:
-        """Returns the state of the wrapped optimizer, with its moments as plain arrays."""
+        """Returns the wrapped optimizer's state, with its moments as floats."""
         return _map_moments(_decode, self.inner_state)
 
     def with_inner_state(self, inner_state: optax.OptState) -> "CompactState":
-        """Returns this state with another state of the wrapped optimizer in it, rounded."""
+        """Returns a copy that holds the plain state `inner_state`, rounded to 8 bits."""
         scales = _map_moments(_new_scales, inner_state, self.inner_state)
         return self._holding(inner_state, scales)
 
@@ -81,15 +81,16 @@ class CompactState(NamedTuple):
 
 
 def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer so that its large moments are stored in 8 bits, and computed in fp32.
+    """Wraps an optimizer so that its moments are stored in 8 bits, and computed in fp32.
 
-    It compacts the moments of Adam and its like, Lion, momentum and RMSProp, wherever they are in
-    `tx`. Arrays of fewer than 4,096 elements and all other state stay exact. So do moments that
-    `tx` uses in a way that would magnify their rounding, as Muon and AdaBelief do.
+    It supports Adam and its variants, Lion, momentum and RMSProp, anywhere in `tx`. Arrays of fewer
+    than 4,096 elements and all other state stay exact. So do moments whose rounding error `tx`
+    would magnify, as Muon and AdaBelief do.
 
-    >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
-    >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
-    2
+    Examples:
+      >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
+      >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
+      2
     """
     inner = in_float32(tx, "with_compact_state")
     is_checked = True  # false while `init` has had to trust the types of the states

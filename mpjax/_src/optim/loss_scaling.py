@@ -33,29 +33,29 @@ def with_loss_scaling(
     max_scale: float = 2.0**24,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer so that it keeps a loss scale and skips bad steps.
+    """Wraps an optimizer so that it keeps a loss scale, for `mpjax.grad` to read.
 
-    `mpjax.value_and_grad` reads the scale and returns true gradients, which is what `update`
-    expects. A step is bad if a gradient is not finite, or if their global norm is above 2**60
-    (about 1e18), where an optimizer's squares would come near overflow. It then changes neither
-    the parameters nor the inner state.
+    `update` expects unscaled gradients. It skips a step if a gradient is not finite, or if their
+    global norm exceeds `2**60`. A skipped step changes neither the parameters nor the state of
+    `tx`.
 
     Args:
       tx: the whole optimizer, with any clipping and `optax.MultiSteps` inside it.
       initial_scale: the scale of the first step.
-      dynamic: whether the scale adapts. Bad steps are skipped either way.
-      growth_interval: the scale grows after this many good steps in a row.
-      growth_factor: what the scale is multiplied by when it grows.
-      backoff_factor: what the scale is multiplied by after a bad step.
-      min_scale: the floor of a dynamic scale. It may be below 1.
-      max_scale: the cap of a dynamic scale.
+      dynamic: whether the scale adapts. Steps are skipped either way.
+      growth_interval: the scale grows after this many applied steps in a row.
+      growth_factor: multiplies the scale when it grows.
+      backoff_factor: multiplies the scale after a skipped step.
+      min_scale: the minimum dynamic scale. It may be below 1.
+      max_scale: the maximum dynamic scale.
       axis_name: the axis or axes of `pmap` or `shard_map` whose devices must skip together.
 
-    >>> tx = with_loss_scaling(optax.sgd(0.1))
-    >>> state = tx.init(jnp.ones(2))
-    >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), state)
-    >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
-    (True, 16384.0)
+    Examples:
+      >>> tx = with_loss_scaling(optax.sgd(0.1))
+      >>> state = tx.init(jnp.ones(2))
+      >>> updates, state = tx.update(jnp.array([1.0, jnp.inf]), state)
+      >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
+      (True, 16384.0)
     """
     inner = in_float32(tx, "with_loss_scaling")
     _check_scales(initial_scale, min_scale, max_scale, dynamic)

@@ -36,21 +36,21 @@ _NONE_IS_HALF = (
 
 
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer so that half parameters lose no update.
+    """Wraps an optimizer with fp32 master weights, so that small updates are not lost.
 
-    The state keeps the difference between each half parameter and its fp32 weight, which for bf16
-    takes two bytes. `tx` sees and updates the fp32 weights, and `optax.apply_updates` then sets
-    each parameter to its rounded weight. Other parameters pass through. `update` needs the
-    parameters.
+    The state stores the difference between each half-precision parameter and its master weight, in
+    two bytes for bf16. `tx` updates the master weights, and `optax.apply_updates` sets each
+    parameter to its rounded weight. `update` needs the parameters.
 
     Args:
-      tx: the whole optimizer. Nothing may change the updates after this wrapper.
+      tx: the whole optimizer. Nothing may change the updates afterwards.
 
-    >>> tx, params = with_master_weights(optax.sgd(2**-10)), jnp.ones((), jnp.bfloat16)
-    >>> updates, state = tx.update(jnp.ones(()), tx.init(params), params)
-    >>> params = optax.apply_updates(params, updates)
-    >>> float(params), float(mpjax.master_weights(state, params))
-    (1.0, 0.9990234375)
+    Examples:
+      >>> tx, params = with_master_weights(optax.sgd(2**-10)), jnp.ones((), jnp.bfloat16)
+      >>> updates, state = tx.update(jnp.ones(()), tx.init(params), params)
+      >>> params = optax.apply_updates(params, updates)
+      >>> float(params), float(mpjax.master_weights(state, params))
+      (1.0, 0.9990234375)
     """
     inner = nesting.in_float32(tx, "with_master_weights")
 

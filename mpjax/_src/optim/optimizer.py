@@ -23,26 +23,26 @@ def optimizer(
     accumulate: int = 1,
     **loss_scaling: Any,
 ) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer for mixed precision, with parameters of any dtype.
+    """Wraps an optax optimizer with loss scaling, skipped steps and master weights.
 
-    The result scales the loss, skips bad steps, and lets half parameters lose no update. `tx` sees
-    fp32 gradients and weights. `update` needs the parameters if any of them is half.
+    `tx` sees fp32 gradients and weights. `update` needs the parameters if any is in half precision.
 
     Args:
       tx: the whole optimizer, with any clipping inside it.
-      weights: `"exact"` keeps fp32 master weights behind half parameters, for two more bytes in
-        bf16. `"stochastic"` keeps nothing, and rounds each new bf16 weight at random, without bias.
+      weights: `"exact"` keeps fp32 master weights for half-precision parameters. `"stochastic"`
+        keeps none, and rounds each new bf16 weight at random, without bias.
       moments: `"int8"` stores the large moments in 8 bits, as `with_compact_state` does.
-      accumulate: `tx` is given the mean of this many good batches, and counts that as one step. The
-        sum is fp32, or with `moments="int8"` bf16 that is rounded at random.
+      accumulate: `tx` gets the mean gradient of this many batches, not counting skipped ones. The
+        sum is fp32, or stochastically rounded bf16 with `moments="int8"`.
       **loss_scaling: the settings of `with_loss_scaling`.
 
-    >>> tx, params = optimizer(optax.sgd(1.0), accumulate=2), jnp.zeros(())
-    >>> state = tx.init(params)
-    >>> for grad in (1.0, jnp.nan, 3.0):
-    ...     updates, state = tx.update(jnp.float32(grad), state, params)
-    >>> float(updates)
-    -2.0
+    Examples:
+      >>> tx, params = optimizer(optax.sgd(1.0), accumulate=2), jnp.zeros(())
+      >>> state = tx.init(params)
+      >>> for grad in (1.0, jnp.nan, 3.0):
+      ...     updates, state = tx.update(jnp.float32(grad), state, params)
+      >>> float(updates)
+      -2.0
     """
     require_optimizer(tx, "optimizer")
     for name, value, choices in (("weights", weights, _WEIGHTS), ("moments", moments, _SUMS)):

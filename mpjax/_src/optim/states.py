@@ -32,7 +32,7 @@ EARLIER_STEP = (
 
 
 class LossScalingState(NamedTuple):
-    """The state of `with_loss_scaling`. Checkpoints hold its fields by name."""
+    """The state of `with_loss_scaling`."""
 
     # not named `scale`, which `optax.tree.get` would confuse with a norm layer's
     loss_scale: jax.Array
@@ -54,7 +54,16 @@ class RestoredAsDictError(TypeError, ValueError):
 
 
 class ScalingMetrics(NamedTuple):
-    """The loss scaler's figures, as `scaling_metrics` describes them."""
+    """The arrays that `scaling_metrics` returns. Read them by name.
+
+    Attributes:
+      scale: the loss scale for the next step.
+      grads_finite: whether the last step was applied.
+      applied_steps: the total of applied steps.
+      skipped_steps: the total of skipped steps.
+      consecutive_skips: the skips since the last applied step.
+      skips_at_floor: those at the minimum scale. If it keeps rising, the run is stuck.
+    """
 
     scale: jax.Array
     grads_finite: jax.Array
@@ -65,21 +74,15 @@ class ScalingMetrics(NamedTuple):
 
 
 def scaling_metrics(state: object) -> ScalingMetrics:
-    """Returns the loss scaler's figures as arrays, so it works under `jax.jit`.
+    """Returns the loss scale and the counts of skipped steps. It works under `jax.jit`.
 
     Args:
-      state: anything that holds the state of `with_loss_scaling`: the optax state, a `TrainState`
-        or an `nnx.Optimizer`.
+      state: as for `value_and_grad`.
 
-    Returns:
-      A named tuple, to be read by name. `scale` is the scale for the next step, and `grads_finite`
-      says whether the last one was applied. `applied_steps`, `skipped_steps` and
-      `consecutive_skips` count steps. `skips_at_floor` counts the skips since the last good step
-      for which the scale could go no lower: if it keeps rising, the run is stuck.
-
-    >>> tx = mpjax.with_loss_scaling(optax.sgd(0.1))
-    >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
-    32768.0
+    Examples:
+      >>> tx = mpjax.with_loss_scaling(optax.sgd(0.1))
+      >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
+      32768.0
     """
     found = _find_state(state)
     fields = (found.loss_scale, *(getattr(found, name) for name in ScalingMetrics._fields[1:]))

@@ -26,7 +26,7 @@ _SMALLEST_FLOAT16 = jnp.finfo(FLOAT16).smallest_subnormal.item()
 
 
 class MasterWeightsState(NamedTuple):
-    """The state of `with_master_weights`. Checkpoints hold its fields by name."""
+    """The state of `with_master_weights`."""
 
     remainders: optax.Params  # with a placeholder for each parameter that is not half
     inner_state: optax.OptState
@@ -43,7 +43,7 @@ class MasterWeightsState(NamedTuple):
 
 
 class StochasticWeightsState(NamedTuple):
-    """The state of `optimizer(weights="stochastic")`. Checkpoints hold its fields by name."""
+    """The state of `optimizer(weights="stochastic")`."""
 
     roundings: jax.Array  # counts the steps, to give each its own noise
     inner_state: optax.OptState
@@ -53,19 +53,20 @@ WEIGHT_STATES = MasterWeightsState, StochasticWeightsState
 
 
 def master_weights(state: object, params: PyTree) -> PyTree:
-    """Returns the fp32 weights behind half parameters, in the structure of `params`.
+    """Returns the fp32 master weights, in the structure of `params`.
 
-    With stochastic weights, those are the parameters themselves, upcast.
+    With stochastic weights, those are the parameters, upcast.
 
     Args:
-      state: anything that holds the state of `optimizer` or `with_master_weights`: the optax
-        state, a `TrainState` or an `nnx.Optimizer`.
-      params: the parameters that belong to that state, or the NNX or Equinox model that has them.
+      state: the state of `optimizer` or `with_master_weights`, or a `TrainState` or `nnx.Optimizer`
+        that holds it.
+      params: the parameters, or the NNX or Equinox model that has them.
 
-    >>> params = jnp.ones(2, jnp.bfloat16)
-    >>> state = mpjax.with_master_weights(optax.sgd(0.1)).init(params)
-    >>> master_weights(state, params)
-    Array([1., 1.], dtype=float32)
+    Examples:
+      >>> params = jnp.ones(2, jnp.bfloat16)
+      >>> state = mpjax.with_master_weights(optax.sgd(0.1)).init(params)
+      >>> master_weights(state, params)
+      Array([1., 1.], dtype=float32)
     """
     held = getattr(state, "opt_state", state)
     if not find_nodes(WEIGHT_STATES, held):
