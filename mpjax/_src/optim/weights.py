@@ -1,8 +1,8 @@
 """The fp32 weights behind half parameters: how they are stored, and how they are read.
 
 An fp32 weight is stored as its half parameter and a remainder. That is exact unless the parameter
-overflows, or a bf16 one rounds to zero. docs/optimizer-memory.md gives the format, which
-checkpoints depend on.
+overflows, or a bf16 one rounds to zero. docs/formats.md gives the format, which checkpoints depend
+on.
 """
 
 from collections.abc import Callable

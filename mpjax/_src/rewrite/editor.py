@@ -3,8 +3,17 @@
 A pass is a function `run(graph, edit)`. It reads the `Graph`, and proposes `Replacement`s to the
 `Editor`, which applies those that pass its checks. A `Rewriter` runs a list of passes in order.
 
-The checks apply to every pass, so that a mistake in a matcher costs an optimisation and changes no
-result. Each check returns the reason for a refusal, which `audit` shows, or `None`.
+The checks turn common mistakes of a matcher into a lost optimisation. Each returns the reason for a
+refusal, which `audit` shows, or `None`. They do not cover every rewrite:
+
+- `remat` and `loss` use `replace_all`, which gets only `check_reordering`. Nothing checks that they
+  account for every step that they drop.
+- `bodies` uses it too, and is not checked, since the passes that it runs on nested jaxprs are.
+- Where a pass rebuilds the body of a call, as `masks_in_calls` and `boundaries` do, the editor sees
+  the call's operands, results, custom rules and effects, but not the new body's arithmetic.
+- `ir.normal_form`, `batchnorm` and `inference` change jaxprs without it.
+
+No check can tell whether the new equations compute the same function.
 """
 
 from __future__ import annotations
