@@ -2,6 +2,12 @@
 
 They wrap the framework's own `grad`. They also upcast half parameters, so that their gradients are
 fp32, and restore the old running statistics after a step that the optimizer will skip.
+
+`params=keep` must cast those upcast parameters back for the model, but a `jit`, checkpoint or loop
+in between hides which they are. The loss function is then called again, and traced whole on the
+half arrays, so any code before the model runs twice. If it reads values or takes a derivative
+itself, it is called a third time, on parameters that are not upcast, and only the model's own sums
+are fp32. If it has an iterator among its arguments or a `jax.Ref`, the error is raised instead.
 """
 
 import contextlib

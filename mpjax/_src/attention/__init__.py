@@ -8,4 +8,10 @@
 - `primitives` has the derivative and batching rules, and `signature` describes their operands.
 - `kernels` chooses and partitions a kernel: `cudnn` for NVIDIA GPUs, or `splash` for TPUs.
 - `unfused` is the same function in plain JAX, for other devices and higher derivatives.
+
+An attention that a kernel would change is declined, and runs exactly as it does without the option.
+Each `Declined` in `matching`, `masking` and `rewrite` gives one reason, and so does each kernel's
+`obstacle`. The editor refuses a custom rule or an effect between the scores and the weights, and a
+matmul that another fused attention has already taken. In a traced gradient the backward pass reads
+the weights too, so its attention is declined.
 """

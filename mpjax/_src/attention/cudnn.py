@@ -1,4 +1,15 @@
-"""cuDNN's attention kernel, for NVIDIA GPUs, and the shapes that it handles correctly."""
+"""cuDNN's attention kernel, for NVIDIA GPUs, and the shapes that it handles correctly.
+
+cuDNN has modes for a causal mask, a causal window and lengths. Segment ids and any other window
+become a dense mask: its compact form for packed documents is not used. It applies a mask by adding
+-32,768 in fp16, or -2.2e12 in bf16. So a key that is hidden from only some queries must be finite,
+and its scores with them must be smaller than that. The causal mode and its window have no such
+limit.
+
+A trained bias beside a mask that differs between examples becomes a bias for each example, as large
+as the scores. A cuDNN that cannot differentiate that leaves the backward pass unfused, which can be
+slower than not fusing at all.
+"""
 
 import functools
 import math

@@ -2,6 +2,12 @@
 
 A trainer's mask is often an input of the step, and so just a dense array while tracing. Yet it is
 nearly always causal, and often has nothing else but padding at the end.
+
+So, except on a TPU and from `MIN_KEYS_TO_BRANCH` keys on, the step tests the whole batch's mask. If
+it is causal, cuDNN runs in its causal mode. If all the rest is padding at the end of each example,
+cuDNN gets lengths and no mask. Neither choice changes a result. The branch makes the host wait for
+the GPU, and the step slower to compile. A window's length cannot be chosen at run time, so a window
+that is computed from input positions stays a dense mask.
 """
 
 import functools

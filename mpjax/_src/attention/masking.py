@@ -7,6 +7,27 @@ condition to a mode or to a remaining dense mask.
 There is no pattern for each way to write a mask. Instead, each equation of a mask is evaluated on
 the few values that its operands can have. If it keeps a score exactly when each operand has certain
 values, as `and` does, then its condition splits into one condition for each operand.
+
+Only what can be proved while tracing becomes a mode. A causal mask or a window must be square, and
+computed from shapes or constants. One that is an input, or compares positions that are inputs,
+stays a dense mask, and one that is summed with other numbers first is a bias. Segment ids have at
+most 32 bits. The mask must be made in the same trace: under a policy, or in a loss function that
+`whole_loss` traces.
+
+A query may have all its keys masked, as a padded one has. Its row then gets the model's result, and
+the model's gradients wherever those are finite. They depend on how the model masks:
+
+- `where` with a finite fill: the mean of the values. Only the values get gradients.
+- Adding a huge number such as -1e9, which rounds the scores away: the mean of the values. The query
+  and the keys get gradients too, since a sum passes its gradient on.
+- Adding a number such as -10,000, which keeps the scores' digits: as if there were no mask.
+- `softmax(where=mask)`: zeros, with no gradients.
+- `-inf`: NaN. The model's gradients have NaNs there, and ours stay finite.
+
+Such a row differs from the model's in two cases. If the added number is between about -1e6 and
+-6e7, the model's row is mostly the rounding noise of that sum, which ours lacks. And if a `where`
+has the same fill as a mask inside a bias whose values are unknown, the result is right, but
+gradients also flow through the scores that the `where` replaced.
 """
 
 import functools

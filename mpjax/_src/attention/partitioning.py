@@ -1,4 +1,14 @@
-"""Running a kernel on each device's own examples and heads. XLA would gather its operands."""
+"""Running a kernel on each device's own examples and heads. XLA would gather its operands.
+
+On GPUs, `custom_partitioning` asks XLA how it has sharded the query, so the names of mesh axes do
+not matter. That needs all the arguments of the jitted function on one mesh, and the persistent
+compilation cache needs `jax_remove_custom_partitioning_ptr_from_cache_key`. An axis that shards the
+positions is moved to the examples or the heads for the length of the call.
+
+Neither a TPU's compiler nor GSPMD can be asked. There, explicit axes are followed, and an automatic
+axis divides the heads if its name matches `_MODEL_AXIS`, and otherwise the examples. After a wrong
+guess XLA moves the data there and back, and the result is the same.
+"""
 
 import hashlib
 import re

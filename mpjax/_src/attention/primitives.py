@@ -8,6 +8,9 @@
 `attention_vjp`, which are kernels. Forward mode and higher derivatives run the unfused form. All
 three primitives can also be transposed in `value`, in which they are linear. `signature` has the
 shapes.
+
+A kernel's backward pass reads its rounded result. So where all the keys and values of a row are
+nearly alike, the query's small gradient is less accurate than without fusing.
 """
 
 import contextlib

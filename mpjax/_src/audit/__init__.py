@@ -7,6 +7,17 @@ reference. The same interpreter can round at chosen probes alone, which is how a
 its cause. The probes come from the analysis that the rewrite itself uses, so the report agrees with
 the rewrite on every matmul.
 
+The method has limits:
+
+- It sees one batch and one run. Op by op every rounding happens, whereas XLA may leave some out
+  under `jit`. If a few roundings dominate, the error can halve or double there.
+- The reference is fp32, so a problem that is ill-conditioned there too goes unseen. Kernels and
+  callbacks keep their own dtypes in it, and it reads the same half parameters and inputs.
+- A healthy program runs up to about twenty times, and finding a culprit takes a logarithmic number
+  of runs more. Callbacks repeat, and each run compiles the program's loops again. With a loss it
+  can need about twice the memory of a jitted fp32 step.
+- It records through `jax.debug.callback`, which needs JAX's CPU back end beside the device's.
+
 Each file imports only those above it:
 
 - `sites`: the places that round, the statistics of their values, and the report's rows.

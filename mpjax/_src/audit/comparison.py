@@ -3,6 +3,11 @@
 `Baseline` makes the fp32 runs of a call: one that records statistics at each operation that would
 round, and a `Reference` each for the outputs and for the gradients. A `Comparison` measures one
 real run against its reference.
+
+The overall error is the relative L2 error of all floating results, or of all gradients. It counts
+as ordinary rounding up to `Limits.rough`. For outputs that is 3.1% in bf16, 1% in fp16 and 20% in
+fp8, and for gradients 18%, 6.2% and 45%. Integer results are only counted, and do not affect the
+verdict. The gradients of complex parameters are not taken.
 """
 
 import collections

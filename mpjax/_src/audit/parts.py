@@ -3,8 +3,36 @@
 Each array is cut into parts in a few ways, and each part is allowed some error. A large relative
 error is not a fault if the true value is only fp32's noise, as the gradient of an attention key's
 bias is. Nor is it a fault if it comes from a "flip": a comparison or `top_k` near a tie that
-rounding decides the other way. Both cases are checked by running the program again. docs/audit.md
-gives the errors of healthy models, from which the constants here are set.
+rounding decides the other way. Both cases are checked by running the program again.
+
+The parts of a gradient are the whole array, and its slices along the first two axes where those are
+short enough to stack layers or experts. The parts of a result are the whole array, each example
+along its first axis, and each row along its last.
+
+The constants are set from healthy pretrained models. Each was audited once on a CPU, with a
+function that returns a cross-entropy loss and the logits. The language models had 64 tokens,
+Flan-T5 three sentence pairs, and the image models one or two photographs. The errors were:
+
+    model                  dtype  worst row  all gradients    worst gradient part  its limit
+    SmolLM2-135M, scanned  bf16   3.7%       2.4%             13%                  29%
+    Flan-T5-small          bf16   1.1%       1.5%             5.9%                 18%
+    ViT-B/16               bf16   0.5%       2.0%             13%                  22%
+    ResNet-18              bf16   0.4%       24%, from flips  33%                  50%
+    DistilGPT-2            fp16   0.1%       0.40%            1.0%                 10%
+
+The limit for a row was at least 10%. ViT's twelve key biases magnify rounding at least 870,000
+times. The limits for fp8 were not measured on pretrained models.
+
+The check has these blind spots:
+
+- A fault in one column of a result, or in one unit or embedding row of a gradient, shows only as
+  far as it moves a whole part.
+- A part whose sums cancel so badly that it passes for noise shows only in the overall error. So do
+  tiny values beside a fill value of 1 or less.
+- An error that comes through flips passes, even if an inaccurate step causes them, and no near tie.
+  The run that checks this may flip other rows than the one that is named.
+- A whole array gets no allowance for chance, so a scalar that happens to be near zero can be named
+  in a healthy program.
 """
 
 import dataclasses

@@ -3,6 +3,9 @@
 A rule moves a module to fp32, or from fp8 to bf16. `rules_against_overflow` derives its rules from
 the magnitudes measured at each site. `rules_for` searches for rules that meet a tolerance, and
 checks them by running the call.
+
+`rules_for` goes by the overall errors alone, and not by `parts`. The paths in both kinds of rules
+start at the model that the function calls.
 """
 
 import collections

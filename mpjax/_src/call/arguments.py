@@ -2,6 +2,10 @@
 
 Upcasting an array inside a list or dict means copying that container. A function may write to its
 arguments, so `Arguments` applies what it wrote in the copies to the caller's originals.
+
+An array that the call computes and writes over a half array is stored in half, except under
+`params=keep`. An array that only moves keeps its dtype. A mapping keeps its type and the order of
+its keys.
 """
 
 import collections

@@ -4,6 +4,11 @@ Inside the trace, the call runs on copies of its mutable state, which each frame
 provides. Every array of the trace that can then be reached from its result, its inputs or that
 state becomes an output of the jaxpr. Afterwards each is replaced by its value where it stands, so
 results and arguments need not be pytrees.
+
+Code that a result runs later, such as a closure, is outside the policy. An iterator over arrays of
+the call cannot be brought out, and a global cannot keep one. If the call raises, or runs under
+`audit`, its writes are undone. The search covers closures too, so its time grows with everything
+that the call can reach.
 """
 
 import contextlib

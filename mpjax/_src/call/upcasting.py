@@ -6,6 +6,14 @@ model casts to half. So a trace that fails is tried again with the state upcast,
 inputs as stored. The attempts depend on which half arrays the model met, never on the error's text.
 If all fail, a last trace (the "probe") also leaves the parameters as stored, to tell whether
 `params=keep` is worth suggesting.
+
+There are at most twelve attempts, and a call that meets no half array is traced once. Inputs stay
+half first under the outermost policy, then under inner half policies, then under inner fp32 ones,
+and that warns. A module's parameters and the inputs of `full_precision` and BatchNorm are still
+upcast. Upcast state reads as `float32`, and is rounded only when it is stored.
+
+Only the arguments and modules are put back between attempts, so a `print`, or a write to a global
+or a closure, happens in each. `not_repeatable` names the inputs that rule out a second attempt.
 """
 
 import contextlib

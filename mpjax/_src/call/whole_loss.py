@@ -5,6 +5,14 @@ only running that function shows whether a policy in it has those options. So it
 and is stopped where such a policy begins. It is then rewound and called again inside one trace, in
 which the code outside the policies stays as written. If rewinding would not be exact, it is not
 stopped. Any other loss function runs once, untraced.
+
+Rewinding drops the JAX effects of the first call, and restores what it changed in its arguments and
+its closure. A side effect on a global or a file happens twice, as it would if `jax.jit` traced the
+step again. An array that the function leaves in a global is a leaked tracer.
+
+The options see the model alone outside `jit`, and if the function takes a derivative itself. They
+also do, with a warning, if the function cannot be traced or rewound: it holds an iterator, or has
+changed a NumPy array in place or Python state deep in its closure.
 """
 
 import collections

@@ -15,6 +15,12 @@ copies.
 The result of `quantized_matmul` is still without the operands' scales, which `rescale` must apply
 next. So the backward pass can save the matmul kernel's own output, and needs no scaled copy. The
 tangent already includes the scales, since a row of zeros has a tangent but no useful scale.
+
+Inputs and weights are e4m3, and cotangents e5m2. The forward product uses fast accumulation, and
+gives bf16. Both gradients accumulate at full precision: the input's gives bf16, and the weight's
+fp32. Each token of an input or a cotangent has its own scale, so no token's result depends on
+another's, and no history or loss scaling is needed. An inf becomes a NaN, so a bad step is still
+skipped.
 """
 
 import functools

@@ -6,6 +6,18 @@
                              y      = rescale y16 (ex + ew)
 
 A tensor is quantised once, for all the layers that read it.
+
+`_obstacle` lists the matmuls that stay in bf16. The batch size plays no part. An output layer is
+one whose result reaches no other matmul in the traced call, except a weighted sum. So if only each
+block has the policy, the last layer of each counts as one.
+
+Under `with_policy`, the weight is the operand that is computed from parameters alone. Under
+`autocast` alone nothing is marked, so it is inferred. If just one operand comes from an earlier
+matmul or a look-up, the other is the weight. In a first layer neither does, so the weight is the
+matrix beside a vector, or else a right operand that is summed over its first axis. That is wrong
+for `w @ x` with an example in each column, whose examples then share one scale. Any other first
+layer stays in bf16. So does an unmarked batched matmul, such as a stack of experts or a `vmap` over
+weights, since it looks like attention.
 """
 
 import functools

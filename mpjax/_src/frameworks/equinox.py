@@ -3,6 +3,21 @@
 Equinox has no interceptors. So `with_policy` rebuilds the tree, giving every module a generated
 subclass that knows its policy, and a static field with its path (its "address"). The methods of
 that subclass mark their equations with the policy, and upcast half parameters and state on entry.
+
+That has these limits:
+
+- Under `jax.vmap(model)` the policy sees one example, whose activations are vectors. Those are
+  never stored in half as streams or carries, unless `autocast` is also around the `vmap`.
+- Properties, and special methods other than `__call__`, run outside the policy. The layers that
+  they call keep theirs.
+- Every method is traced, so one that saves or loads the model must be called through the original
+  class.
+- A rule holds in a module's own methods, and not where a parent reads its weight.
+- Rules do not see the layers inside a field that holds `eqx.filter_jit(layer)`, a
+  `jax.tree_util.Partial` or another framework's module. Those inherit only the compute dtype.
+- `isinstance` and `==` hold in a model's code as before, but `type(layer) is cls` does not.
+- Addresses compare equal, so if one jitted function takes several layers of one kind as arguments,
+  `audit` counts them all under the path of the first.
 """
 
 import dataclasses

@@ -2,6 +2,14 @@
 
 `with_policy` wraps that function's `init` and `apply`. While they run, Haiku's method interceptor
 gives each module its policy, and its hooks cast the parameters and state that are made and read.
+
+That has these limits:
+
+- The interceptor does not see a method that is `@hk.transparent`, so a rule for one is an error at
+  `init`. A rule for an `hk.name_scope` reaches only the modules inside.
+- Copies of one lifted transform are told apart by the identity of their parameters. If the rules
+  treat them differently, those must not go through `jit` or `jax.tree.map` on the way to `apply`.
+- Flax modules under `hk.experimental.flax.lift` inherit only the compute dtype.
 """
 
 import contextlib

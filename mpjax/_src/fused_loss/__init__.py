@@ -9,4 +9,12 @@ qualify that treat each token independently, up to the reduction over the vocabu
 - `matching` finds output layers, and decides which later equations go into that function.
 - `rewrite` is the pass.
 - `chunks` is the primitive that runs the output layers and the per-token function in a loop.
+
+Inside a chunk everything is fp32 but the matmul's operands, so a model's cast of its logits to half
+is left out. The layer's gradient is summed over the chunks in fp32.
+
+A layer that does not qualify runs exactly as it does without the option. The reasons are in
+`rewrite._obstacle`, `rewrite._no_gain` and each `Declined`. The layer and its loss may be inside
+one loop, branch or checkpoint, but not on two sides of one. The exception is a checkpoint that
+takes the logits and gives a result for each token.
 """

@@ -7,6 +7,11 @@ The loop is built when the program is lowered, since only then are its devices k
 
 Tokens lie in two leading dimensions, such as examples and positions. Either may be sharded, which a
 single dimension could not express.
+
+XLA's own propagation shards the chunks, so the names of mesh axes do not matter. With sharded
+tokens, each device runs its own, and gathers the weights once before the loop. With a sharded
+vocabulary, the devices exchange a few numbers for each token, and no logits. With sharded features,
+they sum fp32 logits where they would have summed half ones.
 """
 
 import dataclasses

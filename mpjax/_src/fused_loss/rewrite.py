@@ -3,6 +3,13 @@
 logits = dot_general h w
 losses = sub (logsumexp logits) (gather logits y)   ->   losses = in_chunks[...] h w y
 loss   = reduce_sum losses                               loss   = reduce_sum losses
+
+A train step takes three matmuls of the logits' size, as it does without the option, if each chunk
+can compute its gradients while it has its logits. For that, the first result with a derivative must
+be a scalar that is affine in the tokens' results, as a masked mean is, with no cast to half on the
+way, and `_may_keep_gradients` must allow it. Otherwise the backward pass computes the logits again,
+which makes four. A frozen head takes one fewer. Differentiating a second result as well, such as a
+z-loss that is returned separately, takes six.
 """
 
 import dataclasses

@@ -3,6 +3,11 @@
 Such a BatchNorm is a chain of additions and multiplications by per-channel weights, in which a
 factor is computed with a square root. That pattern finds it in any library's models, and in
 hand-written ones.
+
+It folds into a convolution or dense layer whose result it alone reads, with only transposes and
+reshapes between. Otherwise it stays one fp32 scale and shift. `frozen._make_plan` also leaves it
+unfolded if the kernel is shared or stored in fp8, or would no longer fit the half dtype. An
+embedding table stays fp32 if one of its rows, or its look-up's fill value, does not fit.
 """
 
 import dataclasses

@@ -277,7 +277,8 @@ jax.export.register_pytree_node_serialization(
 def _traces(model: Model, call: Skeleton, shapes: Shapes) -> list[Trace]:
     """Traces the model on the example's shapes, and then with each size doubled and halved.
 
-    A value that is the same in all these traces is taken not to depend on the input's shape.
+    A value that is the same in all these traces is taken not to depend on the input's shape. A
+    later call that takes a path through the model which none of them took is an error.
     """
     traces = [(model.trace(call, shapes)[0], shapes)]
     sizes = {(n, axis): size for n, x in enumerate(shapes) for axis, size in enumerate(x.shape)}

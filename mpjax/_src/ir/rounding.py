@@ -3,7 +3,21 @@
 `decide` gives each matmul its `Treatment`, which the passes, `audit` and `for_inference` all read.
 Four kinds of value may be rounded: a half matmul's result, a value that every reader would round
 anyway, a value that was upcast from half, and an activation under `activations=half`. The passes
-consult this module, and the editor uses it to check their changes.
+consult this module, and the editor uses it to check their replacements.
+
+A program does not show how large its values are, so no default may assume that a value is safe to
+store in half. By default only what a matmul would round anyway is rounded, and the results are
+those of `passes=minimal`, up to fp32's own rounding.
+
+A matmul sums in fp32, and its result is rounded unless:
+
+- it is no larger than its two operands together, and either reaches no other matmul or decides a
+  `top_k`, `argmax` or `sort`, as a classifier's logits and a router's scores do;
+- it is the same in every iteration of a scan, over which a second derivative sums its cotangent;
+- its sharding is unreduced;
+- in fp16, its region holds derivatives, so that it scales its operands itself;
+- in fp16, the model scales it afterwards by a factor that `_prescale` cannot move to an operand. `q
+  @ k` may overflow although `(q @ k) / 8` does not.
 """
 
 from __future__ import annotations

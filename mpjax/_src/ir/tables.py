@@ -5,6 +5,11 @@ trace the model. So it rounds both, and the table is recognised only when the mo
 
 - The model reads it only through `stop_gradient`, and not as the kernel or bias of a half layer.
 - Or it reaches a sine or cosine before any layer does, so a large position magnifies its error.
+
+A table that does neither looks like a weight, and is rounded with no warning. So is one that only
+the loss reads. A norm's scale or an embedding that is frozen with `stop_gradient` looks like a
+table. Inside `mpjax.grad`, a `jit`, checkpoint or scan that takes the whole model as an argument
+hides its stored dtypes, so that call does not warn.
 """
 
 import collections

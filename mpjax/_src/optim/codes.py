@@ -48,6 +48,8 @@ def shape_of_scales(shape: Shape) -> Shape:
     """Returns the shape of the scales for a new array.
 
     Groups lie along the last axis that has at least 256 elements, or else along the longest axis.
+    The scales can be sharded along it over any number of devices that divides both lengths: 48 for
+    a length of 768, and 128 for 4,096. With more devices they must stay unsharded along that axis.
     """
     axis = max(range(len(shape)), key=lambda n: (min(shape[n], 8 * _GROUP_SIZE), n))
     length = shape[axis]

@@ -8,6 +8,11 @@ a change here, check the peak memory of a large model's compiled step.
 
 A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
 load. It is "wide": its codes are the floats themselves, and its scales are `_WIDE`.
+
+`init` finds the moments anywhere in the state by their types, and traces the update for the check
+in `moments`. If it cannot, because the update needs a named axis or an argument of its own,
+`update` makes the check and raises. An optimizer with an effect, or inside the `cond` of
+`MultiSteps`, needs its moments whole in fp32 for the length of the step.
 """
 
 import functools

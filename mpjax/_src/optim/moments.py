@@ -9,6 +9,9 @@ the data flow shows that it is used as Adam uses its own:
 - Neither is updated from the other. AdaBelief's variance would fill with the momentum's rounding.
 - No root or divisor is a difference of moments, which would be mostly rounding error.
 - They meet only elementwise steps and reductions. Muon's matmuls lift noise to the signal's size.
+
+The check does not read hyperparameters, and a momentum that decays unusually slowly keeps more
+rounding error.
 """
 
 import enum

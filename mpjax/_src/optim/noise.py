@@ -57,7 +57,8 @@ def rounded_at_random(new: Array, old: Array, seed: Array) -> Array:
     """Rounds fp32 values to one of their two bf16 neighbours without bias, but keeps them fp32.
 
     The `old` values also seed the noise. Under `shard_map` they tell the shards apart, whose
-    elements have the same places.
+    elements have the same places. Shards or `vmap` elements that also have the same value at a
+    place share their noise.
     """
     return elementwise(
         _round, FLOAT32, new, old.astype(FLOAT32), seed, *places(new.shape), shape=new.shape

@@ -10,6 +10,10 @@ then `dx @ w` is part of the offset as well.
 
 This method saves values for each iteration, as reverse mode must do anyway. Forward mode need not
 save them, so it computes its tangents in the usual way, and XLA drops the offsets.
+
+It applies where each iteration's result is no larger than the weight, and the body has only matmuls
+and plain arithmetic. To make room for the stacked cotangents, a body that has no other matmuls
+saves only its inputs, and runs again in the backward pass.
 """
 
 import dataclasses

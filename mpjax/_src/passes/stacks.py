@@ -5,6 +5,11 @@
 
 Neither the stack nor its gradient then exists in fp32. Each element of the gradient is rounded in
 the iteration that computes it, with the same result as rounding the whole gradient afterwards.
+
+This has two limits. If the loss calls the model more than once, each call rounds its own part of
+the gradient. `warnings_for` finds two separate calls, but not a call in a loop. And the whole stack
+is upcast after all if anything else in the same trace reads it, such as a penalty or a second call
+in a loss that is traced whole, or if a `jit` stands between `mpjax.grad` and the policy.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -8,6 +8,10 @@
 
 Residual streams, skip connections and gated activations are such values. So is a sum that must be
 stored while a norm computes its statistics. Their cotangents are then stored in half too.
+
+That has the risks of converting by hand: a small step on a large value is lost, and an fp16 stream
+can overflow. An input that is added to a stream is rounded with it. `rounding.why_not_half` lists
+what stays in fp32.
 """
 
 import functools

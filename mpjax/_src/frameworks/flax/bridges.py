@@ -1,6 +1,11 @@
 """Passes policies and rules through Flax's two bridges, `ToLinen` and `ToNNX`.
 
 Importing this module registers each bridge with the adapter of the module that holds it.
+
+Patterns match the paths of the variable tree. A rule may name a class of the other kind only if
+`bridged_types` sees the bridge. The inside of a `ToNNX` is known only from its variables, so
+patterns need `lazy_init` first. A rule for a Linen class in there is not checked for a match, and
+cannot change the param dtype.
 """
 
 import dataclasses
