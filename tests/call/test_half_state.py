@@ -158,7 +158,7 @@ def float32_updates(step, *args):
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("build", [nnx_step, linen_step, argument_step])
 @pytest.mark.sampled(5)
-@pytest.mark.filterwarnings("ignore:mpjax runs this call with its half inputs")
+@pytest.mark.filterwarnings("ignore:mpjax runs this call with its half-precision")
 def test_a_half_cache_is_updated_in_half(build, update):
     x, n = TOKENS[0][0, 0], jnp.int32(2)
     step, state = build(UPDATES[update], "mixed_bfloat16", BF16)

@@ -11,7 +11,7 @@ from support.helpers import assert_identical, dense, normal, operand_dtypes, rel
 
 import mpjax
 
-pytestmark = pytest.mark.filterwarnings("ignore:mpjax runs this call with its half inputs")
+pytestmark = pytest.mark.filterwarnings("ignore:mpjax runs this call with its half-precision")
 POLICY, BF16 = "mixed_bfloat16", jnp.bfloat16
 X, W, CACHE = normal(0, 8, 8), dense(1, 8, 8), jnp.zeros((8, 8), BF16)
 SCALING = mpjax.with_loss_scaling(optax.sgd(0.1)).init(jnp.zeros(1))
@@ -36,7 +36,7 @@ def notes(caught):
 
 
 def test_a_model_that_casts_its_keys_takes_a_half_cache_argument():
-    with pytest.warns(UserWarning, match="half inputs as they are, because it raised TypeError"):
+    with pytest.warns(UserWarning, match="inputs as they are, because it raised TypeError"):
         assert relative_error(mpjax.autocast(decode, POLICY)(CACHE, X), decode(CACHE, X)) < 0.01
     assert operand_dtypes(mpjax.autocast(decode, POLICY), CACHE, X) == ["bf16"]
     assert_identical(mpjax.autocast(decode, "float32")(CACHE, X), decode(CACHE, X).astype(X.dtype))

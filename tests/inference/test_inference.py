@@ -100,7 +100,7 @@ def test_where_folding_would_be_wrong_a_scale_and_shift_remain():
     frozen = freeze(Unfoldable().apply, variables, IMAGES)
     assert relative_error(frozen(IMAGES), Unfoldable().apply(variables, IMAGES)) < 2e-3
     assert [(each.path, each.folded, each.reason.split()[-1]) for each in frozen.batch_norms] == [
-        ("read_twice", False, "used elsewhere"),
+        ("read_twice", False, "elsewhere"),
         ("after_relu", False, "layer"),
         ("other_axis", False, "layer"),
         ("shared_a", False, "shared"),
