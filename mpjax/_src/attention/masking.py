@@ -7,6 +7,27 @@ condition to a mode or to a remaining dense mask.
 There is no pattern for each way to write a mask. Instead, each equation of a mask is evaluated on
 the few values that its operands can have. If it keeps a score exactly when each operand has certain
 values, as `and` does, then its condition splits into one condition for each operand.
+
+Only what can be proved while tracing becomes a mode. A causal mask or a window must be square, and
+computed from shapes or constants. One that is an input, or compares positions that are inputs,
+stays a dense mask, and one that is summed with other numbers first is a bias. Segment ids have at
+most 32 bits. The mask must be made in the same trace: under a policy, or in a loss function that
+`whole_loss` traces.
+
+A query may have all its keys masked, as a padded one has. Its row then gets the model's result, and
+the model's gradients wherever those are finite. They depend on how the model masks:
+
+- `where` with a finite fill: the mean of the values. Only the values get gradients.
+- Adding a huge number such as -1e9, which rounds the scores away: the mean of the values. The query
+  and the keys get gradients too, since a sum passes its gradient on.
+- Adding a number such as -10,000, which keeps the scores' digits: as if there were no mask.
+- `softmax(where=mask)`: zeros, with no gradients.
+- `-inf`: NaN. The model's gradients have NaNs there, and ours stay finite.
+
+Such a row differs from the model's in two cases. If the added number is between about -1e6 and
+-6e7, the model's row is mostly the rounding noise of that sum, which ours lacks. And if a `where`
+has the same fill as a mask inside a bias whose values are unknown, the result is right, but
+gradients also flow through the scores that the `where` replaced.
 """
 
 import functools
@@ -188,13 +209,13 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
     for stage in (*attention.stages, *last):
         varies_by_key = stage.operand and not keys.isdisjoint(axes.flatten(stage.operand.layout))
         if stage.name in ("mul", "div") and (varies_by_key or stages):
-            raise Declined("its scores have a factor for each key, or a variable one after a mask")
+            raise Declined("its scores are scaled for each key, or by a variable after a mask")
         if stage.name == "shift" and varies_by_key:
             raise Declined("its mask, bias or values are computed from its scores")
         if is_shifted and stage.name in ("add", "sub", "keep"):
             # The subtraction resets a fully masked row to zero, so the later mask or bias alone
             # would decide that row's weights.
-            raise Declined("its maximum is subtracted between two masks or biases")
+            raise Declined("the row maximum is subtracted between two masks or biases")
         is_shifted |= stage.name == "shift" and bool(stages)
         if stage.operand and stage.name in ("mul", "div"):
             factors.append((stage.operand, stage.name == "div"))
@@ -202,17 +223,15 @@ def plan_masking(attention: MatchedAttention, constants: Constants) -> Masking:
             stages.append(stage)
         scale *= stage.number if stage.name == "scale" else 1
     for index, stage in enumerate(stages):
-        becomes = f"a masked score becomes {stage.number:g}"
+        becomes = f"its mask fills scores with {stage.number:g}"
         if stage.name == "keep" and not stage.number * _later_scale(stages, index) <= MASKED:
-            raise Declined(f"{becomes}, which leaves it some weight")
+            raise Declined(f"{becomes}, which is not low enough to give them zero weight")
         if stage.name == "keep" and _may_tie(stage, stages, constants):
-            raise Declined(f"{becomes}, which an added mask could equal")
+            raise Declined(f"{becomes}, which a second, additive mask could equal")
     if factors and attention.half == FLOAT16:
-        raise Declined("a variable factor of its scores could overflow an fp16 query")
+        raise Declined("its scores have a variable scale, which could overflow an fp16 query")
     if factors and axes.size(attention.features) > 4 * axes.size(attention.keys):
-        raise Declined(
-            "a variable factor would be saved with its queries, which outweigh its scores"
-        )
+        raise Declined("it has few keys and a variable scale, so fusing would save no memory")
     has_bias = _has_bias(stages, constants)
     window, queries, parts = _split(attention, stages, constants, has_bias)
     needed = [stage.operand for stage in stages if stage.operand]

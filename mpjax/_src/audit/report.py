@@ -24,29 +24,29 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _UNDER_GRAD = (
-    ". Under jax.jit, mpjax.grad does see the whole loss function: to audit that, wrap the "
-    "function in mpjax.autocast"
+    ". Under jax.jit, mpjax.grad brings the loss under the policy by itself. To audit that, wrap "
+    "the loss function in mpjax.autocast"
 )
 _SHOWN = 12  # how many rows of the table, and items of each list, are shown
 _MAX_LABELS = 30  # in the plot
 _RED = "#d62728"
-_COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half")
-_COLUMNS_FROM_VALUES = ("blame", "largest", "headroom", "underflow", "rounding")
+_COLUMNS_FROM_SHAPES = ("module", "dtype", "FLOPs", "half prec.")
+_COLUMNS_FROM_VALUES = ("error share", "largest", "headroom", "underflow", "rounding")
 
 
 def audit(fn: Callable[..., object], /, *args: object, **kwargs: object) -> "Report":
-    """Reports how far `fn(*args, **kwargs)` is from fp32 under its policies, and what to change.
+    """Reports how far `fn(*args, **kwargs)` is from fp32, and what to change.
 
-    `fn` should call a model or function that carries a policy. It is run several times, as it
-    really runs and in fp32, and no model or state is changed. If it returns a scalar loss, alone
-    or first in a tuple, the gradients are measured too. Given `jax.ShapeDtypeStruct`s, nothing is
-    run, and the report has what needs no values.
+    `fn` should call a model or function with a policy. It runs several times, and no model or state
+    is changed. If it returns a scalar loss, alone or first in a tuple, the gradients are checked
+    too. Given `jax.ShapeDtypeStruct`s, nothing runs, and the report omits errors and overflows.
 
-    >>> model = mpjax.with_policy(nn.Sequential([nn.Dense(4)]), "mixed_float16")
-    >>> x = jnp.full((2, 4), 1e5)
-    >>> report = audit(model.apply, model.init(jax.random.key(0), x), x)
-    >>> report.overflows, report.suggested_rules
-    (['layers_0'], {'layers_0': 'float32'})
+    Examples:
+      >>> model = mpjax.with_policy(nn.Sequential([nn.Dense(4)]), "mixed_float16")
+      >>> x = jnp.full((2, 4), 1e5)
+      >>> report = audit(model.apply, model.init(jax.random.key(0), x), x)
+      >>> report.overflows, report.suggested_rules
+      (['layers_0'], {'layers_0': 'float32'})
     """
     callables.require_function(fn, "audit")
     if not jax_internals.is_eager():
@@ -115,29 +115,28 @@ class Report:
     """What `audit` found. Print it, or show it in a notebook.
 
     Attributes:
-      verdict: whether to trust the conversion, and what to do next.
-      output_error: the relative L2 error of the floating results against fp32, if there are any.
-      gradient_error: the relative L2 error of the gradients, if the function returns a loss.
-      differentiated: in words, the values with respect to which those gradients are taken.
-      blamed: which of those two errors the rows' `error_share` divides up.
-      advice: what to change, worst first, each with its `file:line`.
-      first_non_finite: where a NaN or inf that reaches the results or gradients first arises.
-      half_share: the share of the forward pass's matmul FLOPs in half or less, from 0 to 1.
-      float8_share: the share of those FLOPs in fp8.
-      underflows: how many of the inputs and weights that the policy quantises become zero, and how
-        many of them were not zero. It counts a tensor once for each matmul that reads it.
-      overflows: the module paths, or source lines, that overflow, in order of execution.
+      verdict: whether to trust the conversion.
+      advice: what to change, worst first.
+      output_error: the relative L2 error of all floating outputs against fp32.
+      gradient_error: that of all gradients, if the function returns a loss.
+      differentiated: which arguments were differentiated, in words.
+      blamed: which of those two errors `Row.error_share` refers to.
+      first_non_finite: a `NonFinite`, if there is a NaN or inf.
+      half_share: the share of the forward pass's matmul FLOPs in half precision or fp8, from 0 to
+        1.
+      float8_share: the share in fp8.
+      underflows: how many fp8 inputs and weights round to zero, and how many were nonzero.
+      overflows: the module paths or source lines that overflow, in order of execution.
       suggested_rules: rules for `with_policy` that fix the overflows.
-      loss_scales: the lowest and highest loss scale that fit, if the function returns a loss.
-      rows: the figures for each module or source line, in order of execution.
+      loss_scales: the lowest and highest loss scale at which the gradients fit.
+      rows: a `Row` for each module or source line, in order of execution.
       loops: the `while_loop`s that take a different number of iterations than in fp32.
-      choices: for each `top_k`, `argmax` and `argmin`, the share of its indices that change.
-      attention: under `attention=fused`, each attention's `name`, and the `reason` if unfused.
-        A fused one has the `form` of its mask, and on a CPU the `devices` that would fuse it.
-      passes: where each of mpjax's rewriting passes ran, and where it declined and why.
-      saved_bytes: given shapes or a loss, what the backward pass keeps, `with_policy` and
-        `without_policy`.
-      has_values: false if `audit` was given shapes, and so measured nothing.
+      choices: for each `top_k`, `argmax` and `argmin`, the share of indices that change.
+      attention: each attention's `name`, and the `reason` if it is not fused. A fused one has its
+        mask's `form`, and on a CPU the `devices` that would fuse it.
+      passes: where each optimisation was applied, or why not.
+      saved_bytes: the bytes saved for the backward pass, `with_policy` and `without_policy`.
+      has_values: false if `audit` was given shapes.
     """
 
     half_share: float
@@ -166,28 +165,27 @@ class Report:
         vars(self)["_search"] = search
 
     def rules_for(self, tolerance: float) -> dict[str, str]:
-        """Returns rules for `with_policy` that bring both errors within `tolerance`.
+        """Returns rules for `with_policy` that bring both overall errors within `tolerance`.
 
-        The search prefers few rules, and modules with few FLOPs. The rules are checked by running
-        the audited call with them, on the same arguments. If the model has rules already, give it
-        `new | old | new`, in which the new ones come first and win.
+        It prefers few rules and cheap modules, and checks them by running the call. If the model
+        has rules already, merge them as `new | old | new`, so that the new ones win.
 
         Raises:
-          ValueError: if no rules can reach the tolerance. The message says what to change instead.
+          ValueError: if no rules suffice. The message says what to change instead.
         """
         if (search := vars(self).get("_search")) is None:
             raise ValueError("A copied or pickled report has no model to run. Call audit again.")
         return search(tolerance)
 
     def table(self, max_rows: int | None = _SHOWN) -> str:
-        """The text that `print` shows. `max_rows=None` shows every row, and the passes."""
+        """Returns the printed report. `max_rows=None` adds every row and optimisation."""
         cells = _cells(self, max_rows)
         grid = [table(cells, "<<" + ">" * (len(cells[0]) - 3) + "<")] if self.rows else []
         head = "\n".join(map(printable, (self.verdict, _summary(self))))
         return "\n\n".join([head, *grid, "\n".join(map(printable, _notes(self, max_rows)))]).strip()
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the report as data that is valid JSON. A non-finite number becomes `None`."""
+        """Returns the report as JSON data. Non-finite numbers become `None`."""
         return _for_json(dataclasses.asdict(self))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure | SubFigure":
@@ -235,7 +233,7 @@ def _summary(report: Report) -> str:
     if is_partial:
         summary += " Others run in fp32."
     if report.overflows:
-        summary += f" {len(report.overflows)} of {len(report.rows)} places overflow."
+        summary += f" {len(report.overflows)} of {len(report.rows)} modules or lines overflow."
     elif report.has_values:
         summary += " Nothing overflows."
     if report.underflows[1]:
@@ -245,7 +243,8 @@ def _summary(report: Report) -> str:
 
 def _cells(report: Report, most: int | None) -> list[list[str]]:
     """The table as strings: the header, then the most worrying rows."""
-    cells = [[*_COLUMNS_FROM_SHAPES, *(_COLUMNS_FROM_VALUES if report.has_values else ()), ""]]
+    why = "why the precision is not lower" if any(row.reasons for row in report.rows) else ""
+    cells = [[*_COLUMNS_FROM_SHAPES, *(_COLUMNS_FROM_VALUES if report.has_values else ()), why]]
     for row in sorted(report.rows, key=_concern)[:most]:
         measured = [
             "" if row.error_share is None else f"{row.error_share:.1%}",
@@ -287,13 +286,13 @@ def _notes(report: Report, most: int | None) -> Iterator[str]:
     if most is not None and (hidden := len(report.rows) - most) > 0:
         yield f"{hidden} more rows: print(report.table(max_rows=None))"
     if shares := [row.error_share for row in report.rows if row.error_share is not None]:
-        note = f"Blame is the share of the {report.blamed}s' error."
+        note = f"The error share is each row's share of the error in the {report.blamed}s."
         rest = f"Casts and stored values outside these rows cause {1 - sum(shares):.0%}."
         yield f"{note} {rest}" if sum(shares) < 0.99 else note
     if report.differentiated:
-        yield f"The gradients are those of {report.differentiated}."
+        yield f"The gradients are taken with respect to {report.differentiated}."
     elif report.has_values and report.output_error is not None:
-        yield "Gradients were not checked. For that, return a scalar loss, alone or first."
+        yield "Gradients were not checked. To check them, audit a function that returns the loss."
     yield from _behaviour_notes(report, most)
     yield from _pass_notes(report, most)
     if report.loss_scales and any("float16" in row.dtype.split("+") for row in report.rows):
@@ -326,31 +325,31 @@ def _behaviour_notes(report: Report, most: int | None) -> Iterator[str]:
 def _pass_notes(report: Report, most: int | None) -> Iterator[str]:
     """The notes on what is fused, on memory, and in a full report on every pass."""
     if report.attention:
-        declined = [f"    {name}: {reason}" for name, reason in report.attention if reason]
+        unfused = [f"    {name} is not fused: {why}" for name, why in report.attention if why]
         total = len(report.attention)
-        yield f"Attention is fused in {total - len(declined)} of {total} places."
+        yield f"Attention is fused in {total - len(unfused)} of {total} places."
         forms = collections.Counter((x.form, x.devices) for x in report.attention if x.form)
         for (form, devices), count in forms.items():
-            where = f", on {', '.join(devices)}" if devices else ""
-            yield f"    {count} with the form '{form}'{where}"
-        yield from _capped(declined, most, "attention")
+            where = f", supported on {', '.join(devices)}" if devices else ""
+            yield f"    {count} with the mask type '{form}'{where}"
+        yield from _capped(unfused, most, "attention")
     for _, reason, places in (each for each in report.passes if each.name == "loss"):
         how = f"is not fused, since {reason}" if reason else "is fused"
         how += _UNDER_GRAD if reason == matching.OUTSIDE else ""
         yield from _capped([f"The loss after {place} {how}." for place in places], most, "passes")
     if report.saved_bytes:
         ours, plain = map(_format_bytes, report.saved_bytes)
-        yield f"The backward pass keeps {ours}, and {plain} without the policy."
+        yield f"The forward pass saves {ours} for the backward pass ({plain} without the policy)."
     for name, reason, places in report.passes if most is None or not report.has_values else ():
         where = f"{places[0]} and {len(places) - 1} more" if len(places) > 1 else places[0]
-        outcome = f"declined at {where}: {reason}" if reason else f"ran at {where}"
-        yield f"Pass {name}: {outcome}."
+        outcome = f"not applied at {where}: {reason}" if reason else f"applied at {where}"
+        yield f"Optimisation '{name}' is {outcome}."
 
 
 def _loss_scale_note(low: float, high: float) -> str:
     lowest, highest = (f"2**{round(math.log2(scale))}" for scale in (low, high))
     if low <= high:
-        return f"Loss scales from {lowest} to {highest} fit the gradients."
+        return f"Loss scales from {lowest} to {highest} keep the gradients within fp16's range."
     return (
         f"No loss scale fits all gradients: some overflow above {highest}, and others lose digits "
         f"below {lowest}. Use bfloat16, or jax.grad, which gives each matmul its own scale."
@@ -401,13 +400,13 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
         label.set_color(colours[place])
     ax.set(xscale="log", xlim=(max(left, 1e-16), right), ylim=(len(rows), -1))
     ax.set_xlabel(
-        "magnitude: smallest, typical (dot) and largest; red overflows, grey is not in half"
+        "magnitude: smallest, typical (dot) and largest; red overflows, grey is not converted"
     )
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize=8)
     if any(row.error_share for row in rows):
         side.barh(places, [100 * (row.error_share or 0) for row in rows], color=colours)
         off = report.gradient_error if report.blamed == "gradient" else report.output_error
-        side.set(ylim=(len(rows), -1), yticks=[], xlabel="share of that error, %")
+        side.set(ylim=(len(rows), -1), yticks=[], xlabel="share of the error, %")
         side.set_title(f"The {report.blamed}s are off by {percent(off or 0)}", fontsize=9)
     else:
         side.remove()

@@ -6,6 +6,14 @@ model casts to half. So a trace that fails is tried again with the state upcast,
 inputs as stored. The attempts depend on which half arrays the model met, never on the error's text.
 If all fail, a last trace (the "probe") also leaves the parameters as stored, to tell whether
 `params=keep` is worth suggesting.
+
+There are at most twelve attempts, and a call that meets no half array is traced once. Inputs stay
+half first under the outermost policy, then under inner half policies, then under inner fp32 ones,
+and that warns. A module's parameters and the inputs of `full_precision` and BatchNorm are still
+upcast. Upcast state reads as `float32`, and is rounded only when it is stored.
+
+Only the arguments and modules are put back between attempts, so a `print`, or a write to a global
+or a closure, happens in each. `not_repeatable` names the inputs that rule out a second attempt.
 """
 
 import contextlib
@@ -34,25 +42,25 @@ from mpjax._src.util.trees import IsLeaf, is_tree_node, map_leaves, with_leaves
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
-    "In case this error is about dtypes, mpjax would trace the call again with its half arrays in "
+    "This error may be about dtypes. mpjax would retry the call with its half-precision arrays in "
     "other dtypes, but it cannot rewind the {}."
 )
 _KEEP = (
-    "If this code runs without a policy, it may need its half-precision parameters or inputs, "
-    "which this policy gives it in float32. To leave them as they are, use the policy "
+    "If this code works without a policy, it may need its parameters or inputs in half precision, "
+    "and this policy upcasts them to float32. To leave them as they are, use the policy "
     "'params=keep,compute=bfloat16', or 'params=keep,compute=float16'."
 )
 _UPCAST_PART = (
-    "If this code runs without a policy, the cause may be a part that has another policy or is "
-    "under full_precision: its results are float32, where the model expects half ones. Give the "
-    "whole model 'mixed_bfloat16' or 'mixed_float16' with the same rules, or cast those results."
+    "If this code works without a policy, a layer with another policy or under full_precision may "
+    "return float32 where the model expects half precision. Give the whole model 'mixed_bfloat16' "
+    "or 'mixed_float16' with the same rules, or cast those results."
 )
 _LEFT_IN_HALF = (
-    "mpjax runs this call with its half inputs as they are, because it raised {} with them in "
-    "float32. So arithmetic on them may be half, as it is without a policy. If that is meant, say "
-    "so with 'params=keep'."
+    "mpjax runs this call with its half-precision inputs as they are, because it raised {} with "
+    "them in float32. Arithmetic on them may stay in half precision, as it does without a policy. "
+    "If you intend that, add params=keep to the policy."
 )
-_HIDDEN = "A jit or a loop hides the half parameters from params=keep. Put it around mpjax.grad."
+_HIDDEN = "params=keep fails with a jit or loop between mpjax.grad and the model. Move it outside."
 # Errors that no choice of dtypes would fix.
 _HOPELESS = (jax.errors.JAXTypeError, jax.errors.JaxRuntimeError, FloatingPointError, MemoryError)
 

@@ -3,6 +3,11 @@
 Such a BatchNorm is a chain of additions and multiplications by per-channel weights, in which a
 factor is computed with a square root. That pattern finds it in any library's models, and in
 hand-written ones.
+
+It folds into a convolution or dense layer whose result it alone reads, with only transposes and
+reshapes between. Otherwise it stays one fp32 scale and shift. `frozen._make_plan` also leaves it
+unfolded if the kernel is shared or stored in fp8, or would no longer fit the half dtype. An
+embedding table stays fp32 if one of its rows, or its look-up's fill value, does not fit.
 """
 
 import dataclasses
@@ -152,7 +157,7 @@ def _with_kernel(view: View, norm: Norm, values: Values) -> Norm:
     """Adds the layer that could absorb a BatchNorm, or the reason that there is none."""
     matmul = view.producer(norm.source)
     if len(view.readers(norm.source)) > 1:
-        return dataclasses.replace(norm, obstacle="its input has a second reader")
+        return dataclasses.replace(norm, obstacle="its input is also used elsewhere")
     if matmul is not None and matmul.primitive.name in ("conv_general_dilated", "dot_general"):
         for side, kernel_axis in _operand_axes(matmul, norm.axis):
             kernel = _weights_in(matmul.invars[side], values)

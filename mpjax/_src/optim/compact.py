@@ -8,6 +8,11 @@ a change here, check the peak memory of a large model's compiled step.
 
 A moment that may not have 8 bits keeps the same tree, so that checkpoints which have it in 8 bits
 load. It is "wide": its codes are the floats themselves, and its scales are `_WIDE`.
+
+`init` finds the moments anywhere in the state by their types, and traces the update for the check
+in `moments`. If it cannot, because the update needs a named axis or an argument of its own,
+`update` makes the check and raises. An optimizer with an effect, or inside the `cond` of
+`MultiSteps`, needs its moments whole in fp32 for the length of the step.
 """
 
 import functools
@@ -37,13 +42,13 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 # No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
 _WIDE = 255
 _NOTHING = (
-    "with_compact_state found nothing to compact, so it saves no memory. It stores the moments of "
-    f"Adam and its like, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or more. "
-    "Leave it out for this optimizer."
+    "with_compact_state found no moments to store in 8 bits, so it saves no memory. It supports "
+    f"Adam and its variants, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or "
+    "more. Leave it out for this optimizer."
 )
 _KEPT_WIDE = (
-    "with_compact_state keeps moments of this optimizer as they are, so it saves less memory. "
-    "The optimizer would magnify their rounding, as Muon and AdaBelief do."
+    "with_compact_state does not store some of this optimizer's moments in 8 bits, so it saves "
+    "less memory. The optimizer would magnify their rounding error, as Muon and AdaBelief do."
 )
 _NOT_FOR_8_BITS = (
     "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
@@ -59,17 +64,17 @@ class Moment(NamedTuple):
 
 
 class CompactState(NamedTuple):
-    """The state of `with_compact_state`. Checkpoints hold its fields by name."""
+    """The state of `with_compact_state`."""
 
     roundings: jax.Array  # counts the steps, to give each its own noise
     inner_state: optax.OptState  # with codes and scales in the field of each moment
 
     def expanded(self) -> optax.OptState:
-        """Returns the state of the wrapped optimizer, with its moments as plain arrays."""
+        """Returns the wrapped optimizer's state, with its moments as floats."""
         return _map_moments(_decode, self.inner_state)
 
     def with_inner_state(self, inner_state: optax.OptState) -> "CompactState":
-        """Returns this state with another state of the wrapped optimizer in it, rounded."""
+        """Returns a copy that holds the plain state `inner_state`, rounded to 8 bits."""
         scales = _map_moments(_new_scales, inner_state, self.inner_state)
         return self._holding(inner_state, scales)
 
@@ -81,15 +86,16 @@ class CompactState(NamedTuple):
 
 
 def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Wraps an optimizer so that its large moments are stored in 8 bits, and computed in fp32.
+    """Wraps an optimizer so that its moments are stored in 8 bits, and computed in fp32.
 
-    It compacts the moments of Adam and its like, Lion, momentum and RMSProp, wherever they are in
-    `tx`. Arrays of fewer than 4,096 elements and all other state stay exact. So do moments that
-    `tx` uses in a way that would magnify their rounding, as Muon and AdaBelief do.
+    It supports Adam and its variants, Lion, momentum and RMSProp, anywhere in `tx`. Arrays of fewer
+    than 4,096 elements and all other state stay exact. So do moments whose rounding error `tx`
+    would magnify, as Muon and AdaBelief do.
 
-    >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
-    >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
-    2
+    Examples:
+      >>> state = with_compact_state(optax.adam(1e-3)).init(jnp.ones((256, 256)))
+      >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
+      2
     """
     inner = in_float32(tx, "with_compact_state")
     is_checked = True  # false while `init` has had to trust the types of the states
@@ -112,7 +118,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         state = make(params := states.as_arrays(params))
         if find_nodes(LossScalingState, state):
             raise ValueError(
-                "with_compact_state encloses with_loss_scaling, so a skipped step would round the "
+                "with_compact_state wraps with_loss_scaling, so a skipped step would round the "
                 "moments again. Write with_loss_scaling(with_compact_state(tx))."
             )
         found = [each for each in find_nodes(Moment, state) if states.present(each.scales)]

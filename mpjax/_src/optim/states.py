@@ -25,14 +25,14 @@ Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
 
 EARLIER_STEP = (
-    "A chain has a step before with_loss_scaling, which could hide an overflow or be spoilt by "
-    "one. Put the wrapper outermost: mpjax.optimizer(optax.chain(...)), or the same with "
+    "A chain has a transformation before with_loss_scaling, where it could hide an overflow or be "
+    "corrupted by one. Wrap the whole chain: mpjax.optimizer(optax.chain(...)), or the same with "
     "with_loss_scaling."
 )
 
 
 class LossScalingState(NamedTuple):
-    """The state of `with_loss_scaling`. Checkpoints hold its fields by name."""
+    """The state of `with_loss_scaling`."""
 
     # not named `scale`, which `optax.tree.get` would confuse with a norm layer's
     loss_scale: jax.Array
@@ -54,7 +54,16 @@ class RestoredAsDictError(TypeError, ValueError):
 
 
 class ScalingMetrics(NamedTuple):
-    """The loss scaler's figures, as `scaling_metrics` describes them."""
+    """The arrays that `scaling_metrics` returns. Read them by name.
+
+    Attributes:
+      scale: the loss scale for the next step.
+      grads_finite: whether the last step was applied.
+      applied_steps: the total of applied steps.
+      skipped_steps: the total of skipped steps.
+      consecutive_skips: the skips since the last applied step.
+      skips_at_floor: those at the minimum scale. If it keeps rising, the run is stuck.
+    """
 
     scale: jax.Array
     grads_finite: jax.Array
@@ -65,21 +74,15 @@ class ScalingMetrics(NamedTuple):
 
 
 def scaling_metrics(state: object) -> ScalingMetrics:
-    """Returns the loss scaler's figures as arrays, so it works under `jax.jit`.
+    """Returns the loss scale and the counts of skipped steps. It works under `jax.jit`.
 
     Args:
-      state: anything that holds the state of `with_loss_scaling`: the optax state, a `TrainState`
-        or an `nnx.Optimizer`.
+      state: as for `value_and_grad`.
 
-    Returns:
-      A named tuple, to be read by name. `scale` is the scale for the next step, and `grads_finite`
-      says whether the last one was applied. `applied_steps`, `skipped_steps` and
-      `consecutive_skips` count steps. `skips_at_floor` counts the skips since the last good step
-      for which the scale could go no lower: if it keeps rising, the run is stuck.
-
-    >>> tx = mpjax.with_loss_scaling(optax.sgd(0.1))
-    >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
-    32768.0
+    Examples:
+      >>> tx = mpjax.with_loss_scaling(optax.sgd(0.1))
+      >>> float(scaling_metrics(tx.init(jnp.zeros(3))).scale)
+      32768.0
     """
     found = _find_state(state)
     fields = (found.loss_scale, *(getattr(found, name) for name in ScalingMetrics._fields[1:]))
@@ -101,14 +104,15 @@ def _find_state(holder: object) -> LossScalingState:
         return found[0]
     if found:
         raise ValueError(
-            f"`state` holds {len(found)} states of with_loss_scaling, so several scales. Wrap each "
-            "optimizer once, outermost; with several optimizers, pass the state of one."
+            f"`state` holds {len(found)} states of with_loss_scaling, and only one scale can be "
+            "used. Wrap each optimizer once, outermost. With several optimizers, pass the state of "
+            "one."
         )
     refuse_restored_dict(holder, "with_loss_scaling", "loss_scale")
     if isinstance(holder, optax.GradientTransformation):
         raise ValueError(
-            "`state` is the with_loss_scaling transformation or another optimizer, not its state. "
-            "Pass the result of tx.init(params), a TrainState or an nnx.Optimizer."
+            "`state` is an optimizer, not its state. Pass the result of tx.init(params), a "
+            "TrainState or an nnx.Optimizer."
         )
     raise ValueError(
         f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling. Wrap the "
@@ -142,7 +146,7 @@ def require_state(
         refuse_restored_dict(state, wrapper, cls._fields[0])
         raise TypeError(
             f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. "
-            f"To go on from a state made without the wrapper, use tx.init(params).{repair}."
+            f"To resume from an unwrapped optimizer's state, use tx.init(params).{repair}."
         )
 
 
@@ -170,9 +174,8 @@ def _scaling_states(tree: PyTree) -> Iterator[LossScalingState]:
             yield from _scaling_states(node.inner_state)
         elif any(_scaling_states(node.inner_opt_state)):
             raise ValueError(
-                "optax.MultiSteps encloses with_loss_scaling, so one overflow would spoil its "
-                "accumulator for good. Put the wrapper outermost: "
-                "mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
+                "optax.MultiSteps wraps with_loss_scaling, so one overflow would corrupt its "
+                "accumulator for good. Swap them: mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
             )
 
 

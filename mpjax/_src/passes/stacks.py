@@ -5,6 +5,11 @@
 
 Neither the stack nor its gradient then exists in fp32. Each element of the gradient is rounded in
 the iteration that computes it, with the same result as rounding the whole gradient afterwards.
+
+This has two limits. If the loss calls the model more than once, each call rounds its own part of
+the gradient. `warnings_for` finds two separate calls, but not a call in a loop. And the whole stack
+is upcast after all if anything else in the same trace reads it, such as a penalty or a second call
+in a loss that is traced whole, or if a `jit` stands between `mpjax.grad` and the policy.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,9 +23,9 @@ from mpjax._src.passes import boundaries
 from mpjax._src.rewrite.editor import Editor, Note
 
 _ROUNDED_TWICE = (
-    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its own part of "
-    "their gradient, which loses digits if the parts cancel. Call the model once on both batches, "
-    "or sum the parts in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
+    "mpjax found stacked bf16 layers that this loss calls twice. Each call rounds its gradient "
+    "before the two are added, which loses digits if they cancel. Call the model once on both "
+    "batches, or add them in fp32 with loss_fn = mpjax.autocast(loss_fn, policy)."
 )
 
 

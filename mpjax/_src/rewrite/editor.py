@@ -3,8 +3,17 @@
 A pass is a function `run(graph, edit)`. It reads the `Graph`, and proposes `Replacement`s to the
 `Editor`, which applies those that pass its checks. A `Rewriter` runs a list of passes in order.
 
-The checks apply to every pass, so that a mistake in a matcher costs an optimisation and changes no
-result. Each check returns the reason for a refusal, which `audit` shows, or `None`.
+The checks turn common mistakes of a matcher into a lost optimisation. Each returns the reason for a
+refusal, which `audit` shows, or `None`. They do not cover every rewrite:
+
+- `remat` and `loss` use `replace_all`, which gets only `check_reordering`. Nothing checks that they
+  account for every step that they drop.
+- `bodies` uses it too, and is not checked, since the passes that it runs on nested jaxprs are.
+- Where a pass rebuilds the body of a call, as `masks_in_calls` and `boundaries` do, the editor sees
+  the call's operands, results, custom rules and effects, but not the new body's arithmetic.
+- `ir.normal_form`, `batchnorm` and `inference` change jaxprs without it.
+
+No check can tell whether the new equations compute the same function.
 """
 
 from __future__ import annotations
@@ -29,12 +38,12 @@ from mpjax._src.ir.kinds import Kind
 from mpjax._src.ir.regions import MINIMAL, Region
 from mpjax._src.util.dtypes import HALF, DType
 
-IMMOVABLE = "a custom rule or an effect would be moved, repeated or dropped"
-CLAIMED = "another rewrite has taken one of its steps"
-UNACCOUNTED = "a step would be dropped that the rewrite does not account for"
-OTHER_READERS = "a value would be rounded that others read in fp32"
+IMMOVABLE = "a custom derivative rule or a side effect would be moved, repeated or dropped"
+CLAIMED = "another optimisation has already replaced one of its operations"
+UNACCOUNTED = "an operation that mpjax does not recognise would be dropped"
+OTHER_READERS = "a value that is needed in fp32 elsewhere would be rounded"
 BETWEEN_MESHES = "it moves a value to another mesh"
-UNMADE = "it needs a value that nothing makes"
+UNMADE = "it needs a value that has not been computed yet"
 
 
 class Replacement:
