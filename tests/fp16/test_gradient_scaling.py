@@ -120,6 +120,20 @@ def test_a_loss_inside_the_policy(name, option):
     check(lambda convert: jax.grad(convert(loss)), PARAMS, policy=FP16 + option)
 
 
+@pytest.mark.parametrize("size", [TINY, 1 / TINY])
+@pytest.mark.parametrize(
+    "between",
+    [lambda fn: fn, jax.jit, lambda fn: lambda x: lax.map(fn, x[None])],
+    ids=["nothing", "jit", "scan"],
+)
+@pytest.mark.sampled(5)
+def test_a_tangent_inside_the_policy(between, size):
+    def tangent(params):
+        return jax.jvp(between(functools.partial(model, params)), (X,), (size * X,))[1]
+
+    check(lambda convert: convert(tangent), PARAMS)
+
+
 @pytest.mark.parametrize("total", [jnp.sum, lambda losses: jnp.square(losses).sum()])
 def test_a_fused_loss(total, monkeypatch):
     def loss(params):

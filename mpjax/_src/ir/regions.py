@@ -95,8 +95,9 @@ class Region(NamedTuple):
         """The region of an equation, given that its jaxpr lies in this region."""
         scopes = tuple(name for name in jax_internals.scope_names(eqn) if name.startswith(_PREFIX))
         region = _inside(self, scopes) if scopes else self
-        is_derivative = jax_internals.is_in_a_backward_pass(eqn)
-        return region._replace(holds_derivatives=True) if is_derivative else region
+        if jax_internals.is_in_a_derivative(eqn) or jax_internals.is_in_a_backward_pass(eqn):
+            return region._replace(holds_derivatives=True)
+        return region
 
 
 @functools.lru_cache(maxsize=1024)
