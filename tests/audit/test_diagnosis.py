@@ -262,6 +262,24 @@ def test_the_first_non_finite_value_is_located(fn, direction, in_float32):
     assert str(report).startswith("Do not trust") and str(first) in str(report)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("policy", [FP16, "fast_float16"])
+@pytest.mark.parametrize("around", [lambda cls: cls, nn.remat], ids=["plain", "remat"])
+def test_an_overflow_is_located_through_the_layers_after_it(policy, around):
+    class Block(nn.Module):
+        size: float
+
+        @nn.compact
+        def __call__(self, x):
+            y = nn.Dense(8, kernel_init=nn.initializers.normal(self.size), name="wide")(x)
+            return nn.MultiHeadAttention(1)(nn.LayerNorm()(x + y))
+
+    model = mpjax.with_policy(nn.Sequential([around(Block)(x) for x in (1, 1e5, 1)]), policy)
+    x = jax.random.normal(KEY, (2, 32, 8))
+    first = mpjax.audit(model.apply, model.init(KEY, x), x).first_non_finite
+    assert (first.module, first.value) == ("layers_1/wide", "inf")
+
+
 def test_a_nan_in_the_batch_is_told_from_a_mask_in_the_results():
     model = mpjax.with_policy(Offset(), BF16)
     first = mpjax.audit(model.apply, model.init(KEY, X), X.at[0, 0].set(jnp.nan)).first_non_finite

@@ -20,6 +20,7 @@ from mpjax._src.audit.interpreter import Interpreter, Log, Scope, can_enter
 from mpjax._src.audit.program import Program, Run
 from mpjax._src.audit.reference import Float32
 from mpjax._src.compat import jax_internals
+from mpjax._src.compat.jax_dtypes import plain
 from mpjax._src.ir import calls, equations, kinds
 from mpjax._src.util.dtypes import HALF, is_inexact
 
@@ -204,7 +205,7 @@ def _record_event(node: _Node, operands: Sequence[Array], results: Sequence[Arra
 
 def _worst(values: Sequence[Array]) -> Array | int:
     """Returns the worst of `_FINITE`, `_INF` and `_NAN` among the floating values."""
-    arrays = (x for x in values if isinstance(jax.typeof(x), jax.core.ShapedArray))
+    arrays = (plain(x) for x in values if isinstance(jax.typeof(x), jax.core.ShapedArray))
     states = [_worst_element(x) for x in arrays if is_inexact(jax.typeof(x))]
     return functools.reduce(jnp.maximum, states) if states else _FINITE
 
