@@ -26,6 +26,7 @@ QWEN = Sizes(28, 1024, 16, 8, 128, 3072, 151936)  # Qwen3 0.6B
 LLAMA_8B = Sizes(32, 4096, 32, 8, 128, 14336, 128256, is_tied=False)  # Llama 3 8B
 NEMO_12B = Sizes(40, 5120, 32, 8, 128, 14336, 131072, is_tied=False)  # Mistral NeMo 12B
 SMALL = Sizes(2, 256, 4, 2, 64, 768, 32768)
+CHUNKS = 8
 
 
 def by_example(x):
@@ -33,21 +34,32 @@ def by_example(x):
     return jax.lax.with_sharding_constraint(x, jax.P("chips")) if is_sharded else x
 
 
+@jax.custom_gradient
 def chunked_loss(features, kernel, labels):
-    """The mean cross-entropy in eight chunks of positions, as with MaxText's `num_vocab_tiling=8`.
+    """The mean cross-entropy in chunks of positions, as with MaxText's `num_vocab_tiling=8`.
 
-    The kernel is gathered once, and the backward pass computes each chunk's logits again.
+    The kernel is gathered once. Each chunk gives its gradients at once, so no matmul is repeated.
     """
     if jax.sharding.get_abstract_mesh().size > 1:
         kernel = jax.lax.with_sharding_constraint(kernel, jax.P())
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def of_chunk(chunk):
-        logits = by_example(chunk[0] @ kernel).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, chunk[1]).mean()
+    def share(features, kernel, labels):
+        logits = by_example(features @ kernel).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean() / CHUNKS
 
-    chunks = [x.reshape(len(x), 8, -1, *x.shape[2:]).swapaxes(0, 1) for x in (features, labels)]
-    return jax.lax.map(of_chunk, chunks).mean()
+    def add_chunk(total, chunk):
+        loss, (of_features, of_kernel) = jax.value_and_grad(share, (0, 1))(
+            chunk[0], kernel, chunk[1]
+        )
+        return total + of_kernel, (loss, of_features)
+
+    def split(x):
+        return x.reshape(len(x), CHUNKS, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = split(features), split(labels)
+    of_kernel, (losses, of_chunks) = jax.lax.scan(add_chunk, jnp.zeros_like(kernel), chunks)
+    gradients = of_chunks.swapaxes(0, 1).reshape(features.shape), of_kernel
+    return losses.sum(), lambda g: (*((g * x).astype(x.dtype) for x in gradients), None)
 
 
 class Block(nn.Module):
