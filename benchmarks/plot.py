@@ -1,10 +1,9 @@
-"""Draws the lines that train_step.py or convergence.py printed."""
+"""Draws the lines that convergence.py printed."""
 
 import argparse
 import json
 
 import numpy as np
-from contenders import NAMES
 from matplotlib import pyplot
 
 COLOURS = {
@@ -19,35 +18,6 @@ COLOURS = {
 
 def distinct(rows, *keys):
     return list(dict.fromkeys(tuple(row[key] for key in keys) for row in rows))
-
-
-def grid(rows):
-    """Every contender over hand-bf16, on the models that have that. A v5e has traffic for time."""
-    compared = distinct([row for row in rows if row["contender"] == "hand-bf16"], "model")
-    rows = [row for row in rows if (row["model"],) in compared]
-    found = {(row["target"], row["model"], row["contender"]): row for row in rows}
-    groups = distinct(rows, "target", "model")
-    names = [name for name in NAMES if (name,) in distinct(rows, "contender")]
-    figure, axes = pyplot.subplots(1, 2, figsize=(13, 6), sharey=True, layout="constrained")
-    v5e = " (for a v5e, traffic)" if ("v5e",) in distinct(rows, "target") else ""
-    measures = {
-        "Temporary memory, from the compiler": lambda row: row["temp_MiB"],
-        f"Estimated time{v5e}": lambda r: r.get("roofline_ms", r["traffic_GiB"]),
-    }
-    for ax, (title, measure) in zip(axes, measures.items(), strict=True):
-        ratios = np.full((len(names), len(groups)), np.nan)
-        for (target, model, name), row in found.items():
-            at = names.index(name), groups.index((target, model))
-            ratios[at] = measure(row) / measure(found[target, model, "hand-bf16"])
-            ax.text(*at[::-1], f"{ratios[at]:.2f}", ha="center", va="center", fontsize=8)
-        ax.imshow(np.log2(ratios), cmap="RdBu_r", vmin=-2, vmax=2, aspect="auto")
-        ax.set_xticks(range(len(groups)), [f"{m}\n{target}" for target, m in groups], fontsize=8)
-        ax.set_yticks(range(len(names)), names)
-        ax.set_title(title, fontsize=10)
-    figure.suptitle(
-        "A train step over hand-bf16, in every row. Lower is better, and a blank does not apply."
-    )
-    return figure
 
 
 def curves(rows):
@@ -86,7 +56,7 @@ def main():
     parser.add_argument("--output", required=True)
     args = parser.parse_args()
     rows = [json.loads(line) for file in args.lines for line in file]
-    (curves if "task" in rows[0] else grid)(rows).savefig(args.output, dpi=110)
+    curves(rows).savefig(args.output, dpi=110)
 
 
 if __name__ == "__main__":

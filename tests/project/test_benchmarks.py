@@ -133,8 +133,8 @@ def test_inference(run):
 
 
 def test_plot(run, tmp_path):
-    row = {"target": "h100", "model": "gpt", "temp_MiB": 1, "traffic_GiB": 1}
-    rows = (json.dumps({**row, "contender": name}) for name in ("hand-bf16", "mpjax-bf16"))
-    (lines := tmp_path / "h100.jsonl").write_text("\n".join(rows))
+    row = {"task": "resnet", "loss": {1: 2.0, 2: 1.0}}
+    rows = (json.dumps({**row, "contender": name}) for name in ("fp32", "mpjax-bf16"))
+    (lines := tmp_path / "curves.jsonl").write_text("\n".join(rows))
     run("plot", lines, "--output", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

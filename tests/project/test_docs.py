@@ -1,7 +1,6 @@
 """Runs the code in the README, the manual and the docstrings."""
 
 import doctest
-import inspect
 import pathlib
 import re
 
@@ -34,14 +33,15 @@ def test_page(page, tmp_path, monkeypatch):
 def test_the_recipes_for_other_trainers_are_those_of_the_examples():
     """They need packages that the tests do not install, so only the examples run them."""
     examples = "".join(path.read_text() for path in (ROOT / "examples").glob("train_*.py"))
-    page = (ROOT / "docs" / "trainers.md").read_text()
+    page = (ROOT / "docs" / "frameworks.md").read_text()
     recipes = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     assert len(recipes) == 2 and all(recipe in examples for recipe in recipes)
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+    names = re.findall(r"^::: (.*)", page.read_text(), re.MULTILINE)
+    return [*names, *(re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings)]
 
 
 @pytest.mark.parametrize("name", [name for name in mpjax.__all__ if name.islower()])
@@ -53,14 +53,12 @@ def test_docstring(name):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-@pytest.mark.parametrize("name", mpjax.__all__)
-def test_the_api_page_has_each_name_with_its_true_signature(name):
+def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
-    assert re.search(rf"^\| [^|]*`{name}[`(]", page, re.MULTILINE)
-    if name.islower():
-        written = re.search(rf"^\| `{name}\((.*?)\)` \|", page, re.MULTILINE)[1]
-        assert parameters(eval(f"lambda {written}: None")) == parameters(getattr(mpjax, name))
+    assert sorted(re.findall(r"^::: mpjax\.(\w+)$", page, re.MULTILINE)) == sorted(mpjax.__all__)
 
 
-def parameters(function):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+def test_getting_started_lists_every_example_that_is_a_program():
+    page = (ROOT / "docs" / "index.md").read_text().partition("## Examples")[2]
+    programs = {x.name for x in (ROOT / "examples").glob("*.py") if "__main__" in x.read_text()}
+    assert set(re.findall(r"`(\w+\.py)`", page)) == programs

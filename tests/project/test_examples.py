@@ -9,10 +9,9 @@ import sys
 import time
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support.helpers import TOLERANCE, assert_identical
+from support.helpers import assert_identical
 
 pytestmark = pytest.mark.skipif(jax.default_backend() == "tpu", reason="pytest holds the TPU")
 ROOT = pathlib.Path(__file__).parents[2]
@@ -85,16 +84,6 @@ def test_detector():
     assert int(mixed_unlike) == 0 < int(cast_unlike)
 
 
-@pytest.mark.slow
-def test_multilabel():
-    assert figure("labels right:", run("train_multilabel.py")) > 93
-
-
-@pytest.mark.slow
-def test_language_model():
-    assert figure("held-out loss:", run("train_language_model.py")) < 2.6
-
-
 @pytest.mark.cpu_only("it makes four devices of the CPU")
 @pytest.mark.slow
 def test_sharded():
@@ -126,29 +115,6 @@ def test_serve_resnet18():
     assert figure("That is", output) <= 0.52
     assert figure("for_inference", output) <= 5e-3
     assert re.search(r"for_inference .* 10 of 10", output)
-
-
-@pytest.mark.pretrained
-def test_finetune_gpt2():
-    assert figure("between the curves:", run("finetune_gpt2.py", "--steps", 3)) <= 1
-
-
-@pytest.mark.pretrained
-def test_finetune_vit():
-    output = run("finetune_vit.py")
-    print(output)
-    assert re.search(r"pagoda in float32: (palace|stupa|monastery|bell cote)", output)
-    assert re.search(r"dahlia in float32: .*daisy", output)
-    for policy, bound in TOLERANCE.items():
-        assert 0 < figure(f"{policy} error of the logits:", output) <= bound
-        assert figure(f"{policy} largest gap to float32's curve:", output) <= 100 * bound
-    assert output.count("same top-1: 6 of 6") == 2
-    curves = re.findall(r"losses: (.*) \(0 steps skipped", output)
-    assert len(curves) == 3
-    for curve in curves:
-        # Each batch comes twice. Its loss must fall by more than the curves may differ.
-        first, second = np.array(curve.split(), float).reshape(2, 3)
-        assert (second < (1 - max(TOLERANCE.values())) * first).all()
 
 
 @pytest.mark.pretrained

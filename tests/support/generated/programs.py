@@ -239,7 +239,7 @@ class Program:
         return self._transformed(functools.partial(self._plain, setting), is_converted=False)
 
     def _quantised_layers(self):
-        """Each choice of the layers of `wide` that docs/float8.md allows to run in fp8."""
+        """Each choice of the layers of `wide` that docs/options.md allows to run in fp8."""
         n, wrapper = next((n, each[1]) for n, each in enumerate(self.plan) if each[0] is steps.wide)
         if wrapper.startswith("custom_"):
             return [()]

@@ -246,7 +246,7 @@ def often_read(draw, x, y):
         case "gathered":
             rows = table[np.arange(count) % 2]
         case "taken":
-            # As `jnp.take`, whose own `jit` hides from JAX a limit that docs/precision.md has.
+            # As `jnp.take`, whose own `jit` hides from JAX a limit that docs/numerics.md has.
             rows = draw.joint(table, "table").at[np.arange(count) % 2].get(mode="fill")
         case "scanned":
             rows = lax.scan(lambda *_: (None, table[0]), None, length=count // 16)[1]

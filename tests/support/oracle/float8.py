@@ -1,4 +1,4 @@
-"""An fp8 layer as docs/float8.md describes it, in plain JAX and without any of mpjax's code."""
+"""An fp8 layer as fp8/quantization.py describes it, in plain JAX and without any of its code."""
 
 import jax
 import jax.numpy as jnp
