@@ -38,5 +38,6 @@ plugins:
             heading_level: 3
             separate_signature: true
             show_bases: false
+            show_overloads: false
             show_root_heading: true
             show_source: false
