@@ -1,8 +1,6 @@
 """Converting one call: trace it, run the passes, warn of fallbacks, and evaluate the result."""
 
 import contextlib
-import itertools
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -17,7 +15,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
 from mpjax._src.fused_loss import rewrite as fused_loss_rewrite
 from mpjax._src.ir import evaluation, regions, tables
-from mpjax._src.ir.graph import Place, Role
+from mpjax._src.ir.graph import Place
 from mpjax._src.passes import (
     bodies,
     boundaries,
@@ -102,7 +100,8 @@ def run(
     consts = zip(model.constvars, jax_internals.consts_of(traced.jaxpr), strict=True)
     rounded_by = {key: calls for key, calls in upcast_by_grad.items() if calls is not None}
     wide = frozenset(var for var, value in consts if id(value) in rounded_by)
-    place = _under_transformations(Place(region, is_eager=is_eager, upcast_by_grad=wide))
+    repetitions = jax_internals.repetitions()
+    place = Place(region, repetitions=repetitions, is_eager=is_eager, upcast_by_grad=wide)
     jaxpr, notes = editor.Rewriter(PASSES, resume, _cache)(traced.jaxpr, place)
     messages = [
         *attention_rewrite.attention_warnings(notes, is_part),
@@ -130,21 +129,6 @@ def run(
         return jax_internals.evaluate(jaxpr, consts=consts)
 
     return traced.result(fp16.protected(evaluate, inputs, model, region))
-
-
-def _under_transformations(place: Place) -> Place:
-    """Adds what the transformations around the policy mean for its jaxpr.
-
-    A loop around the policy hides its length, and which inputs are its constants. That matters if a
-    second derivative is taken through it, which sums the cotangent of each value that JAX hoists
-    out of the loop. Then every input counts as a constant of a long loop, so those sums are fp32.
-    A jaxpr that `jit` has cached from an earlier call does not get this protection.
-    """
-    around = list(jax_internals.transformations())
-    repetitions = frozenset(itertools.takewhile("derivative".__ne__, around))
-    if "loop" in around and around[around.index("loop") :].count("derivative") > 1:
-        place = place._replace(input_role=Role.DATA, iterations=sys.maxsize)
-    return place._replace(repetitions=repetitions)
 
 
 @jax.custom_jvp

@@ -32,7 +32,7 @@ from mpjax._src.attention.kernels import Kernel
 from mpjax._src.attention.partitioning import KEY, MASK, QUERY, RESULT, ROWS, VALUE, partitioned
 from mpjax._src.attention.signature import Attention, KernelMask
 from mpjax._src.compat import jax_internals, jax_rules
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, plain
+from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, is_stored, plain
 from mpjax._src.compat.jax_internals import AxisData
 from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.fp16 import LossScale, exponent_for, largest, magnitudes, times
@@ -89,12 +89,12 @@ def _forward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, training: bool
 ) -> list[Array]:
     """The lowering of `attention`."""
-    if operands[0].dtype is STORED_FLOAT16:
+    if is_stored(operands[0].dtype):
         halves = map(plain, operands)
         result, logsumexp = _forward(
             platform, devices, *halves, attention=attention, training=training
         )
-        return [to(result, STORED_FLOAT16), logsumexp]
+        return [to(result, operands[0].dtype), logsumexp]
     if (kernel := _kernel_for(platform, devices, attention, operands)) is None:
         return unfused.forward(attention, attention.inputs(operands))
 
@@ -111,11 +111,12 @@ def _backward(
     platform: str | None, devices: Devices, *operands: Array, attention: Attention, bias_grad: bool
 ) -> list[Array]:
     """Lowers `attention_vjp`. In fp16 it scales the cotangent, unless the loss is scaled."""
-    if operands[0].dtype is STORED_FLOAT16:
+    if is_stored(operands[0].dtype):
         *halves, cotangent = map(plain, operands)
         size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
-        exponent = jnp.int32(0) if attention.loss_scale else exponent_for(size)
-        halves.append(to(times(cotangent, exponent), FLOAT16))
+        needs_scale = halves[0].dtype == FLOAT16 and not attention.loss_scale
+        exponent = exponent_for(size) if needs_scale else jnp.int32(0)
+        halves.append(to(times(cotangent, exponent), halves[0].dtype))
         gradients = _backward(platform, devices, *halves, attention=attention, bias_grad=bias_grad)
         return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]
     inputs, outputs = operands[:-3], operands[-3:]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from mpjax._src.attention.signature import Attention, Inputs, Scores
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_dtypes import is_stored
 from mpjax._src.ir.define import summed_to, to
 from mpjax._src.passes.half_matmul import half_dot
 from mpjax._src.util.dtypes import FLOAT32, DType
@@ -70,5 +70,5 @@ def _dot(subscripts: str, lhs: Array, rhs: Array, half: DType) -> Array:
     def dot(lhs: Array, rhs: Array, dimension_numbers: Any, *_: Any, **__: Any) -> Array:
         return half_dot(dimension_numbers, (False, False), half, lhs, rhs)
 
-    lhs, rhs = (to(x, FLOAT32) if x.dtype is STORED_FLOAT16 else x for x in (lhs, rhs))
+    lhs, rhs = (to(x, FLOAT32) if is_stored(x.dtype) else x for x in (lhs, rhs))
     return jnp.einsum(subscripts, lhs, rhs, preferred_element_type=FLOAT32, _dot_general=dot)

@@ -1,8 +1,9 @@
-"""`STORED_FLOAT16`: fp16 values whose tangents and cotangents are fp32.
+"""The stored dtypes: fp16 and bf16 values whose tangents and cotangents are fp32.
 
 JAX gives an fp16 array fp16 cotangents, which lose whatever is below 6e-8. That would affect each
-value that is saved for the backward pass, in a second derivative too. `STORED_FLOAT16` is an
-extended dtype, like the dtype of PRNG keys, and XLA sees plain fp16.
+value that is saved for the backward pass, in a second derivative too. A bf16 cotangent loses terms
+if it is summed over a long loop. A stored dtype is an extended dtype, like the dtype of PRNG keys,
+and XLA sees plain fp16 or bf16.
 `jax.experimental.primal_tangent_dtype` is the same idea, but its arrays cannot be sharded or leave
 a `jit`.
 """
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jax._src import core, dispatch, dtypes, earray, sharding_impls, tree_util
 from jax._src.interpreters import mlir, pxla
 
-from mpjax._src.util.dtypes import FLOAT16, FLOAT32
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
 class _StoredArray(earray.EArray):
@@ -30,16 +31,16 @@ class _Rules:
     allow_conversion = False
 
     @staticmethod
-    def physical_element_aval(_: object) -> core.ShapedArray:
-        return core.ShapedArray((1,), FLOAT16)  # JAX cannot shard an element with no axes
+    def physical_element_aval(dtype: Any) -> core.ShapedArray:
+        return core.ShapedArray((1,), dtype.format)  # JAX cannot shard an element with no axes
 
     @staticmethod
     def tangent_dtype(_: object) -> object:
         return FLOAT32
 
     @staticmethod
-    def full(shape: tuple[int, ...], value: Array, _: object) -> Array:
-        return from_float16(lax.full(shape, value, FLOAT16))
+    def full(shape: tuple[int, ...], value: Array, dtype: Any) -> Array:
+        return viewed(lax.full(shape, value, dtype.format), dtype)
 
     @staticmethod
     def global_sharded_result_handler(aval: Any, sharding: Any, committed: bool) -> object:
@@ -48,40 +49,48 @@ class _Rules:
         return handler.wrap(lambda data: _StoredArray(aval, data))
 
 
-class _StoredFloat16(dtypes.ExtendedDType):
-    name, type, itemsize, _rules = "float16", dtypes.extended, 2, _Rules
+class _Stored(dtypes.ExtendedDType):
+    type, itemsize, _rules = dtypes.extended, 2, _Rules
+
+    def __init__(self, format: Any) -> None:
+        self.format, self.name = format, format.name
 
     def __repr__(self) -> str:
-        return "stored_float16"
+        return f"stored_{self.name}"
 
 
-STORED_FLOAT16: Any = _StoredFloat16()
+STORED_FLOAT16: Any = _Stored(FLOAT16)
+STORED_BFLOAT16: Any = _Stored(BFLOAT16)
+
+
+def is_stored(dtype: Any) -> bool:
+    return isinstance(dtype, _Stored)
 
 
 def format_of(dtype: Any) -> Any:
-    """Returns fp16 for `STORED_FLOAT16`, and any other dtype unchanged."""
-    return FLOAT16 if dtype is STORED_FLOAT16 else dtype
+    """Returns fp16 or bf16 for a stored dtype, and any other dtype unchanged."""
+    return dtype.format if is_stored(dtype) else dtype
 
 
 def tangent_dtype(dtype: Any) -> Any:
-    return FLOAT32 if dtype is STORED_FLOAT16 else dtype
+    return FLOAT32 if is_stored(dtype) else dtype
 
 
-def from_float16(value: Array) -> Array:
-    """Reinterprets an fp16 array as `STORED_FLOAT16`, without changing its bits."""
-    return _view_p.bind(value, dtype=STORED_FLOAT16)
+def viewed(value: Array, dtype: Any) -> Array:
+    """Reinterprets a plain array as `dtype` if that is a stored one, without changing its bits."""
+    return _view_p.bind(value, dtype=dtype) if is_stored(dtype) else value
 
 
 def plain(value: Array) -> Array:
-    """Reinterprets a `STORED_FLOAT16` array as fp16, and returns any other value unchanged.
+    """Reinterprets an array of a stored dtype as a plain one. Any other value is unchanged.
 
     Use it only in code that is never differentiated, such as a lowering.
     """
-    is_stored = getattr(value, "dtype", None) is STORED_FLOAT16
-    return _view_p.bind(value, dtype=FLOAT16) if is_stored else value
+    dtype = getattr(value, "dtype", None)
+    return _view_p.bind(value, dtype=format_of(dtype)) if is_stored(dtype) else value
 
 
-# Reinterprets the bits between fp16 and `STORED_FLOAT16`. JAX's own conversion does not accept a
+# Reinterprets the bits between a plain and a stored dtype. JAX's own conversion does not accept a
 # reduced sharding.
 _view_p = core.Primitive("view")
 _view_p.def_impl(functools.partial(dispatch.apply_primitive, _view_p))

@@ -424,19 +424,18 @@ def _running_traces(until: Any = DynamicJaxprTrace) -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
-def transformations() -> Iterator[str]:
-    """Each "vmap", "loop" and "derivative" around the running code, innermost first.
+def repetitions() -> frozenset[str]:
+    """Which of "vmap" and "loop" stand between the running code and its innermost derivative.
 
-    This looks beyond jaxprs that JAX may cache, and then reuse under other transformations. So it
-    may only choose between programs that compute the same function.
+    This looks beyond jaxprs that may be cached, so only a choice between equal results may use it.
     """
-    for trace in _running_traces(until=()):
+    found = set()
+    for trace in _running_traces(until=ad.JVPTrace | LinearizeTrace):
         if isinstance(trace, BatchTrace):
-            yield "vmap"
-        elif isinstance(trace, ad.JVPTrace | LinearizeTrace):
-            yield "derivative"
+            found.add("vmap")
         elif isinstance(trace, DynamicJaxprTrace) and trace.frame.debug_info:
-            yield from ["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop"))
+            found.update(["loop"] * (trace.frame.debug_info.traced_for in ("scan", "fori_loop")))
+    return frozenset(found)
 
 
 def is_in_a_derivative(eqn: JaxprEqn) -> bool:

@@ -1,6 +1,6 @@
 """Helpers for defining primitives, and the small primitives that several passes emit.
 
-- `cast_p` casts to and from `STORED_FLOAT16`, and `with_tangent_p` returns one value with the
+- `cast_p` casts to and from the stored dtypes, and `with_tangent_p` returns one value with the
   derivative of another.
 - `computed_as` computes values in one way, and differentiates them in another.
 - `scale_p` multiplies by a constant. Unlike `mul`, it needs no literal typed for the mesh.
@@ -23,7 +23,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.typing import DTypeLike
 
 from mpjax._src.compat import jax_dtypes, jax_internals
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of, tangent_dtype
+from mpjax._src.compat.jax_dtypes import format_of, is_stored, tangent_dtype
 from mpjax._src.compat.jax_internals import AxisData, batched_in_front
 
 Tangent: TypeAlias = Array | ad.Zero  # also used for cotangents
@@ -64,14 +64,13 @@ def in_half(first: ShapedArray, *_: object, half: Any, **__: object) -> ShapedAr
 def define(name: str, run: Callable[..., Array], abstract_eval: Any = _like_first) -> Primitive:
     """Declares a primitive with one result, which `run(platform, *operands, **params)` computes.
 
-    The platform is "cpu", "tpu" or "gpu". `run` gets `STORED_FLOAT16` operands as plain fp16.
+    The platform is "cpu", "tpu" or "gpu". `run` gets operands of a stored dtype as plain arrays.
     By default the result has the type of the first operand, in the parameter `dtype` if it has one.
     """
 
     def run_on(platform: str, *args: Array, **params: object) -> Array:
         result = run(platform, *map(jax_dtypes.plain, args), **params)
-        is_stored = abstract_eval(*map(jax.typeof, args), **params).dtype is STORED_FLOAT16
-        return jax_dtypes.from_float16(result) if is_stored else result
+        return jax_dtypes.viewed(result, abstract_eval(*map(jax.typeof, args), **params).dtype)
 
     primitive = declare(name, abstract_eval, multiple_results=False)
     primitive.def_impl(lambda *args, **params: run_on(jax.default_backend(), *args, **params))
@@ -143,8 +142,8 @@ def nonzero(tangents: Sequence[Any]) -> dict[int, Array]:
 
 
 def to(value: Array, dtype: DTypeLike) -> Array:
-    """Casts an array. Unlike `astype`, it can cast both to and from `STORED_FLOAT16`."""
-    if value.dtype is STORED_FLOAT16 or dtype is STORED_FLOAT16:
+    """Casts an array. Unlike `astype`, it can cast both to and from a stored dtype."""
+    if is_stored(value.dtype) or is_stored(dtype):
         return value if value.dtype is dtype else cast_p.bind(value, dtype=dtype)
     return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
 
@@ -160,7 +159,7 @@ def as_stored(half_value: Array) -> Array:
     return to(pinned(half_value), jnp.float32)
 
 
-# A cast to or from `STORED_FLOAT16`. Unlike JAX's own, it never rounds a tangent to fp16.
+# A cast to or from a stored dtype. Unlike JAX's own, it never rounds a tangent.
 cast_p = define("cast", lambda _, x, dtype: lax.convert_element_type(x, format_of(dtype)))
 ad.defjvp(cast_p, lambda tangent, _, dtype: to(tangent, tangent_dtype(dtype)))
 ad.primitive_transposes[cast_p] = lambda cotangent, x, dtype: [

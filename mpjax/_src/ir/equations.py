@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
 
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_dtypes import format_of, is_stored
 from mpjax._src.compat.jax_internals import UNNAMED, Atom, source_lines
 from mpjax._src.ir import kinds
 from mpjax._src.ir.define import cast_p
@@ -52,7 +52,7 @@ def size(atom: Atom) -> int:
 
 
 def dtype(atom: Atom) -> Any:
-    """The dtype of a value, with `STORED_FLOAT16` as plain fp16. `None` for a JAX effect token."""
+    """The dtype of a value, with a stored dtype as its plain one. `None` for a JAX effect token."""
     return format_of(getattr(atom.aval, "dtype", None))
 
 
@@ -110,7 +110,7 @@ def without_scopes(eqn: JaxprEqn) -> JaxprEqn:
 
 def conversion(eqn: JaxprEqn, source: Atom, target: Var) -> JaxprEqn:
     """A cast from `source` to the dtype of `target`, with the source line and policy of `eqn`."""
-    if STORED_FLOAT16 in (aval(source).dtype, aval(target).dtype):
+    if is_stored(aval(source).dtype) or is_stored(aval(target).dtype):
         return new_eqn(eqn, cast_p, [source], target, dtype=aval(target).dtype)
     return new_eqn(
         eqn,

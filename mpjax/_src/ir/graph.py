@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_dtypes import STORED_BFLOAT16, STORED_FLOAT16
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, equations, kinds, normal_form
 from mpjax._src.ir.regions import OWN_RULE, Region
@@ -186,9 +186,14 @@ class Graph(View):
 
         fp16 becomes `STORED_FLOAT16`, whose tangents are fp32, unless the call is eager or the
         policy turns gradient scaling off.
+
+        bf16 becomes `STORED_BFLOAT16` in a loop around the policy. Which values JAX will hoist out
+        of that loop is not known, and a second derivative sums their cotangents over it.
         """
+        if half == BFLOAT16:
+            return STORED_BFLOAT16 if "loop" in self.place.repetitions else half
         is_plain = self.place.is_eager or self.region(eqn).policy.unscaled_gradients
-        return half if half != FLOAT16 or is_plain else STORED_FLOAT16
+        return half if is_plain else STORED_FLOAT16
 
     def is_minimal(self, eqn: JaxprEqn) -> bool:
         """Whether an equation, or any equation inside it, is under `passes=minimal`."""

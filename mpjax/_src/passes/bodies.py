@@ -58,6 +58,7 @@ def _around(graph: Graph, rewriter: Rewriter, eqn: JaxprEqn, name: str) -> Calla
     region = region._replace(why_not_quantized=regions.OWN_RULE)
     role = calls.union(map(graph.role, eqn.invars), Role.DATA) & Role.INPUT
     place = Place(region, uses=result_uses, input_role=role, in_derivative_rule=True)
+    place = place._replace(repetitions=graph.place.repetitions)
     rewrite = _rewrite_jaxpr_rule if name in jax_internals.JAXPR_RULES else _rewrite_python_rule
     return functools.partial(rewrite, rewriter, place)
 

@@ -11,7 +11,7 @@ through `lhs` and `rhs`, so that the cotangents of those matmuls are summed in f
 In fp16 the copies are `STORED_FLOAT16`, so tangents and cotangents are fp32, and may have any
 magnitude. A tangent or cotangent operand has no half copy, and is passed in the copy's position
 too. The lowering scales it, rounds it to fp16, and unscales the product. So the primitive is
-bilinear, and no transformation sees a scale.
+bilinear, and no transformation sees a scale. `STORED_BFLOAT16` works alike, but needs no scale.
 """
 
 import dataclasses
@@ -86,6 +86,7 @@ class Matmul:
     # such an operand, so a second derivative must flow to the fp32 original. Otherwise it would be
     # summed over the iterations in half.
     shared: tuple[bool, ...] = (False, False)
+    half: Any = FLOAT16  # the dtype to which the lowering rounds an fp32 operand
     fractions: tuple[bool, ...] = (False, False)  # the operands that are known to be at most 1
     is_gradient: bool = False
     is_derivative: bool = False  # a gradient or a tangent
@@ -128,7 +129,8 @@ def bind(matmul: Matmul, half: DType | Copies, lhs: Array, rhs: Array, *others: 
 def half_dot(numbers: Any, weights: tuple[bool, bool], half: DType, *operands: Array) -> Array:
     """`lax.dot_general` with these dimension numbers, on half copies and with an fp32 result."""
     eqn = jax.make_jaxpr(lambda x, y: lax.dot_general(x, y, numbers))(*operands).eqns[-1]
-    return bind(Matmul.from_eqn(eqn, FLOAT32, weights), half, *operands)
+    matmul = Matmul.from_eqn(eqn, FLOAT32, weights)
+    return bind(dataclasses.replace(matmul, half=format_of(half)), half, *operands)
 
 
 def tangent_of(
@@ -174,8 +176,11 @@ def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matm
     """The lowering of `half_matmul`, with each back end's workarounds for an fp32 result."""
     (lhs, rhs, *others), result = operands, format_of(matmul.result)
     is_convolution = matmul.op is lax.conv_general_dilated_p
-    if FLOAT32 in (lhs.dtype, rhs.dtype):
+    if FLOAT32 in (lhs.dtype, rhs.dtype) and matmul.half == FLOAT16:
         return _run_scaled(platform, matmul, [lhs, rhs], others)
+    if FLOAT32 in (lhs.dtype, rhs.dtype):  # bf16 has the range of fp32, and needs no scale
+        halves = to(lhs, BFLOAT16), to(rhs, BFLOAT16)
+        return to(_run(platform, *halves, *halves, *others, matmul=matmul), FLOAT32)
     if platform == "gpu" and is_convolution:
         result = lhs.dtype  # asking cuDNN for an fp32 result would make it an fp32 convolution
     elif (platform, lhs.dtype, result) == ("cpu", BFLOAT16, FLOAT32):
@@ -369,7 +374,7 @@ def _batch(
 
     side = int(half[0] != FLOAT32)
     is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.loss_scale
-    if is_scaled and (dim := dims[side]) is not None:
+    if is_scaled and matmul.half == FLOAT16 and (dim := dims[side]) is not None:
         return fp16.in_each_lane(mapped, operands, side, dim)[0], 0
     return mapped(*operands)[0], 0
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_dtypes import is_stored
 from mpjax._src.ir import equations, kinds, rounding
 from mpjax._src.ir.define import scale_p
 from mpjax._src.ir.graph import Graph, Role, Treatment
@@ -37,7 +37,7 @@ def run(graph: Graph, edit: Editor) -> None:
             half = graph.storage(eqn, treatment.half)
             # On JAX 0.10 an extended dtype cannot have a reduced sharding.
             is_reduced = any(jax_internals.defers_a_sum(equations.aval(x)) for x in eqn.invars)
-            if graph.region(eqn).scales_operands or (is_reduced and half is STORED_FLOAT16):
+            if graph.region(eqn).scales_operands or (is_reduced and is_stored(half)):
                 half = FLOAT32  # the primitive then scales and rounds its operands itself
             _convert(graph, edit.replace(eqn), treatment, half)
         elif graph.region(eqn).is_half:
@@ -56,6 +56,7 @@ def _convert(graph: Graph, new: Replacement, treatment: Treatment, half: DType) 
     result = out if result.aval == out.aval and treatment.prescale == 1 else result
     matmul = dataclasses.replace(
         Matmul.from_eqn(eqn, dtype, treatment.weights),
+        half=treatment.half,
         fractions=tuple(_is_a_softmax(graph, x) for x in eqn.invars[:2]),
         shared=tuple(half in HALF and _may_be_shared(graph, x) for x in eqn.invars[:2]),
     )

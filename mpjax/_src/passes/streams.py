@@ -22,7 +22,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_dtypes import format_of, is_stored
 from mpjax._src.compat.jax_internals import Atom
 from mpjax._src.ir import calls, define, equations, kinds, rounding
 from mpjax._src.ir.define import Linear, Tangent, pinned, to
@@ -161,10 +161,7 @@ def _jvp(
     first, *others = tangents
     terms = [ad.instantiate_zeros(first), *(t for t in others if not isinstance(t, ad.Zero))]
     total = functools.reduce(lax.add, terms)
-    if half is STORED_FLOAT16:
-        total = with_half_cotangent(total, half=half)
-    else:
-        total = pinned(to(total, half))
+    total = with_half_cotangent(total, half=half) if is_stored(half) else pinned(to(total, half))
     return half_sum_p.bind(*primals, half=half), total
 
 

@@ -29,7 +29,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 
 from mpjax._src.compat import jax_internals
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_dtypes import is_stored
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.ir import analysis, calls, equations, kinds, normal_form, rounding
 from mpjax._src.ir.define import scale_p, with_tangent_p
@@ -77,7 +77,7 @@ class Replacement:
         """Returns `atom` cast to `dtype`. All replacements of one pass share a single such cast."""
         if equations.aval(atom).dtype == dtype:
             return atom
-        if isinstance(atom, Literal) and dtype is not STORED_FLOAT16:
+        if isinstance(atom, Literal) and not is_stored(dtype):
             return Literal(np.asarray(atom.val).astype(dtype), equations.retyped(atom, dtype).aval)
         self.add(equations.conversion(self.original, atom, copy := self.like(atom, dtype)))
         self.copies.add(copy)
