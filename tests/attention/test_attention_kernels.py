@@ -287,7 +287,7 @@ def test_on_a_cpu_audit_says_which_devices_would_fuse():
 
     found, text = outcome(128, 256)
     assert (found.form, found.devices) == ("causal + key padding", ("Hopper GPUs", "TPUs"))
-    assert "'causal + key padding', on Hopper GPUs, TPUs" in text
+    assert "'causal + key padding', supported on Hopper GPUs, TPUs" in text
     assert vars(pickle.loads(pickle.dumps(found))) == vars(found)
     assert outcome(100, 64)[0].devices == ("Ampere GPUs", "Hopper GPUs", "Blackwell GPUs")
     assert re.search("on a GPU .* not 20, and on a TPU .* not 100", outcome(100, 20)[0].reason)

@@ -1,7 +1,5 @@
 """The sums in the backward pass are fp32, for half parameters too."""
 
-import re
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,14 @@ import pytest
 from flax import nnx
 from jax import lax
 from support.engine import without
-from support.helpers import assert_identical, make_mesh, normal, relative_error, residuals
+from support.helpers import (
+    assert_identical,
+    dtypes_used,
+    make_mesh,
+    normal,
+    relative_error,
+    residuals,
+)
 from support.oracle.interpreter import evaluate
 
 import mpjax
@@ -231,12 +236,13 @@ def test_a_second_derivative_of_a_loop_around_the_policy(name, policy, between):
     def model(cell):
         return between(lambda w, x: _over_tokens(lambda h: cell(w, x, h), x))
 
-    converted = between(mpjax.autocast(_projecting(name), policy))
-    assert _penalty_error(model(_projecting(name)), model(converted)) < 0.03
+    converted = model(between(mpjax.autocast(_projecting(name), policy)))
+    jax.eval_shape(converted, normal(2, 8, 8), normal(3, 8, 8))  # a trace for `jit` to reuse
+    assert _penalty_error(model(_projecting(name)), converted) < 0.03
 
 
-@pytest.mark.parametrize("order", ["grad, loop", "grad, loop, grad", "loop, grad, grad"])
-def test_other_loops_and_derivatives_around_the_policy_still_round_its_results(order):
+@pytest.mark.parametrize("order", ["grad, loop", "loop, grad"])
+def test_a_gradient_in_or_of_a_loop_keeps_its_matmuls_and_residuals_in_bfloat16(order):
     fn = mpjax.autocast(lambda x: (jnp.tanh(x @ x.T) @ x).sum(), "mixed_bfloat16")
     around = {
         "grad": lambda fn: lambda x: jax.grad(fn)(x).sum(),
@@ -244,5 +250,7 @@ def test_other_loops_and_derivatives_around_the_policy_still_round_its_results(o
     }
     for name in reversed(order.split(", ")):
         fn = around[name](fn)
-    first = re.search(r"(\w+)\[32,32\] = half_matmul", str(jax.make_jaxpr(fn)(normal(0, 32, 8))))
-    assert first[1] == "bf16"
+    x = normal(0, 32, 8)
+    assert dtypes_used(fn, x) == {"bf16"}
+    text = jax.jit(fn).lower(x).as_text()
+    assert "tensor<2x32x32xf32>" not in text and "stablehlo.abs" not in text  # nothing is scaled

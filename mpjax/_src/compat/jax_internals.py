@@ -427,7 +427,8 @@ def _running_traces(until: Any = DynamicJaxprTrace) -> Iterator[Trace]:
 def repetitions() -> frozenset[str]:
     """Which of "vmap" and "loop" stand between the running code and its innermost derivative.
 
-    This looks beyond jaxprs that may be cached, so only a choice between equal results may use it.
+    This looks beyond jaxprs that may be cached, so it may only choose between programs that
+    compute the same function.
     """
     found = set()
     for trace in _running_traces(until=ad.JVPTrace | LinearizeTrace):

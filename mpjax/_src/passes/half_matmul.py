@@ -176,7 +176,7 @@ def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matm
     """The lowering of `half_matmul`, with each back end's workarounds for an fp32 result."""
     (lhs, rhs, *others), result = operands, format_of(matmul.result)
     is_convolution = matmul.op is lax.conv_general_dilated_p
-    if FLOAT32 in (lhs.dtype, rhs.dtype) and matmul.half == FLOAT16:
+    if FLOAT32 in (lhs.dtype, rhs.dtype) and matmul.half != BFLOAT16:
         return _run_scaled(platform, matmul, [lhs, rhs], others)
     if FLOAT32 in (lhs.dtype, rhs.dtype):  # bf16 has the range of fp32, and needs no scale
         halves = to(lhs, BFLOAT16), to(rhs, BFLOAT16)
@@ -374,7 +374,7 @@ def _batch(
 
     side = int(half[0] != FLOAT32)
     is_scaled = matmul.is_gradient and half[side] == FLOAT32 and not matmul.loss_scale
-    if is_scaled and matmul.half == FLOAT16 and (dim := dims[side]) is not None:
+    if is_scaled and matmul.half != BFLOAT16 and (dim := dims[side]) is not None:
         return fp16.in_each_lane(mapped, operands, side, dim)[0], 0
     return mapped(*operands)[0], 0
 

@@ -42,7 +42,7 @@ def run(graph: Graph, edit: Editor) -> None:
 
 def _selects(eqn: JaxprEqn) -> bool:
     """Whether an equation is an fp32 ReLU, concatenation or annotation."""
-    if eqn.params.get("layout") is not None:  # stored fp16 is lowered with one more dimension
+    if eqn.params.get("layout") is not None:  # a stored dtype is lowered with one more dimension
         return False
     is_known = eqn.primitive.name in ("concatenate", "relu", *kinds.ANNOTATIONS)
     return is_known and len(eqn.outvars) == 1 and equations.is_float32(eqn.outvars[0])

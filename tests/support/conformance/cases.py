@@ -13,7 +13,7 @@ from mpjax._src.attention import primitives as attention_primitives
 from mpjax._src.attention.signature import Attention, KernelMask, Scores, Window, lowest_bias
 from mpjax._src.audit import probes
 from mpjax._src.audit.sites import Site
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16
+from mpjax._src.compat.jax_dtypes import STORED_BFLOAT16, STORED_FLOAT16, format_of
 from mpjax._src.compat.jax_internals import varying_alike
 from mpjax._src.fp8 import quantization
 from mpjax._src.fp8.quantization import quantized_matmul_p, rescale_p
@@ -61,11 +61,13 @@ def _equation(fn, *args):
 
 def _matmul(plain, args, half, result, stored=FLOAT32, **options):
     matmul = Matmul.from_eqn(_equation(plain, *args), result, (False, True))
+    matmul = dataclasses.replace(matmul, half=format_of(half))
 
     def ours(lhs, rhs, *others):
         return half_matmul.bind(matmul, half, lhs.astype(stored), rhs.astype(stored), *others)
 
-    return Case(ours, plain, args, ([0], [1]), FLOAT16 if half != BFLOAT16 else half, **options)
+    rounds_to = BFLOAT16 if format_of(half) == BFLOAT16 else FLOAT16
+    return Case(ours, plain, args, ([0], [1]), rounds_to, **options)
 
 
 def _arithmetic(x, y, *, power):
@@ -138,7 +140,7 @@ def _attention(ours, masked, *masks, keys=5, half=FLOAT16):
         return jnp.einsum("hgqk,khf->qhgf", jax.nn.softmax(scores), v)
 
     args = [grid(0, 4, 2, 2, 3), grid(1, keys, 2, 3), grid(2, keys, 2, 6), *masks]
-    return Case(in_half, plain, args, ([2],), FLOAT16)
+    return Case(in_half, plain, args, ([2],), format_of(half))
 
 
 def _kernel(q, k, v, *masks, window=_UNLIMITED):
@@ -194,7 +196,7 @@ def _in_chunks(for_a_token, has_total, linear=(), half=FLOAT16):
         return (rows * weights).sum() + rows if has_total else rows * weights
 
     args = [grid(0, 3, 3, 3), grid(1, 3, 5), grid(2, 5), grid(3, 3, 3)]
-    return Case(ours, plain, args, linear, FLOAT16)
+    return Case(ours, plain, args, linear, format_of(half))
 
 
 X, WHERE = grid(0, 4, 7), grid(1, 4, 7) > np.float32([[1], [0], [0], [-0.6]])
@@ -284,6 +286,11 @@ CASES = {
     "stored attention": _faint(_attention(_kernel, jnp.add, BIAS, half=STORED_FLOAT16)),
     "stored chunks": _faint(
         _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), True, half=STORED_FLOAT16)
+    ),
+    "stored bf16 matmul": _faint(_matmul(_dot, DOT, STORED_BFLOAT16, STORED_BFLOAT16)),
+    "stored bf16 attention": _faint(_attention(_kernel, jnp.add, BIAS, half=STORED_BFLOAT16)),
+    "stored bf16 chunks": _faint(
+        _in_chunks(lambda logits, bias: jax.nn.logsumexp(logits + bias), True, half=STORED_BFLOAT16)
     ),
     "unscaled": Case(unscaled_p.bind, lambda x: x, [X], ([0],)),
     "computed in another way": Case(_in_two_ways, lambda x: 3 * x, [X], ([0],)),

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from mpjax._src.attention import primitives
-from mpjax._src.compat.jax_dtypes import STORED_FLOAT16, format_of
+from mpjax._src.compat.jax_dtypes import format_of, is_stored
 from mpjax._src.compat.jax_rules import Devices
 from mpjax._src.fused_loss import chunks
 from support.oracle.primitives import IN_NUMPY
@@ -98,8 +98,8 @@ def _primitive(eqn, operands, narrowing=None):
     primitive, params = eqn.primitive, eqn.params
     if eqn.outvars and all(var.aval.dtype == jax.dtypes.float0 for var in eqn.outvars):
         return [np.zeros(var.aval.shape, jax.dtypes.float0) for var in eqn.outvars]
-    if primitive.name.startswith("empty") and eqn.outvars[0].aval.dtype is STORED_FLOAT16:
-        return [np.zeros(eqn.outvars[0].aval.shape, np.float16)]
+    if primitive.name.startswith("empty") and is_stored((aval := eqn.outvars[0].aval).dtype):
+        return [np.zeros(aval.shape, format_of(aval.dtype))]
     if narrowing and primitive.name == "reduce_precision" and operands[0].dtype == np.float16:
         return operands  # `jax.checkpoint` flushes the subnormals of whichever values it saves
     if primitive.name in IN_NUMPY and _are_numpy(operands):
