@@ -33,6 +33,7 @@ MISTAKES = [
     (lambda: mpjax.autocast(MODEL, POLICY), "mpjax.with_policy"),
     (lambda: mpjax.full_precision(X), r"full_precision\(fn\)\(x\)"),
     (lambda: mpjax.with_loss_scaling(optax.adam), r"optax.adam\(1e-3\)"),
+    (lambda: mpjax.optimizer(TX, accumulation_steps=4), "'accumulation_steps'.*accumulate, init"),
     (lambda: mpjax.grad(STATE, jnp.sum), "loss function comes first"),
     (lambda: mpjax.grad(jnp.sum, TX), r"tx.init\(params\)"),
     (lambda: mpjax.grad(jnp.sum, X), "Wrap the optimizer"),

@@ -183,9 +183,9 @@ def test_mistakes_name_their_repair():
     params = jnp.zeros(SHAPE)
     with pytest.raises(ValueError, match=r"with_loss_scaling\(with_compact_state"):
         with_compact_state(mpjax.with_loss_scaling(ADAM)).init(params)
-    with pytest.raises(TypeError, match="with_inner_state"):
+    with pytest.raises(TypeError, match="with_weights"):
         COMPACT_ADAM.update(params, ADAM.init(params))
-    with pytest.raises(TypeError, match="with_compact_state has become a plain dict"):
+    with pytest.raises(TypeError, match="state has become a plain dict"):
         COMPACT_ADAM.update(params, COMPACT_ADAM.init(params)._asdict())
 
 

@@ -143,7 +143,7 @@ def test_mistakes_name_their_repair():
         tx.update(params, tx.init(widened(params)), params)
     with pytest.raises(TypeError, match=r"_replace\(inner_state=state\)"):
         tx.update(params, ADAM.init(params), params)
-    with pytest.raises(TypeError, match="with_master_weights has become a plain dict"):
+    with pytest.raises(TypeError, match="state has become a plain dict"):
         tx.update(params, state._asdict(), params)
     with pytest.raises(ValueError, match="holds no state of with_master_weights"):
         mpjax.master_weights(params, state)

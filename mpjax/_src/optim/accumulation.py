@@ -48,7 +48,7 @@ def accumulating(tx: optax.GradientTransformation, count: int, dtype: DType) -> 
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Step:
         is_good = extra_args.pop("mpjax_is_good", True)
-        states.require_state(state, AccumulationState, "optimizer(accumulate=n)")
+        states.require_state(state, AccumulationState)
         batches, seeds = state.batches + 1, noise.seeds(state.roundings, stream=1)
         is_due = is_good & (batches >= count)
 

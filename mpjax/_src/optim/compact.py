@@ -18,7 +18,7 @@ in `moments`. If it cannot, because the update needs a named axis or an argument
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,13 +42,13 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 # No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
 _WIDE = 255
 _NOTHING = (
-    "with_compact_state found no moments to store in 8 bits, so it saves no memory. It supports "
-    f"Adam and its variants, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or "
-    "more. Leave it out for this optimizer."
+    "moments='int8' (with_compact_state) found no moments to store in 8 bits, so it saves no "
+    "memory. It supports Adam and its variants, Lion, momentum and RMSProp, for arrays of "
+    f"{_MIN_SIZE:,} elements or more. Leave it out for this optimizer."
 )
 _KEPT_WIDE = (
-    "with_compact_state does not store some of this optimizer's moments in 8 bits, so it saves "
-    "less memory. The optimizer would magnify their rounding error, as Muon and AdaBelief do."
+    "mpjax does not store some of this optimizer's moments in 8 bits, so it saves less memory. "
+    "The optimizer would magnify their rounding error, as Muon and AdaBelief do."
 )
 _NOT_FOR_8_BITS = (
     "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
@@ -77,6 +77,10 @@ class CompactState(NamedTuple):
         """Returns a copy that holds the plain state `inner_state`, rounded to 8 bits."""
         scales = _map_moments(_new_scales, inner_state, self.inner_state)
         return self._holding(inner_state, scales)
+
+    def with_weights(self, weights: PyTree, inner_state: PyTree = None) -> tuple[PyTree, Self]:
+        """As `LossScalingState.with_weights`."""
+        return states.with_weights(self, weights, inner_state)
 
     def _holding(self, inner_state: optax.OptState, scales: optax.OptState) -> "CompactState":
         # a framework may wrap the array, as in an NNX Variable
@@ -118,8 +122,8 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         state = make(params := states.as_arrays(params))
         if find_nodes(LossScalingState, state):
             raise ValueError(
-                "with_compact_state wraps with_loss_scaling, so a skipped step would round the "
-                "moments again. Write with_loss_scaling(with_compact_state(tx))."
+                "Loss scaling is inside the 8-bit state, so a skipped step would round the moments "
+                "again. Use mpjax.optimizer alone, or with_loss_scaling(with_compact_state(tx))."
             )
         found = [each for each in find_nodes(Moment, state) if states.present(each.scales)]
         if any(all(map(is_inexact, jax.tree.leaves(each.codes))) for each in found):
@@ -129,7 +133,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         return state
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
-        require_state(state, CompactState, "with_compact_state", "with_inner_state(state)")
+        require_state(state, CompactState)
 
         def step(old: optax.OptState) -> Step:
             return inner.update(updates, old, params, **extra_args)

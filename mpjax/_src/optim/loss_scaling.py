@@ -88,7 +88,7 @@ def with_loss_scaling(
         )
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
-        require_state(state, LossScalingState, "with_loss_scaling")
+        require_state(state, LossScalingState)
         _refuse_keys(params)
         if any(before for before, _ in optax_internals.places_in_running_chains()):
             raise ValueError(states.EARLIER_STEP)

@@ -27,7 +27,7 @@ from mpjax._src.optim.weights import (
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_half, upcast
 from mpjax._src.util.trees import Function
 
-_NEEDS_PARAMETERS = "{} needs the parameters: call tx.update(grads, state, params)."
+_NEEDS_PARAMETERS = "This optimizer needs the parameters: call tx.update(grads, state, params)."
 _NONE_IS_HALF = (
     "weights='stochastic' can have no effect, because no parameter is bfloat16. Add "
     "params=bfloat16 to the policy, and cast a checkpoint that you load. If eqx.apply_updates has "
@@ -86,7 +86,7 @@ def with_stochastic_weights(
         return StochasticWeightsState(jnp.zeros((), jnp.uint32), inner.init(weights))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
-        states.require_state(state, StochasticWeightsState, "optimizer(weights='stochastic')")
+        states.require_state(state, StochasticWeightsState)
         _require_bfloat16(params)
         if not nesting.has_half(params):
             jax_internals.warn(_NONE_IS_HALF)
@@ -143,7 +143,7 @@ def _step_to(new: Array, old: Array) -> Array:
 def _require_bfloat16(params: optax.Params | None) -> None:
     """Refuses parameters that stochastic weights cannot serve."""
     if params is None:
-        raise ValueError(_NEEDS_PARAMETERS.format("weights='stochastic'"))
+        raise ValueError(_NEEDS_PARAMETERS)
     for names, leaf in by_names(params).items():
         if is_half(leaf) and leaf.dtype != BFLOAT16:
             raise ValueError(
@@ -154,22 +154,22 @@ def _require_bfloat16(params: optax.Params | None) -> None:
 
 def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
     """Checks the arguments of `update`, and that the parameters still have their dtypes."""
-    states.require_state(state, MasterWeightsState, "with_master_weights")
+    states.require_state(state, MasterWeightsState)
     held, promoted = states.present(state.remainders), []
     if params is None and held:
-        raise ValueError(_NEEDS_PARAMETERS.format("with_master_weights"))
+        raise ValueError(_NEEDS_PARAMETERS)
     for names, leaf in by_names(params).items():
         expected = parameter_dtype(held[names]) if names in held else None
         if is_half(leaf) and (expected is None or leaf.dtype != expected):
             raise TypeError(
-                f"The parameter {'/'.join(names)!r} is {leaf.dtype}, but was not when the state of "
-                "with_master_weights was made. Cast the parameters first, and then call tx.init."
+                f"The parameter {'/'.join(names)!r} is {leaf.dtype}, but was not when the "
+                "optimizer's state was made. Cast the parameters first, and then call tx.init."
             )
         promoted += [names] if expected is not None and not is_half(leaf) else []
     if promoted:
         jax_internals.warn(
             f"The parameter {'/'.join(promoted[0])!r} has been upcast from half precision since "
-            "tx.init, so with_master_weights saves no memory. eqx.apply_updates and `params + "
+            "tx.init, so the master weights save no memory. eqx.apply_updates and `params + "
             "updates` do that. Use optax.apply_updates."
         )
 

@@ -20,9 +20,9 @@ from mpjax._src.util.trees import find_nodes
 
 EXACT_UPDATE = "mpjax.exact_update"  # the scope of a step from one rounded weight to the next
 LATER_CHANGES = (
-    "Another transformation may change the updates of with_master_weights, which must be applied "
-    "exactly. Wrap the whole optimizer: mpjax.optimizer(optax.chain(...)), or the same with "
-    "with_master_weights."
+    "Another transformation may change the updates of the master weights, which must be applied "
+    "exactly. Wrap the whole optimizer, with mpjax.optimizer(optax.chain(...)) or "
+    "with_master_weights(optax.chain(...))."
 )
 
 

@@ -26,6 +26,7 @@ def optimizer(
     """Wraps an optax optimizer with loss scaling, skipped steps and master weights.
 
     `tx` sees fp32 gradients and weights. `update` needs the parameters if any is in half precision.
+    To continue a plain fp32 run, see `LossScalingState.with_weights`.
 
     Args:
       tx: the whole optimizer, with any clipping inside it.
@@ -48,6 +49,9 @@ def optimizer(
     for name, value, choices in (("weights", weights, _WEIGHTS), ("moments", moments, _SUMS)):
         if not (isinstance(value, str) and value in choices):
             raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    valid = ["weights", "moments", "accumulate", *(with_loss_scaling.__kwdefaults__ or ())]
+    for name in sorted(loss_scaling.keys() - valid):
+        raise TypeError(f"mpjax.optimizer has no setting {name!r}. It takes {', '.join(valid)}.")
     require_count("accumulate", accumulate)
     inner = _WEIGHTS[weights](with_compact_state(tx) if moments == "int8" else tx)
     if accumulate > 1:

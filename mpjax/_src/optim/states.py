@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +18,29 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import GetAttrKey, KeyPath
 
 from mpjax._src.frameworks import interface
-from mpjax._src.util.dtypes import PyTree, upcast
+from mpjax._src.util.dtypes import PyTree, is_inexact, upcast
 from mpjax._src.util.trees import Function, find_nodes, map_leaves, path_of
 
 Names: TypeAlias = tuple[str, ...]  # the path of a leaf
 Step: TypeAlias = tuple[optax.Updates, optax.OptState]  # what an optimizer's `update` returns
 
 EARLIER_STEP = (
-    "A chain has a transformation before with_loss_scaling, where it could hide an overflow or be "
-    "corrupted by one. Wrap the whole chain: mpjax.optimizer(optax.chain(...)), or the same with "
-    "with_loss_scaling."
+    "A chain has a transformation before mpjax's wrapper, where it could hide an overflow or be "
+    "corrupted by one. Wrap the whole chain: mpjax.optimizer(optax.chain(...))."
+)
+RESUME = (
+    "To continue a run that began without the wrapper, move its fp32 weights and its optax state "
+    "into a new state: params, opt_state = tx.init(params).with_weights(weights, old_opt_state). "
+    "In NNX, call with_weights on a new optimizer's opt_state."
+)
+_OTHER_STATE = (
+    "`inner_state` does not match the wrapped optimizer's state at {!r}. Pass the plain optax "
+    "state of the same optimizer, for the same parameters."
 )
 
 
 class LossScalingState(NamedTuple):
-    """The state of `with_loss_scaling`."""
+    """The state of `optimizer` and `with_loss_scaling`."""
 
     # not named `scale`, which `optax.tree.get` would confuse with a norm layer's
     loss_scale: jax.Array
@@ -43,6 +51,27 @@ class LossScalingState(NamedTuple):
     consecutive_skips: jax.Array
     skips_at_floor: jax.Array
     inner_state: optax.OptState
+
+    def with_weights(self, weights: PyTree, inner_state: PyTree = None) -> tuple[PyTree, Self]:
+        """Moves a plain fp32 run into this new state. Returns the parameters and the state.
+
+        Each parameter that has a master weight is returned in the half dtype that `tx.init` saw,
+        and the state holds the rest of its bits. The others are returned as given, since the state
+        does not know their dtypes. So with `weights="stochastic"`, cast them yourself.
+
+        Args:
+          weights: the fp32 parameters. The returned ones have the same structure.
+          inner_state: the state of the optimizer without its wrappers. Its arrays are matched by
+            path, and its moments are rounded if this state has them in 8 bits.
+
+        Examples:
+          >>> adam, weights = optax.adam(1e-3), jnp.float32(0.1)
+          >>> state = mpjax.optimizer(adam).init(weights.astype(jnp.bfloat16))
+          >>> params, state = state.with_weights(weights, adam.init(weights))
+          >>> params.dtype.name, bool(mpjax.master_weights(state, params) == weights)
+          ('bfloat16', True)
+        """
+        return with_weights(self, weights, inner_state)
 
 
 class RestoredAsDictError(TypeError, ValueError):
@@ -97,27 +126,24 @@ def _unboxed(field: PyTree) -> jax.Array:
 
 def _find_state(holder: object) -> LossScalingState:
     """Returns the one `LossScalingState` in a holder, or raises an error that says what to do."""
-    found = list(_scaling_states(getattr(holder, "opt_state", holder)))
-    if not found and hasattr(holder, "opt_state"):
-        found = list(_scaling_states(holder))
+    found = [*_scaling_states(getattr(holder, "opt_state", None))] or [*_scaling_states(holder)]
     if len(found) == 1:
         return found[0]
     if found:
         raise ValueError(
-            f"`state` holds {len(found)} states of with_loss_scaling, and only one scale can be "
-            "used. Wrap each optimizer once, outermost. With several optimizers, pass the state of "
-            "one."
+            f"`state` holds {len(found)} loss scales, and only one can be used. Wrap each "
+            "optimizer once, outermost. With several optimizers, pass the state of one."
         )
-    refuse_restored_dict(holder, "with_loss_scaling", "loss_scale")
+    refuse_restored_dict(holder)
     if isinstance(holder, optax.GradientTransformation):
         raise ValueError(
             "`state` is an optimizer, not its state. Pass the result of tx.init(params), a "
             "TrainState or an nnx.Optimizer."
         )
     raise ValueError(
-        f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling. Wrap the "
-        "optimizer, tx = mpjax.optimizer(tx), and pass its state, a TrainState or an "
-        "nnx.Optimizer."
+        f"`state` ({type(holder).__name__}) holds no state of with_loss_scaling or "
+        "mpjax.optimizer. Wrap the optimizer before its state is made, tx = mpjax.optimizer(tx), "
+        f"and pass that state, a TrainState or an nnx.Optimizer. {RESUME}"
     )
 
 
@@ -138,27 +164,26 @@ def refuse_earlier_steps(holder: object) -> None:
         raise ValueError(EARLIER_STEP)
 
 
-def require_state(
-    state: object, cls: type[NamedTuple], wrapper: str, repair: str = "_replace(inner_state=state)"
-) -> None:
-    """Raises unless `state` is a `cls`. The message suggests the call `repair` as the fix."""
+def require_state(state: object, cls: type[NamedTuple]) -> None:
+    """Raises unless `state` is a `cls`, the state of the wrapper that is about to read it."""
     if not isinstance(state, cls):
-        refuse_restored_dict(state, wrapper, cls._fields[0])
+        refuse_restored_dict(state)
         raise TypeError(
-            f"This optimizer was wrapped by {wrapper}, but its state is a {type(state).__name__}. "
-            f"To resume from an unwrapped optimizer's state, use tx.init(params).{repair}."
+            f"This optimizer was wrapped by mpjax, but its state has a {type(state).__name__} "
+            f"where a {cls.__name__} belongs. {RESUME}"
         )
 
 
-def refuse_restored_dict(tree: PyTree, wrapper: str, field: str) -> None:
-    """Raises an error if the tree has a dict with this field of a wrapper's state."""
+def refuse_restored_dict(tree: PyTree) -> None:
+    """Raises an error if the tree has a dict with the fields of a wrapper's state."""
 
     def is_restored(node: object) -> bool:
-        return isinstance(node, Mapping) and field in node and "inner_state" in node
+        fields = node.keys() if isinstance(node, Mapping) else set()
+        return "inner_state" in fields and bool(fields & {"loss_scale", "remainders", "roundings"})
 
     if any(map(is_restored, jax.tree.leaves(tree, is_leaf=is_restored))):
         raise RestoredAsDictError(
-            f"The state of {wrapper} has become a plain dict, as it does when a checkpoint "
+            "The optimizer's state has become a plain dict, as it does when a checkpoint "
             "is restored without a target. Restore it into a fresh state, which has the right "
             "types: checkpointer.restore(path, target) for Orbax, or "
             "flax.serialization.from_state_dict(target, restored), where `target` is "
@@ -174,9 +199,47 @@ def _scaling_states(tree: PyTree) -> Iterator[LossScalingState]:
             yield from _scaling_states(node.inner_state)
         elif any(_scaling_states(node.inner_opt_state)):
             raise ValueError(
-                "optax.MultiSteps wraps with_loss_scaling, so one overflow would corrupt its "
-                "accumulator for good. Swap them: mpjax.with_loss_scaling(optax.MultiSteps(tx, k))."
+                "optax.MultiSteps is outside mpjax's wrapper, so one overflow would corrupt its "
+                "accumulator for good. Swap them, or use mpjax.optimizer(tx, accumulate=k)."
             )
+
+
+def with_weights(state: PyTree, weights: PyTree, inner_state: PyTree) -> tuple[PyTree, PyTree]:
+    """`LossScalingState.with_weights`, for the state of any wrapper.
+
+    The other wrappers' modules import this one, so their states are known here by their fields.
+    """
+    given, is_moving = by_names(inner_state), inner_state is not None
+
+    def is_ours(node: object) -> bool:
+        return isinstance(node, tuple) and type(node).__module__.startswith("mpjax")
+
+    def fill(above: Names, path: KeyPath, node: PyTree) -> PyTree:
+        nonlocal weights
+        names = (*above, *_names(path))  # in the plain state, which has no wrappers
+        if not is_ours(node):
+            return _take(given, names, node) if is_moving else node
+        if hasattr(node, "codes"):  # an 8-bit moment, which the wrapper around it rounds
+            return filled(node.codes, names) if is_moving else node
+        if hasattr(node, "remainders"):
+            weights, node = node.holding(weights)
+        inner, rounds = filled(node.inner_state, names), is_moving and hasattr(node, "expanded")
+        return node.with_inner_state(inner) if rounds else node._replace(inner_state=inner)
+
+    def filled(tree: PyTree, above: Names) -> PyTree:
+        return jax.tree.map_with_path(functools.partial(fill, above), tree, is_leaf=is_ours)
+
+    state = filled(state, ())
+    if given:
+        raise ValueError(_OTHER_STATE.format("/".join(min(given))))
+    return weights, state
+
+
+def _take(given: dict[Names, PyTree], names: Names, like: jax.Array) -> jax.Array:
+    """Removes an array from a plain optimizer's state, to put it in the place of `like`."""
+    if names not in given or jnp.shape(given[names]) != jnp.shape(like):
+        raise ValueError(_OTHER_STATE.format("/".join(names)))
+    return jnp.asarray(given.pop(names), like.dtype if is_inexact(like) else None)
 
 
 def _names(path: KeyPath) -> Names:

@@ -6,7 +6,7 @@ on.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,11 @@ class MasterWeightsState(NamedTuple):
     remainders: optax.Params  # with a placeholder for each parameter that is not half
     inner_state: optax.OptState
 
-    def with_weights(self, weights: optax.Params) -> tuple[optax.Params, "MasterWeightsState"]:
+    def with_weights(self, weights: PyTree, inner_state: PyTree = None) -> tuple[PyTree, Self]:
+        """As `LossScalingState.with_weights`."""
+        return states.with_weights(self, weights, inner_state)
+
+    def holding(self, weights: optax.Params) -> tuple[optax.Params, Self]:
         """Returns the parameters and the state that together hold these fp32 weights exactly."""
         held, given = states.present(self.remainders), by_names(weights)
         _require_parameters(held, given)
@@ -70,10 +74,10 @@ def master_weights(state: object, params: PyTree) -> PyTree:
     """
     held = getattr(state, "opt_state", state)
     if not find_nodes(WEIGHT_STATES, held):
-        states.refuse_restored_dict(held, "with_master_weights", "remainders")
+        states.refuse_restored_dict(held)
         raise ValueError(
-            f"`state` ({type(state).__name__}) holds no state of with_master_weights. Pass the "
-            "mpjax.optimizer state first, and then the parameters."
+            f"`state` ({type(state).__name__}) holds no state of with_master_weights or "
+            f"mpjax.optimizer. Pass that state first, and then the parameters. {states.RESUME}"
         )
     found, given = remainders_in(held), by_names(params)
     if len(found) < sum(len(states.present(each.remainders)) for each in _masters_in(held)):
