@@ -242,3 +242,50 @@ def test_a_shortened_list_names_the_field_that_has_the_rest():
     report = mpjax.audit(half(jnp.matmul), X, W)
     report = dataclasses.replace(report, passes=[PassOutcome("loss", None, ("a", "b", "c"))])
     assert "and 2 more in report.passes" in report.table(max_rows=1)
+
+
+def test_the_note_on_loss_scales_agrees_with_the_verdict():
+    report = mpjax.audit(half(lambda w, x: jnp.tanh(x @ w).sum()), W, X)
+    assert "looks sound" in report.verdict and "Loss scales from" in str(report)
+    none_fits = dataclasses.replace(report, loss_scales=(2.0**40, 2.0**20))
+    assert "loss scale" not in str(none_fits).lower()
+    doubtful = dataclasses.replace(none_fits, verdict="Check this conversion.")
+    assert "No loss scale fits" in str(doubtful)
+    assert "loss scale" not in str(dataclasses.replace(doubtful, overflows=["head"])).lower()
+
+
+def test_the_advice_that_a_verdict_points_to_is_labelled():
+    report = mpjax.audit(half(jnp.matmul), 1e6 * X, W)
+    assert "See the advice" in report.verdict
+    assert f"Advice:\n    {report.advice[0]}" in str(report)
+
+
+def tangent_of(layer, size):
+    return lambda w, x: jax.jvp(lambda x: layer(x, w), (x,), (size * x,))[1]
+
+
+def two_layers(x, w):
+    return jnp.tanh(x @ w) @ w
+
+
+def convolution(x, w):
+    return lax.conv(x[:, :, None], w[:, :, None], (1,), "SAME")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        tangent_of(two_layers, 2.0**30),
+        pytest.param(tangent_of(two_layers, 2.0**-30), marks=pytest.mark.slow),
+        pytest.param(tangent_of(convolution, 2.0**30), marks=pytest.mark.slow),
+        pytest.param(
+            lambda w, x: jax.grad(lambda x: 2.0**30 * two_layers(x, w).sum())(x),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_matmuls_that_scale_their_operands_neither_overflow_nor_underflow(fn):
+    report = mpjax.audit(half(fn), W, X)
+    assert "looks sound" in report.verdict and report.underflows == (0, 0)
+    assert all(x.underflow_share == 0 and 0 < x.rounding_error < 1e-3 for x in report.rows)
+    assert "OVERFLOWS" not in str(report)

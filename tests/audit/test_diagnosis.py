@@ -350,7 +350,8 @@ def test_shapes_are_enough_for_what_needs_no_values(library):
         report = mpjax.audit(nnx.eval_shape(build), x)
     assert (report.half_share, report.output_error, report.has_values) == (0.5, None, False)
     assert 0 < report.saved_bytes.with_policy < report.saved_bytes.without_policy
-    assert re.search("Optimisation 'matmuls' is applied at layers.0", str(report))
+    assert re.search("Optimisation 'matmuls' is applied at layers.0", report.table(None))
+    assert "is applied" not in str(report) and "The forward pass keeps" in str(report)
     with pytest.raises(ValueError, match="arrays in place of shapes"):
         report.rules_for(0.01)
 

@@ -303,7 +303,8 @@ def test_a_derivative_in_the_loss_is_of_the_converted_model(transform):
 
 def test_audit_says_how_to_see_what_grad_sees():
     loss, w = function(FAST)
-    assert "mpjax.grad brings the loss under the policy" in str(mpjax.audit(loss, w))
+    text = str(mpjax.audit(loss, w))
+    assert text.index("audit mpjax.autocast(loss_fn, policy)") < text.index("is not fused")
     assert "is fused." in str(mpjax.audit(mpjax.autocast(loss, FAST), w))
 
 

@@ -19,6 +19,7 @@ from mpjax._src.util.text import percent
 _MAX_CULPRITS = 8
 _LOW_SHARE = 0.5  # a smaller share of the matmul FLOPs in half gets a remark
 _NOTABLE_SHARE = 0.1  # the share of the matmul FLOPs that makes one line worth naming
+SOUND = "This conversion looks sound."
 _NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
 _FLIPS = "rounding changes discrete choices (a ReLU's sign, a top-k). The rest is ordinary."
 
@@ -78,7 +79,7 @@ class Diagnosis:
             return " ".join(["Check this conversion.", *facts, *low, *remarks])
         if low or left_out:
             return " ".join(["Check this conversion.", *facts, *remarks, *low, *left_out[:1]])
-        return " ".join(["This conversion looks sound.", *facts, *remarks] if errors else remarks)
+        return " ".join([SOUND, *facts, *remarks] if errors else remarks)
 
     def _judge_errors(self) -> tuple[bool, list[str]]:
         """Returns whether the errors are harmless, and sentences that explain them."""

@@ -24,7 +24,7 @@ from mpjax._src.audit import sites
 from mpjax._src.audit.sites import Magnitudes, Site, Source
 from mpjax._src.compat import jax_internals
 from mpjax._src.fp8 import rewrite as fp8_rewrite
-from mpjax._src.fp8.quantization import Quantizer, exponent_of_product, rescaled
+from mpjax._src.fp8.quantization import Quantizer
 from mpjax._src.ir import calls, equations
 from mpjax._src.ir.define import as_stored, define
 from mpjax._src.ir.graph import Graph, Treatment
@@ -84,7 +84,7 @@ class Mark:
     rounds_cotangent: bool = True
     gradients: Magnitudes | None = None  # where to record the statistics of the cotangent
     prescale: float = 1.0  # a factor on the value while it is rounded
-    quantizer: Quantizer | None = None  # for fp8, in place of a cast to the source's dtype
+    quantizer: Quantizer | None = None  # for a scaled tensor, in place of a plain cast
 
     def record_gradient(self, gradient: Array) -> None:
         if self.gradients is not None:
@@ -148,13 +148,16 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
     """Marks the operands and the result of a matmul."""
     # A matmul that the model itself runs in half rounds by its dtypes, and not at its marks.
     is_converted, operands = treatment.half is not None, list(eqn.invars)
+    half_mark = functools.partial(Mark, quantizer=sites.FITTED if site.is_scaled else None)
     for side, is_weight in enumerate(treatment.weights):
         if site.quantizers:
             mark = Mark(site.source, rounds_cotangent=False, quantizer=site.quantizers[side + 1])
         elif isinstance(operands[side], Var) and equations.is_inexact(operands[side]):
             has_half_gradient = not is_weight or equations.is_convolution(eqn)
             gradients = site.gradients[side + 1] if has_half_gradient else None
-            mark = Mark(site.source, is_converted, is_converted and has_half_gradient, gradients)
+            mark = half_mark(
+                site.source, is_converted, is_converted and has_half_gradient, gradients
+            )
         else:
             continue
         operands[side] = marked = new.like(eqn.invars[side])
@@ -165,7 +168,7 @@ def _mark_matmul(new: Replacement, eqn: JaxprEqn, site: Site, treatment: Treatme
     else:
         rounds = is_converted and not site.has_wider_result
         rounds_cotangent = rounds if is_cotangent else is_converted
-        mark = Mark(site.source, rounds, rounds_cotangent, site.gradients[0], site.prescale)
+        mark = half_mark(site.source, rounds, rounds_cotangent, site.gradients[0], site.prescale)
     _probe_result(new, eqn.replace(invars=operands), mark_p, mark=mark, is_cotangent=is_cotangent)
 
 
@@ -196,13 +199,14 @@ def watched_sites(jaxpr: jax_internals.AnyJaxpr) -> Iterator[tuple[Site, int]]:
 def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array:
     """Records one run of a site: the magnitudes of its tensors, and its own rounding error."""
     tensors, error = [result] if site.reason == sites.STORED else list(operands[:2]), jnp.zeros(())
+    quantizers = (sites.FITTED,) * 2 if site.is_scaled else site.quantizers[1:]
     if site.is_kernel or not jnp.issubdtype(site.dtype, jnp.floating):
         tensors = []
     elif site.matmul is not None:
         exact = result
         if site.dtype in HALF or site.quantizers:
             exact, error = _exact_result_and_error(
-                site.matmul, site.dtype, site.prescale, site.quantizers, result, *operands
+                site.matmul, site.dtype, site.prescale, quantizers, result, *operands
             )
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 
@@ -214,8 +218,8 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
             site.runs += int(runs)
             site.rounding_error = max(site.rounding_error, found)
 
-    result_dtype = FLOAT32 if site.has_wider_result else site.dtype
-    formats = result_dtype, *(site.quantizers[1:] or [site.dtype] * 2)
+    result_dtype = FLOAT32 if site.has_wider_result or site.is_scaled else site.dtype
+    formats = result_dtype, *(quantizers or [site.dtype] * 2)
     summaries = list(map(sites.summarise, tensors, formats))
     jax.debug.callback(record, summaries, error, math.prod(operands[: site.grid_operands]))
     return result
@@ -227,16 +231,16 @@ def _exact_result_and_error(
 ) -> tuple[Array, Array]:
     """Returns a matmul's fp32 result, and the relative error of computing it in `half` or fp8.
 
-    `arrays` are the traced result, followed by the operands.
+    `quantizers` are those of the operands, if they are scaled. `arrays` are the traced result,
+    followed by the operands.
     """
     result, lhs, rhs, *others = arrays
     if lhs.dtype in HALF and rhs.dtype in HALF:  # the model's own half matmul may have overflowed
         wide = lhs.astype(FLOAT32), rhs.astype(FLOAT32)
         result = matmul.op.bind(*wide, *others, **matmul.params_for(FLOAT32))
     if quantizers:
-        values, exponents = zip(quantizers[1](lhs), quantizers[2](rhs), strict=True)
-        exponent = exponent_of_product(matmul, jax.typeof(result), *exponents)
-        rounded = rescaled(matmul(*values), exponent)
+        pair = quantizers[0].rounded(lhs), quantizers[1].rounded(rhs)
+        rounded = matmul.op.bind(*pair, *others, **matmul.params_for(FLOAT32))
     else:
         scaled = lhs if prescale == 1 else lhs * prescale
         rounded = half_matmul.bind(matmul, half, scaled, rhs, *others)

@@ -59,7 +59,7 @@ def rounding_repair(group: Sequence[Source], sites: Sequence[Site]) -> str:
     if first.is_quantized:
         return "Wrap it in mpjax.autocast with the policy 'mixed_bfloat16'."
     if first.cause is Cause.STORAGE:
-        return "Wrap it in mpjax.full_precision, or leave out activations=half."
+        return "Wrap it in mpjax.full_precision, or add activations=off to the policy."
     return "Wrap it in mpjax.full_precision."
 
 
@@ -70,7 +70,7 @@ def overflow_repairs(sites: Sequence[Site]) -> Iterator[str]:
         if site.source.cause is Cause.MATMUL or site.is_half_as_stored:
             yield f"Wrap the matmul at {line} in mpjax.full_precision."
         elif site.source.cause is Cause.STORAGE:
-            repair = "leave the option out, or use bfloat16."
+            repair = "add activations=off to the policy, or use bfloat16."
             yield f"The value at {line} is too large for float16 under activations=half: {repair}"
         else:
             yield f"The value at {line} does not fit in {site.dtype}. {_CAST} make it float32."

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
-_UNDER_GRAD = (
-    ". Under jax.jit, mpjax.grad brings the loss under the policy by itself. To audit that, wrap "
-    "the loss function in mpjax.autocast"
+_OUTSIDE = (
+    "To see whether the loss after {} is fused, audit mpjax.autocast(loss_fn, policy), which is "
+    "what mpjax.grad runs under jax.jit. In the function given here it is not fused, since {}."
 )
 _SHOWN = 12  # how many rows of the table, and items of each list, are shown
 _MAX_LABELS = 30  # in the plot
@@ -135,7 +135,7 @@ class Report:
       attention: each attention's `name`, and the `reason` if it is not fused. A fused one has its
         mask's `form`, and on a CPU the `devices` that would fuse it.
       passes: where each optimisation was applied, or why not.
-      saved_bytes: the bytes saved for the backward pass, `with_policy` and `without_policy`.
+      saved_bytes: the bytes kept for the backward pass, `with_policy` and `without_policy`.
       has_values: false if `audit` was given shapes.
     """
 
@@ -295,14 +295,14 @@ def _notes(report: Report, most: int | None) -> Iterator[str]:
         yield "Gradients were not checked. To check them, audit a function that returns the loss."
     yield from _behaviour_notes(report, most)
     yield from _pass_notes(report, most)
-    if report.loss_scales and any("float16" in row.dtype.split("+") for row in report.rows):
-        yield _loss_scale_note(*report.loss_scales)
+    if any("float16" in row.dtype.split("+") for row in report.rows):
+        yield from _loss_scale_note(report)
     if report.suggested_rules:
         rules = [f"    {key!r}: {policy!r}," for key, policy in report.suggested_rules.items()]
         yield from ["Give with_policy these rules:", "rules={"]
         yield from [*_capped(rules, most, "suggested_rules"), "}"]
-    unsaid = [line for line in report.advice if not report.verdict.endswith(line)]
-    yield from _capped(unsaid, most, "advice")
+    if unsaid := [f"    {line}" for line in report.advice if not report.verdict.endswith(line)]:
+        yield from ["Advice:", *_capped(unsaid, most, "advice")]
 
 
 def _behaviour_notes(report: Report, most: int | None) -> Iterator[str]:
@@ -334,26 +334,35 @@ def _pass_notes(report: Report, most: int | None) -> Iterator[str]:
             yield f"    {count} with the mask type '{form}'{where}"
         yield from _capped(unfused, most, "attention")
     for _, reason, places in (each for each in report.passes if each.name == "loss"):
-        how = f"is not fused, since {reason}" if reason else "is fused"
-        how += _UNDER_GRAD if reason == matching.OUTSIDE else ""
-        yield from _capped([f"The loss after {place} {how}." for place in places], most, "passes")
+        how = "is not fused, since {}." if reason else "is fused."
+        line = _OUTSIDE if reason == matching.OUTSIDE else "The loss after {} " + how
+        yield from _capped([line.format(place, reason) for place in places], most, "passes")
     if report.saved_bytes:
         ours, plain = map(_format_bytes, report.saved_bytes)
-        yield f"The forward pass saves {ours} for the backward pass ({plain} without the policy)."
-    for name, reason, places in report.passes if most is None or not report.has_values else ():
+        yield f"The forward pass keeps {ours} for the backward pass ({plain} without the policy)."
+    declined = [each for each in report.passes if each.reason and not report.has_values]
+    for name, reason, places in report.passes if most is None else declined:
         where = f"{places[0]} and {len(places) - 1} more" if len(places) > 1 else places[0]
         outcome = f"not applied at {where}: {reason}" if reason else f"applied at {where}"
         yield f"Optimisation '{name}' is {outcome}."
 
 
-def _loss_scale_note(low: float, high: float) -> str:
-    lowest, highest = (f"2**{round(math.log2(scale))}" for scale in (low, high))
+def _loss_scale_note(report: Report) -> Iterator[str]:
+    """The range of loss scales, unless the forward pass fails, which no scale can repair.
+
+    In a sound conversion, the gradients that no scale fits are too small to matter.
+    """
+    direction = report.first_non_finite and report.first_non_finite.direction
+    if not report.loss_scales or report.overflows or direction == "forward":
+        return
+    low, high = (round(math.log2(scale)) for scale in report.loss_scales)
     if low <= high:
-        return f"Loss scales from {lowest} to {highest} keep the gradients within fp16's range."
-    return (
-        f"No loss scale fits all gradients: some overflow above {highest}, and others lose digits "
-        f"below {lowest}. Use bfloat16, or jax.grad, which gives each matmul its own scale."
-    )
+        yield f"Loss scales from 2**{low} to 2**{high} keep the gradients within fp16's range."
+    elif not report.verdict.startswith(advice.SOUND):
+        yield (
+            f"No loss scale fits all gradients: some overflow above 2**{high}, and others lose "
+            f"digits below 2**{low}. Use bfloat16, or jax.grad, which scales each matmul by itself."
+        )
 
 
 def _format_bytes(size: int) -> str:

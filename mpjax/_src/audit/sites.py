@@ -37,6 +37,8 @@ from mpjax._src.util.dtypes import FLOAT16, FLOAT32, HALF, DType
 
 STORED = "activations=half stores it"
 UNCOUNTED = ", whose FLOPs are not known"
+# The rounding of a matmul that scales each operand to fit fp16.
+FITTED = quantization.Quantizer(quantization.Encoding(FLOAT16, 2.0**15), axes=())
 _MPJAX = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -181,6 +183,11 @@ class Site:
         return jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize <= 2
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether it is an fp16 matmul that scales its operands to fit, as fp8 ones do."""
+        return self.reason is None and self.region.scales_operands
+
+    @property
     def source(self) -> Source:
         cause = {None: Cause.MATMUL, STORED: Cause.STORAGE}.get(self.reason, Cause.MODEL)
         return source_at(self.at, self.region, self.dtype, cause)
@@ -204,7 +211,7 @@ class Site:
     def headroom(self) -> float:
         """The dtype's limit over the largest magnitude. Below 1, the site overflows."""
         # An 8-bit operand is scaled to fit, by the policy or by the model.
-        if not self.largest or self.dtype.itemsize == 1:
+        if not self.largest or self.dtype.itemsize == 1 or self.is_scaled:
             return math.inf
         return float(jnp.finfo(self.dtype).max) / self.largest
 
@@ -235,10 +242,8 @@ def matmul_or_cast_site(graph: Graph, eqn: JaxprEqn, is_fused: bool) -> Site:
         site.dtype = treatment.half
         result = FLOAT32 if treatment.has_float32_result else treatment.half
     site.matmul = Matmul.from_eqn(eqn, FLOAT32 if is_fused else result, (False, False))
-    site.flops_per_run, site.prescale = (
-        equations.flops(eqn),
-        1.0 if is_fused else treatment.prescale,
-    )
+    site.flops_per_run = equations.flops(eqn)
+    site.prescale = 1.0 if is_fused else treatment.prescale
     if site.reason == rounding.ALREADY_HALF and region.policy.param_dtype is None:
         producers = (graph.producer(graph.source(operand)) for operand in eqn.invars[:2])
         site.is_half_as_stored = not any(each and is_cast_to_float16(each) for each in producers)
