@@ -46,6 +46,10 @@ MISTAKES = [
     (lambda: mpjax.audit(MODEL, X), "Pass `model.apply`"),
     (lambda: mpjax.for_inference({}, MODEL.apply, X, policy=POLICY), "takes a function first"),
     (
+        lambda: mpjax.for_inference(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), X, policy=POLICY),
+        r"lambda model, x: model\(x\), model, x",
+    ),
+    (
         lambda: jax.jit(lambda w: mpjax.for_inference(jnp.dot, w, X.T, policy=POLICY))(X),
         "outside jax.jit",
     ),
@@ -64,3 +68,17 @@ def test_the_repair_for_a_half_checkpoint_works():
         TX.init(params)
     repair = re.search(r"params = (.*?);", str(caught[0].message))[1]
     assert leaf_dtypes(eval(repair)) == {"float32"}
+
+
+def test_the_repair_for_an_object_that_holds_a_module_works():
+    class Pretrained:
+        def __init__(self):
+            self._module = MODEL
+
+        module = property(lambda self: self._module)
+
+    with pytest.raises(TypeError) as error:
+        mpjax.with_policy(model := Pretrained(), POLICY)
+    repair = re.search(r"model\.\w+ = .*\)", str(error.value))[0]
+    exec(repair, {"mpjax": mpjax, "model": model, "policy": POLICY})
+    assert mpjax.policy_of(model.module) == mpjax.get_policy(POLICY)

@@ -11,6 +11,7 @@ from mpjax._src.frameworks import interface
 from mpjax._src.ir.regions import Origin
 from mpjax._src.policy import FLOAT32_POLICY, PolicyLike, policy_argument
 from mpjax._src.rules import GivenPolicy, RulesLike, parse_rules
+from mpjax._src.util.objects import attributes
 from mpjax._src.util.trees import Function
 
 M = TypeVar("M")
@@ -109,8 +110,11 @@ def _owner_of(module: object, name: str) -> interface.Adapter:
     """Returns a model's adapter, or raises a `TypeError` that names the function `name`."""
     if adapter := interface.owner_of(module):
         return adapter
-    if interface.owner_of(getattr(module, "module", None)):
-        repair = "This object holds one: pass its `.module`."
+    if interface.owner_of(held := getattr(module, "module", None)):
+        # `module` may be a property without a setter, so name the attribute behind it.
+        field = next((k for k, x in attributes(module).items() if x is held), "module")
+        line = f"model.{field} = mpjax.with_policy(model.module, policy)"
+        repair = f"This object holds one, as its `.module`. To give that a policy, write {line}"
     elif callable(module):
         repair = "For a function, use mpjax.autocast(fn, policy)."
     else:

@@ -68,6 +68,11 @@ def for_inference(
       (5, 4)
     """
     callables.require_function(fn, "for_inference")
+    if not example_args and interface.owner_of(fn) and split_arrays(fn)[1]:
+        raise TypeError(
+            "for_inference takes a function and then the weights, but got a model and its input. "
+            "Write for_inference(lambda model, x: model(x), model, x, policy=policy)."
+        )
     skeleton, values = split_arrays(weights)
     chosen = get_policy(policy)
     if any(isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct) for value in values):
