@@ -57,10 +57,13 @@ def value_and_grad(
     """As `jax.value_and_grad`, with loss scaling.
 
     It takes NNX objects as `nnx.value_and_grad` does, and Equinox modules as `eqx.filter_grad`
-    does. The gradients are already unscaled, so log, clip and accumulate them as usual. The loss is
+    does. The gradients are already unscaled, so log and accumulate them as usual. The loss is
     scaled only if it uses fp16 and every custom derivative rule is linear in its cotangent.
     Half-precision parameters get fp32 gradients, but bf16 ones get bf16 under `optimizer` or
     `with_master_weights`.
+
+    Clip inside the wrapper, as in `mpjax.optimizer(optax.chain(optax.clip(1.0), tx))`. A `jnp.clip`
+    in the train step turns an overflow's inf into a finite number, and the bad step is applied.
 
     Under `jax.jit`, if a policy in `fn` has `loss=fused` or `attention=fused`, all of `fn` is
     traced with the model, so that those options see the loss and its masks.

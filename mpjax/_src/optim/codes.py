@@ -16,6 +16,8 @@ exact, and a value that is on a level stays there.
 A parameter's moments are coded together, its variances first. A signed moment is stored times about
 1/sqrt of the first variance, if there is one. That ratio is the size of the parameter's update, so
 rounding either moment cannot make an update much larger.
+
+While a parameter gets no gradient, its 8-bit variance decays up to 7% faster than in fp32.
 """
 
 import functools
