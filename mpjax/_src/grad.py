@@ -26,7 +26,7 @@ from mpjax._src.compat import jax_internals
 from mpjax._src.fp16 import Scaler, scaler
 from mpjax._src.frameworks import interface
 from mpjax._src.optim import good_steps, states
-from mpjax._src.optim.states import Names, by_names, map_with_names, scaling_metrics
+from mpjax._src.optim.states import by_names, map_with_names, scaling_metrics
 from mpjax._src.optim.weights import WEIGHT_STATES
 from mpjax._src.rules import Path
 from mpjax._src.util import dtypes
@@ -166,7 +166,7 @@ class _Step:
     def _differentiate(self, fn: Function, halves: _Halves) -> object:
         state, kwargs, scale = self.state, self.kwargs, scaling_metrics(self.state).scale
         has_masters = any(find_nodes(WEIGHT_STATES, getattr(state, "opt_state", state)))
-        rounded = [_bfloat16_names(self.args[n]) if has_masters else set() for n in self.wanted]
+        rounded = [self.args[n] if has_masters else None for n in self.wanted]
         loss_fn = functools.partial(_call_loss, fn, self.has_aux, halves, has_masters)
 
         def judge(grads: PyTree) -> jax.Array:
@@ -268,12 +268,9 @@ def _half_parameters(tree: PyTree) -> dict[Path, dtypes.DType]:
     return {each.path: each.value.dtype for each in found if is_half(each.value)}
 
 
-def _bfloat16_names(tree: PyTree) -> set[Names]:
-    return {k for k, x in by_names(tree).items() if is_half(x) and x.dtype == BFLOAT16}
-
-
-def _rounded(names: set[Names], grads: PyTree) -> PyTree:
-    """Rounds the gradients of the named parameters to bf16."""
+def _rounded(params: PyTree, grads: PyTree) -> PyTree:
+    """Rounds the gradients of bf16 parameters to bf16."""
+    names = {k for k, x in by_names(params).items() if is_half(x) and x.dtype == BFLOAT16}
     return map_with_names(lambda k, x: cast(x, BFLOAT16) if k in names else x, grads)
 
 

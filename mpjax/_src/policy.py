@@ -146,12 +146,11 @@ def spelling(policy: jmp.Policy) -> str:
     options, keys = options_of(policy), [f"p={params}", f"o={output}", *_options_set(policy)]
     if not options.silent or compute not in ("bfloat16", "float16"):
         return ",".join([keys[0], f"c={options.format or compute}", *keys[1:]])
-    keys += [f"{k}=off" for k, x in _OPTIMISATIONS.items() if not _is_set(policy, f"{k}={x}")]
+    keys += [f"{k}=off" for k, x in _OPTIMISATIONS.items() if not is_set(policy, f"{k}={x}")]
     if "compute" in options.silent:
         return ",".join(["fast_float8", *keys])
-    return ",".join(
-        [f"fast_{compute}", *keys, *([f"c={options.format}"] if options.format else [])]
-    )
+    keys += [f"c={options.format}"] if options.format else []
+    return ",".join([f"fast_{compute}", *keys])
 
 
 def _field_name(policy: jmp.Policy, field: str) -> str:
@@ -168,14 +167,15 @@ def _field_name(policy: jmp.Policy, field: str) -> str:
     return name
 
 
-def _is_set(policy: jmp.Policy, option: str) -> bool:
+def is_set(policy: jmp.Policy, option: str) -> bool:
+    """Whether a policy has an option, given by its spelling, such as `"loss=fused"`."""
     return getattr(options_of(policy), _OPTIONS[option])
 
 
 def _options_set(policy: jmp.Policy) -> list[str]:
     """The options that the user has named."""
     silent = options_of(policy).silent
-    return [x for x in _OPTIONS if _is_set(policy, x) and x.partition("=")[0] not in silent]
+    return [x for x in _OPTIONS if is_set(policy, x) and x.partition("=")[0] not in silent]
 
 
 def parse(spec: str) -> jmp.Policy:
@@ -202,9 +202,7 @@ def _settings(spec: str) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _preset(name: str) -> dict[str, str]:
-    if name in PRESETS:
-        return PRESETS[name]
-    return dict.fromkeys(("params", "compute", "output"), _full_name(name))
+    return PRESETS.get(name) or dict.fromkeys(("params", "compute", "output"), _full_name(name))
 
 
 def _setting(part: str) -> tuple[str, str]:

@@ -59,7 +59,7 @@ def test_nnx_resumes_bit_for_bit(round_trip, tmp_path):
 def test_the_wrapper_can_be_added_and_removed_midway():
     params = grads = jnp.arange(3.0)
     plain = ADAM.update(grads, ADAM.init(params))[1]
-    with pytest.raises(TypeError, match=r"_replace\(inner_state=state\)"):
+    with pytest.raises(TypeError, match="with_weights"):
         WRAPPED.update(grads, plain)
     _, state = WRAPPED.update(grads, WRAPPED.init(params)._replace(inner_state=plain))
     assert_identical(

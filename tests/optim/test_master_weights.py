@@ -135,13 +135,13 @@ def test_a_parameter_that_was_widened_by_its_update_warns_and_trains_on():
 def test_mistakes_name_their_repair():
     tx, params = with_master_weights(ADAM), parameters()
     state = tx.init(params)
-    with pytest.raises(TypeError, match=r"with_master_weights\(optax.adam"):
+    with pytest.raises(TypeError, match=r"such as optax\.adam"):
         with_master_weights(optax.adam)
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(params, state)
     with pytest.raises(TypeError, match="Cast the parameters first"):
         tx.update(params, tx.init(widened(params)), params)
-    with pytest.raises(TypeError, match=r"_replace\(inner_state=state\)"):
+    with pytest.raises(TypeError, match="with_weights"):
         tx.update(params, ADAM.init(params), params)
     with pytest.raises(TypeError, match="state has become a plain dict"):
         tx.update(params, state._asdict(), params)

@@ -286,7 +286,7 @@ def test_mistakes_name_their_repair():
     ]:
         with pytest.raises(ValueError, match=f"^{name} must be"):
             mpjax.optimizer(ADAM, **{name: value})
-    with pytest.raises(TypeError, match=r" optimizer\(optax.adam"):
+    with pytest.raises(TypeError, match=r"such as optax\.adam"):
         mpjax.optimizer(optax.adam)
     tx = mpjax.optimizer(ADAM, weights="stochastic")
     with pytest.raises(ValueError, match=r"is float16\. Use params=bfloat16"):

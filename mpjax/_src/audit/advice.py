@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from mpjax._src.audit import repairs
 from mpjax._src.audit.blame import NOT_FINITE, Blame, find_blame
-from mpjax._src.audit.comparison import Baseline, Loop
+from mpjax._src.audit.comparison import INTEGER, Baseline, Loop
 from mpjax._src.audit.non_finite import READS_HALF, find_non_finite, reads_half
 from mpjax._src.audit.parts import Part, find_wrong_parts, flips_explain
 from mpjax._src.audit.program import AuditedCall, Program
 from mpjax._src.audit.sites import Site, flop_share, locate
 from mpjax._src.ir import regions, tables
+from mpjax._src.policy import is_set
 from mpjax._src.util.text import percent
 
 # With more groups of similar culprits than this, the error is everywhere and none is named.
@@ -87,7 +88,7 @@ class Diagnosis:
         if self._faults:
             return False, self._faults[:1]
         if outputs.error is None:
-            shares = (percent(x.changed_share) for x in outputs.choices if x.is_integer_output)
+            shares = (percent(x.changed_share) for x in outputs.choices if x.operation == INTEGER)
             which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
             remark = f"The function returns no floats ({which}). Audit one that returns logits."
             return True, [remark]
@@ -159,12 +160,8 @@ def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]
 def how_to_narrow_down(sites: Sequence[Site]) -> str:
     """Suggests the next audit to try, for an error whose cause was not found."""
     policies = {site.region.policy for site in sites if site.region.is_half}
-    rewrites = {
-        "attention=fused": any(policy.fused_attention for policy in policies),
-        "loss=fused": any(policy.fused_loss for policy in policies),
-        "gradients=scaled": any(policy.scaled_gradients for policy in policies),
-    }
-    if options := [option for option, is_on in rewrites.items() if is_on]:
+    rewrites = "attention=fused", "loss=fused", "gradients=scaled"
+    if options := [x for x in rewrites if any(is_set(policy, x) for policy in policies)]:
         trial = f"{' and '.join(options)} left out"
     elif all(policy.minimal_passes for policy in policies):
         trial = "some of its layers under mpjax.full_precision"

@@ -38,6 +38,7 @@ from mpjax._src.util.dtypes import FLOAT16, FLOAT32, is_inexact, spacing
 
 Measure: TypeAlias = Literal["output", "gradient"]
 
+INTEGER = "integer"  # the `Choices.operation` of the function's integer results
 _LARGEST_SCALE = 2.0**24  # as in `with_loss_scaling`
 _BACKOFF = 16
 # The largest relative spacing from which error limits are derived. With fp8's own spacing, even a
@@ -73,11 +74,6 @@ class Choices(NamedTuple):
     operation: str
     total: int
     changed_share: float
-
-    @property
-    def is_integer_output(self) -> bool:
-        """Whether this counts the function's integer results, not one operation's indices."""
-        return self.operation == "integer"
 
 
 class Limits(NamedTuple):
@@ -279,4 +275,4 @@ def _changed_integers(found: Comparison) -> Iterator[Choices]:
     pairs = zip(found.results, found.reference.results, strict=True)
     differ = [np.asarray(a) != np.asarray(b) for a, b in pairs if not is_inexact(b)]
     if total := sum(each.size for each in differ):
-        yield Choices("the results", "integer", total, int(sum(map(np.sum, differ))) / total)
+        yield Choices("the results", INTEGER, total, int(sum(map(np.sum, differ))) / total)

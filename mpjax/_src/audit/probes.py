@@ -86,11 +86,6 @@ class Mark:
     prescale: float = 1.0  # a factor on the value while it is rounded
     quantizer: Quantizer | None = None  # for a scaled tensor, in place of a plain cast
 
-    def record_gradient(self, gradient: Array) -> None:
-        if self.gradients is not None:
-            summary = sites.summarise(gradient, self.source.dtype)
-            jax.debug.callback(functools.partial(Magnitudes.add, self.gradients), summary)
-
 
 class Probes:
     """The two passes `watch` and `mark`, which share their sites.
@@ -205,9 +200,8 @@ def _watch(_platform: str, result: Array, *operands: Array, site: Site) -> Array
     elif site.matmul is not None:
         exact = result
         if site.dtype in HALF or site.quantizers:
-            exact, error = _exact_result_and_error(
-                site.matmul, site.dtype, site.prescale, quantizers, result, *operands
-            )
+            static = site.matmul, site.dtype, site.prescale, quantizers
+            exact, error = _exact_result_and_error(*static, result, *operands)
         tensors.insert(0, exact if site.prescale == 1 else exact * site.prescale)
 
     def record(summaries: list[Array], error: Array, runs: Array) -> None:

@@ -201,10 +201,8 @@ def _inspecting(rules: Rules = ()) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _only_marking() -> Iterator[None]:
-    with regions.deferring(), _inspecting():
-        yield
+def _only_marking() -> contextlib.AbstractContextManager[None]:
+    return interface.entering([regions.deferring(), _inspecting()])
 
 
 def _call(callee: Callee, args: Args, kwargs: Kwargs) -> tuple[list[jax.Array], list[str], bool]:

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from mpjax._src.audit.interpreter import Carry, Interpreter, Scope
 from mpjax._src.audit.probes import Mark, mark_p, watch_p
 from mpjax._src.audit.program import Run
-from mpjax._src.audit.sites import Cause, Location, Source, source_at
+from mpjax._src.audit.sites import Cause, Location, Magnitudes, Source, source_at, summarise
 from mpjax._src.compat import jax_internals
 from mpjax._src.compat.jax_internals import AnyJaxpr, Atom
 from mpjax._src.fp8.quantization import Quantizer
@@ -78,8 +78,9 @@ class Float32(Interpreter):
     def _at_mark(self, value: Array, *, mark: Mark, is_cotangent: bool) -> Array:
         if not is_cotangent:
             return self.round(value, mark) if mark.rounds_value else value
-        if self.log:
-            mark.record_gradient(value)
+        if self.log and mark.gradients is not None:
+            record = functools.partial(Magnitudes.add, mark.gradients)
+            jax.debug.callback(record, summarise(value, mark.source.dtype))
         unscaled = dataclasses.replace(mark, prescale=1.0)
         return self.round(value, unscaled) if mark.rounds_cotangent else value
 

@@ -425,9 +425,8 @@ def _plot(report: Report, ax: "Axes | None") -> "Figure | SubFigure":
 def _rows_to_label(rows: Sequence[sites.Row]) -> list[int]:
     """Picks the rows to label in the plot: the worst, as far as their names do not collide."""
     spacing = 0.6 * len(rows) / _MAX_LABELS
-    concerns = [(min(row.headroom, 8), -(row.error_share or 0)) for row in rows]
     chosen: list[int] = []
-    for place in sorted(range(len(rows)), key=concerns.__getitem__):
+    for place in sorted(range(len(rows)), key=lambda n: _concern(rows[n])):
         if all(abs(place - other) > spacing for other in chosen):
             chosen.append(place)
     return sorted(chosen[:_MAX_LABELS])

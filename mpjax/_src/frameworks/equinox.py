@@ -278,7 +278,7 @@ def _call_upcast(method: Function, owner: PyTree, /, *args: object, **kwargs: ob
     """
     changed: Pairs = {}
     half_state: dict[Hashable, PyTree] = {}
-    statistics = functools.cache(lambda: _state_keys(_batch_norms(owner)))
+    statistics = functools.cache(lambda: _state_keys(trees.find_nodes(eqx.nn.BatchNorm, owner)))
 
     def read_entry(key: Hashable, value: PyTree) -> object:
         # Running averages stay fp32, because small updates would round away in half.
@@ -377,11 +377,6 @@ def _last_finite(new: _Entries, old: _Entries) -> _Entries:
         return jnp.where(all_finite if new.dtype == bool else any_finite, new, old)
 
     return {k: batchnorm.marked(jax.tree.map(kept, x, old[k]), old[k]) for k, x in new.items()}
-
-
-def _batch_norms(tree: PyTree) -> list[eqx.nn.BatchNorm]:
-    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, eqx.nn.BatchNorm) or _is_state(x))
-    return [node for node in nodes if isinstance(node, eqx.nn.BatchNorm)]
 
 
 def _state_keys(tree: PyTree) -> set[Hashable]:

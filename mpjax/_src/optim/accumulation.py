@@ -57,24 +57,20 @@ def accumulating(tx: optax.GradientTransformation, count: int, dtype: DType) -> 
             if old.dtype != BFLOAT16:
                 return good_steps.select(is_good, total.astype(old.dtype), old)
             total = noise.rounded_at_random(total.astype(FLOAT32), old, next(seeds))
+            kept = good_steps.select(is_good, total.astype(BFLOAT16), old)
             # Without the barrier, a clip's second pass over the sum makes XLA store it in fp32.
-            return jax.lax.optimization_barrier(
-                good_steps.select(is_good, total.astype(BFLOAT16), old)
-            )
+            return jax.lax.optimization_barrier(kept)
 
         def mean(total: Array) -> Array:
-            return (
-                upcast(total) / batches.astype(upcast(total).dtype) if is_inexact(total) else total
-            )
+            wide = upcast(total)
+            return wide / batches.astype(wide.dtype) if is_inexact(total) else total
 
         totals = jax.tree.map(added, state.sums, grads)
         step = tx.update(jax.tree.map(mean, totals), state.inner_state, params, **extra_args)
         updates, inner_state = good_steps.taken_if(is_due, step, state.inner_state)
-        counters = (
-            jnp.where(is_due, 0, state.batches + jnp.int32(is_good)),
-            state.roundings + jnp.uint32(is_good),
-        )
+        summed = jnp.where(is_due, 0, state.batches + jnp.int32(is_good))
+        roundings = state.roundings + jnp.uint32(is_good)
         sums = jax.tree.map(lambda total: jnp.where(is_due, jnp.zeros_like(total), total), totals)
-        return updates, AccumulationState(*counters, sums, inner_state)
+        return updates, AccumulationState(summed, roundings, sums, inner_state)
 
     return Accumulating(init, update)

@@ -42,17 +42,14 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 # No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
 _WIDE = 255
 _NOTHING = (
-    "moments='int8' (with_compact_state) found no moments to store in 8 bits, so it saves no "
+    "with_compact_state (moments='int8') found no moments to store in 8 bits, so it saves no "
     "memory. It supports Adam and its variants, Lion, momentum and RMSProp, for arrays of "
     f"{_MIN_SIZE:,} elements or more. Leave it out for this optimizer."
 )
 _KEPT_WIDE = (
-    "mpjax does not store some of this optimizer's moments in 8 bits, so it saves less memory. "
-    "The optimizer would magnify their rounding error, as Muon and AdaBelief do."
-)
-_NOT_FOR_8_BITS = (
-    "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
-    "out with_compact_state."
+    "with_compact_state (moments='int8') does not store some of this optimizer's moments in 8 "
+    "bits, so it saves less memory. The optimizer would magnify their rounding error, as Muon and "
+    "AdaBelief do."
 )
 
 
@@ -101,7 +98,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
       >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
       2
     """
-    inner = in_float32(tx, "with_compact_state")
+    inner = in_float32(tx)
     is_checked = True  # false while `init` has had to trust the types of the states
 
     @jax.jit  # so that the fp32 moments never exist
@@ -134,18 +131,13 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         require_state(state, CompactState)
-
-        def step(old: optax.OptState) -> Step:
-            return inner.update(updates, old, params, **extra_args)
-
+        run = functools.partial(inner.update, **extra_args)
         if not is_checked:
-            _require_qualifying(
-                functools.partial(inner.update, **extra_args), updates, state, params
-            )
+            _require_qualifying(run, updates, state, params)
         # A code needs its group's scale, so two kernels read the new moments, and XLA would write
         # them out in fp32 in between. So the step runs twice, with a barrier that hides that the
         # runs are equal, and each kernel fuses its own run.
-        (result, new), again = _repeatable(step, state.expanded())
+        (result, new), again = _repeatable(lambda old: run(updates, old, params), state.expanded())
         scales = _map_moments(_new_scales, new, state.inner_state)
         if again:
             held = _map_moments(_after, state.inner_state, scales)
@@ -161,7 +153,10 @@ def _require_qualifying(update: Function, grads: PyTree, state: PyTree, params: 
     verdicts = moments.qualifying(states.trace_update(update, grads, plain, params), plain)
     for node, qualifies in zip(moments.states_in(state), verdicts, strict=True):
         if not (qualifies or FIELDS[type(node)].is_wide) and find_nodes(Moment, node):
-            raise ValueError(_NOT_FOR_8_BITS)
+            raise ValueError(
+                "This optimizer would magnify the rounding of 8-bit moments. Use "
+                "moments='float32', or leave out with_compact_state."
+            )
 
 
 def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None]:
@@ -180,13 +175,8 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
     return run(argument), None if jaxpr.effects else run
 
 
-def _map_states(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
-    """Maps over the optax states that have moments, and leaves all else as it is."""
-
-    def visit(node: PyTree, *others: PyTree) -> PyTree:
-        return fn(node, *others) if has_moments(node) else node
-
-    return jax.tree.map(visit, state, *rest, is_leaf=has_moments)
+# Maps over the optax states that have moments.
+_map_states = functools.partial(states.map_nodes, has_moments)
 
 
 def _map_moments(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:

@@ -21,7 +21,8 @@ AxisNames = tuple[Hashable, ...]
 # Optimizers square gradients, their differences and their norms, and add those up over steps. So
 # the squared global norm must stay this far below overflow: in fp32 the norm is at most 2**60.
 _HEADROOM = 2.0**8
-_AXES = "mpjax_axes"
+# The attribute of a wrapper's `update` that has its `axis_name`, since states hold no settings.
+AXES = "mpjax_axes"
 
 
 def is_good(grads: PyTree, axes: AxisNames, scale: jax.Array) -> jax.Array:
@@ -62,14 +63,9 @@ def taken_if(is_taken: jax.Array, step: Step, old_state: PyTree) -> Step:
     return jax.tree.map(or_no_change, step[0]), state
 
 
-def record_axes(update: object, axes: AxisNames) -> None:
-    """Notes a wrapper's `axis_name` on its `update` function, since states hold no settings."""
-    setattr(update, _AXES, axes)
-
-
 def axes_of(holder: object, scale: jax.Array) -> AxisNames:
     """The axes along which the wrapper whose state is in `holder` makes devices agree."""
-    axes = getattr(getattr(getattr(holder, "tx", None), "update", None), _AXES, None)
+    axes = getattr(getattr(getattr(holder, "tx", None), "update", None), AXES, None)
     if axes is not None:
         return tuple(axis for axis in axes if axis in jax_internals.axis_names())
     # A bare optax state does not record its axes, so agree along every manual axis that shares the

@@ -57,7 +57,7 @@ def with_loss_scaling(
       >>> bool((updates == 0).all()), float(mpjax.scaling_metrics(state).scale)
       (True, 16384.0)
     """
-    inner = in_float32(tx, "with_loss_scaling")
+    inner = in_float32(tx)
     _check_scales(initial_scale, min_scale, max_scale, dynamic)
     require_count("growth_interval", growth_interval)
     _require("growth_factor", growth_factor, lambda x: 1 < x <= _LARGEST_SCALE, "a number above 1")
@@ -76,16 +76,10 @@ def with_loss_scaling(
                 "Leave frozen ones out of the optimizer.",
                 stacklevel=2,
             )
-        return LossScalingState(
-            loss_scale=jnp.asarray(initial_scale, jnp.float32),
-            steps_since_change=jnp.zeros((), jnp.int32),
-            grads_finite=jnp.asarray(True),
-            applied_steps=jnp.zeros((), jnp.int32),
-            skipped_steps=jnp.zeros((), jnp.int32),
-            consecutive_skips=jnp.zeros((), jnp.int32),
-            skips_at_floor=jnp.zeros((), jnp.int32),
-            inner_state=inner_state,
-        )
+        scale, is_good = jnp.asarray(initial_scale, jnp.float32), jnp.asarray(True)
+        # Each counter is an array of its own, so that the state can be donated.
+        streak, *counts = (jnp.zeros((), jnp.int32) for _ in range(5))
+        return LossScalingState._make([scale, streak, is_good, *counts, inner_state])
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         require_state(state, LossScalingState)
@@ -122,7 +116,7 @@ def with_loss_scaling(
             skips_at_floor=jnp.where(is_good, 0, _count(is_at_floor, state.skips_at_floor)),
         )
 
-    good_steps.record_axes(update, axes)
+    setattr(update, good_steps.AXES, axes)
     return optax.GradientTransformationExtraArgs(init, update)
 
 

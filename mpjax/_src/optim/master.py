@@ -12,27 +12,14 @@ import optax
 from jax import Array
 
 from mpjax._src.compat import jax_internals, optax_internals
-from mpjax._src.optim import nesting, noise, states
+from mpjax._src.optim import nesting, noise, states, weights
 from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.optim.states import Names, Step, by_names, map_with_names
-from mpjax._src.optim.weights import (
-    REMAINDER_DTYPES,
-    MasterWeightsState,
-    StochasticWeightsState,
-    join,
-    parameter_dtype,
-    remainder_of,
-    rounded,
-)
+from mpjax._src.optim.weights import MasterWeightsState, StochasticWeightsState
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32, DType, PyTree, is_half, upcast
 from mpjax._src.util.trees import Function
 
 _NEEDS_PARAMETERS = "This optimizer needs the parameters: call tx.update(grads, state, params)."
-_NONE_IS_HALF = (
-    "weights='stochastic' can have no effect, because no parameter is bfloat16. Add "
-    "params=bfloat16 to the policy, and cast a checkpoint that you load. If eqx.apply_updates has "
-    "made the parameters float32, use optax.apply_updates."
-)
 
 
 def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -52,23 +39,18 @@ def with_master_weights(tx: optax.GradientTransformation) -> optax.GradientTrans
       >>> float(params), float(mpjax.master_weights(state, params))
       (1.0, 0.9990234375)
     """
-    inner = nesting.in_float32(tx, "with_master_weights")
+    inner = nesting.in_float32(tx)
 
     def make(params: optax.Params) -> MasterWeightsState:
-        def remainder(leaf: Array) -> PyTree:
-            if not is_half(leaf):
-                return optax.MaskedNode()
-            return jnp.zeros_like(leaf, REMAINDER_DTYPES[leaf.dtype])
-
-        held = states.with_placeholders(jax.tree.map(remainder, params))
+        held = states.with_placeholders(jax.tree.map(weights.no_remainder, params))
         return MasterWeightsState(held, inner.init(jax.tree.map(upcast, params)))
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         _check_update(state, params)
-        weights, _ = _map_remainders(lambda r, x: (join(x, r), r), state.remainders, params)
+        wide, _ = _map_remainders(lambda r, x: (weights.join(x, r), r), state.remainders, params)
         grads = jax.tree.map(nesting.upcast_gradient, updates)
-        updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
-        updates, held = _map_remainders(_apply_update, state.remainders, updates, weights, params)
+        updates, inner_state = inner.update(grads, state.inner_state, wide, **extra_args)
+        updates, held = _map_remainders(_apply_update, state.remainders, updates, wide, params)
         return updates, MasterWeightsState(held, inner_state)
 
     return optax.GradientTransformationExtraArgs(_initializer(make), update)
@@ -78,20 +60,24 @@ def with_stochastic_weights(
     tx: optax.GradientTransformation,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that each new bf16 weight is rounded at random, without bias."""
-    inner = nesting.in_float32(tx, "optimizer")
+    inner = nesting.in_float32(tx)
 
     def make(params: optax.Params) -> StochasticWeightsState:
         _require_bfloat16(params)
-        weights = jax.tree.map(upcast, params)
-        return StochasticWeightsState(jnp.zeros((), jnp.uint32), inner.init(weights))
+        wide = jax.tree.map(upcast, params)
+        return StochasticWeightsState(jnp.zeros((), jnp.uint32), inner.init(wide))
 
     def update(grads: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         states.require_state(state, StochasticWeightsState)
         _require_bfloat16(params)
         if not nesting.has_half(params):
-            jax_internals.warn(_NONE_IS_HALF)
-        weights, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, stream=0)
-        updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
+            jax_internals.warn(
+                "weights='stochastic' can have no effect, because no parameter is bfloat16. Add "
+                "params=bfloat16 to the policy, and cast a checkpoint that you load. If "
+                "eqx.apply_updates has made the parameters float32, use optax.apply_updates."
+            )
+        wide, seeds = jax.tree.map(upcast, params), noise.seeds(state.roundings, stream=0)
+        updates, inner_state = inner.update(grads, state.inner_state, wide, **extra_args)
         given = by_names(params)
 
         def at_random(names: Names, update: Array) -> Array:
@@ -125,14 +111,14 @@ def _apply_update(
     remainder: Array, update: Array, weight: Array, parameter: Array
 ) -> tuple[Array, Array]:
     """Returns a parameter's update and its new remainder."""
-    new, half = (weight + update).astype(FLOAT32), parameter_dtype(remainder)
+    new, half = (weight + update).astype(FLOAT32), weights.parameter_dtype(remainder)
     with jax.named_scope(nesting.EXACT_UPDATE):
         step = elementwise(_step_to_nearest, FLOAT32, new, parameter.astype(FLOAT32), half=half)
-    return step, remainder_of(new, half=half)
+    return step, weights.remainder_of(new, half=half)
 
 
 def _step_to_nearest(new: Array, old: Array, *, half: DType) -> Array:
-    return _step_to(rounded(new, half=half), old)
+    return _step_to(weights.rounded(new, half=half), old)
 
 
 def _step_to(new: Array, old: Array) -> Array:
@@ -159,7 +145,7 @@ def _check_update(state: optax.OptState, params: optax.Params | None) -> None:
     if params is None and held:
         raise ValueError(_NEEDS_PARAMETERS)
     for names, leaf in by_names(params).items():
-        expected = parameter_dtype(held[names]) if names in held else None
+        expected = weights.parameter_dtype(held[names]) if names in held else None
         if is_half(leaf) and (expected is None or leaf.dtype != expected):
             raise TypeError(
                 f"The parameter {'/'.join(names)!r} is {leaf.dtype}, but was not when the "

@@ -41,15 +41,11 @@ class Fields(NamedTuple):
     positive: tuple[str, ...] = ()
     is_wide: bool = False  # never qualifies, but version 0.2.0 has stored it in 8 bits
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return *self.positive, *self.signed
-
     def get(self, node: PyTree) -> list[PyTree]:
-        return [getattr(node, name) for name in self.names]
+        return [getattr(node, name) for name in self.positive + self.signed]
 
     def replace(self, node: PyTree, values: Sequence[PyTree]) -> PyTree:
-        return node._replace(**dict(zip(self.names, values, strict=True)))
+        return node._replace(**dict(zip(self.positive + self.signed, values, strict=True)))
 
 
 FIELDS = {

@@ -1,6 +1,7 @@
 """How each wrapper calls the optimizer inside it, and which orders of nesting are refused."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from mpjax._src.optim import states
 from mpjax._src.optim.states import Step, map_with_names
 from mpjax._src.optim.weights import WEIGHT_STATES, keeper
 from mpjax._src.util.dtypes import PyTree, cast, is_half, upcast
-from mpjax._src.util.trees import find_nodes
+from mpjax._src.util.trees import find_nodes, map_leaves
 
 EXACT_UPDATE = "mpjax.exact_update"  # the scope of a step from one rounded weight to the next
 LATER_CHANGES = (
@@ -26,22 +27,24 @@ LATER_CHANGES = (
 )
 
 
-def in_float32(
-    tx: optax.GradientTransformation, wrapper: str
-) -> optax.GradientTransformationExtraArgs:
-    """Makes the optimizer given to `wrapper` work in fp32 on half parameters, and skip integers.
+def in_float32(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Makes the optimizer given to a wrapper work in fp32 on half parameters, and skip integers.
 
     Half gradients are upcast for `tx`, and their updates are cast back. The state is fp32 from the
     start: one that began in half would change its dtype at the first step, and one kept in fp16
     would lose Adam's second moments. A `with_master_weights` inside `tx` gets its parameters as
     they are, and its updates stay exact.
     """
-    require_optimizer(tx, wrapper)
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`tx` must be an optax optimizer, such as optax.adam(1e-3), not {type(tx).__name__}. "
+            "Wrap it before making a TrainState or an nnx.Optimizer."
+        )
     takes = _keywords_taken(tx)
 
     def init(params: PyTree) -> PyTree:
         has_master = has_half(params) and find_nodes(WEIGHT_STATES, tx.init(params))
-        return around_masters(params) if has_master else tx.init(_upcast(params))
+        return around_masters(params) if has_master else tx.init(map_leaves(upcast, params))
 
     def is_master(node: object) -> bool:
         return isinstance(node, WEIGHT_STATES)
@@ -49,8 +52,8 @@ def in_float32(
     @jax.jit  # so that the discarded parts of the two states are never allocated
     def around_masters(params: PyTree) -> PyTree:
         """Initialises master weights from the half parameters, and all else from fp32 ones."""
-        both = tx.init(params), tx.init(_upcast(params))
-        state = jax.tree.map(lambda a, b: a if is_master(a) else b, *both, is_leaf=is_master)
+        wide = tx.init(map_leaves(upcast, params))
+        state = states.map_nodes(is_master, lambda _, own: own, wide, tx.init(params))
         if not is_master(state) and (traced := states.try_update(update, state, params)):
             _refuse_later_changes(traced)
         return states.sharded_like(params, state)
@@ -71,19 +74,10 @@ def in_float32(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def require_optimizer(tx: object, wrapper: str) -> None:
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TypeError(
-            f"`tx` must be an optax optimizer, not {type(tx).__name__}. For example: "
-            f"{wrapper}(optax.adam(1e-3)). Wrap it before making a TrainState or an "
-            "nnx.Optimizer."
-        )
-
-
 def upcast_gradient(grad: Array) -> Array:
     """Makes a gradient fit for optax: fp32 if it is half, and integer zeros if it is float0."""
     if _is_float0(grad):
-        return _no_update(grad)
+        return jnp.zeros(grad.shape, jnp.int32)
     # Without the barrier, XLA moves the cast that made a half gradient into the optimizer's kernel,
     # and so keeps all gradients in fp32 until then.
     return upcast(lax.optimization_barrier(grad)) if is_half(grad) else grad
@@ -104,25 +98,15 @@ def has_half(tree: PyTree) -> bool:
     return any(map(is_half, jax.tree.leaves(tree)))
 
 
-def _upcast(tree: PyTree) -> PyTree:
-    """Casts half leaves to fp32. A tree without any is returned as it is."""
-    return jax.tree.map(upcast, tree) if has_half(tree) else tree
-
-
 def _is_float0(grad: object) -> bool:
     """Whether this is the gradient of an integer, which holds no numbers."""
     return getattr(grad, "dtype", None) == jax.dtypes.float0
 
 
-def _no_update(grad: Array) -> Array:
-    """Integer zeros in place of a float0 gradient, which optax cannot compute with."""
-    return jnp.zeros(grad.shape, jnp.int32)
-
-
 def _like_gradient(grad: Array, update: Array) -> Array:
     """Gives an update the dtype that its gradient had, if that was half or float0."""
     if _is_float0(grad):
-        return _no_update(grad)
+        return upcast_gradient(grad)
     return cast(update, grad.dtype) if is_half(grad) else update
 
 
@@ -132,14 +116,8 @@ def _map_like_grads(fn: Callable[..., Array], grads: PyTree, tree: PyTree, *rest
     The updates of `optax.lookahead` hold two such subtrees, `fast` and `slow`.
     """
     structure: object = jax.tree.structure(grads)
-
-    def mirrors(node: PyTree) -> bool:
-        return structure == jax.tree.structure(node)
-
-    def visit(node: PyTree, *others: PyTree) -> PyTree:
-        return jax.tree.map(fn, grads, node, *others) if mirrors(node) else node
-
-    return jax.tree.map(visit, tree, *rest, is_leaf=mirrors)
+    per_leaf = functools.partial(jax.tree.map, fn, grads)
+    return states.map_nodes(lambda x: structure == jax.tree.structure(x), per_leaf, tree, *rest)
 
 
 class _Update(enum.Flag):

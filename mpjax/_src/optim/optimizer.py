@@ -8,7 +8,6 @@ from mpjax._src.optim.accumulation import accumulating
 from mpjax._src.optim.compact import with_compact_state
 from mpjax._src.optim.loss_scaling import require_count, with_loss_scaling
 from mpjax._src.optim.master import with_master_weights, with_stochastic_weights
-from mpjax._src.optim.nesting import require_optimizer
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32
 
 _WEIGHTS = {"exact": with_master_weights, "stochastic": with_stochastic_weights}
@@ -45,7 +44,6 @@ def optimizer(
       >>> float(updates)
       -2.0
     """
-    require_optimizer(tx, "optimizer")
     for name, value, choices in (("weights", weights, _WEIGHTS), ("moments", moments, _SUMS)):
         if not (isinstance(value, str) and value in choices):
             raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

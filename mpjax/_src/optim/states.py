@@ -257,14 +257,22 @@ def map_with_names(fn: Callable[[Names, PyTree], PyTree], tree: PyTree) -> PyTre
     return jax.tree.map_with_path(lambda path, leaf: fn(_names(path), leaf), tree)
 
 
+def map_nodes(is_wanted: Function, fn: Function, tree: PyTree, *rest: PyTree) -> PyTree:
+    """Maps over the outermost nodes that pass a test, and leaves all else as it is in `tree`."""
+
+    def visit(node: PyTree, *others: PyTree) -> PyTree:
+        return fn(node, *others) if is_wanted(node) else node
+
+    return jax.tree.map(visit, tree, *rest, is_leaf=is_wanted)
+
+
 def with_placeholders(tree: PyTree) -> PyTree:
     """Puts `False` in each NNX Variable that holds no array, since trainers expect one in each."""
 
     def filled(node: object) -> object:
-        is_empty = interface.is_stateful(node) and not jax.tree.leaves(node)
-        return interface.new_variable(node, jnp.zeros((), bool)) if is_empty else node
+        return node if jax.tree.leaves(node) else interface.new_variable(node, jnp.zeros((), bool))
 
-    return jax.tree.map(filled, tree, is_leaf=interface.is_stateful)
+    return map_nodes(interface.is_stateful, filled, tree)
 
 
 def is_absent(node: PyTree) -> bool:

@@ -16,12 +16,12 @@ from jax import Array, lax
 from mpjax._src.optim import states
 from mpjax._src.optim.elementwise import elementwise
 from mpjax._src.optim.states import Names, by_names, map_with_names
-from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, upcast
+from mpjax._src.util.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, PyTree, is_half, upcast
 from mpjax._src.util.trees import find_nodes
 
 # The remainder's dtype for each parameter dtype. fp16 needs an fp32 remainder, because it lacks
 # fp32's range as well as its precision.
-REMAINDER_DTYPES = {BFLOAT16: jnp.dtype(jnp.int16), FLOAT16: FLOAT32}
+_REMAINDERS = {BFLOAT16: jnp.dtype(jnp.int16), FLOAT16: FLOAT32}
 _SMALLEST_FLOAT16 = jnp.finfo(FLOAT16).smallest_subnormal.item()
 
 
@@ -79,37 +79,38 @@ def master_weights(state: object, params: PyTree) -> PyTree:
             f"`state` ({type(state).__name__}) holds no state of with_master_weights or "
             f"mpjax.optimizer. Pass that state first, and then the parameters. {states.RESUME}"
         )
-    found, given = remainders_in(held), by_names(params)
-    if len(found) < sum(len(states.present(each.remainders)) for each in _masters_in(held)):
+    found, given = dict(listed := _remainders_in(held)), by_names(params)
+    if len(found) < len(listed):
         raise ValueError("`state` holds several optimizers' master weights. Pass the state of one.")
     _require_parameters(found, given)
     weights = {names: join(given[names], x) for names, x in found.items()}
     return jax.tree.map(upcast, _with_leaves(params, weights))
 
 
-def _masters_in(state: PyTree) -> list[MasterWeightsState]:
-    """The states of all `with_master_weights` wrappers in an optimizer's state."""
-    return find_nodes(MasterWeightsState, state)
-
-
-def remainders_in(state: PyTree) -> dict[Names, Array]:
-    """Returns all remainders by parameter path, from every `with_master_weights` in a state.
+def _remainders_in(state: PyTree) -> list[tuple[Names, Array]]:
+    """Returns each parameter's path and remainder, from every `with_master_weights` in a state.
 
     There may be several, since `optax.partition` can give each a part of the parameters.
     """
-    return {k: x for each in _masters_in(state) for k, x in states.present(each.remainders).items()}
+    masters = find_nodes(MasterWeightsState, state)
+    return [item for each in masters for item in states.present(each.remainders).items()]
 
 
 def keeper(state: PyTree) -> Callable[[Names], bool]:
     """Returns a test of whether `state` keeps the small updates of a half parameter."""
     if find_nodes(StochasticWeightsState, state):
         return lambda _: True
-    return remainders_in(state).__contains__
+    return dict(_remainders_in(state)).__contains__
+
+
+def no_remainder(leaf: Array) -> PyTree:
+    """A parameter's first remainder: zeros, or a placeholder if it is not half."""
+    return jnp.zeros_like(leaf, _REMAINDERS[leaf.dtype]) if is_half(leaf) else optax.MaskedNode()
 
 
 def parameter_dtype(remainder: Array) -> DType:
     """The half dtype of the parameter that a remainder belongs to."""
-    return next(half for half, dtype in REMAINDER_DTYPES.items() if dtype == remainder.dtype)
+    return next(half for half, dtype in _REMAINDERS.items() if dtype == remainder.dtype)
 
 
 def rounded(weight: Array, *, half: DType) -> Array:

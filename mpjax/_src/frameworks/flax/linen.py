@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import jmp
 from flax import errors
+from flax.linen.module import InterceptorContext
 
 from mpjax._src import batchnorm, pickles
 from mpjax._src.call import tracing, upcasting
@@ -69,9 +70,7 @@ def intercepting(start: Position | None = None) -> Iterator[None]:
         yield
 
 
-def intercept(
-    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-) -> object:
+def intercept(method: Function, args: Args, kwargs: Kwargs, context: InterceptorContext) -> object:
     """Runs one method of any module under the policy that holds for it."""
     module, name, outer = context.module, context.method_name, position.value or Position()
     if module.scope is None:
@@ -100,9 +99,7 @@ def intercept(
         return call_in_region(method, args, kwargs, begun, regions.Origin.MODULE, output_dtype)
 
 
-def _mark_path(
-    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
-) -> object:
+def _mark_path(method: Function, args: Args, kwargs: Kwargs, context: InterceptorContext) -> object:
     if context.module.scope is None or position.value is not None:
         return method(*args, **kwargs)
     with regions.mark_path("/".join(context.module.path)):
@@ -218,7 +215,7 @@ ADAPTER = LinenAdapter()
 
 
 def _refuse_updated_statistics(
-    method: Function, args: Args, kwargs: Kwargs, context: nn.module.InterceptorContext
+    method: Function, args: Args, kwargs: Kwargs, context: InterceptorContext
 ) -> object:
     module = context.module
     if not (isinstance(module, nn.BatchNorm) and module.has_variable("batch_stats", "mean")):
@@ -273,7 +270,7 @@ def _intercepted(name: str, method: Function) -> Function:
 
     @functools.wraps(method)
     def under_policy(self: nn.Module, *args: object, **kwargs: object) -> object:
-        context = nn.module.InterceptorContext(self, name, bound := functools.partial(method, self))
+        context = InterceptorContext(self, name, bound := functools.partial(method, self))
         return _run_method(
             self, name, lambda *a, **k: intercept(bound, a, k, context), args, kwargs
         )
