@@ -33,6 +33,7 @@ MISTAKES = [
     (lambda: mpjax.autocast(MODEL, POLICY), "mpjax.with_policy"),
     (lambda: mpjax.full_precision(X), r"full_precision\(fn\)\(x\)"),
     (lambda: mpjax.with_loss_scaling(optax.adam), r"optax.adam\(1e-3\)"),
+    (lambda: mpjax.optimizer(TX, accumulation_steps=4), "'accumulation_steps'.*accumulate, init"),
     (lambda: mpjax.grad(STATE, jnp.sum), "loss function comes first"),
     (lambda: mpjax.grad(jnp.sum, TX), r"tx.init\(params\)"),
     (lambda: mpjax.grad(jnp.sum, X), "Wrap the optimizer"),
@@ -44,6 +45,10 @@ MISTAKES = [
     (lambda: TX.init({"seed": jax.random.key(0)}), r"params\['seed'\] is a PRNG key"),
     (lambda: mpjax.audit(MODEL, X), "Pass `model.apply`"),
     (lambda: mpjax.for_inference({}, MODEL.apply, X, policy=POLICY), "takes a function first"),
+    (
+        lambda: mpjax.for_inference(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), X, policy=POLICY),
+        r"lambda model, x: model\(x\), model, x",
+    ),
     (
         lambda: jax.jit(lambda w: mpjax.for_inference(jnp.dot, w, X.T, policy=POLICY))(X),
         "outside jax.jit",
@@ -63,3 +68,17 @@ def test_the_repair_for_a_half_checkpoint_works():
         TX.init(params)
     repair = re.search(r"params = (.*?);", str(caught[0].message))[1]
     assert leaf_dtypes(eval(repair)) == {"float32"}
+
+
+def test_the_repair_for_an_object_that_holds_a_module_works():
+    class Pretrained:
+        def __init__(self):
+            self._module = MODEL
+
+        module = property(lambda self: self._module)
+
+    with pytest.raises(TypeError) as error:
+        mpjax.with_policy(model := Pretrained(), POLICY)
+    repair = re.search(r"model\.\w+ = .*\)", str(error.value))[0]
+    exec(repair, {"mpjax": mpjax, "model": model, "policy": POLICY})
+    assert mpjax.policy_of(model.module) == mpjax.get_policy(POLICY)

@@ -7,18 +7,20 @@ from collections.abc import Sequence
 
 from mpjax._src.audit import repairs
 from mpjax._src.audit.blame import NOT_FINITE, Blame, find_blame
-from mpjax._src.audit.comparison import Baseline, Loop
+from mpjax._src.audit.comparison import INTEGER, Baseline, Loop
 from mpjax._src.audit.non_finite import READS_HALF, find_non_finite, reads_half
 from mpjax._src.audit.parts import Part, find_wrong_parts, flips_explain
 from mpjax._src.audit.program import AuditedCall, Program
 from mpjax._src.audit.sites import Site, flop_share, locate
 from mpjax._src.ir import regions, tables
+from mpjax._src.policy import is_set
 from mpjax._src.util.text import percent
 
 # With more groups of similar culprits than this, the error is everywhere and none is named.
 _MAX_CULPRITS = 8
 _LOW_SHARE = 0.5  # a smaller share of the matmul FLOPs in half gets a remark
 _NOTABLE_SHARE = 0.1  # the share of the matmul FLOPs that makes one line worth naming
+SOUND = "This conversion looks sound."
 _NO_POLICY = "Nothing runs in half precision, so there is no conversion to judge."
 _FLIPS = "rounding changes discrete choices (a ReLU's sign, a top-k). The rest is ordinary."
 
@@ -78,7 +80,7 @@ class Diagnosis:
             return " ".join(["Check this conversion.", *facts, *low, *remarks])
         if low or left_out:
             return " ".join(["Check this conversion.", *facts, *remarks, *low, *left_out[:1]])
-        return " ".join(["This conversion looks sound.", *facts, *remarks] if errors else remarks)
+        return " ".join([SOUND, *facts, *remarks] if errors else remarks)
 
     def _judge_errors(self) -> tuple[bool, list[str]]:
         """Returns whether the errors are harmless, and sentences that explain them."""
@@ -86,7 +88,7 @@ class Diagnosis:
         if self._faults:
             return False, self._faults[:1]
         if outputs.error is None:
-            shares = (percent(x.changed_share) for x in outputs.choices if x.is_integer_output)
+            shares = (percent(x.changed_share) for x in outputs.choices if x.operation == INTEGER)
             which = next((f"{x} of its integers differ from fp32's" for x in shares), "no arrays")
             remark = f"The function returns no floats ({which}). Audit one that returns logits."
             return True, [remark]
@@ -158,12 +160,8 @@ def _culprit_advice(blame: Blame, what: str, sites: Sequence[Site]) -> list[str]
 def how_to_narrow_down(sites: Sequence[Site]) -> str:
     """Suggests the next audit to try, for an error whose cause was not found."""
     policies = {site.region.policy for site in sites if site.region.is_half}
-    rewrites = {
-        "attention=fused": any(policy.fused_attention for policy in policies),
-        "loss=fused": any(policy.fused_loss for policy in policies),
-        "gradients=scaled": any(policy.scaled_gradients for policy in policies),
-    }
-    if options := [option for option, is_on in rewrites.items() if is_on]:
+    rewrites = "attention=fused", "loss=fused", "gradients=scaled"
+    if options := [x for x in rewrites if any(is_set(policy, x) for policy in policies)]:
         trial = f"{' and '.join(options)} left out"
     elif all(policy.minimal_passes for policy in policies):
         trial = "some of its layers under mpjax.full_precision"

@@ -18,7 +18,7 @@ in `moments`. If it cannot, because the update needs a named axis or an argument
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,17 +42,14 @@ _MOMENTS = {scales: moment for moment, scales in _SCALES.items()}
 # No group has this scale. If a loader casts wide moments to 8 bits, it decodes them as NaN.
 _WIDE = 255
 _NOTHING = (
-    "with_compact_state found no moments to store in 8 bits, so it saves no memory. It supports "
-    f"Adam and its variants, Lion, momentum and RMSProp, for arrays of {_MIN_SIZE:,} elements or "
-    "more. Leave it out for this optimizer."
+    "with_compact_state (moments='int8') found no moments to store in 8 bits, so it saves no "
+    "memory. It supports Adam and its variants, Lion, momentum and RMSProp, for arrays of "
+    f"{_MIN_SIZE:,} elements or more. Leave it out for this optimizer."
 )
 _KEPT_WIDE = (
-    "with_compact_state does not store some of this optimizer's moments in 8 bits, so it saves "
-    "less memory. The optimizer would magnify their rounding error, as Muon and AdaBelief do."
-)
-_NOT_FOR_8_BITS = (
-    "This optimizer would magnify the rounding of 8-bit moments. Use moments='float32', or leave "
-    "out with_compact_state."
+    "with_compact_state (moments='int8') does not store some of this optimizer's moments in 8 "
+    "bits, so it saves less memory. The optimizer would magnify their rounding error, as Muon and "
+    "AdaBelief do."
 )
 
 
@@ -78,6 +75,10 @@ class CompactState(NamedTuple):
         scales = _map_moments(_new_scales, inner_state, self.inner_state)
         return self._holding(inner_state, scales)
 
+    def with_weights(self, weights: PyTree, inner_state: PyTree = None) -> tuple[PyTree, Self]:
+        """As `LossScalingState.with_weights`."""
+        return states.with_weights(self, weights, inner_state)
+
     def _holding(self, inner_state: optax.OptState, scales: optax.OptState) -> "CompactState":
         # a framework may wrap the array, as in an NNX Variable
         (step,) = jax.tree.leaves(self.roundings)
@@ -97,7 +98,7 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
       >>> sum(leaf.nbytes for leaf in jax.tree.leaves(state)) // 256**2
       2
     """
-    inner = in_float32(tx, "with_compact_state")
+    inner = in_float32(tx)
     is_checked = True  # false while `init` has had to trust the types of the states
 
     @jax.jit  # so that the fp32 moments never exist
@@ -118,8 +119,8 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         state = make(params := states.as_arrays(params))
         if find_nodes(LossScalingState, state):
             raise ValueError(
-                "with_compact_state wraps with_loss_scaling, so a skipped step would round the "
-                "moments again. Write with_loss_scaling(with_compact_state(tx))."
+                "Loss scaling is inside the 8-bit state, so a skipped step would round the moments "
+                "again. Use mpjax.optimizer alone, or with_loss_scaling(with_compact_state(tx))."
             )
         found = [each for each in find_nodes(Moment, state) if states.present(each.scales)]
         if any(all(map(is_inexact, jax.tree.leaves(each.codes))) for each in found):
@@ -129,19 +130,14 @@ def with_compact_state(tx: optax.GradientTransformation) -> optax.GradientTransf
         return state
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
-        require_state(state, CompactState, "with_compact_state", "with_inner_state(state)")
-
-        def step(old: optax.OptState) -> Step:
-            return inner.update(updates, old, params, **extra_args)
-
+        require_state(state, CompactState)
+        run = functools.partial(inner.update, **extra_args)
         if not is_checked:
-            _require_qualifying(
-                functools.partial(inner.update, **extra_args), updates, state, params
-            )
+            _require_qualifying(run, updates, state, params)
         # A code needs its group's scale, so two kernels read the new moments, and XLA would write
         # them out in fp32 in between. So the step runs twice, with a barrier that hides that the
         # runs are equal, and each kernel fuses its own run.
-        (result, new), again = _repeatable(step, state.expanded())
+        (result, new), again = _repeatable(lambda old: run(updates, old, params), state.expanded())
         scales = _map_moments(_new_scales, new, state.inner_state)
         if again:
             held = _map_moments(_after, state.inner_state, scales)
@@ -157,7 +153,10 @@ def _require_qualifying(update: Function, grads: PyTree, state: PyTree, params: 
     verdicts = moments.qualifying(states.trace_update(update, grads, plain, params), plain)
     for node, qualifies in zip(moments.states_in(state), verdicts, strict=True):
         if not (qualifies or FIELDS[type(node)].is_wide) and find_nodes(Moment, node):
-            raise ValueError(_NOT_FOR_8_BITS)
+            raise ValueError(
+                "This optimizer would magnify the rounding of 8-bit moments. Use "
+                "moments='float32', or leave out with_compact_state."
+            )
 
 
 def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None]:
@@ -176,13 +175,8 @@ def _repeatable(fn: Function, argument: PyTree) -> tuple[PyTree, Function | None
     return run(argument), None if jaxpr.effects else run
 
 
-def _map_states(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:
-    """Maps over the optax states that have moments, and leaves all else as it is."""
-
-    def visit(node: PyTree, *others: PyTree) -> PyTree:
-        return fn(node, *others) if has_moments(node) else node
-
-    return jax.tree.map(visit, state, *rest, is_leaf=has_moments)
+# Maps over the optax states that have moments.
+_map_states = functools.partial(states.map_nodes, has_moments)
 
 
 def _map_moments(fn: Function, state: PyTree, *rest: PyTree) -> PyTree:

@@ -8,7 +8,6 @@ from mpjax._src.optim.accumulation import accumulating
 from mpjax._src.optim.compact import with_compact_state
 from mpjax._src.optim.loss_scaling import require_count, with_loss_scaling
 from mpjax._src.optim.master import with_master_weights, with_stochastic_weights
-from mpjax._src.optim.nesting import require_optimizer
 from mpjax._src.util.dtypes import BFLOAT16, FLOAT32
 
 _WEIGHTS = {"exact": with_master_weights, "stochastic": with_stochastic_weights}
@@ -26,6 +25,7 @@ def optimizer(
     """Wraps an optax optimizer with loss scaling, skipped steps and master weights.
 
     `tx` sees fp32 gradients and weights. `update` needs the parameters if any is in half precision.
+    To continue a plain fp32 run, see `LossScalingState.with_weights`.
 
     Args:
       tx: the whole optimizer, with any clipping inside it.
@@ -44,10 +44,12 @@ def optimizer(
       >>> float(updates)
       -2.0
     """
-    require_optimizer(tx, "optimizer")
     for name, value, choices in (("weights", weights, _WEIGHTS), ("moments", moments, _SUMS)):
         if not (isinstance(value, str) and value in choices):
             raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    valid = ["weights", "moments", "accumulate", *(with_loss_scaling.__kwdefaults__ or ())]
+    for name in sorted(loss_scaling.keys() - valid):
+        raise TypeError(f"mpjax.optimizer has no setting {name!r}. It takes {', '.join(valid)}.")
     require_count("accumulate", accumulate)
     inner = _WEIGHTS[weights](with_compact_state(tx) if moments == "int8" else tx)
     if accumulate > 1:
