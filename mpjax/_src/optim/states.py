@@ -212,7 +212,7 @@ def with_weights(state: PyTree, weights: PyTree, inner_state: PyTree) -> tuple[P
     given, is_moving = by_names(inner_state), inner_state is not None
 
     def is_ours(node: object) -> bool:
-        return isinstance(node, tuple) and type(node).__module__.startswith("mpjax")
+        return isinstance(node, tuple) and type(node).__module__.partition(".")[0] == "mpjax"
 
     def fill(above: Names, path: KeyPath, node: PyTree) -> PyTree:
         nonlocal weights
