@@ -76,10 +76,16 @@ def with_loss_scaling(
                 "Leave frozen ones out of the optimizer.",
                 stacklevel=2,
             )
-        scale, is_good = jnp.asarray(initial_scale, jnp.float32), jnp.asarray(True)
-        # Each counter is an array of its own, so that the state can be donated.
-        streak, *counts = (jnp.zeros((), jnp.int32) for _ in range(5))
-        return LossScalingState._make([scale, streak, is_good, *counts, inner_state])
+        return LossScalingState(
+            loss_scale=jnp.asarray(initial_scale, jnp.float32),
+            steps_since_change=jnp.zeros((), jnp.int32),
+            grads_finite=jnp.asarray(True),
+            applied_steps=jnp.zeros((), jnp.int32),
+            skipped_steps=jnp.zeros((), jnp.int32),
+            consecutive_skips=jnp.zeros((), jnp.int32),
+            skips_at_floor=jnp.zeros((), jnp.int32),
+            inner_state=inner_state,
+        )
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object) -> Step:
         require_state(state, LossScalingState)
