@@ -28,7 +28,7 @@ from mpjax._src.util.dtypes import FLOAT32, DType
 
 Values: TypeAlias = Mapping[Var, object]
 
-STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,11 @@ class Norm:
     matmul: JaxprEqn | None = None  # the layer that makes `source`, if there is one
     side: int = 1  # the operand of `matmul` that is the kernel
     kernel_axis: int = 0  # the channel axis of the kernel
+
+    @property
+    def moves(self) -> list[JaxprEqn]:
+        """The transposes and reshapes among its equations."""
+        return [eqn for eqn in self.eqns if eqn.primitive.name not in _STEPS]
 
 
 def find_norms(view: View, eqns: Sequence[JaxprEqn], values: Values) -> Iterator[Norm]:
@@ -117,7 +122,7 @@ def _vector_operand(
     Returns the vector and the axes along which it varies, or `None`.
     """
     name = eqn.primitive.name
-    if name not in STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
+    if name not in _STEPS or equations.shape(out := eqn.outvars[0]) != equations.shape(var):
         return None
     other = eqn.invars[0] if name in ("add", "mul") and eqn.invars[1] is var else eqn.invars[1]
     axes: Sequence[int] = range(len(equations.shape(other)))
@@ -141,7 +146,7 @@ def _chained(start: int, steps: Sequence[tuple[str, Expression]]) -> Expression:
     def compute(*operands: Array) -> Array:
         result = jnp.float32(start)
         for name, operand in zip(names, operands, strict=True):
-            result = STEPS[name](result, jnp.ravel(operand))
+            result = _STEPS[name](result, jnp.ravel(operand))
         return result
 
     size = max(math.prod(vector.shape) for vector in vectors)

@@ -224,7 +224,7 @@ class PartialEvaluator:
             if scale is not None:
                 result = result * self._to_array(scale).reshape(shape)
             result = result + self._to_array(norm.shift).reshape(shape)
-        for eqn in (x for x in norm.eqns if x.primitive.name not in folding.STEPS):  # the reshapes
+        for eqn in norm.moves:
             (result,) = jax_internals.apply_equation(eqn, [result])
         return result
 
