@@ -262,7 +262,7 @@ def test_the_first_non_finite_value_is_located(fn, direction, in_float32):
     assert str(report).startswith("Do not trust") and str(first) in str(report)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", [FP16, "fast_float16"])
 @pytest.mark.parametrize("around", [lambda cls: cls, nn.remat], ids=["plain", "remat"])
 def test_an_overflow_is_located_through_the_layers_after_it(policy, around):
