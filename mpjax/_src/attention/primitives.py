@@ -113,9 +113,11 @@ def _backward(
     """Lowers `attention_vjp`. In fp16 it scales the cotangent, unless the loss is scaled."""
     if is_stored(operands[0].dtype):
         *halves, cotangent = map(plain, operands)
-        size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
-        needs_scale = halves[0].dtype == FLOAT16 and not attention.loss_scale
-        exponent = exponent_for(size) if needs_scale else jnp.int32(0)
+        if halves[0].dtype == FLOAT16 and not attention.loss_scale:
+            size = _largest_in_kernel(attention, bias_grad, cotangent, *halves[:3])
+            exponent = exponent_for(size)
+        else:
+            exponent = jnp.int32(0)
         halves.append(to(times(cotangent, exponent), halves[0].dtype))
         gradients = _backward(platform, devices, *halves, attention=attention, bias_grad=bias_grad)
         return [times(to(gradient, FLOAT32), -exponent) for gradient in gradients]

@@ -48,7 +48,7 @@ def optimizer(
         if not (isinstance(value, str) and value in choices):
             raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
     valid = ["weights", "moments", "accumulate", *(with_loss_scaling.__kwdefaults__ or ())]
-    for name in sorted(loss_scaling.keys() - valid):
+    if name := min(loss_scaling.keys() - valid, default=""):
         raise TypeError(f"mpjax.optimizer has no setting {name!r}. It takes {', '.join(valid)}.")
     require_count("accumulate", accumulate)
     inner = _WEIGHTS[weights](with_compact_state(tx) if moments == "int8" else tx)

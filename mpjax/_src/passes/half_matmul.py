@@ -176,10 +176,10 @@ def _run(platform: str, _lhs: Array, _rhs: Array, *operands: Array, matmul: Matm
     """The lowering of `half_matmul`, with each back end's workarounds for an fp32 result."""
     (lhs, rhs, *others), result = operands, format_of(matmul.result)
     is_convolution = matmul.op is lax.conv_general_dilated_p
-    if FLOAT32 in (lhs.dtype, rhs.dtype) and matmul.half != BFLOAT16:
-        return _run_scaled(platform, matmul, [lhs, rhs], others)
-    if FLOAT32 in (lhs.dtype, rhs.dtype):  # bf16 has the range of fp32, and needs no scale
-        halves = to(lhs, BFLOAT16), to(rhs, BFLOAT16)
+    if FLOAT32 in (lhs.dtype, rhs.dtype):
+        if matmul.half != BFLOAT16:
+            return _run_scaled(platform, matmul, [lhs, rhs], others)
+        halves = to(lhs, BFLOAT16), to(rhs, BFLOAT16)  # bf16 has fp32's range, and needs no scale
         return to(_run(platform, *halves, *halves, *others, matmul=matmul), FLOAT32)
     if platform == "gpu" and is_convolution:
         result = lhs.dtype  # asking cuDNN for an fp32 result would make it an fp32 convolution
